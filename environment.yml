@@ -1,0 +1,15 @@
+# ./lab creates .venv from this file, then installs labkit and its extras with pip.
+name: labkit
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python=3.12
+  - pip
+  - pytorch-cpu>=2.7.1
+  - numpy
+  - jupyterlab>=4.2
+  - ipywidgets>=8.1
+  - anywidget
+  - matplotlib-base>=3.9
+  - pydantic>=2.7
+  - safetensors
+  - tqdm

@@ -1,0 +1,18 @@
+"""The errors that labkit raises for bad input."""
+
+
+class LabError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+class ContractError(LabError):
+    """A call that the chip would refuse."""
+
+
+class NotModelledError(LabError):
+    """A call that the chip may accept, but whose arithmetic labkit does not know."""
+
+    def __init__(self, form: str) -> None:
+        super().__init__(
+            f"{form} is not modelled. The chip may accept it: call torch_npu directly on a device."
+        )

@@ -1,0 +1,62 @@
+"""How far one tensor is from another. Sums are taken in float64."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def decibels(signal_energy: float, noise_energy: float) -> float:
+    """Their ratio in dB: inf without noise, -inf for noise on no signal."""
+    if noise_energy == 0:
+        return math.inf
+    ratio = signal_energy / noise_energy
+    return -math.inf if ratio == 0 else 10 * math.log10(ratio)
+
+
+def energy(x: Tensor) -> float:
+    """The sum of squares."""
+    flat = x.double().reshape(-1)
+    return float(flat @ flat)
+
+
+def sqnr_db(reference: Tensor, copy: Tensor) -> float:
+    """Signal to quantization noise ratio."""
+    return decibels(energy(reference), energy(copy.double() - reference.double()))
+
+
+def cosine(a: Tensor, b: Tensor) -> float:
+    """1 if both are all zero and NaN if only one is, as in msprobe."""
+    norms = math.sqrt(energy(a)), math.sqrt(energy(b))
+    if 0 in norms:
+        return 1.0 if norms == (0, 0) else math.nan
+    return float(a.double().reshape(-1) @ b.double().reshape(-1)) / norms[0] / norms[1]
+
+
+def differs(a: Tensor, b: Tensor) -> Tensor:
+    """Where the values differ. NaN equals NaN, and -0 equals 0."""
+    if a.is_floating_point() or b.is_floating_point():
+        a, b = a.double(), b.double()
+        return (a != b) & ~(a.isnan() & b.isnan())
+    return a.long() != b.long()
+
+
+def steps_apart(a: Tensor, b: Tensor) -> Tensor:
+    """The distance in codes for integers or in ULPs for floats, of one dtype, as float64.
+
+    A NaN is infinitely far from any number.
+    """
+    if not a.is_floating_point():
+        return (a.long() - b.long()).abs().double()
+    first, second = _ordinal(a), _ordinal(b)
+    # Across zero the difference of two float64 ordinals would overflow int64.
+    across = (first < 0) != (second < 0)
+    steps = torch.where(across, first.double() - second.double(), (first - second).double()).abs()
+    nan_a, nan_b = a.double().isnan(), b.double().isnan()
+    return steps.masked_fill(nan_a | nan_b, math.inf).masked_fill(nan_a & nan_b, 0)
+
+
+def _ordinal(x: Tensor) -> Tensor:
+    integer = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize]
+    bits = x.view(integer).long()
+    return torch.where(bits < 0, -(bits & torch.iinfo(integer).max), bits)

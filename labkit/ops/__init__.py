@@ -1,0 +1,30 @@
+"""The operators: a module each, holding its signature, contract, CPU model and evidence."""
+
+import importlib
+import pkgutil
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from labkit.errors import LabError
+from labkit.ops.core.operator import Operator
+
+
+@cache
+def operators() -> dict[str, type[Operator]]:
+    """Every operator in this package, by the name that users call."""
+    names = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "core"]
+    found = [importlib.import_module(f"{__name__}.{name}").OPERATOR for name in names]
+    return {operator.name: operator for operator in found}
+
+
+def make_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Operator:
+    """Bind arguments to an operator's signature."""
+    if name not in operators():
+        raise LabError(f"Unknown operator {name!r}. Choose from {', '.join(operators())}.")
+    operator = operators()[name]
+    try:
+        operator.signature().bind(*args, **kwargs)
+    except TypeError as error:
+        raise LabError(f"{name}: {error}. It takes {operator.signature()}.") from None
+    return operator(*args, **kwargs)

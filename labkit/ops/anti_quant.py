@@ -1,0 +1,89 @@
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from labkit.formats.packing import unpack_nibbles
+from labkit.formats.records import E4M3, E5M2, HIF8, INT4, INT8, Format, dtype_name
+from labkit.formats.rounding import decode
+from labkit.ops.core.chips import Chip
+from labkit.ops.core.contract import dtype_in, need, one_of, rank_in, shape_in
+from labkit.ops.core.dtypes import FORMATS, DType, type_name
+from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages
+from labkit.ops.core.tiling import by_rows
+from labkit.ops.core.vector import factor, to_float
+
+_SOURCES = {torch.int8: INT8, torch.int32: INT4} | {f.storage: f for f in (E4M3, E5M2, HIF8)}
+
+
+@dataclass(frozen=True, eq=False)
+class AntiQuant(Operator):
+    """Turn codes back into float16 (the default) or bfloat16: (x + offset) * scale.
+
+    The offset is added, so pass minus the zero point. int32 is read as eight int4 codes, and
+    uint8 as HiFloat8. Arithmetic is float32, with one final rounding to even.
+    """
+
+    x: Tensor
+    scale: Tensor
+    _: KW_ONLY
+    offset: Tensor | None = None
+    dst_dtype: DType | None = None
+    src_dtype: DType | None = None
+
+    name = "npu_anti_quant"
+    # ops-nn: quant/ascend_anti_quant_v2 has a kernel for 950 only.
+    evidence = {"310P": Evidence.VENDOR_TEST, "A2": Evidence.VENDOR_TEST, "950": Evidence.KERNEL}
+    roles = Roles(rows=("x",), scales=("scale",), offsets=("offset",))
+
+    @property
+    def format(self) -> Format:
+        return _SOURCES[self.x.dtype]
+
+    @property
+    def width(self) -> int:
+        return self.x.shape[-1] * (8 if self.format is INT4 else 1)
+
+    @property
+    def out_name(self) -> str:
+        return "float16" if self.dst_dtype is None else type_name(self.dst_dtype)
+
+    def check(self, chip: Chip) -> None:
+        rank_in("x", self.x, 1, 8, no_rows=True)
+        dtype_in("x", self.x, *list(_SOURCES)[: {"310P": 1, "A2": 2, "950": 5}[chip.family]])
+        one_of("dst_dtype", self.out_name, [dtype_name(dtype) for dtype in chip.floats])
+        if self.src_dtype is not None:
+            named = type_name(self.src_dtype)
+            need(
+                FORMATS.get(named) is self.format or (named, self.format) == ("int32", INT4),
+                f"src_dtype is {named}, but x is read as {self.format.name}. Leave it out.",
+            )
+        narrow = chip.family != "310P" and self.format.is_integer
+        dtype_in("scale", self.scale, torch.float32, *([torch.bfloat16] if narrow else []))
+        shape_in("scale", self.scale, [1], [self.width])
+        dtype_in("offset", self.offset, self.scale.dtype, when="like scale")
+        shape_in("offset", self.offset, self.scale.shape)
+
+    def freedoms(self, chip: Chip) -> list[Freedom]:
+        return [Freedom("a global mode decides whether overflow saturates", ({"saturates": True},))]
+
+    def code_formats(self) -> dict[str, Format]:
+        return {"x": self.format}
+
+    def model(self, run: Run) -> Stages:
+        x, habits = self.x.reshape(-1, self.x.shape[-1]), run.habits
+        scale = factor(self.scale.float(), habits)
+
+        def kernel(rows: slice) -> Stages:
+            codes = unpack_nibbles(x[rows], INT4) if self.format is INT4 else x[rows]
+            values = decode(codes, self.format)
+            if self.offset is not None:
+                values = habits.hold("sum", values + self.offset.float())
+            scaled = values * scale
+            return {"scaled": scaled, "y": to_float(scaled, getattr(torch, self.out_name), habits)}
+
+        stages = by_rows(kernel, (len(x), self.width), run.keep)
+        return {k: v.reshape(*self.x.shape[:-1], self.width) for k, v in stages.items()}
+
+
+OPERATOR = AntiQuant

@@ -1,0 +1,1 @@
+"""What operators share: the chip table, contract checks, and the chip's three units."""

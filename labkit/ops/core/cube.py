@@ -1,0 +1,153 @@
+"""The cube unit: read tiles of stored matrices, and sum their products."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from labkit.formats.packing import unpack_nibbles
+from labkit.formats.records import Format
+from labkit.formats.rounding import decode
+from labkit.ops.core.chips import Habits
+from labkit.ops.core.operator import Freedom
+from labkit.ops.core.tiling import Index, spans
+
+SUM_ORDER = Freedom("the order of a float sum is unknown", ({"sum_error": -1}, {"sum_error": 1}))
+# 1024 products of 128 x 128 reach 2^24, the last count that float32 holds exactly.
+_EXACT_DEPTH = 1024
+
+
+def is_transposed(tensor: Tensor) -> bool:
+    """Whether it is a transposed view, by the test in torch_npu's adapters."""
+    if tensor.dim() < 2 or tensor.shape[-2:] == (1, 1):
+        return False
+    return tensor.stride(-2) == 1 and tensor.stride(-1) == tensor.shape[-2]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """A stored operand [..., R, C]. Four-bit codes are packed along the innermost stored axis."""
+
+    data: Tensor
+    format: Format | None = None  # None for plain floats
+
+    @property
+    def per_element(self) -> int:
+        return self.data.itemsize * 2 if self.format and self.format.bits == 4 else 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = list(self.data.shape)
+        shape[-2 if is_transposed(self.data) else -1] *= self.per_element
+        return tuple(shape)
+
+    def rows(self, index: Index) -> Tensor:
+        """What the output tile at `index` needs of a left operand."""
+        return self._block(index[:-2], index[-2], slice(0, self.shape[-1]))
+
+    def columns(self, index: Index) -> Tensor:
+        """What the output tile at `index` needs of a right operand."""
+        return self._block(index[:-2], slice(0, self.shape[-2]), index[-1])
+
+    def _block(self, batch: Index, rows: slice, columns: slice) -> Tensor:
+        """int8 for integer codes, float32 for anything else."""
+        data, per = in_batch(self.data, batch), self.per_element
+        if self.format is None:
+            return data[rows, columns].float()
+        if per == 1:
+            codes = data[rows, columns]
+        elif is_transposed(self.data):
+            stored = data.T[columns, rows.start // per : rows.stop // per]
+            codes = unpack_nibbles(stored, self.format).T
+        else:
+            stored = data[rows, columns.start // per : columns.stop // per]
+            codes = unpack_nibbles(stored, self.format)
+        return codes if self.format.is_integer else decode(codes, self.format)
+
+
+def in_batch(tensor: Tensor, batch: Index, rank: int = 2) -> Tensor:
+    """One batch entry of a tensor whose leading axes broadcast."""
+    own = tensor.shape[:-rank]
+    positions = batch[len(batch) - len(own) :]
+    return tensor[tuple(at if size > 1 else 0 for at, size in zip(positions, own, strict=True))]
+
+
+def in_tile(tensor: Tensor, index: Index) -> Tensor:
+    """The part of a bias or scale, broadcastable to the output, that one tile needs."""
+    positions = index[len(index) - tensor.dim() :]
+    whole = [slice(None) if isinstance(at, slice) else 0 for at in positions]
+    parts = zip(positions, whole, tensor.shape, strict=True)
+    return tensor[tuple(at if size > 1 else every for at, every, size in parts)]
+
+
+def tile_shape(depth: int, *, integer: bool) -> tuple[int, int]:
+    """Output tiles for sums of `depth` products, small enough to keep the operands a few MiB."""
+    lines = (2**22 if integer else 2**20) // depth // 32 * 32
+    return min(max(2 * lines, 32), 512), min(max(lines, 32), 1024 if integer else 512)
+
+
+def product(a: Tensor, b: Tensor, habits: Habits) -> Tensor:
+    """a [M, K] @ b [K, N]: exact int32 for int8 operands, float32 for float32 ones."""
+    integer = not a.is_floating_point()
+    if habits.accumulator != "wide":
+        total = _narrow_product(a.float(), b.float(), habits)
+        return total.int() if integer and total.isfinite().all() else total
+    if integer:
+        return integer_product(a, b)
+    total = a @ b
+    if habits.sum_error:
+        # K roundings bound the error by K u sum|ab|. Independent ones pass 8 sqrt(K) u sum|ab|
+        # with negligible probability (Higham and Mary, 2019).
+        depth = a.shape[1] + 1
+        total += habits.sum_error * min(depth, 8 * math.sqrt(depth)) * 2**-24 * (a.abs() @ b.abs())
+    return total
+
+
+def integer_product(a: Tensor, b: Tensor) -> Tensor:
+    # _int_mm picks its layout from the strides, which say nothing along an axis of size 1.
+    if min(*a.shape, b.shape[1]) > 1 and fast_product_is_exact():
+        return torch._int_mm(a.contiguous(), b if b.T.is_contiguous() else b.contiguous())
+    return _sliced_product(a, b)
+
+
+@cache
+def fast_product_is_exact() -> bool:
+    """Whether torch._int_mm is fast here, and right on extreme values.
+
+    Without VNNI it is a plain loop, or goes through 16-bit sums that saturate.
+    """
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    generator = torch.Generator().manual_seed(0)
+    extremes = torch.tensor([-128, -127, 127], dtype=torch.int8)
+    for m, k, n in ((2, 2, 2), (3, 67, 5), (33, 1100, 65), (128, 256, 128)):
+        a, b = (extremes[torch.randint(3, s, generator=generator)] for s in ((m, k), (k, n)))
+        a[0], a[1], b[:, 0], b[:, 1] = 127, -128, 127, -128
+        exact = (a.double() @ b.double()).int()
+        try:
+            if not all(torch._int_mm(a, right).equal(exact) for right in (b, b.T.contiguous().T)):
+                return False
+        except (AttributeError, RuntimeError):
+            return False
+    return True
+
+
+def _sliced_product(a: Tensor, b: Tensor) -> Tensor:
+    total = torch.zeros(len(a), b.shape[1], dtype=torch.int32)
+    for part in spans(len(b), _EXACT_DEPTH):
+        total += (a[:, part].float() @ b[part].float()).int()
+    return total
+
+
+def _narrow_product(a: Tensor, b: Tensor, habits: Habits) -> Tensor:
+    """What a kernel gets that sums in a float type too narrow for the job."""
+    if habits.accumulator == "float32":
+        return a @ b
+    total = a.new_zeros(len(a), b.shape[1])
+    for column, row in zip(a.T, b, strict=True):
+        total += column[:, None] * row
+        if habits.accumulator == "float16-serial":
+            total = total.half().float()
+    return total

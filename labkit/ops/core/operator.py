@@ -1,0 +1,154 @@
+"""The base of every operator. A class is the operator; an instance is one call of it."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from enum import Enum
+from functools import cache
+from typing import Any, ClassVar, Protocol, TypeVar, get_args
+
+import torch
+from torch import Tensor
+
+from labkit.errors import ContractError, LabError
+from labkit.formats.records import Format
+from labkit.ops.core.chips import CHIPS, Chip, Family, Habits
+
+Stages = dict[str, Tensor]
+Call = TypeVar("Call", bound="Operator")
+
+
+class Evidence(Enum):
+    """The strongest thing that a model's arithmetic rests on."""
+
+    DOCUMENTED = "documentation"
+    VENDOR_TEST = "vendor test"
+    KERNEL = "kernel source"
+    PRINTED = "kernel source, printed values"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Which arguments or outputs play which part, for a diagnosis to vary."""
+
+    rows: tuple[str, ...] = ()  # arguments with one entry per output row
+    scales: tuple[str, ...] = ()
+    offsets: tuple[str, ...] = ()
+    bias: str | None = None
+    weight: str | None = None
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """One way in which a right kernel may differ from the model."""
+
+    reason: str
+    changes: tuple[Mapping[str, Any], ...]  # of Habits; any value between their results is right
+    documented: bool = True  # False where the vendor merely says nothing
+
+
+@dataclass(frozen=True)
+class Run:
+    chip: Chip
+    habits: Habits
+    keep: Collection[str]  # the stages to return whole
+
+
+class Vendor(Protocol):
+    """What the NPU back end hands to `launch`."""
+
+    torch_npu: Any
+
+    def load(self, module: str) -> Any: ...
+    def synchronize(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """Subclasses declare the vendor's arguments as fields, in the vendor's order."""
+
+    name: ClassVar[str]
+    outputs: ClassVar[tuple[str, ...]] = ("y",)
+    evidence: ClassVar[Mapping[Family, Evidence]]  # a family left out does not offer it
+    roles: ClassVar[Roles] = Roles()
+
+    def check(self, chip: Chip) -> None:
+        """Raise ContractError for what the chip refuses, or NotModelledError."""
+        raise NotImplementedError
+
+    def model(self, run: Run) -> Stages:
+        """The outputs, and those inner stages of `run.keep` that this call has."""
+        raise NotImplementedError
+
+    def habits(self, chip: Chip) -> Habits:
+        return Habits(saturates=chip.saturates)
+
+    def freedoms(self, chip: Chip) -> list[Freedom]:
+        return []
+
+    def code_formats(self) -> dict[str, Format]:
+        """The format of each argument or output that holds codes."""
+        return {}
+
+    def device_index(self, default: int) -> int:
+        return default
+
+    def launch(self, vendor: Vendor) -> Any:
+        """Make the real call. Defaults are left out, since older releases lack some arguments."""
+        parameters = self.signature().parameters
+        args, kwargs = [], {}
+        for name, value in self.arguments().items():
+            default = parameters[name].default
+            if default is inspect.Parameter.empty:
+                args.append(value)
+            elif isinstance(value, Tensor) or value != default:
+                kwargs[name] = value
+        return getattr(vendor.torch_npu, self.name)(*args, **kwargs)
+
+    def deliver(self, stages: Stages) -> Any:
+        """What the vendor's function returns."""
+        results = tuple(stages[name] for name in self.outputs)
+        return results if len(results) > 1 else results[0]
+
+    @classmethod
+    @cache
+    def signature(cls) -> inspect.Signature:
+        parameters = inspect.signature(cls).parameters.values()
+        return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+
+    def arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def tensors(self) -> Stages:
+        return {key: value for key, value in self.arguments().items() if isinstance(value, Tensor)}
+
+    def map_tensors(self: Call, change: Callable[[Tensor], Tensor]) -> Call:
+        return replace(self, **{name: change(value) for name, value in self.tensors().items()})
+
+    def verify(self, chip: Chip) -> None:
+        """Check the argument types and the contract, naming the operator and chip on failure."""
+        try:
+            if chip.family not in self.evidence:
+                offered = [c.name for c in CHIPS.values() if c.family in self.evidence]
+                raise ContractError(f"this chip does not offer it. Use {' or '.join(offered)}.")
+            for field in fields(self):
+                _check_type(field.name, getattr(self, field.name), field.type)
+            self.check(chip)
+        except LabError as error:
+            error.args = (f"{self.name} on {chip.name}: {error}",)
+            raise
+
+    def compute(self, chip: Chip, keep: Collection[str] = (), **changes: Any) -> Stages:
+        """Run the model of a verified call on CPU tensors, with any changes to its habits."""
+        run = Run(chip, replace(self.habits(chip), **changes), {*self.outputs, *keep})
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return self.model(run)
+
+
+def _check_type(name: str, value: Any, annotation: Any) -> None:
+    kinds = tuple(getattr(k, "__origin__", k) for k in get_args(annotation) or (annotation,))
+    if isinstance(value, kinds) or (float in kinds and isinstance(value, int)):
+        return
+    wanted = " or ".join("None" if kind is type(None) else kind.__name__ for kind in kinds)
+    fix = " Convert it with torch.as_tensor." if Tensor in kinds and value is not None else ""
+    raise ContractError(f"{name} is of type {type(value).__name__}, but must be {wanted}.{fix}")

@@ -1,0 +1,194 @@
+"""What each form of npu_quant_matmul accepts.
+
+From aclnnQuantMatmulV4.md and V5.md in ops-nn, and op-plugin's QuantMatmulKernelNpuOpApi.cpp.
+"""
+
+import torch
+from torch import Tensor, bfloat16, float16, float32, int32
+
+from labkit.errors import NotModelledError
+from labkit.formats.records import E1M2, E2M1, E4M3, HIF8, INT4, dtype_name
+from labkit.ops.core.chips import Chip
+from labkit.ops.core.contract import (
+    absent,
+    dtype_in,
+    multiple_of,
+    need,
+    one_of,
+    product_shape,
+    rank_in,
+    shape_in,
+    within_width,
+)
+from labkit.ops.core.cube import is_transposed
+from labkit.ops.quant_matmul.arguments import Arguments, is_e8m0
+
+WORDS = (torch.int64, torch.uint64)
+W4A8_GROUP = 256
+
+# (output, has a per-token scale): the dtypes of scale, and of bias
+_INTEGER_ROWS = {
+    (torch.int8, False): ((float32, *WORDS), (int32,)),
+    (float16, False): ((float32, *WORDS), (int32,)),
+    (int32, False): ((float32, bfloat16), (int32,)),
+    (bfloat16, False): ((float32, bfloat16), (int32, bfloat16, float32)),
+    (bfloat16, True): ((float32, bfloat16), (int32, bfloat16, float32)),
+    (float16, True): ((float32,), (int32, float16, float32)),
+}
+
+
+def check(call: Arguments, chip: Chip) -> None:
+    rank_in("x1", call.x1, 2, 6)
+    rank_in("x2", call.x2, 2, 6)
+    fp4_weight = call.x2.dtype == float32 or call.x2_dtype == 296
+    if chip.family == "950" and call.x1.dtype == E4M3.storage and fp4_weight:
+        raise NotModelledError("FP8 activations with FP4 weights")
+    absent("unless x1 is FP8 and x2 is FP4", y_scale=call.y_scale)
+    shape = product_shape(call.left.shape, call.right.shape)
+    if call.group_sizes:
+        valid = len(call.group_sizes) == 3 and all(0 <= s <= 65535 for s in call.group_sizes)
+        need(valid, f"group_sizes is {call.group_sizes}, but must be three sizes in 0..65535.")
+    if chip.family != "950" or call.form == "integer":
+        for name, matrix in (("x1", call.left), ("x2", call.right)):
+            inner = matrix.shape[-2 if is_transposed(matrix.data) else -1]
+            within_width(f"the last stored size of {name}", inner)
+    if call.form == "integer":
+        _check_integer(call, chip, shape)
+    elif call.form == "w4a8":
+        _check_w4a8(call, chip, shape)
+    else:
+        _check_float(call, chip)
+        {"float8": _check_float8, "block": _check_block, "mx": _check_mx}[call.form](call, shape)
+
+
+def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
+    (m, n), out, token = shape[-2:], call.out, call.pertoken_scale
+    need(call.left.format is call.right.format, "x1 and x2 must both be int8, or both int4.")
+    if chip.family == "310P":
+        dtype_in("x1", call.x1, torch.int8)
+        one_of("output_dtype", out, [torch.int8, float16])
+        absent("here; npu_quant_matmul_dequant has per-token scales", pertoken_scale=token)
+    if any(call.group_sizes or ()) and call.scale.dim() > 1:
+        raise NotModelledError("an int8 or int4 matmul with scales by group or block")
+    row = out, token is not None
+    setting = f"for {dtype_name(out)} output {'with' if row[1] else 'without'} pertoken_scale"
+    need(row in _INTEGER_ROWS, f"there is no kernel {setting}. Ask for float16 or bfloat16.")
+    scales, biases = _INTEGER_ROWS[row]
+    if chip.family == "950" and row == (bfloat16, False) and call.scale.dtype in WORDS:
+        scales, biases = WORDS, (int32,)
+    if call.left.format is INT4:
+        need(out == float16 or row[1], f"int4 has no kernel {setting}. Ask for float16.")
+        need(not is_transposed(call.x1) or 1 in call.x1.shape, "an int4 x1 cannot be transposed.")
+        rank_in("an int4 x2", call.x2, 2, 2)
+    dtype_in("scale", call.scale, *scales, when=setting)
+    shape_in("scale", call.scale, [1], [n], *([[1, n]] if call.scale.dtype in WORDS else []))
+    dtype_in("pertoken_scale", token, float32)
+    shape_in("pertoken_scale", token, [m])
+    dtype_in("bias", call.bias, *biases, when=setting)
+    _check_bias_shape(call.bias, shape, row=chip.family == "950")
+    if out != torch.int8:
+        absent("unless the output is int8", offset=call.offset)
+    dtype_in("offset", call.offset, float32)
+    shape_in("offset", call.offset, [1], [n])
+
+
+def _check_w4a8(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
+    need(chip.family == "A2", "int8 activations with int4 weights need A2 or A3.")
+    rank_in("x1", call.x1, 2, 2)
+    rank_in("x2", call.x2, 2, 2)
+    (m, n), k = shape, call.x1.shape[1]
+    need(call.x1.is_contiguous() and call.x2.is_contiguous(), "x1 and x2 must be contiguous.")
+    one_of("with int4 weights, output_dtype", call.out, [float16, bfloat16])
+    absent("with int4 weights", bias=call.bias)
+    need(
+        call.pertoken_scale is not None and call.offset is not None,
+        "int4 weights need pertoken_scale, and offset = 8 * the column sums of the real weight.",
+    )
+    dtype_in("scale", call.scale, *WORDS, when="with int4 weights (use npu_trans_quant_param)")
+    dtype_in("pertoken_scale", call.pertoken_scale, float32)
+    dtype_in("offset", call.offset, float32)
+    shape_in("offset", call.offset, [n])
+    if call.scale.dim() == 2:
+        multiple_of("with scales by group, K", k, W4A8_GROUP)
+        need(k < 29576, f"K is {k}, but scales by group need K below 29576.")
+        one_of("group_sizes", list(call.group_sizes or ()), [[0, 0, W4A8_GROUP]])
+        shape_in("scale", call.scale, [k // W4A8_GROUP, n])
+        shape_in("pertoken_scale", call.pertoken_scale, [m, 1])
+    else:
+        multiple_of("K", k, 2)
+        shape_in("scale", call.scale, [n])
+        shape_in("pertoken_scale", call.pertoken_scale, [m])
+
+
+def _check_float(call: Arguments, chip: Chip) -> None:
+    left, right = call.left.format, call.right.format
+    need(chip.family == "950", "FP8, HiFloat8 and FP4 operands need 950.")
+    assert left is not None and right is not None
+    both_fp8 = left.storage.is_floating_point and right.storage.is_floating_point
+    need(both_fp8 or left is right, f"x1 is {left.name} and x2 is {right.name}; they must match.")
+    refused = (HIF8, E1M2) if call.form == "mx" else (E2M1, E1M2)
+    kind = "E8M0" if call.form == "mx" else "float"
+    need(left not in refused, f"{left.name} operands do not go with {kind} scales.")
+    one_of("with float operands, output_dtype", call.out, [float16, bfloat16, float32])
+    absent("with float operands", offset=call.offset)
+    dtype_in("bias", call.bias, float32)
+
+
+def _check_float8(call: Arguments, shape: tuple[int, ...]) -> None:
+    m, n = shape[-2:]
+    dtype_in("scale", call.scale, float32, *(WORDS if call.pertoken_scale is None else ()))
+    shape_in("scale", call.scale, [1], [n])
+    dtype_in("pertoken_scale", call.pertoken_scale, float32)
+    shape_in("pertoken_scale", call.pertoken_scale, [1], [m])
+    _check_bias_shape(call.bias, shape, row=True)
+
+
+def _check_block(call: Arguments, shape: tuple[int, ...]) -> None:
+    if not all(call.group_sizes or (0,)):
+        raise NotModelledError("inferring block sizes that group_sizes leaves out")
+    sizes = list(call.group_sizes or ())
+    one_of("group_sizes", sizes, [[1, 128, 128], [128, 128, 128]])
+    (m, n), depth = shape[-2:], -(-call.left.shape[-1] // 128)
+    absent("with scales by block", bias=call.bias)
+    dtype_in("scale", call.scale, float32)
+    dtype_in("pertoken_scale", call.pertoken_scale, float32)
+    shape_in("scale", call.scale, [*call.x2.shape[:-2], depth, -(-n // 128)])
+    shape_in("pertoken_scale", call.pertoken_scale, [*call.x1.shape[:-2], -(-m // sizes[0]), depth])
+    _check_same_layout(call, scale_rank=2)
+
+
+def _check_mx(call: Arguments, shape: tuple[int, ...]) -> None:
+    token, (m, n), k = call.pertoken_scale, shape[-2:], call.left.shape[-1]
+    need(
+        token is not None and is_e8m0(token, call.pertoken_scale_dtype),
+        "MX needs pertoken_scale too, with pertoken_scale_dtype=npu.float8_e8m0fnu.",
+    )
+    for name, scale in (("scale", call.scale), ("pertoken_scale", token)):
+        dtype_in(name, scale, torch.uint8, torch.int8, torch.float8_e8m0fnu)
+    sizes = zip(call.group_sizes or (0, 0, 0), (1, 1, 32), strict=True)
+    need(all(given in (0, right) for given, right in sizes), "MX needs group_sizes=[1, 1, 32].")
+    need(call.left.format is not E2M1 or k > 2, "FP4 operands need K above 2.")
+    shape_in("scale", call.scale, [*call.x2.shape[:-2], -(-k // 64), n, 2])
+    shape_in("pertoken_scale", token, [*call.x1.shape[:-2], m, -(-k // 64), 2])
+    _check_bias_shape(call.bias, shape, row=True)
+    _check_same_layout(call, scale_rank=3)
+
+
+def _check_bias_shape(bias: Tensor | None, shape: tuple[int, ...], *, row: bool) -> None:
+    n = shape[-1]
+    extra = {2: [[1, n]] if row else [], 3: [[shape[0], 1, n]]}.get(len(shape), [])
+    shape_in("bias", bias, [n], *extra)
+
+
+def _check_same_layout(call: Arguments, scale_rank: int) -> None:
+    def flipped(tensor: Tensor, axis: int) -> bool:
+        return tensor.stride(axis + 1) == tensor.stride(axis) * tensor.shape[axis]
+
+    pairs = {"x1": (call.x1, call.pertoken_scale), "x2": (call.x2, call.scale)}
+    for name, (codes, scale) in pairs.items():
+        assert scale is not None
+        trivial = (1, 1) in (codes.shape[-2:], scale.shape[-scale_rank:][:2])
+        need(
+            trivial or flipped(codes, -2) == flipped(scale, -scale_rank),
+            f"{name} and its scale must both be transposed views, or both be contiguous.",
+        )

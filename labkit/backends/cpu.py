@@ -1,0 +1,45 @@
+"""The CPU model of a chip."""
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from labkit.backends.base import Backend, Replay
+from labkit.errors import LabError
+from labkit.ops.core.chips import Chip
+from labkit.ops.core.operator import Operator, Stages
+
+
+class CpuBackend(Backend):
+    measured = False
+
+    def __init__(self, chip: Chip, reason: str = "") -> None:
+        super().__init__(chip)
+        self.label = f"modelled on the CPU as Ascend {chip.name}"
+        self._reason = reason
+
+    def __repr__(self) -> str:
+        return f"<labkit back end: {self.label}{self._reason and '. '}{self._reason}>"
+
+    def run(self, call: Operator, keep: Collection[str] = ()) -> Stages:
+        call.verify(self.chip)
+        return call.map_tensors(self.place).compute(self.chip, keep)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().cpu()
+
+    def time_us(self, work: Callable[[], object], repeats: int = 20) -> float:
+        raise self._needs_device("Timing")
+
+    def profile(self, work: Callable[[], object], folder: str | Path) -> Path:
+        raise self._needs_device("Profiling")
+
+    def replay(self, work: Callable[..., Tensor], inputs: Sequence[Sequence[Tensor]]) -> Replay:
+        raise self._needs_device("Graph replay")
+
+    def _needs_device(self, task: str) -> LabError:
+        return LabError(
+            f"{task} needs an Ascend NPU with CANN and torch_npu, and this is the CPU model of "
+            f"{self.chip.name}. `labkit doctor` says what is missing."
+        )

@@ -1,0 +1,139 @@
+"""A real device, through torch_npu. No part of this file has yet run on hardware."""
+
+import importlib
+import os
+import statistics
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.backends.base import Backend, Replay
+from labkit.errors import LabError
+from labkit.metrics import differs
+from labkit.ops.core.chips import chip_of_device
+from labkit.ops.core.operator import Operator, Stages
+
+_SUPPLIERS = {
+    "torch_atb": "It comes with CANN's NNAL package: install that and source atb/set_env.sh.",
+    "pypto": "Install labkit's pypto extra: LABKIT_EXTRAS=pypto ./lab setup",
+}
+
+
+class NpuBackend(Backend):
+    """Results come back on the CPU when every input was there, and otherwise stay on the device."""
+
+    measured = True
+
+    def __init__(self, index: int) -> None:
+        try:
+            import torch_npu
+        except Exception as error:  # without CANN's libraries it raises more than ImportError
+            absent = isinstance(error, ModuleNotFoundError) and error.name == "torch_npu"
+            why = "is not installed" if absent else f"does not load ({error})"
+            raise LabError(f"No NPU: torch_npu {why}. See `labkit doctor`.") from None
+        self.torch_npu = torch_npu
+        self._npu = torch.npu  # type: ignore[attr-defined]
+        try:
+            count = self._npu.device_count() if self._npu.is_available() else 0
+            name = self._npu.get_device_name(index) if index < count else None
+        except RuntimeError as error:
+            raise LabError(f"No NPU: npu:{index} does not start ({error}).") from None
+        if name is None:
+            raise LabError(f"No NPU npu:{index}: {count} are visible. See `labkit doctor`.")
+        super().__init__(chip_of_device(name))
+        self.index = index
+        self.label = f"measured on {name} (npu:{index})"
+
+    def load(self, module: str) -> Any:
+        try:
+            return importlib.import_module(module)
+        except Exception as error:
+            raise LabError(f"{module} does not load ({error}). {_SUPPLIERS[module]}") from None
+
+    def synchronize(self) -> None:
+        self._npu.synchronize()
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return _move(tensor, f"npu:{self.index}")
+
+    def run(self, call: Operator, keep: Collection[str] = ()) -> Stages:
+        call.verify(self.chip)
+        index = call.device_index(self.index)
+        from_host = all(tensor.is_cpu for tensor in call.tensors().values())
+        with self._npu.device(index):
+            results = call.map_tensors(lambda t: _move(t, f"npu:{index}")).launch(self)
+            results = (results,) if isinstance(results, Tensor) else results
+            measured = [tensor.cpu() if from_host else tensor for tensor in results]
+        inner = call.map_tensors(lambda t: _move(t, "cpu")).compute(self.chip, keep) if keep else {}
+        return inner | dict(zip(call.outputs, measured, strict=True))
+
+    def time_us(self, work: Callable[[], object], repeats: int = 20) -> float:
+        seconds = []
+        with self._npu.device(self.index):
+            for _ in range(repeats + 3):
+                self.synchronize()
+                start = time.perf_counter()
+                work()
+                self.synchronize()
+                seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds[3:]) * 1e6
+
+    def profile(self, work: Callable[[], object], folder: str | Path) -> Path:
+        profiler, folder = self.torch_npu.profiler, Path(folder)
+        earlier = set(folder.glob("*_ascend_pt"))
+        session = profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+            schedule=profiler.schedule(wait=1, warmup=1, active=1, repeat=1, skip_first=1),
+            on_trace_ready=profiler.tensorboard_trace_handler(str(folder)),
+            record_shapes=True,
+            # The default, Level0, writes no op_statistic.csv.
+            experimental_config=profiler._ExperimentalConfig(
+                profiler_level=profiler.ProfilerLevel.Level1
+            ),
+        )
+        with self._npu.device(self.index), session:
+            for _ in range(5):  # the schedule records step 3
+                work()
+                self.synchronize()  # or kernels get an empty step id
+                session.step()
+        written = set(folder.glob("*_ascend_pt")) - earlier
+        if not written:
+            raise LabError(f"The profiler wrote nothing in {folder}. Check that it is writable.")
+        return max(written)
+
+    def replay(self, work: Callable[..., Tensor], inputs: Sequence[Sequence[Tensor]]) -> Replay:
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise LabError("NPUGraph cannot capture with TASK_QUEUE_ENABLE=2. Restart with 1.")
+        layouts = {tuple((t.shape, t.dtype) for t in tensors) for tensors in inputs}
+        if len(inputs) < 2 or len(layouts) > 1:
+            raise LabError(
+                "Graph replay needs two or more sets of inputs, alike in shape and dtype."
+            )
+        with self._npu.device(self.index):
+            fixed = [self.place(tensor).clone() for tensor in inputs[0]]
+            work(*fixed)  # one eager run builds the kernels, which a capture cannot do
+            graph = self._npu.NPUGraph()
+            with self._npu.graph(graph, stream=self._npu.Stream()):
+                output = work(*fixed)
+            matches = []
+            for fresh in inputs[1:]:
+                for target, tensor in zip(fixed, fresh, strict=True):
+                    target.copy_(tensor)  # the graph holds addresses, so data goes in place
+                graph.replay()
+                self.synchronize()
+                replayed, eager = output.cpu(), work(*map(self.place, fresh)).cpu()
+                matches.append(not differs(replayed, eager).any())
+        return Replay(matches, self.time_us(lambda: work(*fixed)), self.time_us(graph.replay))
+
+
+def _move(tensor: Tensor, device: str) -> Tensor:
+    """Copy to a device, keeping the order of strides: operators read transposition from it."""
+    if str(tensor.device) == device:
+        return tensor
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+    moved = tensor.detach().permute(order).contiguous().to(device)
+    return moved.permute([order.index(axis) for axis in range(tensor.dim())])

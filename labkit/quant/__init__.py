@@ -1,0 +1,1 @@
+"""The ideas of quantization, apart from any chip: scales, calibration, smoothing, rotation."""

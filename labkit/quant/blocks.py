@@ -1,0 +1,93 @@
+"""Granularity and calibration: which values share a scale, and how that scale is chosen."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from labkit.formats.records import Format
+from labkit.formats.rounding import decode, encode
+from labkit.quant.clipping import SMALLEST_SCALE
+from labkit.quant.sampling import Sample, row_peaks, sample_rows
+
+Calibration = Literal["min-max", "percentile", "mse"]
+# The fractions of a block's peak that MSE calibration tries.
+MSE_CANDIDATES = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Blocks of a tensor, or a sample of them. Each is whole, so its scale is the true one."""
+
+    values: Tensor  # [B, size] float32, edge blocks padded with zeros
+    sizes: Tensor  # [B] values that are not padding
+    sample: Sample
+
+    @cached_property
+    def peak(self) -> Tensor:
+        return row_peaks(self.values)
+
+    @cached_property
+    def energy(self) -> float:
+        return self.total_square(self.values)
+
+    @cached_property
+    def magnitudes(self) -> Tensor:
+        """[B, size], ascending."""
+        return torch.from_numpy(np.sort(self.values.abs().numpy(), axis=1))
+
+    def total_square(self, per_value: Tensor) -> float:
+        return self.sample.sum(row_squares(per_value, self.peak))
+
+
+def split(x: Tensor, shape: tuple[int, int], budget: int | None = None) -> Blocks:
+    """Cut x [M, K] into blocks of `shape`, keeping a sample of about `budget` values."""
+    (m, k), tall, wide = x.shape, min(shape[0], len(x)), min(shape[1], x.shape[1])
+    padded = pad(x, (0, -k % wide, 0, -m % tall)) if k % wide or m % tall else x
+    tiles = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, tall)).transpose(1, 2)
+    peaks = torch.maximum(-tiles.amin((2, 3)), tiles.amax((2, 3))).flatten().float()
+    sample = sample_rows(peaks, budget and max(8, budget // (tall * wide)))
+    row, column = sample.index // tiles.shape[1], sample.index % tiles.shape[1]
+    sizes = (m - row * tall).clamp(max=tall) * (k - column * wide).clamp(max=wide)
+    return Blocks(tiles[row, column].flatten(1).float(), sizes, sample)
+
+
+def calibrate(blocks: Blocks, fmt: Format, method: Calibration, percent: float) -> Tensor:
+    """A symmetric float32 scale [B] for each block."""
+    if method == "percentile":
+        beyond = (blocks.sizes.double() * (100 - percent) / 100).long()
+        position = blocks.values.shape[1] - 1 - beyond
+        threshold = blocks.magnitudes.gather(1, position[:, None])[:, 0]
+        return _scale(threshold.where(threshold > 0, blocks.peak), fmt)
+    if method == "min-max":
+        return _scale(blocks.peak, fmt)
+    scales = torch.stack([_scale(blocks.peak * kept, fmt) for kept in MSE_CANDIDATES])
+    errors = [
+        row_squares(round_trip(blocks.values, scale[:, None], fmt).sub_(blocks.values), blocks.peak)
+        for scale in scales
+    ]
+    return scales.gather(0, torch.stack(errors, dim=1).argmin(1)[None])[0]
+
+
+def mx_scale(peak: Tensor, fmt: Format) -> Tensor:
+    """The MX rule: the peak's power of two, less the format's largest exponent. It may clip."""
+    exponent = torch.frexp(peak).exponent - 1 - fmt.max_exponent
+    return torch.exp2(exponent.float()).clamp(min=SMALLEST_SCALE)
+
+
+def round_trip(x: Tensor, scale: Tensor, fmt: Format) -> Tensor:
+    return decode(encode(x / scale, fmt), fmt).mul_(scale)
+
+
+def row_squares(x: Tensor, peak: Tensor) -> Tensor:
+    """Each row's sum of squares in float64. `peak` tells whether float32 can hold the squares."""
+    wide = x if 1e-12 < float(peak.amax()) < 1e15 else x.double()
+    return torch.linalg.vector_norm(wide, dim=1).double().square()
+
+
+def _scale(threshold: Tensor, fmt: Format) -> Tensor:
+    return (threshold / fmt.max).clamp(min=SMALLEST_SCALE)

@@ -1,0 +1,1 @@
+"""Where tensors come from and go to: files, the bundled layers, and synthetic data."""

@@ -1,0 +1,56 @@
+"""An operator call as JSON plus tensors, for cases, captures and child processes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.data.tensors import read_dtype
+from labkit.formats.records import dtype_name
+from labkit.ops import make_call
+from labkit.ops.core.operator import Operator
+
+Put = Callable[[str, Tensor], str]  # stores a contiguous tensor, and says where
+Get = Callable[[str, torch.dtype, list[int]], Tensor]
+
+
+def write_tensor(name: str, tensor: Tensor, put: Put) -> dict[str, Any]:
+    """Tensors are stored in memory order, since operators tell a transposed view by its strides."""
+    order = list(range(tensor.dim()))
+    if not tensor.is_contiguous():
+        order.sort(key=lambda axis: -tensor.stride()[axis])
+    stored = tensor.permute(order).clone(memory_format=torch.contiguous_format)
+    return {
+        "tensor": put(name, stored),
+        "dtype": dtype_name(tensor.dtype),
+        "shape": list(stored.shape),
+        "permute": [order.index(axis) for axis in range(tensor.dim())],
+    }
+
+
+def read_tensor(entry: dict[str, Any], get: Get) -> Tensor:
+    tensor = get(entry["tensor"], read_dtype(entry["dtype"]), entry["shape"])
+    if sorted(entry["permute"]) != list(range(tensor.dim())):
+        raise ValueError(f"permute is {entry['permute']}")
+    return tensor.permute(entry["permute"])
+
+
+def write_call(call: Operator, put: Put) -> dict[str, Any]:
+    def write(name: str, value: Any) -> dict[str, Any]:
+        if isinstance(value, Tensor):
+            return write_tensor(name, value, put)
+        return {"dtype": dtype_name(value)} if isinstance(value, torch.dtype) else {"value": value}
+
+    arguments = {name: write(name, value) for name, value in call.arguments().items()}
+    return {"operator": call.name, "arguments": arguments}
+
+
+def read_call(document: dict[str, Any], get: Get) -> Operator:
+    def read(entry: dict[str, Any]) -> Any:
+        if "tensor" in entry:
+            return read_tensor(entry, get)
+        return read_dtype(entry["dtype"]) if "dtype" in entry else entry["value"]
+
+    arguments = {name: read(entry) for name, entry in document["arguments"].items()}
+    return make_call(document["operator"], (), arguments)

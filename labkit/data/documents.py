@@ -1,0 +1,140 @@
+"""Read text and JSON as people save them, and write files without losing the old ones."""
+
+import codecs
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from labkit.errors import LabError
+
+MAX_TEXT_BYTES = 2**29
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def existing(path: str | os.PathLike[str]) -> Path:
+    """The path, with ~ expanded, if it is a file or a folder."""
+    if not isinstance(path, str | os.PathLike) or not str(path).strip():
+        raise LabError(f"Expected a path, but got {path!r}.")
+    try:
+        found = Path(path).expanduser()
+        if found.is_file() or found.is_dir():
+            return found
+    except (OSError, ValueError, RuntimeError) as error:
+        raise LabError(f"Cannot use the path {str(path)[:200]!r}: {error}.") from None
+    raise LabError(f"There is no file or folder {found}. The working folder is {Path.cwd()}.")
+
+
+def read_head(path: Path, size: int = 2**16) -> bytes:
+    """The start of a file, which must be readable, not empty, and not a Git LFS pointer."""
+    try:
+        with existing(path).open("rb") as file:
+            head = file.read(size)
+    except OSError as error:
+        raise LabError(f"Cannot read {path}: {error.strerror}.") from None
+    if not head:
+        raise LabError(f"{path} is empty. Copy or save it again.")
+    if head.startswith(_LFS_POINTER):
+        raise LabError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` there.")
+    return head
+
+
+def decode_text(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", errors="replace")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    start = data[:16]
+    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[0::2])):
+        if len(start) > 3 and not any(high_bytes) and start.count(0) == len(high_bytes):
+            return data.decode(encoding, errors="replace")
+    # GBK is what Chinese Windows writes; the last resort is what Western Windows writes.
+    for encoding in ("utf-8-sig", "gb2312", "gbk"):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return data.decode("cp1252", errors="replace")
+
+
+def read_text(path: Path) -> str:
+    read_head(path)
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise LabError(
+            f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. "
+            "Split it, or save tensors as .npy or safetensors."
+        )
+    return decode_text(path.read_bytes())
+
+
+def parse_json(text: str, source: object) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise LabError(f"{source} is not valid JSON, or was cut short: {error}.") from None
+    if not isinstance(document, dict):
+        raise LabError(f"{source} must hold a JSON object, but holds a {type(document).__name__}.")
+    return document
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_text(path), path)
+
+
+def dump_json(document: Any) -> str:
+    """Strict JSON, in which inf and NaN are the strings "inf", "-inf" and "nan"."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(plain(document), indent=1, ensure_ascii=False) + "\n"
+
+
+def stamp(kind: str, version: int) -> dict[str, Any]:
+    """The keys that open every file that labkit stores."""
+    return {"format": f"labkit-{kind}", "format_version": version}
+
+
+@contextmanager
+def stored(document: dict[str, Any], kind: str, version: int, source: object) -> Iterator[None]:
+    """Check a stored file's stamp, and report missing or mistyped parts as damage."""
+    if document.get("format") != f"labkit-{kind}":
+        raise LabError(f"{source} is not a labkit {kind}.")
+    if document.get("format_version") not in range(1, version + 1):
+        raise LabError(
+            f"{source} has format version {document.get('format_version')}, and this labkit "
+            f"reads up to {version}. Upgrade labkit."
+        )
+    with well_formed(source):
+        yield
+
+
+@contextmanager
+def well_formed(source: object) -> Iterator[None]:
+    try:
+        yield
+    except LabError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise LabError(f"{source} is damaged ({error!r}). Write it again.") from None
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Replace a file in one step, so that a failure leaves the old one whole."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise LabError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

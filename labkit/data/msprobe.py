@@ -1,0 +1,74 @@
+"""Read the operator calls in a dump that msprobe wrote."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from labkit.data.documents import read_text
+from labkit.data.files import load
+from labkit.data.tensors import read_dtype
+from labkit.errors import LabError
+
+UNRECORDED = object()  # msprobe writes {} for some arguments, such as dst_type=torch.int8
+
+
+@dataclass(frozen=True)
+class Dump:
+    file: Path
+    task: str
+    entries: dict[str, Any]  # in the order of the calls
+    cut_short: bool
+
+    def value(self, record: Any) -> Any:
+        """An argument or output. Raises LabError where the dump does not hold it."""
+        if isinstance(record, list):
+            return [self.value(item) for item in record]
+        if not isinstance(record, dict):
+            return record
+        if "shape" in record:
+            return self._tensor(record)
+        if "value" not in record:
+            return UNRECORDED
+        return (
+            read_dtype(record["value"]) if record.get("type") == "torch.dtype" else record["value"]
+        )
+
+    def _tensor(self, record: dict[str, Any]) -> Any:
+        what = f"a {record.get('dtype')} {record['shape']} tensor"
+        if not record.get("data_name"):
+            if self.task == "statistics":
+                raise LabError('the dump holds statistics only. Dump again with task "tensor".')
+            raise LabError(f"{what} is missing: msprobe does not save a weight in NZ layout.")
+        # dump_data_dir is a path on the machine that made the dump, so look beside the JSON.
+        file = self.file.parent / "dump_tensor_data" / Path(record["data_name"]).name
+        if not file.is_file():
+            raise LabError(f"{what} is missing: there is no {file.name}. Copy the whole dump.")
+        return load(file)
+
+
+def find_dumps(path: Path) -> list[Path]:
+    """Every dump.json at or below a path, steps and ranks in numeric order."""
+    if path.is_file():
+        return [path]
+    found = [file for depth in range(4) for file in path.glob("*/" * depth + "dump.json")]
+    return sorted(found, key=lambda f: re.sub(r"\d+", lambda n: n[0].zfill(12), str(f)))
+
+
+def read_dump(file: Path) -> Dump:
+    """Entry by entry, so that a file cut short by a crash gives what it has."""
+    text = read_text(file)
+    task, start = re.search(r'"task"\s*:\s*"(\w+)"', text), re.search(r'"data"\s*:\s*\{', text)
+    if start is None and task is None:
+        raise LabError(f"{file} is neither a labkit case nor an msprobe dump.json.")
+    entries, position, decoder = {}, start.end() if start else len(text), json.JSONDecoder()
+    key = re.compile(r'\s*,?\s*"([^"]*)"\s*:\s*')
+    while found := key.match(text, position):
+        try:
+            entries[found[1]], position = decoder.raw_decode(text, found.end())
+        except (ValueError, RecursionError):
+            break
+    return Dump(
+        file, task[1] if task else "", entries, not text[position:].lstrip().startswith("}")
+    )

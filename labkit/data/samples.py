@@ -1,0 +1,50 @@
+"""Data that needs no files: real layers of SmolLM2-135M, and seeded synthetic tensors."""
+
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+BUNDLED = Path(__file__).parent / "bundled"
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+LAYERS = {
+    "outlier-channels": "model.layers.15.self_attn.q_proj",
+    "outlier-tokens": "model.layers.11.mlp.down_proj",
+    "mild": "model.layers.5.self_attn.o_proj",
+}
+Synthetic = Literal["uniform", "normal", "heavy-tailed", "outliers"]
+
+
+@cache
+def bundled_layer(name: str) -> tuple[Tensor, Tensor]:
+    """x [256, K] and weight [N, K], in bfloat16."""
+    tensors = load_file(BUNDLED / f"{name}.safetensors")
+    return tensors["x"], tensors["weight"]
+
+
+def synthetic(
+    kind: str,
+    shape: tuple[int, int],
+    seed: int = 0,
+    *,
+    tail: float = 3.0,
+    outliers: int = 4,
+    outlier_size: float = 30.0,
+) -> Tensor:
+    """bfloat16 values: Student's t with `tail` degrees of freedom, or normal with some
+    channels `outlier_size` times larger, or plain uniform or normal ones."""
+    # NumPy keeps this generator's streams fixed, so a record replays in later versions.
+    random = np.random.RandomState(seed)
+    if kind == "uniform":
+        values = random.uniform(-1, 1, shape)
+    elif kind == "heavy-tailed":
+        values = random.standard_t(tail, shape)
+    else:
+        values = random.standard_normal(shape)
+    if kind == "outliers":
+        values[:, random.permutation(shape[1])[:outliers]] *= outlier_size
+    return torch.from_numpy(values).float().bfloat16()

@@ -1,0 +1,1 @@
+"""What recipes share: the layer that they make, common chains, and the error budget."""

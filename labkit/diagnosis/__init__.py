@@ -1,0 +1,1 @@
+"""Why an output differs: comparison, the vendors' pass rules, and the search for a cause."""

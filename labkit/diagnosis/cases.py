@@ -1,0 +1,55 @@
+"""A case: one call, its golden and what was observed, as bare .bin files and a case.json."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from labkit.data.calls import read_call, read_tensor, write_call, write_tensor
+from labkit.data.documents import dump_json, read_json, stamp, stored, write_file
+from labkit.data.readers.binary import read_bytes
+from labkit.diagnosis.causes import FAITHFUL
+from labkit.diagnosis.trial import Trial, read_observed
+from labkit.errors import LabError
+from labkit.formats.packing import as_bytes
+from labkit.ops.core.chips import chip_named
+
+VERSION = 1
+
+
+def write_case(folder: Path, trial: Trial, rows: list[int] | None, causes: list[str]) -> Path:
+    folder = folder.expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LabError(f"{folder} already exists and is not an empty folder. Choose a new name.")
+
+    def put(prefix: str, name: str, tensor: Tensor) -> str:
+        write_file(folder / f"{prefix}{name}.bin", as_bytes(tensor).numpy().tobytes())
+        return f"{prefix}{name}.bin"
+
+    outputs = {"golden": FAITHFUL.compute(trial.call, trial.chip), "observed": trial.observed}
+    document = stamp("case", VERSION) | write_call(trial.call, partial(put, "input/"))
+    document |= {"chip": trial.chip.name, "golden_is": "modelled", "rows": rows, "causes": causes}
+    for kind, tensors in outputs.items():
+        store = partial(put, f"output/{kind}_")
+        document[kind] = {k: write_tensor(k, v.contiguous(), store) for k, v in tensors.items()}
+    write_file(folder / "case.json", dump_json(document).encode())
+    return folder
+
+
+def read_case(path: Path, chip: str | None = None) -> Trial:
+    """From a case's folder or its case.json, on its own chip unless another is named."""
+    file = path / "case.json" if path.is_dir() else path
+
+    def get(name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise LabError(f"{file} names {name}, which is outside the case's folder.")
+        return read_bytes(file.parent / name, 0, dtype, tuple(shape))
+
+    document = read_json(file)
+    with stored(document, "case", VERSION, file):
+        call, target = read_call(document, get), chip_named(chip or document["chip"])
+        seen = {name: read_tensor(entry, get) for name, entry in document["observed"].items()}
+    call.verify(target)
+    outputs = tuple(seen.get(name) for name in call.outputs)
+    return Trial(call, target, read_observed(call, outputs, FAITHFUL.compute(call, target)))

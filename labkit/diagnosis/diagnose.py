@@ -1,0 +1,153 @@
+"""Say whether an operator's output is right, and if not, why."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.data.tensors import as_tensor
+from labkit.diagnosis.cases import write_case
+from labkit.diagnosis.causes import FAITHFUL, FIXES, Variant
+from labkit.diagnosis.patterns import float32_sums, region
+from labkit.diagnosis.search import reproducers
+from labkit.diagnosis.trial import Trial, count, failing_rows, read_observed
+from labkit.errors import LabError
+from labkit.ops import make_call
+from labkit.ops.core.chips import Chip, chip_named
+from labkit.ops.core.operator import Operator, Stages
+
+
+@dataclass(frozen=True)
+class Finding:
+    causes: tuple[str, ...]  # one id, or two that are needed together
+    evidence: str
+
+    @property
+    def fix(self) -> str:
+        return " ".join(FIXES[cause] for cause in self.causes)
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosis:
+    """`matches` is true if the chip may give this output. Otherwise `causes` says why not."""
+
+    summary: str
+    findings: list[Finding]  # each explains the output alone; the data cannot separate them
+    _trial: Trial = field(repr=False)
+    _wrong: Stages = field(repr=False)
+
+    @property
+    def matches(self) -> bool:
+        return not self.findings
+
+    @property
+    def causes(self) -> list[str]:
+        """Cause ids, best first."""
+        return list(dict.fromkeys(cause for finding in self.findings for cause in finding.causes))
+
+    def __repr__(self) -> str:
+        lines = [f"{' + '.join(f.causes)}: {f.evidence} {f.fix}" for f in self.findings]
+        if len(lines) > 1:
+            lines.insert(0, "The data cannot separate these:")
+        return "\n".join([self.summary, *lines])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "operator": self._trial.call.name,
+            "chip": self._trial.chip.name,
+            "matches": self.matches,
+            "causes": self.causes,
+            "summary": self.summary,
+            "findings": [vars(finding) | {"fix": finding.fix} for finding in self.findings],
+        }
+
+    def without_tensors(self) -> "Diagnosis":
+        """The verdict alone, to keep beside many others."""
+        call = self._trial.call.map_tensors(lambda tensor: tensor.to("meta"))
+        return Diagnosis(self.summary, self.findings, Trial(call, self._trial.chip, {}), {})
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write a case with .bin goldens, cut to the failing rows if those still show the cause."""
+        trial, failing = self._trial, failing_rows(self._wrong)
+        expected = FAITHFUL.compute(trial.call, trial.chip)
+        # A region shows only against some rows that are right.
+        passing = torch.arange(len(expected["y"]))
+        passing = passing[~torch.isin(passing, failing)][: 2 * len(failing) + 8]
+        for rows in (failing, torch.cat([failing, passing]).sort().values):
+            small = None if self.matches else trial.cut(rows, expected)
+            if small is not None and self.causes[0] in examine(small).causes:
+                return write_case(Path(folder), small, rows.tolist(), self.causes)
+        return write_case(Path(folder), trial, None, self.causes)
+
+
+def diagnose(
+    operator: str,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    observed: Any,
+    chip: str = "A2",
+) -> Diagnosis:
+    """Hold `observed` against the CPU model of operator(*args, **kwargs) on `chip`.
+
+    For an operator with several outputs, pass them as a tuple; later ones may be left out.
+    """
+    if not isinstance(args, list | tuple):
+        raise LabError("args must be a tuple or list of the positional arguments, such as (x,).")
+
+    def host(value: Any) -> Any:
+        return as_tensor(value, "an argument") if getattr(value, "ndim", 0) else value
+
+    named = {key: host(value) for key, value in (kwargs or {}).items()}
+    call = make_call(getattr(operator, "__name__", operator), list(map(host, args)), named)
+    return diagnose_call(call.map_tensors(Tensor.cpu), chip_named(chip), observed)
+
+
+def diagnose_call(call: Operator, chip: Chip, observed: Any) -> Diagnosis:
+    call.verify(chip)
+    expected = FAITHFUL.compute(call, chip)
+    return examine(Trial(call, chip, read_observed(call, observed, expected)), expected)
+
+
+def examine(trial: Trial, expected: Stages | None = None) -> Diagnosis:
+    call, chip = trial.call, trial.chip
+    expected = expected or FAITHFUL.compute(call, chip)
+    unequal = trial.misses(expected)
+    size = sum(mask.numel() for mask in unequal.values())
+    subject = f"{call.name}, against the CPU model of {chip.name}:"
+    if not count(unequal):
+        return Diagnosis(f"{subject} all {size:,} values are equal.", [], trial, unequal)
+
+    wrong = trial.misses(expected, freedoms=trial.freedoms)
+    found = reproducers(trial, expected, wrong) if count(wrong) else []
+    # What the vendor leaves unsaid excuses a difference only if no known fault reproduces it.
+    freedoms = call.freedoms(chip)
+    if not found and not count(excused := trial.misses(expected, freedoms=freedoms)):
+        reasons = "; ".join(freedom.reason for freedom in freedoms)
+        summary = f"{subject} {count(unequal):,} of {size:,} values differ, as they may: {reasons}."
+        return Diagnosis(summary, [], trial, excused)
+    names = " and ".join(name for name, mask in wrong.items() if mask.any())
+    summary = f"{subject} {count(wrong):,} of {size:,} values differ, in {names}."
+    by_cause = {variant.causes: variant for variant in reversed(found)}
+    order = dict.fromkeys(variant.causes for variant in found)
+    findings = [Finding(causes, _evidence(by_cause[causes])) for causes in order]
+    return Diagnosis(summary, findings or [_by_pattern(trial, wrong)], trial, wrong)
+
+
+def _evidence(variant: Variant) -> str:
+    text = f"A model that {variant.story} reproduces the whole output."
+    only_ties = variant.causes == ("tie-rule",) and "rounding" in variant.habits
+    return f"Every mismatch is a tie. {text}" if only_ties else text
+
+
+def _by_pattern(trial: Trial, wrong: Stages) -> Finding:
+    mask = next(mask for mask in wrong.values() if mask.any())
+    if float32_sums(trial, mask):
+        evidence = "Only sums past 2^24 differ, slightly, and each is a float32 value."
+        return Finding(("float-accumulator",), evidence)
+    if where := region(mask):
+        return Finding(("region",), f"No change of arithmetic reproduces it, but {where}.")
+    return Finding(("unexplained",), "No known fault, or pair of faults, reproduces this output.")

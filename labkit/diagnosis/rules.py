@@ -1,0 +1,116 @@
+"""The vendors' pass rules, as their sources state them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from labkit.metrics import cosine
+
+# opbase: ops_precision_standard. (small-value threshold, error allowed there, mixed tolerance)
+_CANN = {
+    torch.float16: (2**-11, 2**-16, 2**-10),
+    torch.bfloat16: (2**-8, 2**-16, 2**-7),
+    torch.float32: (2**-14, 2**-30, 2**-13),
+}
+_RATIO_LEVELS = {"L0": (10, 2, 2), "L1": (5, 1.5, 1.5), "L2": (2, 1.2, 1.2)}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    rule: str
+    passed: bool
+    detail: str
+
+
+def verdicts(observed: Tensor, golden: Tensor, baseline: Tensor | None) -> list[Verdict]:
+    """Every rule that applies to the observed tensor's dtype."""
+    found = [assert_rtol_equal(golden.to(observed.dtype), observed)]
+    if not observed.is_floating_point():
+        worst = float((observed.double() - golden.double()).abs().max())
+        found.append(Verdict("CANN, integer operators", worst == 0, f"off by up to {worst:g}"))
+        found.append(Verdict("CANN, quantizers", worst <= 1, "allows 1 code"))
+    elif observed.dtype in _CANN:
+        found.append(mixed_tolerance(observed, golden))
+        if baseline is None and golden.itemsize > observed.itemsize and golden.is_floating_point():
+            baseline = golden.to(observed.dtype)
+        if baseline is not None:
+            found += ratio_standard(observed, golden, baseline)
+    return found + msprobe_limits(observed, golden)
+
+
+def assert_rtol_equal(x: Tensor, y: Tensor) -> Verdict:
+    """torch_npu/testing/testcase.py, at its default tolerances."""
+    rule = "torch_npu assertRtolEqual"
+    if x.dtype == torch.bfloat16:
+        misses = int((~torch.isclose(x.float(), y.float(), rtol=1e-3, atol=1e-3)).sum())
+        return Verdict(rule, misses == 0, f"{misses:,} outside 0.001")
+    if x.dtype == torch.bool:
+        return Verdict(rule, x.equal(y), "needs equality")
+    if x.is_floating_point() and x.itemsize == 1:
+        x, y = x.float(), y.float()
+    if not x.isnan().equal(y.isnan()):
+        return Verdict(rule, False, "NaN in different places")
+    tolerance, floor = (1e-3, 6e-8) if x.dtype == torch.float16 else (1e-4, 1e-9)
+    # The difference is taken in the tensors' own dtype, so in int8 it wraps.
+    gap = (y - x).abs().masked_fill(x.isnan(), 0)
+    relative = gap / (torch.maximum(x.abs(), y.abs()).nan_to_num(0.0, torch.inf) + floor)
+    misses = min(int((~(error <= tolerance)).sum()) for error in (gap, relative))
+    allowed = x.numel() * tolerance
+    return Verdict(rule, misses <= allowed, f"{misses:,} misses, {int(allowed):,} allowed")
+
+
+def mixed_tolerance(observed: Tensor, golden: Tensor) -> Verdict:
+    """The standard caps the largest error at a constant "or" 32 ulp; either one passes here."""
+    y, g = _settled(observed, golden)
+    error = (y - g).abs()
+    within = float((error <= _CANN[observed.dtype][2] * (1 + g.abs())).double().mean())
+    ulp = torch.finfo(observed.dtype).eps * torch.exp2(g.abs().log2().floor())
+    cap = (32 * ulp).clamp(min=0.01 if observed.dtype == torch.float32 else 0.1)
+    capped = bool((error <= cap).all() and error.isfinite().all())
+    detail = f"{within:.1%} within, 99% needed" if capped else "largest error over the cap"
+    return Verdict("CANN mixed tolerance", within >= 0.99 and capped, detail)
+
+
+def ratio_standard(observed: Tensor, golden: Tensor, baseline: Tensor) -> list[Verdict]:
+    """Errors against a wider golden, as multiples of those of a baseline at the same width."""
+    threshold, small_error, _ = _CANN[observed.dtype]
+
+    def measures(tensor: Tensor) -> tuple[list[float], int]:
+        y, g = _settled(tensor, golden)
+        error, small = (y - g).abs(), g.abs() < threshold
+        relative = (error / (g.abs() + 1e-7)).masked_fill(small, 0)
+        figures = [relative.max(), relative.mean(), error.square().mean().sqrt()]
+        return [float(f) for f in figures], int((small & ~(error <= small_error)).sum())
+
+    (ours, our_small), (theirs, their_small) = measures(observed), measures(baseline)
+    ratios = [mine / max(base, 1e-7) for mine, base in zip(ours, theirs, strict=True)]
+    small_passes = our_small / max(their_small, 1) <= 2
+    detail = "ratios " + ", ".join(f"{r:.3g}" for r in ratios) if small_passes else "small values"
+    return [
+        Verdict(
+            f"CANN ratios, {level}",
+            small_passes and all(map(float.__le__, ratios, map(float, limits))),
+            detail,
+        )
+        for level, limits in _RATIO_LEVELS.items()
+    ]
+
+
+def msprobe_limits(observed: Tensor, golden: Tensor) -> list[Verdict]:
+    y, g = _settled(observed, golden)
+    worst = float((y - g).abs().max())
+    found = [Verdict("msprobe MaxAbsErr", worst < 0.001, f"{worst:.3g}, limit 0.001")]
+    if observed.numel() > 1:
+        similarity = cosine(y, g)
+        passed = not math.isnan(similarity) and similarity > 0.99
+        found.append(Verdict("msprobe Cosine", passed, f"{similarity:.6f}, limit 0.99"))
+    return found
+
+
+def _settled(observed: Tensor, golden: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in float64, with zeros where they hold the same inf or NaN."""
+    y, g = observed.double(), golden.double()
+    same = ~g.isfinite() & ((y == g) | (y.isnan() & g.isnan()))
+    return y.masked_fill(same, 0), g.masked_fill(same, 0)

@@ -1,0 +1,119 @@
+"""Hold an observed output against the model of a call, or against a variant of the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.data.tensors import as_tensor
+from labkit.diagnosis.causes import FAITHFUL, Variant
+from labkit.errors import LabError
+from labkit.formats.records import dtype_name
+from labkit.metrics import differs
+from labkit.ops.core.chips import Chip
+from labkit.ops.core.operator import Freedom, Operator, Stages
+from labkit.quant.routes import code_values
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    call: Operator
+    chip: Chip
+    observed: Stages  # some or all of the outputs, shaped like the model's
+
+    def values(self, name: str, output: Tensor) -> Tensor:
+        """An output as numbers that can be ordered, with packed and float codes decoded."""
+        fmt = self.call.code_formats().get(name)
+        if fmt is not None and (fmt.bits == 4 or not fmt.is_integer):
+            return code_values(output, fmt).double()
+        return output.double() if output.is_floating_point() else output.long()
+
+    def misses(
+        self, result: Stages, variant: Variant = FAITHFUL, freedoms: Sequence[Freedom] = ()
+    ) -> Stages:
+        """Where each observed output is neither the variant's result nor within its freedoms."""
+        seen = {name: self.values(name, output) for name, output in self.observed.items()}
+        low = {name: self.values(name, result[name]) for name in seen}
+        high = dict(low)
+        wrong = {name: differs(seen[name], low[name]) for name in seen}
+        for changes in (changes for freedom in freedoms for changes in freedom.changes):
+            if not count(wrong):
+                break
+            edge = variant.compute(self.call, self.chip, **changes)
+            for name, value in seen.items():
+                bound = self.values(name, edge[name])
+                low[name], high[name] = low[name].minimum(bound), high[name].maximum(bound)
+                wrong[name] &= ~((low[name] <= value) & (value <= high[name]))
+        return wrong
+
+    @property
+    def freedoms(self) -> list[Freedom]:
+        return [freedom for freedom in self.call.freedoms(self.chip) if freedom.documented]
+
+    def cut(self, rows: Tensor, expected: Stages) -> "Trial | None":
+        """The same trial on some rows, or None where rows do not stand alone."""
+        total, tensors = len(expected["y"]), self.call.tensors()
+        names = [
+            n for n in self.call.roles.rows if n in tensors and tensors[n].shape[:1] == (total,)
+        ]
+        aligned = all(output.shape[:1] == (total,) for output in expected.values())
+        if expected["y"].dim() != 2 or not aligned or self.call.roles.rows[:1] != tuple(names[:1]):
+            return None
+        call = replace(self.call, **{name: tensors[name][rows] for name in names})
+        try:
+            call.verify(self.chip)
+        except LabError:
+            return None
+        result = FAITHFUL.compute(call, self.chip)
+        control = Trial(call, self.chip, {name: whole[rows] for name, whole in expected.items()})
+        if any(result[name].shape != part.shape for name, part in control.observed.items()):
+            return None
+        if count(control.misses(result, freedoms=self.freedoms)):
+            return None
+        return Trial(call, self.chip, {name: whole[rows] for name, whole in self.observed.items()})
+
+
+def count(wrong: Stages) -> int:
+    return sum(int(mask.sum()) for mask in wrong.values())
+
+
+def failing_rows(wrong: Stages) -> Tensor:
+    rows = [torch.atleast_1d(mask).nonzero()[:, 0] for mask in wrong.values()]
+    return torch.cat(rows).unique()
+
+
+def read_observed(call: Operator, observed: Any, expected: Stages) -> Stages:
+    """Name the observed outputs, and give each the model's shape and, if it can, its dtype."""
+    several = isinstance(observed, tuple) or (
+        isinstance(observed, list) and all(o is None or hasattr(o, "shape") for o in observed)
+    )
+    given = list(observed) if several else [observed]
+    if len(given) > len(call.outputs) or all(value is None for value in given):
+        raise LabError(f"{call.name} returns ({', '.join(call.outputs)}). Pass those as observed.")
+    return {
+        name: _conform(as_tensor(value, f"observed {name}"), expected[name], name, call)
+        for name, value in zip(call.outputs, given, strict=False)
+        if value is not None
+    }
+
+
+def _conform(tensor: Tensor, model: Tensor, name: str, call: Operator) -> Tensor:
+    # Squeezed, flat and transposed outputs all hold their values in some order of the model's.
+    fits = tensor.squeeze().shape == model.squeeze().shape or tensor.shape == (model.numel(),)
+    if not (fits or (model.dim() > 1 and tensor.shape == model.mT.shape)):
+        raise LabError(
+            f"observed {name} has shape {list(tensor.shape)}, but this call gives "
+            f"{list(model.shape)}. Check that the output belongs to these inputs."
+        )
+    tensor = tensor.reshape(model.shape)
+    if tensor.itemsize == model.itemsize and (model.itemsize == 1 or tensor.dtype == torch.uint64):
+        return tensor.view(model.dtype)
+    converted = tensor.to(model.dtype)
+    fmt = call.code_formats().get(name)
+    if model.is_floating_point() or not differs(converted, tensor).any():
+        return converted
+    if fmt is not None and (fmt.bits == 4 or not fmt.is_integer):
+        raise LabError(f"observed {name} must hold stored codes, as {dtype_name(model.dtype)}.")
+    return tensor

@@ -1,0 +1,48 @@
+"""Run Python in a child process with a time limit, so that a native crash is only a result."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["ran", "failed", "crashed", "timed out"]
+    output: str
+    detail: str = ""  # the signal, or the last line of the error
+
+
+def run_python(
+    arguments: list[str], limit_s: float, *, folder: Path | None = None, **environment: str
+) -> Outcome:
+    # PyPTO starts its report scripts with whichever python3 is first on the PATH.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=os.environ | {"PATH": path} | environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        start_new_session=True,
+    ) as child:
+        try:
+            output, errors = child.communicate(timeout=limit_s)
+        except subprocess.TimeoutExpired:
+            return Outcome("timed out", "", f"no result after {limit_s:g} s")
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)  # with any compiler that it started
+    if child.returncode < 0:
+        return Outcome("crashed", output, signal.strsignal(-child.returncode) or "")
+    if child.returncode:
+        lines = errors.strip().splitlines() or [f"exit code {child.returncode}"]
+        named = [line for line in lines if "Error" in line.partition(":")[0]]
+        return Outcome("failed", output, (named or lines)[-1][:500])
+    return Outcome("ran", output)

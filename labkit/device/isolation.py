@@ -1,0 +1,23 @@
+"""Run one operator call in a child process."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from labkit.device.captures import Capture, Row, read_capture, write_capture
+from labkit.device.child import Outcome, run_python
+from labkit.ops.core.operator import Operator
+
+_FILE = "call.safetensors"
+
+
+def run_worker(call: Operator, target: str, folder: Path, limit_s: float) -> Outcome:
+    """The child works in `folder`, since the vendor's tools write into their working folder."""
+    write_capture(folder / _FILE, Capture("", "", {}, [Row("", call, "", "", {})]))
+    return run_python(["-m", "labkit.device.worker", target, _FILE], limit_s, folder=folder)
+
+
+def run_isolated(name: str, call: Operator, target: str, limit_s: float) -> Row:
+    with TemporaryDirectory() as folder:
+        outcome = run_worker(call, target, Path(folder), limit_s)
+        outputs = read_capture(Path(folder, _FILE)).rows[0].outputs
+    return Row(name, call, outcome.status, outcome.detail, outputs)

@@ -1,0 +1,74 @@
+"""A small AscendV1 checkpoint made from the bundled layers, for trying things without an export."""
+
+import os
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from labkit.data.documents import dump_json, write_file
+from labkit.data.samples import LAYERS, bundled_layer
+from labkit.data.tensors import read_dtype
+from labkit.errors import LabError
+from labkit.formats.records import INT8, dtype_name
+from labkit.formats.rounding import encode
+from labkit.quant.transform import channel_stats
+from labkit.quant.weights import quantize_weight
+from labkit.recipes.core.layer import Options
+from labkit.recipes.w8a8_static import fold_bias, input_parameters
+
+_MARK = "labkit_example"
+
+
+def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16") -> Path:
+    """Write three real layers in msModelSlim's layout: W8A8, W8A8_DYNAMIC and asymmetric W8A16."""
+    path, options = Path(folder).expanduser(), Options(read_dtype(dtype), asymmetric=True)
+    config = path / "config.json"
+    if (
+        path.is_dir()
+        and any(path.iterdir())
+        and not (config.exists() and _MARK.encode() in config.read_bytes())
+    ):
+        raise LabError(f"{path} holds other files. Choose a new folder for the example.")
+    layers = {
+        "outlier-channels": ("W8A8", _static(*bundled_layer("outlier-channels"), options)),
+        "outlier-tokens": ("W8A8_DYNAMIC", _dynamic(bundled_layer("outlier-tokens")[1], options)),
+        "mild": ("W8A16", _asymmetric(bundled_layer("mild")[1])),
+    }
+    tensors, description = {}, {"version": "1.0.0", "model_quant_type": "W8A8"}
+    for key, (tag, parts) in layers.items():
+        for part, tensor in parts.items():
+            tensors[f"{LAYERS[key]}.{part}"], description[f"{LAYERS[key]}.{part}"] = tensor, tag
+    write_file(config, dump_json({_MARK: True, "dtype": dtype_name(options.dtype)}).encode())
+    write_file(path / "quant_model_description.json", dump_json(description).encode())
+    write_file(path / "quant_model_weights.safetensors", save(tensors))
+    return path
+
+
+def _static(x: Tensor, weight: Tensor, options: Options) -> dict[str, Tensor]:
+    stored = quantize_weight(weight, INT8, options.dtype)
+    scale, offset = input_parameters(channel_stats(x), options)
+    deq_scale = scale * stored.scale[:, 0]
+    return {
+        "weight": stored.codes,
+        "input_scale": scale,
+        "input_offset": offset,
+        "quant_bias": fold_bias(stored.codes, offset, deq_scale, None),
+        "deq_scale": deq_scale.view(torch.int32).long()
+        if options.dtype == torch.float16
+        else deq_scale,
+    }
+
+
+def _dynamic(weight: Tensor, options: Options) -> dict[str, Tensor]:
+    stored = quantize_weight(weight, INT8, options.dtype)
+    return {"weight": stored.codes, "weight_scale": stored.scale, "weight_offset": stored.scale * 0}
+
+
+def _asymmetric(weight: Tensor) -> dict[str, Tensor]:
+    low, high = weight.float().aminmax(dim=1, keepdim=True)
+    scale = (high - low) / 255
+    offset = (-low / scale).round() - 128
+    codes = encode(weight.float() / scale + offset, INT8)
+    return {"weight": codes, "weight_scale": scale, "weight_offset": offset}

@@ -1,0 +1,71 @@
+"""Gather each layer's input statistics as they stream by, and prepare its quantized twin."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from labkit.backends.base import Backend
+from labkit.errors import LabError
+from labkit.models.layers import watching, weight_of
+from labkit.quant.transform import Stats, Transform, channel_stats
+from labkit.recipes.core.layer import Layer, Options, Recipe, choose_transform
+
+
+def logits_of(model: Any, ids: Tensor) -> Tensor:
+    return model(input_ids=ids.to(model.device), use_cache=False).logits[0]
+
+
+def quantize_layers(
+    model: Any,
+    modules: Mapping[str, Any],
+    windows: list[Tensor],
+    recipe: Recipe,
+    backend: Backend,
+    options: Options,
+    smooth: float,
+    rotate: bool,
+) -> dict[str, Layer]:
+    """A layer that calibration needs but never reaches, such as an idle expert, is left out."""
+    needs_stats = bool(smooth) or recipe.is_static
+    plain = dict.fromkeys(modules, Transform())
+    before = _gather(model, modules, windows, plain) if needs_stats else {}
+    transforms = {
+        name: choose_transform(before.get(name), weight_of(module), smooth, rotate)
+        for name, module in modules.items()
+        if name in before or not needs_stats
+    }
+    if rotate and recipe.is_static:
+        after = _gather(model, {name: modules[name] for name in transforms}, windows, transforms)
+    else:
+        after = {name: transforms[name].smoothed(stats) for name, stats in before.items()}
+    layers = {}
+    for name, transform in tqdm(transforms.items(), desc="Quantizing", unit="layer", leave=False):
+        weight, bias = weight_of(modules[name]), modules[name].bias
+        bias = None if bias is None else bias.detach().cpu()
+        try:
+            layers[name] = recipe.prepare(
+                weight, after.get(name), backend, options, transform, bias
+            )
+        except LabError as error:
+            error.args = (f"{name}: {error}",)
+            raise
+    return layers
+
+
+def _gather(
+    model: Any,
+    modules: Mapping[str, Any],
+    windows: list[Tensor],
+    transforms: Mapping[str, Transform],
+) -> dict[str, Stats]:
+    stats: dict[str, Stats] = {}
+
+    def watch(name: str, x: Tensor, _: Tensor) -> None:
+        stats[name] = channel_stats(transforms[name].activations(x), stats.get(name))
+
+    with watching(modules, watch):
+        for ids in tqdm(windows, desc="Calibrating", unit="window", leave=False):
+            logits_of(model, ids)
+    return stats

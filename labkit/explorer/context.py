@@ -1,0 +1,39 @@
+"""What a study's `run` works with: the inputs, a back end, and a bounded cache."""
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, MutableMapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from labkit.backends import choose_backend
+from labkit.backends.base import Backend
+from labkit.explorer.inputs import Given
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    inputs: dict[str, Given]
+    whole: bool = False  # a preview on a sample will not do
+    progress: Callable[[float], None] = lambda share: None
+    _slots: MutableMapping[Hashable, dict[Hashable, Any]] = field(default_factory=dict)
+
+    def cached(
+        self, slot: Hashable, key: Hashable, make: Callable[[], Value], keep: int = 1
+    ) -> Value:
+        """make(), unless the slot has it under `key`. A slot holds its last `keep` values."""
+        entries = self._slots.get(slot, {})
+        if key not in entries:
+            newest = list(entries.items())[max(0, len(entries) - keep + 1) :]
+            self._slots[slot] = entries = dict(newest)
+            entries[key] = make()
+        return entries[key]
+
+    def for_whole(self) -> "Context":
+        """Reads this cache but does not write it, so large results go when the run ends."""
+        return replace(self, whole=True, _slots=ChainMap({}, self._slots))
+
+    def backend(self, chip: str, home_chip: str = "A2") -> Backend:
+        key = chip, home_chip
+        return self.cached("backend", key, lambda: choose_backend(*key), keep=8)

@@ -1,0 +1,76 @@
+"""One look for every figure, whatever the user's own matplotlib settings are."""
+
+import threading
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import matplotlib
+from matplotlib import font_manager
+
+# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
+BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7"
+INK, GREY, PALE = "#222222", "#767676", "#C8C8C8"
+HEAT = "viridis"
+FONT_SIZE = 9
+
+# With JupyterLab's subshells, two widgets can draw at once, and matplotlib's settings are global.
+DRAWING = threading.RLock()
+_CHINESE = (
+    "Noto Sans CJK",
+    "Source Han Sans",
+    "WenQuanYi",
+    "PingFang",
+    "Microsoft YaHei",
+    "SimHei",
+)
+_STYLE = {
+    **dict.fromkeys(
+        ("font.size", "axes.labelsize", "xtick.labelsize", "ytick.labelsize"), FONT_SIZE
+    ),
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+    **dict.fromkeys(("figure.facecolor", "axes.facecolor", "savefig.facecolor"), "white"),
+    **dict.fromkeys(("axes.spines.top", "axes.spines.right", "axes.grid", "text.usetex"), False),
+    "axes.edgecolor": GREY,
+    "axes.axisbelow": True,
+    "grid.color": "#E8E8E8",
+    "legend.fontsize": FONT_SIZE - 0.5,
+    "lines.linewidth": 1.5,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "savefig.bbox": "standard",
+    "svg.hashsalt": "labkit",
+    "text.parse_math": False,  # a $ in a tensor's name is a dollar sign
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    settings: Any = _STYLE | {"font.family": _families()}
+    with DRAWING, matplotlib.rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def columns(text: str) -> int:
+    """Its width, in which a Chinese character counts twice."""
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def shorten(text: str, width: int) -> str:
+    """One printable line, with the middle left out if it is too wide."""
+    text = "".join(c if c.isprintable() else " " for c in text)
+    if columns(text) <= width:
+        return text
+    half = (width - 1) // (2 if text.isascii() else 4)
+    return f"{text[:half]}…{text[-half:]}"
+
+
+@cache
+def _families() -> list[str]:
+    names = sorted(
+        {font.name for font in font_manager.fontManager.ttflist}, key=lambda n: "SC" not in n
+    )
+    return ["DejaVu Sans", *[name for name in names if name.startswith(_CHINESE)][:1]]

@@ -1,0 +1,1 @@
+"""The explorer's widgets. Nothing else in labkit imports a widget toolkit."""

@@ -1,0 +1,63 @@
+"""A control for each of a study's settings, built from its schema."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ipywidgets as w
+
+from labkit.explorer.view import View
+
+
+def row_style() -> dict[str, Any]:
+    return {"layout": w.Layout(width="auto"), "style": {"description_width": "78px"}}
+
+
+class Controls(w.VBox):
+    def __init__(self, view: View, on_change: Callable[[str, Any], None]) -> None:
+        self._on_change, self._syncing = on_change, False
+        schema = view.study.settings.model_json_schema()["properties"]
+        self.by_name = {name: _control(field) for name, field in schema.items()}
+        super().__init__(list(self.by_name.values()))
+        for name, control in self.by_name.items():
+            control.add_class(f"labkit-{name}")
+            control.observe(partial(self._changed, name), "value")
+
+    def show(self, view: View, menus: dict[str, list[str]], moving: str = "") -> None:
+        """Follow the view. The control that the user is moving is left alone."""
+        self._syncing = True
+        try:
+            for name, control in self.by_name.items():
+                value = getattr(view.settings, name)
+                if name in menus:
+                    entries = dict.fromkeys(["", *menus[name], value])
+                    options = tuple((entry or "(choose)", entry) for entry in entries)
+                    if control.options != options:
+                        control.options = options
+                if name != moving:
+                    control.value = value
+                control.layout.display = None if view.is_relevant(name) else "none"
+        finally:
+            self._syncing = False
+
+    def _changed(self, name: str, change: Any) -> None:
+        if not self._syncing:
+            value = change["new"]
+            # A slider's steps arrive as 0.30000000000000004.
+            self._on_change(name, float(f"{value:.6g}") if isinstance(value, float) else value)
+
+
+def _control(field: dict[str, Any]) -> Any:
+    common = {"description": field["title"], "tooltip": field["description"], **row_style()}
+    if field["type"] == "boolean":
+        return w.Checkbox(field["default"], **common)
+    if "enum" in field or field["type"] == "string":
+        return w.Dropdown(options=field.get("enum", [""]), value=field["default"], **common)
+    low, high = field["minimum"], field["maximum"]
+    if field["log"]:
+        low, high = (float(f"{bound:e}".partition("e")[2]) for bound in (low, high))
+        return w.FloatLogSlider(
+            field["default"], min=low, max=high, step=0.02, readout_format=".3g", **common
+        )
+    slider = w.IntSlider if field["type"] == "integer" else w.FloatSlider
+    return slider(field["default"], min=low, max=high, step=field["step"] or 1, **common)

@@ -29,12 +29,16 @@ class Simulation:
     tasks: list[Task]
 
 
+def missing_tool() -> str | None:
+    if find_spec("pypto") is None:
+        return "Simulation needs the pypto extra. Run: LABKIT_EXTRAS=pypto ./lab setup"
+    if shutil.which("g++") is None:
+        return "PyPTO compiles with g++, which is not on the PATH. Install it."
+    return None
+
+
 def simulate(call: PyptoMatmul) -> Simulation:
     call.verify(CHIPS["A2"])
-    if find_spec("pypto") is None:
-        raise LabError("Simulation needs the pypto extra: LABKIT_EXTRAS=pypto ./lab setup")
-    if shutil.which("g++") is None:
-        raise LabError("PyPTO compiles with g++, which is not on the PATH. Install it.")
     with TemporaryDirectory() as folder:
         outcome = run_worker(call, "simulate", Path(folder), _LIMIT_S)
         total = re.search(r"AICore End-to-End Time:\s*([\d.]+)", outcome.output)

@@ -71,9 +71,12 @@ def with_fused(worst_first: list[str], count: int) -> list[str]:
     return [name for group in groups if chosen.intersection(group) for name in sorted(group)]
 
 
-def read_survey(path: Path) -> Survey:
-    document = read_json(path)
-    with stored(document, "survey", VERSION, path):
+def as_survey(source: Survey | Path | dict[str, Any]) -> Survey:
+    """From a survey, its saved file, or the JSON object in that."""
+    if isinstance(source, Survey):
+        return source
+    document = read_json(source) if isinstance(source, Path) else source
+    with stored(document, "survey", VERSION, source if isinstance(source, Path) else "The survey"):
         return Survey(
             str(document["model"]),
             str(document["origin"]),

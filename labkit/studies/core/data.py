@@ -1,0 +1,128 @@
+"""The data of a study: the user's tensors if there are any, else a bundled or synthetic layer."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from labkit.data.samples import LAYERS, bundled_layer, synthetic
+from labkit.data.tensors import describe
+from labkit.errors import LabError
+from labkit.explorer.context import Context
+from labkit.explorer.study import StudySettings, control
+
+ChipChoice = Literal["auto", "310P", "A2", "A3", "950", "npu"]
+DataChoice = Literal[
+    "outlier-channels", "outlier-tokens", "mild", "uniform", "normal", "heavy-tailed", "outliers"
+]
+TENSORS = ("x", "weight")
+# Past this many values, a slider move works on a sample of this many.
+WHOLE_VALUES, PREVIEW_VALUES = 2**20, 2**17
+_SYNTHETIC = {"data": ["uniform", "normal", "heavy-tailed", "outliers"]}
+_SHAPES = {"x": (256, 512), "weight": (512, 512)}
+_LARGEST = 1e30  # leaves float32 room for scales and sums
+
+
+def chip_control() -> Any:
+    return control("auto", "Chip", "auto is the NPU if there is one, else a model that can run it")
+
+
+class DataSettings(StudySettings):
+    data: DataChoice = control(
+        "outlier-channels", "Data", "Three real layers, or synthetic values", built_in=True
+    )
+    tail: float = control(
+        3.0, "Tail", "Student's t degrees of freedom; fewer is heavier",
+        between=(1, 10), step=0.1, when={"data": ["heavy-tailed"]}, built_in=True,
+    )  # fmt: skip
+    outliers: int = control(
+        4, "Outliers", "How many channels are large",
+        between=(0, 32), when={"data": ["outliers"]}, built_in=True,
+    )  # fmt: skip
+    outlier_size: float = control(
+        30.0, "Their size", "How many times larger those channels are",
+        between=(1, 1000), log=True, when={"data": ["outliers"]}, built_in=True,
+    )  # fmt: skip
+    seed: int = control(
+        0, "Seed", "Of the random values", between=(0, 999), when=_SYNTHETIC, built_in=True
+    )
+
+
+class TensorSettings(DataSettings):
+    tensor: Literal["x", "weight"] = control("x", "Tensor", "The activations or the weight")
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    values: Tensor  # [rows, columns], finite, in a 16-bit type or float32
+    name: str  # "x" or "weight"
+    source: str
+    key: Hashable  # changes whenever the values do
+
+    @property
+    def label(self) -> str:
+        return f"{self.source} ({describe(self.values)})"
+
+    def budget(self, context: Context) -> int | None:
+        """How many values to work on, or None for all."""
+        return None if context.whole or self.values.numel() <= WHOLE_VALUES else PREVIEW_VALUES
+
+
+def one_tensor(context: Context, settings: TensorSettings) -> Matrix:
+    alone = len(context.inputs) == 1
+    return matrix(context, settings, next(iter(context.inputs)) if alone else settings.tensor)
+
+
+def layer_tensors(context: Context, settings: DataSettings) -> tuple[Matrix, Matrix, str]:
+    """x [M, K], the weight [N, K], and a label for both."""
+    x, weight = (matrix(context, settings, name) for name in TENSORS)
+    (m, k), (n, depth) = x.values.shape, weight.values.shape
+    if k != depth:
+        fix = "Pass weight.T." if k == n else "Pass a layer's input with its own weight."
+        raise LabError(
+            f"x is [{m}, {k}] and weight is [{n}, {depth}], but weight must be [N, {k}]. {fix}"
+        )
+    second = weight.label if context.inputs else f"weight ({describe(weight.values)})"
+    return x, weight, f"{x.label}, {second}"
+
+
+def matrix(context: Context, settings: DataSettings, name: str) -> Matrix:
+    if context.inputs:
+        if name not in context.inputs:
+            raise LabError(f"This study needs {name} too: x is [..., K] and weight is [N, K].")
+        given = context.inputs[name]
+        rows = context.cached(("data", name), None, lambda: finite_rows(given.value, name))
+        return Matrix(rows, name, given.label, name)
+    if settings.data in LAYERS:
+        source = f"SmolLM2-135M {LAYERS[settings.data].removeprefix('model.')} {name}"
+        return Matrix(bundled_layer(settings.data)[TENSORS.index(name)], name, source, source)
+    kind, seed = settings.data, settings.seed + 1000 * TENSORS.index(name)
+    shape: dict[str, Any] = settings.model_dump(include={"tail", "outliers", "outlier_size"})
+    if name == "weight" and not isinstance(settings, TensorSettings):
+        kind, shape = "normal", {}  # in a matmul, the sliders shape x alone
+    key = name, kind, seed, *shape.values()
+    # A real weight is about 1 / sqrt(K), which keeps the products within float16.
+    size = 2**-4 if name == "weight" else 1
+    values = context.cached(
+        ("data", name), key, lambda: synthetic(kind, _SHAPES[name], seed, **shape) * size
+    )
+    return Matrix(values, name, f"synthetic {kind} {name}, seed {settings.seed}", key)
+
+
+def finite_rows(tensor: Tensor, name: str) -> Tensor:
+    """Any real tensor as contiguous rows, in its own 16-bit float type or else in float32."""
+    if tensor.numel() == 0 or tensor.is_complex():
+        raise LabError(f"{name} is empty or complex ({describe(tensor)}). Pass real values.")
+    rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+    rows = (rows if rows.dtype in (torch.float16, torch.bfloat16) else rows.float()).contiguous()
+    if not -_LARGEST <= float(rows.amin()) <= float(rows.amax()) <= _LARGEST:
+        bad = ~(rows.float().abs() <= _LARGEST)
+        first = divmod(int(bad.view(-1).byte().argmax()), rows.shape[1])
+        raise LabError(
+            f"{name} holds {int(bad.sum()):,} NaN, inf or value(s) past {_LARGEST:g}, the first at "
+            f"row {first[0]}, column {first[1]}. No scale fits those: drop the rows, or use "
+            "torch.nan_to_num(x, 0, 0, 0)."
+        )
+    return rows

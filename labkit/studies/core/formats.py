@@ -1,0 +1,31 @@
+"""The choice of a number format, and how a result says where it was computed."""
+
+from labkit.backends.base import Backend
+from labkit.explorer.context import Context
+from labkit.explorer.study import control
+from labkit.formats.records import Format, FormatName, named_format
+from labkit.studies.core.data import TensorSettings
+
+
+class FormatSettings(TensorSettings):
+    format: FormatName = control("int", "Format", "Integers, two FP8 types, HiFloat8 or FP4")
+    bits: int = control(8, "Bits", "Width of each code", between=(2, 8), when={"format": ["int"]})
+
+
+def format_and_backend(
+    context: Context, settings: FormatSettings, chip: str
+) -> tuple[Format, Backend]:
+    fmt = named_format(settings.format, settings.bits)
+    return fmt, context.backend(chip, "A2" if fmt.is_integer else "950")
+
+
+def origin(backend: Backend, operator: str | None) -> str:
+    if operator is None:
+        return (
+            f"modelled in plain arithmetic: no operator of {backend.chip.name} offers this setting"
+        )
+    return f"{backend.label}, through {operator}"
+
+
+def db_text(value: float) -> str:
+    return "exact" if value == float("inf") else f"{value:.1f} dB".replace("-", "−")

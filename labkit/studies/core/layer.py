@@ -1,0 +1,168 @@
+"""Run a recipe on a layer and split its error by cause, reusing whatever a control left alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from labkit.backends.base import Backend
+from labkit.errors import LabError
+from labkit.explorer.context import Context
+from labkit.explorer.study import control
+from labkit.formats.records import dtype_name
+from labkit.metrics import decibels
+from labkit.ops.core.operator import Stages
+from labkit.quant.sampling import Sample, row_peaks, sample_rows
+from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
+from labkit.recipes.core.budget import Budget, error_budget
+from labkit.recipes.core.layer import Layer, Options, Recipe
+from labkit.studies.core.data import DataSettings, Matrix, layer_tensors
+
+MAX_OUTPUTS = 2**26  # the budget holds a dozen float64 copies of the output
+_WHOLE_PRODUCTS, _WHOLE_WEIGHTS = 2**28, 2**21
+# More than 64 tokens, so that a preview keeps to the kernel that the whole would take.
+_PREVIEW_TOKENS, _PREVIEW_WEIGHTS = 72, 2**18
+
+
+class LayerSettings(DataSettings):
+    smooth: float = control(
+        0.0, "Smooth", "SmoothQuant's α; 0 turns it off", between=(0, 1), step=0.05
+    )
+    rotate: bool = control(False, "Rotate", "A Hadamard rotation of x and the weight")
+    dtype: Literal["float16", "bfloat16"] = control("float16", "Dtype", "Of x and of the output")
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    """A layer, or a sample of its tokens and output channels, with statistics of the whole."""
+
+    whole_x: Matrix
+    whole_weight: Matrix
+    label: str
+    tokens: Sample
+    channels: Sample
+
+    @property
+    def preview(self) -> str:
+        parts = {"tokens": self.tokens, "channels": self.channels}
+        return ", ".join(
+            f"{len(s.index)} of {s.total} {name}" for name, s in parts.items() if not s.is_whole
+        )
+
+    @cached_property
+    def x(self) -> Tensor:
+        return self.tokens.take(self.whole_x.values).double()
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self.channels.take(self.whole_weight.values).double()
+
+    @cached_property
+    def reference(self) -> Tensor:
+        return self.x @ self.weight.T
+
+    @cached_property
+    def signal(self) -> Tensor:
+        return self.reference.square()
+
+    @cached_property
+    def stats(self) -> tuple[Stats, Tensor]:
+        return channel_stats(self.whole_x.values), channel_stats(self.whole_weight.values).peak
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """[M, N]: how many outputs each computed one stands for."""
+        return self.tokens.weight[:, None] * self.channels.weight
+
+    def sqnr_db(self, error: Tensor) -> float:
+        signal, noise = (
+            self.tokens.sum(t @ self.channels.weight) for t in (self.signal, error.square())
+        )
+        return decibels(signal, noise)
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    layer: Layer
+    trace: Stages
+    budget: Budget
+
+
+def check_output_size(m: int, n: int) -> None:
+    if m * n > MAX_OUTPUTS:
+        raise LabError(
+            f"The output has {m * n:,} values, over the limit of {MAX_OUTPUTS:,}. Pass "
+            "fewer tokens."
+        )
+
+
+def operands(context: Context, settings: DataSettings) -> Operands:
+    x, weight, label = layer_tensors(context, settings)
+    (m, k), n = x.values.shape, len(weight.values)
+    whole = context.whole or (m * k * n <= _WHOLE_PRODUCTS and n * k <= _WHOLE_WEIGHTS)
+    if whole:
+        check_output_size(m, n)
+    # N keeps its remainder, so that a chip refuses the preview when it would refuse the whole.
+    channels = min(max(_PREVIEW_WEIGHTS // k // 32, 1), 16) * 32 + n % 32
+
+    def make() -> Operands:
+        tokens = sample_rows(row_peaks(x.values), None if whole else _PREVIEW_TOKENS)
+        rows = sample_rows(row_peaks(weight.values), None if whole else channels)
+        return Operands(x, weight, label, tokens, rows)
+
+    return context.cached("operands", (x.key, weight.key, whole), make)
+
+
+def evaluate(
+    context: Context,
+    data: Operands,
+    settings: LayerSettings,
+    recipe: Recipe,
+    backend: Backend,
+    options: Options,
+) -> Evaluation:
+    key = data, settings.smooth, settings.rotate
+    transform, x, weight = context.cached("transformed", key, lambda: _transform(data, settings))
+    stats = None
+    if recipe.is_static:
+        stats = context.cached("stats", key, lambda: _stats(data, transform))
+
+    def store() -> tuple:
+        stored = recipe.store(weight.float(), backend, options)
+        return stored, stored.values()
+
+    weight_key = *key, recipe.name, backend.label, options.dtype, options.group_size
+    stored, stored_values = context.cached("stored weight", weight_key, store)
+    forward = recipe.bind(stored, None, stats, backend, options)
+    layer = Layer(stored, forward, backend, options.dtype, Transform())
+    narrow = x.to(options.dtype)
+    trace = layer.run(narrow, trace=True)
+    for name, tensor in (("x", narrow), ("The output", trace["y"])):
+        if not -torch.inf < float(tensor.amin()) <= float(tensor.amax()) < torch.inf:
+            raise LabError(
+                f"{name} overflows {dtype_name(options.dtype)} in "
+                f"{int((~tensor.isfinite()).sum()):,} "
+                "place(s), as it would on the chip. Choose dtype bfloat16, or scale the data down."
+            )
+    return Evaluation(layer, trace, error_budget(data.reference, x, weight, stored_values, trace))
+
+
+def _transform(data: Operands, settings: LayerSettings) -> tuple[Transform, Tensor, Tensor]:
+    factors = None
+    if settings.smooth:
+        factors = smoothing_factors(data.stats[0].peak, data.stats[1], settings.smooth)
+    transform = Transform(factors, settings.rotate)
+    return transform, transform.activations(data.x), transform.weight(data.weight)
+
+
+def _stats(data: Operands, transform: Transform) -> Stats:
+    if transform.rotate:
+        return channel_stats(transform.activations(data.whole_x.values))
+    return transform.smoothed(data.stats[0])
+
+
+def describe_transform(settings: LayerSettings) -> str:
+    parts = [f"smoothed (α = {settings.smooth:g})"] * bool(settings.smooth)
+    return ", ".join([f"in {settings.dtype}", *parts, *["rotated"] * settings.rotate])

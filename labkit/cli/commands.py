@@ -1,0 +1,136 @@
+"""A function for each command. Each imports what it needs, so that --help is instant."""
+
+import time
+from argparse import Namespace
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from labkit.data.documents import dump_json, existing
+from labkit.errors import LabError
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    document: dict[str, Any]
+    code: int = 0
+
+    def as_json(self) -> str:
+        return dump_json(self.document).rstrip()
+
+
+def lab(args: Namespace) -> Reply:
+    """Copy the notebooks out and open JupyterLab. Other options go to Jupyter."""
+    from labkit.jupyter.launcher import launch
+
+    launch(args.dir, args.jupyter_options)
+
+
+def doctor(args: Namespace) -> Reply:
+    """Say what this machine has, and what stops it from using an NPU."""
+    from labkit.device.doctor import doctor
+
+    report = doctor()
+    return Reply(repr(report), asdict(report), int(bool(report.problems)))
+
+
+def run(args: Namespace) -> Reply:
+    """Run a study without a browser, or replay an export's record."""
+    from labkit.cli.settings import open_view
+    from labkit.explorer.export import export
+
+    view = open_view(args.study, args.set)
+    result, files = export(view, args.out) if args.out else (view.compute(whole=True), [])
+    lines = [result.title, result.summary, f"Origin: {result.origin}.", f"Data: {result.data}."]
+    document = {key: getattr(result, key) for key in ("summary", "origin", "data", "numbers")}
+    document |= {"settings": view.settings.model_dump(), "files": list(map(str, files))}
+    return Reply("\n".join([*lines, *(f"Wrote {file}" for file in files)]), document)
+
+
+def profile(args: Namespace) -> Reply:
+    """Sum a profiler's output by operator, on any machine."""
+    from labkit.data.profiles import read_profile
+
+    found = read_profile(args.path)
+    lines = [f"{'total (us)':>14} {'count':>8}  type"]
+    lines += [f"{c.total_us:14,.2f} {c.count:8,}  {c.type}" for c in found.operators]
+    lines += [f"{found.untimed_rows} rows have no time."] * bool(found.untimed_rows)
+    return Reply("\n".join(lines + _figure("profile", args.out, path=args.path)), asdict(found))
+
+
+def conform(args: Namespace) -> Reply:
+    """Probe every operator on a device, save a capture, and hold it against the model."""
+    from labkit.device.captures import read_capture
+    from labkit.device.conform import conform, replay
+
+    path = args.replay or args.out or Path(time.strftime("capture-%Y%m%d-%H%M%S.safetensors"))
+    if not args.replay:
+        conform(args.backend, path, only=args.only, limit_s=args.timeout)
+    capture = read_capture(existing(path))
+    rows = replay(capture)
+    lines = [f"{row['result']:<10}{row['name']}: {row['detail']}" for row in rows]
+    matched = sum(row["result"] == "matches" for row in rows)
+    lines.append(f"{matched} of {len(rows)} probes match the model. {path} was {capture.origin}.")
+    document = vars(capture) | {"capture": str(path), "rows": rows}
+    return Reply("\n".join(lines), document, int(matched < len(rows)))
+
+
+def diagnose(args: Namespace) -> Reply:
+    """Explain a saved case, or find the first operator of an msprobe dump that departs."""
+    from labkit.diagnosis.cases import read_case
+    from labkit.diagnosis.diagnose import Diagnosis, examine
+    from labkit.diagnosis.dumps import is_case, replay_dumps
+    from labkit.ops.core.chips import chip_named
+
+    path = existing(args.path)
+    first: Diagnosis | None
+    if is_case(path):
+        found = examine(read_case(path, args.chip))
+        first, text, document = None if found.matches else found, repr(found), found.to_dict()
+    else:
+        report = replay_dumps(path, chip_named(args.chip or "A2"))
+        first = report.replayed.get(report.first_departure or "")
+        text, document = str(report), report.to_dict()
+    if first and args.save:
+        text += f"\nWrote {first.save(args.save)}"
+    return Reply(text, document, int(first is not None))
+
+
+def audit(args: Namespace) -> Reply:
+    """Check a quantized checkpoint for what would break or mislead a server."""
+    from labkit.checkpoints.audit import audit
+
+    findings = audit(args.folder, chip=args.chip, dtype=args.dtype)
+    errors = sum(finding.severity == "error" for finding in findings)
+    lines = [*map(repr, findings), f"{errors} error(s), {len(findings) - errors} other finding(s)."]
+    return Reply("\n".join(lines), {"findings": list(map(asdict, findings))}, int(errors > 0))
+
+
+def survey(args: Namespace) -> Reply:
+    """Quantize every linear layer of a causal model, and rank the layers by damage."""
+    from labkit.explorer.export import figure_kind
+    from labkit.models.survey import survey
+
+    # Both would otherwise fail only after minutes of work.
+    if args.out:
+        figure_kind(args.out)
+    if not 0 <= (args.exclude or 0) <= 128:
+        raise LabError(f"--exclude is {args.exclude}, but must lie in 0..128.")
+    names = ("calibration", "tokens", "window", "recipe", "smooth", "rotate", "dtype", "chip")
+    found = survey(args.model, args.text, **{name: getattr(args, name) for name in names})
+    lines, document, settings = [repr(found)], found.to_dict(), {}
+    if args.exclude is not None:
+        lines.append(found.exclude_yaml(args.exclude).rstrip())
+        document["exclude"], settings["exclude"] = found.exclude(args.exclude), args.exclude
+    return Reply("\n".join(lines + _figure("survey", args.out, survey=found, **settings)), document)
+
+
+def _figure(study: str, out: Path | None, **values: Any) -> list[str]:
+    if out is None:
+        return []
+    from labkit.explorer.export import export
+    from labkit.explorer.view import View
+    from labkit.studies import study_named
+
+    return [f"Wrote {file}" for file in export(View(study_named(study), **values), out)[1]]

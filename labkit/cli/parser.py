@@ -1,0 +1,80 @@
+"""The commands' arguments."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+from typing import Any
+
+from labkit import __version__
+from labkit.cli import commands
+
+_CHIPS = "310P, A2, A3 or 950"
+_FIGURE = "a .png, .svg or .pdf; its .csv and .json are written beside it"
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        "labkit",
+        description="Quantization error, scales and matmul accuracy, as Ascend NPUs compute them.",
+        epilog="Exit codes: 0 fine, 1 a mismatch or an error finding, 2 bad input.",
+    )
+    parser.add_argument("--version", action="version", version=f"labkit {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(action: Any) -> Any:
+        text = action.__doc__
+        sub = subparsers.add_parser(
+            action.__name__, help=text, description=text, allow_abbrev=False
+        )
+        sub.set_defaults(action=action)
+        if action is not commands.lab:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub.add_argument
+
+    add = command(commands.lab)
+    add("--dir", type=Path, default=Path("labkit-notebooks"), help="default: labkit-notebooks")
+
+    command(commands.doctor)
+
+    add = command(commands.run)
+    add("study", metavar="STUDY|RECORD.json", help="error, scales, matmul, recipes, ...")
+    add(
+        "--set", action="append", default=[], metavar="KEY=VALUE",
+        help="a setting, or an input such as x=FILE, with x.name=, x.dtype= and x.shape=",
+    )  # fmt: skip
+    add("--out", type=Path, help=_FIGURE)
+
+    add = command(commands.profile)
+    add("path", type=Path, help="a profiler's folder or CSV")
+    add("--out", type=Path, help=_FIGURE)
+
+    add = command(commands.conform)
+    add("--out", type=Path, help="the capture; default: capture-TIME.safetensors")
+    add("--backend", default="npu", help="npu:N, or a chip's model to try the command")
+    add("--only", default="", metavar="TEXT", help="run the probes whose names hold this")
+    add("--timeout", type=float, default=300, metavar="SECONDS", help="for each probe")
+    add("--replay", type=Path, metavar="CAPTURE", help="judge a capture; needs no device")
+
+    add = command(commands.diagnose)
+    add("path", type=Path, help="a saved case, or an msprobe dump")
+    add("--chip", help=f"{_CHIPS}; default: the case's, or A2")
+    add("--save", type=Path, metavar="FOLDER", help="write the first departure as a case")
+
+    add = command(commands.audit)
+    add("folder", type=Path, help="an AscendV1 or compressed-tensors export")
+    add("--chip", help=f"{_CHIPS}; default: A2, or 950 for FP8 and MX layers")
+    add("--dtype", help="what it will be served in; default: the config's")
+
+    add = command(commands.survey)
+    add("model", help="a Hugging Face name or a folder")
+    add("--text", type=Path, metavar="FILE", help="to judge on; default: a short bundled text")
+    add("--calibration", type=Path, metavar="FILE", help="default: another bundled text")
+    add("--tokens", type=int, default=4096, metavar="N", help="to judge on; default: 4096")
+    add("--window", type=int, metavar="N", help="tokens in each pass; default: 512")
+    add("--recipe", default="w8a8-dynamic", help="default: w8a8-dynamic")
+    add("--smooth", type=float, default=0.0, metavar="ALPHA", help="SmoothQuant's strength")
+    add("--rotate", action="store_true", help="apply a Hadamard rotation")
+    add("--dtype", help="float16 or bfloat16")
+    add("--chip", help=f"{_CHIPS} or npu:N")
+    add("--exclude", type=int, metavar="N", help="print the N worst as an msModelSlim list")
+    add("--out", type=Path, help=_FIGURE)
+    return parser

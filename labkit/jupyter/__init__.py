@@ -1,0 +1,1 @@
+"""The ways in from Jupyter: labkit.explore, and the command that opens the notebooks."""

@@ -1,0 +1,48 @@
+"""Copy the notebooks to where the user can edit them, and start JupyterLab there."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from labkit.errors import LabError
+
+_HERE = Path(__file__).parent
+
+
+def copy_notebooks(folder: Path) -> list[Path]:
+    """The notebooks in `folder`, in order. One that is already there is never replaced."""
+    # A wheel holds them here, and a checkout at its root.
+    source = next(p for p in (_HERE / "notebooks", _HERE.parents[1] / "notebooks") if p.is_dir())
+    copies = {folder / notebook.name: notebook for notebook in sorted(source.glob("*.ipynb"))}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for copy, notebook in copies.items():
+            if not os.path.lexists(copy):
+                copy.write_bytes(notebook.read_bytes())
+    except OSError as error:
+        raise LabError(f"Cannot write in {folder}: {error.strerror}. Give another --dir.") from None
+    return list(copies)
+
+
+def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment. Jupyter's token and loopback address stay as they are."""
+    first = copy_notebooks(folder)[0]
+    command = [
+        *(sys.executable, "-m", "jupyterlab"),
+        f"--ServerApp.root_dir={folder}",
+        f"--LabApp.default_url=/lab/tree/{first.name}",
+        *["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
+        *options,
+    ]
+    # The config turns on saved widget state, so that a reopened notebook shows its pictures.
+    paths = {"JUPYTER_CONFIG_PATH": _HERE / "config", "PATH": Path(sys.executable).parent}
+    ahead = {
+        k: os.pathsep.join(filter(None, [str(p), os.environ.get(k)])) for k, p in paths.items()
+    }
+    return command, os.environ | ahead
+
+
+def launch(folder: Path, options: list[str]) -> NoReturn:
+    command, environment = lab_command(folder.expanduser().resolve(), options)
+    os.execve(command[0], command, environment)

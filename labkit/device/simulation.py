@@ -50,4 +50,4 @@ def simulate(call: PyptoMatmul) -> Simulation:
         events = read_json(trace)["traceEvents"]
     cores = {e["tid"]: e["args"]["name"] for e in events if e.get("name") == "thread_name"}
     tasks = [Task(cores[e["tid"]], e["ts"], e["dur"]) for e in events if e.get("ph") == "X"]
-    return Simulation(float(total[1]), [task for task in tasks if "Fake" not in task.core])
+    return Simulation(float(total[1]), [task for task in tasks if task.core.startswith("AI")])

@@ -31,12 +31,12 @@ def control(
     step: float | None = None,
     log: bool = False,
     when: Mapping[str, Sequence[Any]] | None = None,
-    built_in: bool = False,
+    with_inputs: Sequence[int] | None = None,
 ) -> Any:
-    """A setting. Its control shows `when` others have these values; a `built_in` one shows only
-    while the study has none of the user's inputs."""
+    """A setting. Its control shows `when` other settings have these values, and `with_inputs`
+    these numbers of the user's inputs."""
     low, high = between or (None, None)
-    hints: dict[str, Any] = {"step": step, "log": log, "when": when or {}, "built_in": built_in}
+    hints: dict[str, Any] = {"step": step, "log": log, "when": when or {}, "inputs": with_inputs}
     return Field(
         default, title=title, description=description, ge=low, le=high, json_schema_extra=hints
     )

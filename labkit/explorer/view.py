@@ -42,7 +42,7 @@ class View:
     def is_relevant(self, name: str) -> bool:
         """Whether a setting has any effect now."""
         hints: Any = self.study.settings.model_fields[name].json_schema_extra
-        if hints["built_in"] and self.context.inputs:
+        if hints["inputs"] and len(self.context.inputs) not in hints["inputs"]:
             return False
         return all(getattr(self.settings, other) in on for other, on in hints["when"].items())
 

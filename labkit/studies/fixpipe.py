@@ -44,10 +44,10 @@ _ROWS, _PREVIEW_ROWS = 128, 256
 class Settings(StudySettings):
     step: int = control(5, "Step", "1 accumulate, 2 bias, 3 ReLU, 4 scale, 5 cast", between=(1, 5))
     largest: int = control(
-        127, "Codes up to", "Upstream's tests stop at 5", between=(1, 127), built_in=True
+        127, "Codes up to", "Upstream's tests stop at 5", between=(1, 127), with_inputs=[0]
     )
     depth: int = control(
-        1024, "K", "Products in each sum", between=(32, 4096), step=32, built_in=True
+        1024, "K", "Products in each sum", between=(32, 4096), step=32, with_inputs=[0]
     )
     bias: int = control(
         0, "Bias", "An int32 added to every sum", between=(-500_000, 500_000), step=1000

@@ -55,7 +55,7 @@ def run(context: Context, settings: Settings) -> Result:
         f"Tiles of {names[chosen]} take {now.time_us:.2f} µs, as {len(now.tasks)} tasks on {cores} "
         f"cores. The fastest here is {names[best]}, at {found[best].time_us:.2f} µs.",
         "simulated by PyPTO's timing model, not measured on a device",
-        f"int8 {size}×{size}×{size}, int32 output",
+        f"int8 {size}×{size}×{size}, weight stored as [N, K], int32 output",
         {"time_us": now.time_us, "tasks": len(now.tasks), "cores": cores},
         tables,
     )
@@ -63,7 +63,9 @@ def run(context: Context, settings: Settings) -> Result:
 
 def _run(size: int, shape: tuple[int, int, int]) -> Simulation:
     a = torch.zeros(size, size, dtype=torch.int8)  # the timing model reads no values
-    return simulate(PyptoMatmul(a, a, torch.int32, tiles=[(side, side) for side in shape]))
+    return simulate(
+        PyptoMatmul(a, a, torch.int32, b_trans=True, tiles=[(side, side) for side in shape])
+    )
 
 
 def time_by_tile(result: Result, axes: Axes) -> Frame:

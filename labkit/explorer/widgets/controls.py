@@ -1,5 +1,6 @@
 """A control for each of a study's settings, built from its schema."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ class Controls(w.VBox):
     def __init__(self, view: View, on_change: Callable[[str, Any], None]) -> None:
         self._on_change, self._syncing = on_change, False
         schema = view.study.settings.model_json_schema()["properties"]
+        self._steps = {name: field["step"] for name, field in schema.items() if field["step"]}
         self.by_name = {name: _control(field) for name, field in schema.items()}
         super().__init__(list(self.by_name.values()))
         for name, control in self.by_name.items():
@@ -34,6 +36,11 @@ class Controls(w.VBox):
                     options = tuple((entry or "(choose)", entry) for entry in entries)
                     if control.options != options:
                         control.options = options
+                if name in self._steps:
+                    # The browser would move a value between two steps onto one, and send it back.
+                    steps = (value - control.min) / self._steps[name]
+                    finest = 1 if isinstance(control, w.IntSlider) else None
+                    control.step = self._steps[name] if abs(steps - round(steps)) < 1e-6 else finest
                 if name != moving:
                     control.value = value
                 control.layout.display = None if view.is_relevant(name) else "none"
@@ -41,10 +48,11 @@ class Controls(w.VBox):
             self._syncing = False
 
     def _changed(self, name: str, change: Any) -> None:
-        if not self._syncing:
-            value = change["new"]
-            # A slider's steps arrive as 0.30000000000000004.
-            self._on_change(name, float(f"{value:.6g}") if isinstance(value, float) else value)
+        value = change["new"]
+        # A slider's values come back from the browser as 0.30000000000000004.
+        if self._syncing or (isinstance(value, float) and math.isclose(value, change["old"])):
+            return
+        self._on_change(name, float(f"{value:.4g}") if isinstance(value, float) else value)
 
 
 def _control(field: dict[str, Any]) -> Any:
@@ -55,9 +63,9 @@ def _control(field: dict[str, Any]) -> Any:
         return w.Dropdown(options=field.get("enum", [""]), value=field["default"], **common)
     low, high = field["minimum"], field["maximum"]
     if field["log"]:
-        low, high = (float(f"{bound:e}".partition("e")[2]) for bound in (low, high))
+        low, high = math.log10(low), math.log10(high)
         return w.FloatLogSlider(
-            field["default"], min=low, max=high, step=0.02, readout_format=".3g", **common
+            field["default"], min=low, max=high, step=None, readout_format=".3g", **common
         )
     slider = w.IntSlider if field["type"] == "integer" else w.FloatSlider
     return slider(field["default"], min=low, max=high, step=field["step"] or 1, **common)

@@ -31,27 +31,29 @@ def chip_control() -> Any:
 
 class DataSettings(StudySettings):
     data: DataChoice = control(
-        "outlier-channels", "Data", "Three real layers, or synthetic values", built_in=True
+        "outlier-channels", "Data", "Three real layers, or synthetic values", with_inputs=[0]
     )
     tail: float = control(
         3.0, "Tail", "Student's t degrees of freedom; fewer is heavier",
-        between=(1, 10), step=0.1, when={"data": ["heavy-tailed"]}, built_in=True,
+        between=(1, 10), step=0.1, when={"data": ["heavy-tailed"]}, with_inputs=[0],
     )  # fmt: skip
     outliers: int = control(
         4, "Outliers", "How many channels are large",
-        between=(0, 32), when={"data": ["outliers"]}, built_in=True,
+        between=(0, 32), when={"data": ["outliers"]}, with_inputs=[0],
     )  # fmt: skip
     outlier_size: float = control(
         30.0, "Their size", "How many times larger those channels are",
-        between=(1, 1000), log=True, when={"data": ["outliers"]}, built_in=True,
+        between=(1, 1000), log=True, when={"data": ["outliers"]}, with_inputs=[0],
     )  # fmt: skip
     seed: int = control(
-        0, "Seed", "Of the random values", between=(0, 999), when=_SYNTHETIC, built_in=True
+        0, "Seed", "Of the random values", between=(0, 999), when=_SYNTHETIC, with_inputs=[0]
     )
 
 
 class TensorSettings(DataSettings):
-    tensor: Literal["x", "weight"] = control("x", "Tensor", "The activations or the weight")
+    tensor: Literal["x", "weight"] = control(
+        "x", "Tensor", "The activations or the weight", with_inputs=[0, 2]
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -90,4 +90,4 @@ def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
 
 
 def describe(tensor: Tensor) -> str:
-    return f"{dtype_name(tensor.dtype)} {'×'.join(map(str, tensor.shape)) or 'scalar'}"
+    return f"{dtype_name(tensor.dtype)} {'x'.join(map(str, tensor.shape)) or 'scalar'}"

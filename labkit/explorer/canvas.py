@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from labkit.explorer.frames import Box, apply_frame
+from labkit.explorer.screen import ScreenCanvas
 from labkit.explorer.study import Panel, Result
 from labkit.explorer.style import FONT_SIZE, GREY, columns, shorten, styled
 
@@ -52,6 +53,8 @@ class Canvas:
 
     def render(self, result: Result) -> bytes:
         """A PNG for the screen. Ticks and labels come from a saved background where they can."""
+        if not isinstance(self.figure.canvas, ScreenCanvas):
+            ScreenCanvas(self.figure)
         canvas: Any = self.figure.canvas
         with styled():
             footer = self._footer.get_text()
@@ -82,7 +85,11 @@ class Canvas:
                 self.figure.draw_artist(artist)
         pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
         stream = io.BytesIO()
-        pixels.convert("RGB").save(stream, "PNG", compress_level=1)
+        pixels.convert("RGB").save(
+            stream,
+            "PNG",
+            compress_level=1,
+        )
         return stream.getvalue()
 
     def _update(self, result: Result) -> list[tuple[Artist, Box]]:
@@ -120,4 +127,4 @@ class Canvas:
 
 
 def _data(axes: Axes) -> list[Artist]:
-    return [*axes.images, *axes.patches, *axes.collections, *axes.lines, *axes.texts]
+    return [*axes.images, *axes.patches, *axes.collections, *axes.lines, *axes.texts, *axes.artists]

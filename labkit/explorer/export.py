@@ -7,10 +7,12 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.text import Text
 
 from labkit.data.documents import write_file
 from labkit.errors import LabError
 from labkit.explorer.canvas import Canvas
+from labkit.explorer.labels import Labels
 from labkit.explorer.records import write_record
 from labkit.explorer.study import Result
 from labkit.explorer.style import columns, styled
@@ -33,7 +35,8 @@ def figure_kind(path: Path) -> str:
 
 def figure_bytes(view: View, result: Result, kind: str) -> bytes:
     figure, stream = Canvas(view.study.panels).draw(result), io.BytesIO()
-    words = "".join(text.get_text() for text in figure.findobj(matplotlib.text.Text))
+    words = "".join(text.get_text() for text in figure.findobj(Text))
+    words += "".join(item.text for labels in figure.findobj(Labels) for item in labels.items)
     with styled():
         if columns(words) > len(words):  # most Chinese fonts cannot be embedded as TrueType
             matplotlib.rcParams["pdf.fonttype"] = 3

@@ -26,6 +26,7 @@ class Scale:
     whole: bool = False  # ticks at whole numbers only
     names: tuple[str, ...] = ()  # of the positions 0, 1, 2...
     hidden: bool = False
+    bare_ticks: tuple[float, ...] = ()  # whose labels change so often that the panel draws them
 
     @property
     def norm(self) -> Normalize:
@@ -85,6 +86,8 @@ def apply_frame(frame: Frame, axes: Axes, cell: Box) -> None:
     axes.set_position(
         tuple(np.divide([cell[0] + left, cell[1] + bottom, width, height], [*page] * 2))
     )
+    axes.xaxis.set_label_coords(0.5, -0.28 / height)
+    axes.yaxis.set_label_coords((0.34 - left) / width, 0.5)
     start = (0.2 - left) / width
     axes.set_title(
         frame.title, x=start, y=1 + (top - 0.24) / height, pad=0, loc="left",
@@ -107,6 +110,9 @@ def _set_ticks(axis: Axis, scale: Scale) -> None:
     axis.set_minor_locator(NullLocator())
     if scale.names:
         axis.set_ticks(range(len(scale.names)), scale.names)
+        return
+    if scale.bare_ticks:
+        axis.set_ticks(scale.bare_ticks, [""] * len(scale.bare_ticks))
         return
     linear = MaxNLocator(5, steps=[1, 2, 5, 10], integer=scale.whole, min_n_ticks=1)
     axis.set_major_locator(LogLocator(numticks=6) if scale.log else linear)

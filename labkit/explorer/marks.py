@@ -6,13 +6,15 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.image import AxesImage
-from matplotlib.patches import Polygon, Rectangle
+from matplotlib.patches import Polygon
 from torch import Tensor
 
 from labkit.explorer.frames import Frame, Limits, Scale, named
+from labkit.explorer.labels import RIGHT, Label, add_labels
 from labkit.explorer.study import Table
-from labkit.explorer.style import BLUE, FONT_SIZE, GREY, HEAT, INK
+from labkit.explorer.style import BLUE, FONT_SIZE, GREY, HEAT
 from labkit.quant.sampling import pool_peaks
 
 
@@ -35,15 +37,18 @@ def bars(
 ) -> Scale:
     """A bar and a note for each name. A long bar holds its note; a missing value has no bar."""
     low, high = limits
-    for row, (value, note, colour) in enumerate(zip(values, notes, colours, strict=True)):
-        length = 0.0 if np.isnan(value) else min(max(value, low), high)
-        axes.add_artist(Rectangle((0, row - 0.36), length, 0.72, facecolor=colour, linewidth=0))
-        inside = length > low + 0.62 * (high - low)
-        axes.text(
-            max(length, 0) + (high - low) * (-0.015 if inside else 0.015), row, note,
-            ha="right" if inside else "left", va="center_baseline", fontsize=FONT_SIZE - 0.5,
-            color="white" if inside else INK,
-        )  # fmt: skip
+    lengths = np.nan_to_num(np.clip(values, low, high))
+    corners = np.array([(0, -0.36), (1, -0.36), (1, 0.36), (0, 0.36)])
+    shapes = [corners * (length, 1) + (0, row) for row, length in enumerate(lengths)]
+    axes.add_collection(PolyCollection(shapes, facecolors=colours, linewidths=0), autolim=False)
+    gap, long = 0.015 * (high - low), low + 0.62 * (high - low)
+    labels = (
+        Label(end - gap, row, note, "white", RIGHT)
+        if end > long
+        else Label(max(end, 0) + gap, row, note)
+        for row, (end, note) in enumerate(zip(lengths, notes, strict=True))
+    )
+    add_labels(axes, labels, FONT_SIZE - 0.5)
     return named(names)
 
 
@@ -60,8 +65,8 @@ def labelled_points(
         [(x[i], y[i]), (column, h), (np.nan, np.nan)] for i, h in zip(order, heights, strict=True)
     ]
     axes.plot(*np.concatenate(leaders).T, color=GREY, linewidth=0.4)
-    for index, height in zip(order, heights, strict=True):
-        axes.text(column, height, f" {names[index]}", color=colours[index], va="center_baseline")
+    places = zip(order, heights, strict=True)
+    add_labels(axes, (Label(column, height, f" {names[i]}", colours[i]) for i, height in places))
     for colour in dict.fromkeys(colours):
         chosen = np.array(colours) == colour
         axes.plot(np.asarray(x)[chosen], y[chosen], "o", color=colour, markersize=5, clip_on=False)
@@ -95,11 +100,13 @@ def pooled_map(axes: Axes, table: Table, name: str, frame: Frame) -> Frame:
 
 
 def listing(
-    axes: Axes, rows: Sequence[Sequence[str]], starts: Sequence[float], colours: Sequence[str] = ()
+    axes: Axes, rows: Sequence[Sequence[str]], starts: Sequence[float], colours: Sequence[str]
 ) -> None:
     """Rows of text, with columns that begin at `starts`, in shares of the width."""
     pitch = 1 / max(len(rows), 9)
-    for line, row in enumerate(rows):
-        for start, cell in zip(starts, row, strict=False):
-            colour = colours[line] if colours else INK
-            axes.text(start, 1 - pitch * (line + 0.5), cell, color=colour, va="center_baseline")
+    labels = (
+        Label(start, 1 - pitch * (line + 0.5), cell, colour)
+        for line, (row, colour) in enumerate(zip(rows, colours, strict=False))
+        for start, cell in zip(starts, row, strict=False)
+    )
+    add_labels(axes, labels)

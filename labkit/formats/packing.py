@@ -8,17 +8,17 @@ from labkit.formats.records import Format
 
 def pack_nibbles(codes: Tensor, container: torch.dtype) -> Tensor:
     """Pack one-byte codes [..., K] into uint8 [..., K/2] or int32 [..., K/8]."""
-    raw = codes.view(torch.uint8)
-    packed = (raw[..., 1::2] << 4).bitwise_or_(raw[..., 0::2] & 0x0F)
-    width = packed.shape[-1] // container.itemsize
-    return packed.reshape(-1).view(container).reshape(*packed.shape[:-1], width)
+    # Pairs go as one int16, here and below, since strided bytes are ten times slower.
+    pairs = as_bytes(codes).view(torch.int16) & 0x0F0F
+    packed = pairs.bitwise_or_(pairs >> 4).to(torch.uint8).view(container)
+    return packed.reshape(*codes.shape[:-1], codes.shape[-1] // 2 // container.itemsize)
 
 
 def unpack_nibbles(packed: Tensor, fmt: Format) -> Tensor:
     """One code per byte, sign-extended for an integer format."""
-    raw = as_bytes(packed).view(fmt.storage)
-    pairs = torch.stack([(raw << 4) >> 4, raw >> 4], dim=-1)
-    return pairs.reshape(*packed.shape[:-1], packed.shape[-1] * packed.itemsize * 2)
+    pairs = as_bytes(packed).short()
+    codes = (pairs << 4).bitwise_or_(pairs << 8).view(fmt.storage).bitwise_right_shift_(4)
+    return codes.reshape(*packed.shape[:-1], packed.shape[-1] * packed.itemsize * 2)
 
 
 def swap_nibbles(packed: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, 
     ahead = {
         k: os.pathsep.join(filter(None, [str(p), os.environ.get(k)])) for k, p in paths.items()
     }
-    return command, os.environ | ahead
+    # By default OpenMP's idle threads spin for 200 ms, and take a core from the browser.
+    return command, {"KMP_BLOCKTIME": "2"} | dict(os.environ) | ahead
 
 
 def launch(folder: Path, options: list[str]) -> NoReturn:

@@ -163,6 +163,7 @@ class DynamicQuant(Operator):
         return stages | {"y": packed(stages["y"], self.format)}
 
     def quantize_rows(self, wide: Tensor, run: Run, low: Tensor, high: Tensor) -> Stages:
+        """`wide` is a float32 copy of some rows, which this may overwrite."""
         habits = run.habits
         peak = torch.maximum(low.abs(), high.abs())
         scale = peak_step(peak, self.top, habits)
@@ -170,7 +171,7 @@ class DynamicQuant(Operator):
         if multiplier is None:
             ratio = to_steps(wide, scale, habits)
         else:
-            ratio = habits.hold("product", wide * factor(multiplier, habits))
+            ratio = habits.hold("product", wide.mul_(factor(multiplier, habits)))
         # With an ordinary peak and float32 arithmetic, no ratio is NaN or rounds past the top.
         ordinary = habits == self.habits(run.chip) and not habits.early
         in_range = ordinary and bool(peak.clamp(1e-30, 1e30).equal(peak))

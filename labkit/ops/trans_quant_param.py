@@ -8,6 +8,7 @@ from labkit.formats.scales import pack_word, store_scale
 from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import dtype_in, need, one_of, rank_in, shape_in
 from labkit.ops.core.operator import Evidence, Operator, Roles, Run, Stages
+from labkit.ops.core.tiling import by_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +47,16 @@ class TransQuantParam(Operator):
         return Habits(scale_type="19-bit-rounded" if self.round_mode else "19-bit")
 
     def model(self, run: Run) -> Stages:
-        kept = store_scale(self.scale, run.habits.scale_type)
         offset = None if self.offset is None else round_whole(self.offset, run.habits.rounding)
-        return {"kept": kept, "y": pack_word(kept, offset)}
+
+        def kernel(rows: slice) -> Stages:
+            kept = store_scale(self.scale[rows], run.habits.scale_type)
+            return {"y": pack_word(kept, offset)}
+
+        # Only scales by group, which take no offset, can be large.
+        return (
+            by_rows(kernel, self.scale.shape, run.keep) if offset is None else kernel(slice(None))
+        )
 
 
 OPERATOR = TransQuantParam

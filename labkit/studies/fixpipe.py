@@ -11,6 +11,7 @@ from labkit.data.tensors import read_dtype
 from labkit.explorer import marks
 from labkit.explorer.context import Context
 from labkit.explorer.frames import Frame, Scale, number, round_up
+from labkit.explorer.labels import CENTRE, Label, add_labels
 from labkit.explorer.study import Result, Study, StudySettings, Table, control
 from labkit.explorer.style import BLUE, GREEN, GREY, INK, ORANGE, PALE, PURPLE, RED
 from labkit.formats.records import INT8
@@ -108,7 +109,7 @@ def run(context: Context, settings: Settings) -> Result:
     }
     return Result(
         f"The fixpipe, from int32 sums to {settings.out}",
-        f"19 bits turn the scale {float(scale[0]):.8g} into {float(kept[0]):.8g}, and "
+        f"19 bits turn the scale {float(scale[0]):.7g} into {float(kept[0]):.7g}, and "
         f"{numbers['saturated_share']:.1%} of outputs saturate. Upstream's golden, which casts to "
         f"float16 before scaling, is wrong in {numbers['golden_wrong_share']:.1%} of outputs and "
         f"overflows in {numbers['golden_inf_share']:.1%}.",
@@ -124,7 +125,7 @@ def _codes(context: Context, settings: Settings) -> tuple[Tensor, Tensor, str, s
     if not context.inputs:
         top, shape = settings.largest, (2, _ROWS, settings.depth)
         a, b = torch.from_numpy(np.random.RandomState(0).randint(-top, top + 1, shape).astype("i1"))
-        return a, b, f"random int8 codes in ±{top}, {_ROWS}×{settings.depth}×{_ROWS}", ""
+        return a, b, f"random int8 codes up to {top}, {_ROWS}x{settings.depth}x{_ROWS}", ""
     x, weight, label = layer_tensors(context, DataSettings())
     codes, limit = [], None if context.whole else _PREVIEW_ROWS
     for values in (x.values.float(), weight.values.float()):
@@ -159,14 +160,14 @@ def _by_size(sums: Tensor, wrong: dict[str, Tensor]) -> Table:
 def packed_word(result: Result, axes: Axes) -> Frame:
     word = int(result.numbers["word"], 16)
     colours = {bit: colour for _, first, end, colour in _FIELDS for bit in range(first, end)}
-    for half in (0, 1):
-        for bit in range(32 * half, 32 * half + 32):
-            x, y, colour = 31.5 - bit % 32, 1 + 2 * half, colours.get(bit, PALE)
-            axes.text(
-                x, y, str(word >> bit & 1), color=colour, ha="center", va="center", weight="bold"
-            )
-            if bit % 8 == 0:
-                axes.text(x, y + 0.4, str(bit), color=GREY, ha="center", va="center", size=7)
+    places = {bit: (31.5 - bit % 32, 1 + 2 * (bit // 32)) for bit in range(64)}
+    digits = (
+        Label(x, y, str(word >> bit & 1), colours.get(bit, GREY), CENTRE)
+        for bit, (x, y) in places.items()
+    )
+    add_labels(axes, digits)
+    numbered = [(bit, *places[bit]) for bit in range(0, 64, 8)]
+    add_labels(axes, (Label(x, y + 0.4, str(bit), GREY, CENTRE) for bit, x, y in numbered), 7)
     for name, first, end, colour in _FIELDS:
         left, right, level = 32.15 - (end - 1) % 32 - 1, 31.85 - first % 32, 0.7 + 2 * (first // 32)
         axes.plot([left, right], [level, level], color=colour, lw=3, solid_capstyle="butt")

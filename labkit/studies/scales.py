@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from labkit.explorer import marks
 from labkit.explorer.context import Context
 from labkit.explorer.frames import Frame, Scale, round_up, snapped
+from labkit.explorer.labels import CENTRE, Label, add_labels
 from labkit.explorer.study import Result, Study, Table, control
 from labkit.explorer.style import BLUE, RED
 from labkit.quant.blocks import Calibration
@@ -69,14 +70,16 @@ def run(context: Context, settings: Settings) -> Result:
     tables = {setting: table(setting, get_args(kind)) for setting, kind in choices.items()}
     names = {
         "group": f"group {settings.group_size}",
-        "block": f"block {BLOCK}²",
+        "block": f"block {BLOCK}",
         "mx": f"MX {MX_GROUP}",
     }
     names |= {} if data.name == "x" else {"token": "row"}
     tables["granularity"]["choice"] = [names.get(name, name) for name in get_args(Granularity)]
     now = scaler.outcome(scheme())
     powers = np.log2(now.scale.numpy().clip(2.0**-126))
-    low, high = snapped(powers[powers > -126], 8)
+    # The range depends on the format's kind and not on its bits, so the axis holds still.
+    high = snapped(powers.max() + (fmt.bits - 1) * fmt.is_integer, 4)[1]
+    low = high - 20
     counts, edges = np.histogram(powers.clip(low, high), 64, (low, high))
     tables["scales"] = {"from_log2_scale": edges[:-1], "percent": 100 * counts / len(powers)}
     per = names.get(settings.granularity, settings.granularity)
@@ -112,11 +115,13 @@ def _subject(result: Result) -> str:
 
 def error_against_bits(result: Result, axes: Axes) -> Frame:
     table = result.tables["granularity"]
-    bits = table["bits_per_value"]
-    low = result.numbers["code_bits"]
-    x = Scale(
-        "Bits per value, scales included", (low - 0.05, low + round_up(1.5 * (max(bits) - low)))
-    )
+    code_bits = result.numbers["code_bits"]
+    bits = np.subtract(table["bits_per_value"], code_bits)
+    reach = round_up(1.5 * bits.max())
+    ticks = tuple(reach * step / 5 for step in range(5))
+    labels = (Label(tick, -0.085, f"{code_bits + tick:g}", anchor=CENTRE) for tick in ticks)
+    add_labels(axes, labels, transform=axes.get_xaxis_transform())
+    x = Scale("Bits per value, scales included", (-reach / 20, reach), bare_ticks=ticks)
     frame = Frame("Granularity: error against bits", x, Scale("SQNR (dB)", _limits(result)))
     marks.labelled_points(axes, bits, table["sqnr_db"], table["choice"], _colours(table), frame)
     return frame
@@ -144,7 +149,11 @@ def scale_spread(result: Result, axes: Axes) -> Frame:
     table = result.tables["scales"]
     starts = table["from_log2_scale"]
     marks.histogram(axes, starts, table["percent"], 0.01)
-    x = Scale("log₂ of the scale", (starts[0], round(2 * starts[-1] - starts[-2])), whole=True)
+    x = Scale(
+        "log₂ of the scale (left end: or less)",
+        (starts[0], round(2 * starts[-1] - starts[-2])),
+        whole=True,
+    )
     return Frame("The scales chosen", x, Scale("Scales in bin (%)", (0.01, 120), log=True))
 
 

@@ -37,7 +37,7 @@ def run(context: Context, settings: Settings) -> Result:
     for done, shape in enumerate(shapes):
         context.progress(done / len(shapes))
         found[shape] = context.cached("runs", (size, shape), partial(_run, size, shape), keep=16)
-    names = {shape: "×".join(map(str, shape)) for shape in sorted(shapes, key=math.prod)}
+    names = {shape: "x".join(map(str, shape)) for shape in sorted(shapes, key=math.prod)}
     now, best = found[chosen], min(found, key=lambda shape: found[shape].time_us)
     tables: dict[str, Table] = {
         "tiles": {
@@ -55,7 +55,7 @@ def run(context: Context, settings: Settings) -> Result:
         f"Tiles of {names[chosen]} take {now.time_us:.2f} µs, as {len(now.tasks)} tasks on {cores} "
         f"cores. The fastest here is {names[best]}, at {found[best].time_us:.2f} µs.",
         "simulated by PyPTO's timing model, not measured on a device",
-        f"int8 {size}×{size}×{size}, weight stored as [N, K], int32 output",
+        f"int8 {size}x{size}x{size}, weight stored as [N, K], int32 output",
         {"time_us": now.time_us, "tasks": len(now.tasks), "cores": cores},
         tables,
     )
@@ -73,7 +73,7 @@ def time_by_tile(result: Result, axes: Axes) -> Frame:
     limits, notes = (0, round_up(max(table["time_us"]))), [f"{t:.2f}" for t in table["time_us"]]
     colours = [RED if chosen else BLUE for chosen in table["chosen"]]
     y = marks.bars(axes, table["tile"], table["time_us"], notes, colours, limits)
-    return Frame("Time by tile shape (m×k×n)", Scale("Simulated time (µs)", limits), y)
+    return Frame("Time by tile shape (mxkxn)", Scale("Simulated time (µs)", limits), y)
 
 
 def core_timeline(result: Result, axes: Axes) -> Frame:

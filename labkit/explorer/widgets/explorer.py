@@ -155,11 +155,11 @@ class Explorer(w.VBox):
     def _moved(self, name: str, value: Any) -> None:
         with self._reporting():
             self._view.update(**{name: value})
+            self._follow(name)
             if self._view.study.slow:
                 self._go_stale("Press Run to use these settings.")
             else:
                 self._refresh()
-            self._follow(name)
 
     def _load(self, read: Callable[[], dict[str, Any]]) -> None:
         with self._reporting():

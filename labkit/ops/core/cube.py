@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
@@ -135,10 +135,8 @@ def fast_product_is_exact() -> bool:
 
 
 def _sliced_product(a: Tensor, b: Tensor) -> Tensor:
-    total = torch.zeros(len(a), b.shape[1], dtype=torch.int32)
-    for part in spans(len(b), _EXACT_DEPTH):
-        total += (a[:, part].float() @ b[part].float()).int()
-    return total
+    sums = ((a[:, part].float() @ b[part].float()).int() for part in spans(len(b), _EXACT_DEPTH))
+    return reduce(Tensor.add_, sums)
 
 
 def _narrow_product(a: Tensor, b: Tensor, habits: Habits) -> Tensor:

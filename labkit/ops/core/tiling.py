@@ -7,8 +7,8 @@ from typing import Any
 
 from labkit.ops.core.operator import Stages
 
-# A float32 piece is 1 MiB, so a few of them stay in the cores' L2 caches between passes.
-PIECE = 2**18
+# A float32 piece is 2 MiB: it stays in cache between passes, and the cost of a call is small.
+PIECE = 2**19
 
 Index = tuple[Any, ...]  # batch positions, then a slice of rows and a slice of columns
 

@@ -100,7 +100,7 @@ class QuantMatmul(Arguments):
         """The cube unit multiplies int4 by int4, so x1 goes through it as two nibbles.
 
         Each half leaves through the fixpipe as float16. `offset` puts back the 8 taken from
-        the low nibble to make it signed.
+        the low nibble to make it signed. The accumulator shown is the low nibbles'.
         """
         x, weight, token = (
             self.left.rows(index),
@@ -110,18 +110,17 @@ class QuantMatmul(Arguments):
         assert self.offset is not None and token is not None
         scales = torch.atleast_2d(scale_value(self.scale))[:, index[-1]]
         groups = spans(len(weight), len(weight) // len(scales))
-        halves, sums = [], []
-        for nibble in (x >> 4, (x & 15) - 8):
-            parts = [product(nibble[:, group], weight[group], habits) for group in groups]
-            scaled = [
-                fixpipe(part, torch.float16, habits, scale=scale)["y"]
-                for part, scale in zip(parts, scales, strict=True)
-            ]
-            halves.append(sum(scaled[1:], scaled[0]).float())
-            sums.append(sum(parts[1:], parts[0]))
-        value = (halves[0] * 16 + halves[1] + self.offset[index[-1]]) * token
+        nibbles = torch.cat([x >> 4, (x & 15) - 8])
+        parts = [product(nibbles[:, group], weight[group], habits) for group in groups]
+        scaled = [
+            fixpipe(part, torch.float16, habits, scale=scale)["y"]
+            for part, scale in zip(parts, scales, strict=True)
+        ]
+        high, low = sum(scaled[1:], scaled[0]).float().chunk(2)
+        sums = sum(parts[1:], parts[0])[len(x) :]
+        value = high.mul_(16).add_(low).add_(self.offset[index[-1]]).mul_(token)
         y = to_float(value, self.out, replace(habits, saturates=False))
-        return {"accumulator": sums[0].abs().maximum(sums[1].abs()), "scaled": value, "y": y}
+        return {"accumulator": sums, "scaled": value, "y": y}
 
     def _grouped(self, index: Index, habits: Habits) -> Stages:
         """Scales that change along K go into the operands, as in the vendor's MX reference."""
@@ -138,7 +137,9 @@ class QuantMatmul(Arguments):
             x_scale = in_batch(self.pertoken_scale, batch)[_numbers(rows) // tall]
             weight_scale = in_batch(self.scale, batch).T[_numbers(columns) // wide]
         for values, scale in ((x, x_scale), (weight, weight_scale)):
-            values *= scale.repeat_interleave(depth, 1)[:, : x.shape[1]]
+            whole = x.shape[1] // depth
+            values[:, : whole * depth].unflatten(1, (whole, depth)).mul_(scale[:, :whole, None])
+            values[:, whole * depth :].mul_(scale[:, (x.shape[1] - 1) // depth, None])
         total = product(x, weight.T, habits)
         value = total if self.bias is None else total + in_tile(self.bias, index)
         return {"accumulator": total, "scaled": value, "y": to_float(value, self.out, habits)}

@@ -1,0 +1,111 @@
+"""Peak memory, growth with size, and growth over many slider moves. Linux only."""
+
+import ctypes
+import gc
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import labkit
+from benchmarks.measure import Row, in_child, interleaved
+from labkit.ops import make_call, operators
+from labkit.ops.core.operator import Operator
+
+MIB, WIDTH = 2**20, 4096
+# Without this, glibc keeps freed blocks and hides a call's peak.
+_RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+# Without this, glibc recycles small outputs but maps large ones afresh, a page fault per 4 KiB.
+_KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+
+
+def resident_mib(field: str = "VmRSS") -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def example(name: str, m: int) -> tuple[Operator, str]:
+    """A call on m rows, and a chip that takes it."""
+    x, codes = torch.randn(m, WIDTH).half(), torch.randint(-128, 128, (m, WIDTH), dtype=torch.int8)
+    weight = torch.randint(-128, 128, (1024, WIDTH), dtype=torch.int8)
+    step, scale, half = torch.ones(WIDTH).half(), torch.full((1024,), 1e-4), torch.float16
+    arguments: dict[str, tuple[Any, ...]] = {
+        "npu_quantize": (x, step, None, torch.qint8),
+        "_npu_quantize_per_tensor": (x, step, step.char(), codes),
+        "npu_anti_quant": (codes, step.float()),
+        "npu_trans_quant_param": (torch.rand(m, 1024),),
+        "npu_quant_matmul": (codes, weight.T, scale),
+        "npu_quant_matmul_dequant": (x, weight, scale),
+        "npu_weight_quant_batchmatmul": (x, weight.T, scale.half()),
+        "atb_linear": (codes, weight, scale),
+        "pypto_matmul": (codes, weight.T, half),
+    }
+    options = {"atb_linear": {"out_dtype": torch.bfloat16}, "pypto_matmul": {"scale": 1e-4}}
+    chip = {"npu_quant_matmul_dequant": "310P", "npu_dynamic_mx_quant": "950"}.get(name, "A2")
+    return make_call(name, arguments.get(name, (x,)), options.get(name, {})), chip
+
+
+def footprints() -> dict[str, list[list[float]]]:
+    """For each operator at 1024 and 10240 rows: peak extra MiB, and MiB of inputs and outputs."""
+    found: dict[str, list[list[float]]] = {}
+    for name in operators():
+        for m in (128, 1024, 10240):  # the first builds tables and starts threads
+            call, chip = example(name, m)
+            npu = labkit.backend(chip)
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            before = resident_mib()
+            outputs = npu.run(call)
+            size = sum(t.nbytes for t in [*call.tensors().values(), *outputs.values()]) / MIB
+            found.setdefault(name, []).append([resident_mib("VmHWM") - before, size])
+            del outputs
+    return {name: sizes[1:] for name, sizes in found.items()}
+
+
+def times_ms() -> dict[str, list[float]]:
+    """For each operator: ten calls on 1024 rows, each with its own inputs, and one on 10240."""
+
+    def both(name: str) -> list[float]:
+        (small, chip), (large, _) = example(name, 1024), example(name, 10240)
+        run, parts = labkit.backend(chip).run, [small.map_tensors(torch.clone) for _ in range(10)]
+        return interleaved(lambda: [run(part) for part in parts], lambda: run(large))
+
+    return {name: both(name) for name in operators()}
+
+
+def growth_mib(study: str, setting: str, low: float, high: float) -> float:
+    explorer, marks = labkit.explore(study), []
+    for move in range(600):
+        explorer.set(**{setting: low + (high - low) * (move * 0.618 % 1)})
+        if move in (99, 599):
+            gc.collect()
+            marks.append(resident_mib())
+    return marks[1] - marks[0]
+
+
+def rows() -> Iterator[Row]:
+    sizes = in_child(footprints, **_RETURN_FREED)
+    name, (peak, size) = max(
+        ((name, pair) for name, pairs in sizes.items() for pair in pairs),
+        key=lambda i: i[1][0] / i[1][1],
+    )
+    work = f"Peak extra memory, worst operator (`{name}`)"
+    yield Row(work, f"{peak:.0f} MiB", f"inputs and outputs, {size:.0f} MiB", peak / size, 2, False)
+    name, (small, large) = max(sizes.items(), key=lambda item: item[1][1][0] / item[1][0][0])
+    work = f"Memory at ten times the rows, worst (`{name}`)"
+    yield Row(work, f"{large[0]:.0f} MiB", f"{small[0]:.0f} MiB", large[0] / small[0], 10, False)
+
+    times = in_child(times_ms, **_KEEP_FREED)
+    name, (ten, one) = max(times.items(), key=lambda item: item[1][1] / item[1][0])
+    work = f"Time at ten times the rows, worst (`{name}`)"
+    yield Row(work, f"{one:.0f} ms", f"{ten / 10:.1f} ms", 10 * one / ten, 10, False)
+
+    for slider in (
+        ("error", "clip", 0.1, 1),
+        ("scales", "percentile", 90, 100),
+        ("matmul", "smooth", 0, 1),
+    ):
+        grown = in_child(growth_mib, *slider)
+        work = f"Growth over 500 moves, `{slider[0]}`"
+        yield Row(work, f"{grown:.1f} MiB", "10 MiB", grown / 10, 1, False)

@@ -144,10 +144,12 @@ def _evidence(variant: Variant) -> str:
 
 
 def _by_pattern(trial: Trial, wrong: Stages) -> Finding:
-    mask = next(mask for mask in wrong.values() if mask.any())
+    name, mask = next((name, mask) for name, mask in wrong.items() if mask.any())
     if float32_sums(trial, mask):
         evidence = "Only sums past 2^24 differ, slightly, and each is a float32 value."
         return Finding(("float-accumulator",), evidence)
-    if where := region(mask):
+    # One bad word spoils eight int4 codes in a row, which must not pass for a pattern.
+    stored = mask.reshape(*trial.observed[name].shape, -1).any(-1)
+    if region(stored) and (where := region(mask)):
         return Finding(("region",), f"No change of arithmetic reproduces it, but {where}.")
     return Finding(("unexplained",), "No known fault, or pair of faults, reproduces this output.")

@@ -26,7 +26,7 @@ class Given:
     options: dict[str, str] = field(default_factory=dict)  # for labkit.load
 
 
-def given_tensor(name: str, value: Any, label: str = "", **options: Any) -> Given:
+def given_tensor(name: str, value: Any, label: str = "", /, **options: Any) -> Given:
     """From a tensor, an array or a file. It is copied, so later edits cannot stale a cache."""
     file, chosen = None, {key: str(option) for key, option in options.items() if option}
     if isinstance(value, str | os.PathLike):

@@ -74,5 +74,5 @@ def _letter(character: str, weight: Any, size: float) -> np.ndarray:
 
 @lru_cache(maxsize=32)
 def _font(weight: Any, size: float) -> ImageFont.FreeTypeFont:
-    path = findfont(FontProperties(["DejaVu Sans"], weight=weight))
+    path = findfont(FontProperties(family=["DejaVu Sans"], weight=weight))
     return ImageFont.truetype(str(path), size, layout_engine=ImageFont.Layout.BASIC)

@@ -96,7 +96,8 @@ def _call(fault: str, x: Tensor, weight: Tensor) -> Operator:
             x[:, : x.shape[1] // 32 * 32].half(), dst_type=torch.quint4x2 if packs else None
         )
     # A power of two makes ties, and a small one makes the largest values clip.
-    step = torch.exp2((x.float().abs().max().clamp(min=1e-6) / 512).log2().floor())[None]
+    usual_peak = x.float().abs().amax(1).median().clamp(min=1e-6)
+    step = torch.exp2((usual_peak / 512).log2().floor())[None]
     quantize = Quantize(x.float(), step, torch.tensor([3], dtype=torch.int32), torch.qint8)
     if fault not in _MATMUL:
         return quantize

@@ -35,7 +35,7 @@ class DataSettings(StudySettings):
     )
     tail: float = control(
         3.0, "Tail", "Student's t degrees of freedom; fewer is heavier",
-        between=(1, 10), step=0.1, when={"data": ["heavy-tailed"]}, with_inputs=[0],
+        between=(1.5, 10), step=0.1, when={"data": ["heavy-tailed"]}, with_inputs=[0],
     )  # fmt: skip
     outliers: int = control(
         4, "Outliers", "How many channels are large",

@@ -1,0 +1,126 @@
+"""Worked diagnoses, saved cases, and msprobe's dumps."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import labkit
+from labkit.cli import main
+from tests.support.kernels import KERNELS
+from tests.support.needs import reference
+
+ONE = torch.ones(1)
+
+
+def int8(values):
+    return torch.tensor(values, dtype=torch.int8)
+
+
+def quantized(x, observed):
+    return labkit.diagnose(
+        "npu_quantize", (torch.as_tensor(x), ONE, None, torch.qint8), {}, observed
+    )
+
+
+def report(path, capsys, *options):
+    code = main(["diagnose", str(path), "--json", *options])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_every_mismatch_is_a_tie():
+    found = quantized([0.5, 1.5, 2.5, -2.5], int8([1, 2, 3, -3]))
+    assert found.causes == ["tie-rule"] and "Every mismatch is a tie" in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("y", "causes"),
+    [([1.5, -1.25], []), ([13.5, 2.25], ["bias-missing"]), ([-10.5, -4.75], ["bias-twice"])],
+)
+def test_a_bias_lost_or_doubled(y, causes):
+    args = int8([[12, 14, 8, 11]]), int8([[1, 2, 3, 4], [-1, 0, 1, 2]]).T, ONE / 8
+    options = {"bias": torch.tensor([-96, -28], dtype=torch.int32), "output_dtype": torch.half}
+    assert labkit.diagnose("npu_quant_matmul", args, options, np.float16([y])).causes == causes
+
+
+def test_two_faults_together_are_found_as_a_pair():
+    (finding,) = quantized([0.5, -2.5, 0.7, -200.0], int8([1, -3, 1, -127])).findings
+    assert finding.causes == ("tie-rule", "narrow-range")
+
+
+def test_causes_that_the_data_cannot_separate_are_listed_together():
+    assert quantized([1.5, 3.5], int8([1, 3])).causes[0] == "truncation"
+    found = labkit.diagnose(
+        "npu_dynamic_quant", (torch.tensor([[127, 0.5] * 16]).half(),), {}, int8([[127, 1] * 16])
+    )
+    assert found.causes == ["tie-rule", "other-chip"] and "cannot separate" in repr(found)
+
+
+def test_either_order_of_the_per_token_scales_matches():
+    a, b = (torch.randint(-128, 128, s, dtype=torch.int8) for s in ((512, 32), (32, 512)))
+    args, options = (
+        (a, b, torch.rand(512)),
+        {"pertoken_scale": torch.rand(512), "output_dtype": torch.half},
+    )
+    y = labkit.backend("A2", token_scale_first=True).npu_quant_matmul(*args, **options)
+    found = labkit.diagnose("npu_quant_matmul", args, options, y)
+    assert found.matches and "as they may" in found.summary
+
+
+def test_an_output_of_another_shape_is_refused():
+    with pytest.raises(labkit.LabError, match=r"shape \[3\].*\[2\]"):
+        quantized([1.0, 2.0], int8([1, 2, 3]))
+
+
+def test_a_case_holds_the_failing_rows_as_bare_files(tmp_path, capsys):
+    x = torch.full((50, 4), 1.25)
+    x[[7, 30], 1] = 2.5
+    folder = quantized(x, (x + 0.5).floor().char()).save(tmp_path / "案例")
+    assert (
+        np.fromfile(folder / "input/self.bin", np.float32).tolist() == [1.25, 2.5, 1.25, 1.25] * 2
+    )
+    assert np.fromfile(folder / "output/golden_y.bin", np.int8).tolist() == [1, 2, 1, 1] * 2
+    code, found = report(folder, capsys)
+    assert (code, found["causes"][0]) == (1, "tie-rule")
+    with pytest.raises(labkit.LabError, match="not an empty folder"):
+        quantized(x, x.char()).save(folder)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_case_of_any_operator_gives_its_diagnosis_again(tmp_path, capsys, name):
+    make, faults = KERNELS[name]
+    case, fault = (
+        make(np.random.default_rng(0)),
+        "truncation" if "truncation" in faults else faults[0],
+    )
+    found = labkit.diagnose(case.operator, case.args, case.kwargs, case.outputs(fault), case.chip)
+    assert fault in report(found.save(tmp_path), capsys)[1]["causes"]
+    assert labkit.explore("faults", case=tmp_path).numbers["mismatches"] > 0
+
+
+def test_the_first_operator_that_departs_is_reported(capsys, tmp_path):
+    # The dump's stand-in arithmetic divides by absmax / 127, which A2 does not.
+    dump = reference("samples/msprobe_standin_npu_tensor")
+    code, found = report(dump, capsys, "--save", str(tmp_path))
+    assert (code, found["first_departure"]) == (1, "NPU.npu_dynamic_quant.0.forward")
+    assert [row["matches"] for row in found["replayed"] if "matmul" in row["name"]] == [True, True]
+    assert "reciprocal" in found["causes"] and (tmp_path / "case.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "note"), [("tensor", "No quantized operator"), ("statistics", "statistics only")]
+)
+def test_dumps_with_nothing_to_replay_say_why(capsys, name, note):
+    code, found = report(reference(f"samples/msprobe_float_{name}"), capsys)
+    assert (code, found["matches"]) == (0, None) and note in " ".join(found["notes"])
+
+
+def test_a_missing_weight_and_a_dump_cut_short_are_reported(tmp_path, capsys):
+    copy = shutil.copytree(reference("samples/msprobe_standin_npu_tensor"), tmp_path / "dump")
+    next(copy.rglob("NPU.npu_quant_matmul.0.forward.input.1.pt")).unlink()
+    file = next(copy.rglob("dump.json"))
+    file.write_text(file.read_text().partition('"NPU.npu_quant_matmul.1')[0] + '"NPU.np')
+    found = report(copy, capsys)[1]
+    assert "is missing" in found["skipped"][0]["reason"] and "cut short" in found["notes"][0]

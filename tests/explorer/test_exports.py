@@ -1,0 +1,91 @@
+import csv
+import json
+import shutil
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from matplotlib.text import Text
+
+import labkit
+from labkit.cli import main
+from labkit.explorer.canvas import Canvas
+from labkit.explorer.style import styled
+from labkit.explorer.view import View
+from labkit.studies import study_named
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "start"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")]
+)
+def test_the_command_the_explorer_and_a_replay_give_the_same_bytes(tmp_path, kind, start):
+    with matplotlib.rc_context({"axes.facecolor": "black", "font.size": 30}):
+        labkit.explore("scales", bits=4, group_size=32).export(f"a.{kind}")
+    assert (
+        main(["run", "scales", "--set", "bits=4", "--set", "group_size=32", "--out", f"b.{kind}"])
+        == 0
+    )
+    assert main(["run", "a.json", "--out", f"c.{kind}"]) == 0
+    for suffix in (kind, "csv", "json"):
+        assert len({(tmp_path / f"{stem}.{suffix}").read_bytes() for stem in "abc"}) == 1
+    assert (tmp_path / f"a.{kind}").read_bytes().startswith(start)
+
+
+def test_a_record_of_tensors_in_memory_replays_after_a_move(tmp_path, capsys):
+    explorer = labkit.explore(
+        "matmul", x=torch.randn(5, 16).bfloat16(), weight=np.eye(16), smooth=0.5
+    )
+    explorer.export("here/fig.png")
+    shutil.move("here", "there")
+    assert main(["run", "there/fig.json", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["numbers"] == explorer.numbers
+
+
+def test_a_record_refuses_an_input_that_has_changed(capsys):
+    np.arange(6, dtype=np.float16).tofile("x.bin")
+    given = ["--set", "x=x.bin", "--set", "x.dtype=fp16", "--set", "x.shape=2x3"]
+    assert main(["run", "error", *given, "--out", "fig.png"]) == main(["run", "fig.json"]) == 0
+    np.ones(6, dtype=np.float16).tofile("x.bin")
+    assert main(["run", "fig.json"]) == 2 and "has changed" in capsys.readouterr().err
+    assert main(["run", "fig.json", *given]) == 0
+
+
+def test_an_export_never_replaces_the_users_own_file(tmp_path):
+    (tmp_path / "x.csv").write_text("1,2\n3,4\n")
+    assert main(["run", "error", "--set", "x=x.csv", "--out", "x.png"]) == 2
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["1,2\n3,4\n"]
+    assert [main(["run", "tiles", "--out", "y.png"]) for _ in range(2)] == [0, 0]
+
+
+def test_names_stay_text_in_figures_and_in_csv(tmp_path):
+    (tmp_path / "k.csv").write_text(
+        "Type,Duration(us)\n=1+1,3\n$\\frac$ 矩阵,2\n", encoding="utf-8"
+    )
+    labkit.explore("profile", path="k.csv").export("out.pdf")
+    rows = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert [row["type"] for row in rows if row["table"] == "operators"] == [
+        "'=1+1",
+        "$\\frac$ 矩阵",
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["error", "scales", "matmul", "recipes", "fixpipe", "tiles", "chips", "faults"]
+)
+def test_figures_state_their_origin_and_data_and_no_words_leave_the_page(name):
+    result = View(study_named(name)).compute()
+    figure = Canvas(study_named(name).panels).draw(result)
+    footer = figure.texts[-1].get_text()
+    assert "odelled" in footer and result.data in footer
+    titles = [axes.get_title("left") for axes in figure.axes]
+    assert all(titles)
+    with styled():
+        figure.canvas.draw()
+        words = [t for t in figure.findobj(Text) if t in figure.texts or t.get_text() in titles]
+        assert all(figure.bbox.contains(*text.get_window_extent().p1) for text in words)

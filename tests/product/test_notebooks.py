@@ -1,0 +1,26 @@
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.support.needs import ROOT
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# Explorers that wait for a device, an extra or a download, and so may show no picture.
+MAY_WAIT = ('"timing"', '"profile"', '"simulation"', '"survey"')
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_is_stripped_and_runs_offline_with_a_picture_for_each_explorer(
+    path, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    notebook = nbformat.read(path, 4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs or cell.execution_count for cell in cells)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    for cell in cells:
+        if "labkit.explore(" in cell.source and not any(name in cell.source for name in MAY_WAIT):
+            assert "image/png" in cell.outputs[-1].data, cell.source
+        if "labkit.survey(" in cell.source:
+            assert "hf download HuggingFaceTB/SmolLM2-135M" in str(cell.outputs)

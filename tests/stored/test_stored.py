@@ -1,0 +1,47 @@
+"""Files that earlier releases wrote. Never change one: add a file for each new format version.
+
+A capture from `labkit conform` on a device can be dropped in here, named capture-*.safetensors.
+"""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+import labkit
+from labkit.cli import main
+
+HERE = Path(__file__).parent
+
+
+def output(capsys, *arguments):
+    main([*map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_version_1_record(capsys):
+    numbers = output(capsys, "run", HERE / "record-v1" / "figure.json")["numbers"]
+    assert numbers["sqnr_db"] == pytest.approx(10 * math.log10(202.3125 / 49.3125))
+
+
+def test_a_version_1_case(capsys):
+    assert output(capsys, "diagnose", HERE / "case-v1")["causes"] == ["tie-rule"]
+
+
+def test_a_version_1_survey():
+    numbers = labkit.explore("survey", survey=HERE / "survey-v1.json", exclude=1).numbers
+    assert (numbers["perplexity_quantized"], numbers["layers_in_float"]) == (21, 2)
+
+
+@pytest.mark.parametrize("path", sorted(HERE.glob("capture-*.safetensors")), ids=lambda p: p.stem)
+def test_the_model_matches_every_capture(capsys, path):
+    rows = output(capsys, "conform", "--replay", path)["rows"]
+    assert rows and [row for row in rows if row["result"] == "differs"] == []
+
+
+def test_a_file_from_a_later_release_asks_for_an_upgrade(tmp_path, capsys):
+    file = shutil.copytree(HERE / "case-v1", tmp_path / "case") / "case.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
+    assert main(["diagnose", str(file)]) == 2 and "Upgrade labkit" in capsys.readouterr().err

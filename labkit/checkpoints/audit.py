@@ -10,12 +10,12 @@ from tqdm.auto import tqdm
 from labkit.backends import backend
 from labkit.checkpoints.folder import Folder, read_folder
 from labkit.checkpoints.reader import Checkpoint
-from labkit.checkpoints.serving import serve
+from labkit.checkpoints.serving import deq_scale_problem, serve
 from labkit.checkpoints.stored import StoredLayer
 from labkit.checkpoints.structure import Finding, check_structure
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError, NotModelledError
-from labkit.formats.records import INT32, dtype_name
+from labkit.formats.records import INT32
 from labkit.formats.scales import e8m0_value, is_word, scale_value
 from labkit.ops.core.chips import chip_named
 from labkit.recipes.core.layer import Options
@@ -43,15 +43,16 @@ def audit(
         try:
             layer = checkpoint.layer(name)
             problems = [*_scales(layer)] or [*_quant_bias(layer), *_offsets(layer)]
-            wrong_type = [*_deq_scale_type(layer, serving, chip)]
+            if wrong_type := deq_scale_problem(layer, serving, chip):
+                problems.append(Finding("error", name, wrong_type))
             # The contract depends on shapes and dtypes alone, so try one layer of each kind.
             kind = scheme, *sorted((k, t.shape, str(t.dtype)) for k, t in layer.tensors.items())
-            if kind not in refusals and not wrong_type and not problems:
+            if kind not in refusals and not problems:
                 refusals[kind] = _refusal(layer, chip or scheme.home_chip, serving)
         except LabError as error:
             findings.append(Finding(_severity(error), name, str(error)))
             continue
-        findings += problems + wrong_type
+        findings += problems
         if refusal := refusals.get(kind):
             findings.append(Finding(refusal.severity, name, refusal.message))
     findings += _caveats(index, checkpoint.layers, chip)
@@ -120,19 +121,6 @@ def _offsets(layer: StoredLayer) -> Iterator[Finding]:
                 "W8A16 method does not change its sign."
             )
         yield Finding("warning", layer.name, f"{cause} Export symmetric weights.")
-
-
-def _deq_scale_type(layer: StoredLayer, dtype: torch.dtype, chip: str | None) -> Iterator[Finding]:
-    stored = layer.tensors.get("deq_scale")
-    wanted = torch.int64 if dtype == torch.float16 or chip == "310P" else torch.float32
-    if stored is not None and stored.dtype != wanted:
-        yield Finding(
-            "error",
-            layer.name,
-            f"deq_scale is {dtype_name(stored.dtype)}, but serving in {dtype_name(dtype)}"
-            f"{' on 310P' * (chip == '310P')} loads it as {dtype_name(wanted)}, which destroys it. "
-            "Serve in the dtype that it was exported in, or export again in this one.",
-        )
 
 
 def _refusal(layer: StoredLayer, chip: str, dtype: torch.dtype) -> Finding | None:

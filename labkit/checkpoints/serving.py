@@ -11,7 +11,7 @@ from labkit.backends.base import Backend
 from labkit.checkpoints.stored import StoredLayer
 from labkit.data.tensors import as_tensor, read_dtype
 from labkit.errors import ContractError, LabError, NotModelledError
-from labkit.formats.records import E2M1, E4M3, INT4, INT8
+from labkit.formats.records import E2M1, E4M3, INT4, INT8, dtype_name
 from labkit.quant.transform import Transform
 from labkit.recipes import recipe_named, w8a8_static
 from labkit.recipes.core.chains import pack_weight, per_token, weight_only
@@ -66,9 +66,23 @@ def _chain(layer: StoredLayer, backend: Backend, options: Options) -> Forward:
     return per_token(backend, scheme.activation_format, x2, scale, bias=bias)
 
 
+def deq_scale_problem(layer: StoredLayer, dtype: torch.dtype, chip: str | None) -> str | None:
+    stored = layer.tensors.get("deq_scale")
+    wanted = torch.int64 if dtype == torch.float16 or chip == "310P" else torch.float32
+    if stored is None or stored.dtype == wanted:
+        return None
+    return (
+        f"deq_scale is {dtype_name(stored.dtype)}, but serving in {dtype_name(dtype)}"
+        f"{' on 310P' * (chip == '310P')} loads it as {dtype_name(wanted)}, which destroys it. "
+        "Serve in the dtype that it was exported in, or export again in this one."
+    )
+
+
 def _static(layer: StoredLayer, backend: Backend, dtype: torch.dtype) -> Forward:
     (scale, offset), codes = layer.input_parameters, layer.codes
     if "deq_scale" in layer.tensors:
+        if problem := deq_scale_problem(layer, dtype, backend.chip.name):
+            raise ContractError(problem)
         deq_scale = layer.tensors["deq_scale"].reshape(-1)
         quant_bias = layer.vector("quant_bias", len(codes))
     else:  # compressed-tensors stores neither, so they are made on loading

@@ -1,5 +1,6 @@
 """The labkit command. Exit codes: 0 fine, 1 a mismatch or an error finding, 2 bad input."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.jupyter_options = extra
     # torch would load a broken torch_npu by itself and fail. The NPU back end loads it with care.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an ASCII terminal must not stop a report
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         reply = args.action(args)
         print(reply.as_json() if args.json else reply.text, flush=True)

@@ -94,7 +94,8 @@ def dump_json(document: Any) -> str:
             return [plain(item) for item in value]
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(plain(document), indent=1, ensure_ascii=False) + "\n"
+    text = json.dumps(plain(document), indent=1, ensure_ascii=False) + "\n"
+    return text.encode(errors="backslashreplace").decode()  # for file names that are not UTF-8
 
 
 def stamp(kind: str, version: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from labkit.errors import LabError
 _FILES = ("kernel_details*.csv", "op_summary*.csv", "op_statistic*.csv", "operator_details*.csv")
 _TYPES = ("optype", "type", "name")
 _TIMES = ("duration(us)", "taskduration(us)", "totaltime(us)", "deviceselfduration(us)")
+
+_TOTALS = ("total", "grand total", "合计", "总计")  # rows that a spreadsheet user adds
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,17 @@ def _read_costs(file: Path) -> tuple[list[Cost], int]:
     for line, row in rows:
         if len(row) <= max(kind, time, count or 0):
             raise LabError(f"line {line} has too few cells. The file may be cut short.")
+        if not row[kind].strip() or clean(row[kind]).lower() in _TOTALS:
+            if not any(clean(cell).lower() in _TOTALS for cell in row):
+                raise LabError(f"line {line} has no operator type. Fill it in, or delete the row.")
+            continue
         if clean(row[time]).upper() in ("N/A", "NA", "NAN", ""):
             untimed += 1
             continue
         cells = [clean(row[time]), "1" if count is None else clean(row[count])]
         if not all(map(is_number, cells)) or re.search("[ni]", "".join(cells), re.I):
             raise LabError(f"line {line} has {cells[0]!r} as a time and {cells[1]!r} as a count.")
-        names.append(row[kind].strip())
+        names.append(unicodedata.normalize("NFKC", row[kind]).strip(" \t\0"))
         numbers.append((line, cells))
     if not names:
         raise LabError("it has no timed operators. Check that the profiled step ran on the NPU.")

@@ -18,7 +18,7 @@ from labkit.explorer.study import Panel, Result
 from labkit.explorer.style import FONT_SIZE, GREY, columns, shorten, styled
 
 DPI = 100
-_WIDTH, _HEAD, _FOOT, _LINE = 9.0, 0.72, 0.4, 132  # inches, and characters to a line
+_WIDTH, _HEAD, _FOOT, _LINE = 9.0, 0.72, 0.4, 122  # inches, and characters to a line
 
 
 class Canvas:

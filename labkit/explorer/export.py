@@ -56,7 +56,9 @@ def csv_bytes(result: Result) -> bytes:
         for row in zip(*table.values(), strict=True):
             writer.writerow({"table": name} | dict(zip(table, map(_cell, row), strict=True)))
     text = stream.getvalue()
-    return text.encode("utf-8" if text.isascii() else "utf-8-sig")  # Excel needs the mark
+    return text.encode(
+        "utf-8" if text.isascii() else "utf-8-sig", "replace"
+    )  # Excel needs the mark
 
 
 def download(view: View, result: Result, kind: str) -> dict[str, bytes]:

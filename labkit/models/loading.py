@@ -1,5 +1,6 @@
 """Hugging Face causal models and their text. transformers is imported only when needed."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ _CHARACTERS_PER_TOKEN = 32  # ample, so that a long text need not be tokenized w
 
 def load_model(model: Any, tokenizer: Any = None) -> tuple[Any, Any, str]:
     """(model, tokenizer, name), from a name, a folder or a loaded model. Loads as float32."""
+    # Where torchao is installed, transformers imports it, and it warns about its CUDA libraries.
+    for noisy in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
     try:
         import transformers
     except ImportError:

@@ -163,12 +163,16 @@ def error_distribution(result: Result, axes: Axes) -> Frame:
 def error_map(result: Result, axes: Axes) -> Frame:
     numbers, top = result.numbers, round_up(result.numbers["peak"])
     frame = Frame(
-        "Where the error sits",
+        "Where the error sits (circle: the largest)",
         Scale("Column", (0, numbers["columns"]), whole=True),
         Scale("Sampled row" if result.preview else "Row", (numbers["rows"], 0), whole=True),
         Scale("Largest |error|", (top / 1e4, top), log=True),
     )
-    return marks.pooled_map(axes, result.tables["map"], "largest_error", frame)
+    table = result.tables["map"]
+    worst = table["largest_error"].argmax()
+    place = table["column"][worst] + 0.5, table["row"][worst] + 0.5
+    axes.plot(*place, "o", color=RED, mfc="none", mew=1.5, ms=9, clip_on=False)
+    return marks.pooled_map(axes, table, "largest_error", frame)
 
 
 def clipping_curve(result: Result, axes: Axes) -> Frame:

@@ -55,7 +55,7 @@ def run(context: Context, settings: Settings) -> Result:
     if settings.layer and not survey.tensors:
         summary += " A saved survey has no tensors, so the layer cannot open."
     smooth = survey.settings.get("smooth")
-    extras = f", smoothed (α = {smooth})" * bool(smooth) + ", rotated" * bool(
+    extras = f", smoothed at α = {smooth}" * bool(smooth) + ", rotated" * bool(
         survey.settings.get("rotate")
     )
     perplexities = {f"perplexity_{kind}": value for kind, value in survey.perplexity.items()}

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 
 import matplotlib
@@ -89,3 +90,13 @@ def test_figures_state_their_origin_and_data_and_no_words_leave_the_page(name):
         figure.canvas.draw()
         words = [t for t in figure.findobj(Text) if t in figure.texts or t.get_text() in titles]
         assert all(figure.bbox.contains(*text.get_window_extent().p1) for text in words)
+
+
+def test_a_file_name_in_another_encoding_exports_and_replays(tmp_path):
+    name = os.fsdecode("激活.csv".encode("gbk"))
+    (tmp_path / name).write_text("1,2\n3,4\n")
+    assert (
+        main(["run", "error", "--set", f"x={name}", "--out", "a.svg"])
+        == main(["run", "a.json"])
+        == 0
+    )

@@ -27,7 +27,8 @@ def operators(path, capsys):
 
 
 @pytest.mark.parametrize(
-    "text", [KERNELS, STATISTICS, STATISTICS.replace(",", ";").replace(".", ",")]
+    "text",
+    [KERNELS, STATISTICS + "Total,,3,43.75\n", STATISTICS.replace(",", ";").replace(".", ",")],
 )
 def test_time_is_summed_by_operator(tmp_path, capsys, text):
     (tmp_path / "any.csv").write_text(text, encoding="utf-8-sig")

@@ -32,7 +32,7 @@ def read(path: Path, shape: tuple[int, ...] | None) -> Tensor:
     lines = [
         (number, line)
         for number, line in enumerate(read_text(path).replace("\x1a", "").splitlines(), start=1)
-        if line.strip() and not re.match(r"\s*(#(?![A-Z/]+[!?]|N/A)|//|\"?sep=.\"?$)", line)
+        if line.strip() and not re.match(r"\s*(#(?![A-Z/0]+[!?]|N/A)|//|\"?sep=.\"?$)", line)
     ]
     try:
         rows = _without_empty(_split(lines))
@@ -49,7 +49,8 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return [clean(cell) for cell in re.split(r"[ \t]+", line.strip())]
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     # Most lines need no cleaning, and a big file has millions of cells.
-    return cells if re.fullmatch(r"[-+.\deE,;\t]*", line, re.ASCII) else list(map(clean, cells))
+    plain = re.fullmatch(r"[-+.\deE,;\t]*", line, re.ASCII) and not re.search(r"\d-", line)
+    return cells if plain else list(map(clean, cells))
 
 
 def _split(lines: list[tuple[int, str]]) -> list[Row]:
@@ -105,6 +106,8 @@ def _find_body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
             body.append(row)  # as wide as the data, so no footnote: let it be reported
     body = [row for row in body if header is None or row.cells != header.cells]
     used = [c for c in range(len(body[0].cells)) if any(row.cells[c] for row in body)]
+    if header and all(header.cells) and len(used) > 1:
+        used = list(range(len(header.cells)))  # a titled column without values is a fault
     for row in [*body, *([header] if header else [])]:
         row.cells = [row.cells[column] for column in used]
     return header, body
@@ -113,7 +116,7 @@ def _find_body(rows: list[Row]) -> tuple[Row | None, list[Row]]:
 def _without_labels(
     header: Row | None, body: list[Row], shape: tuple[int, ...] | None
 ) -> list[Row]:
-    """Drop the column numbers and the index that pandas writes, or a column of row names."""
+    """Drop the column numbers and the index that pandas writes, and columns of words."""
     first = body[0].cells
     if len(body) > 1 and len(first) > 1 and header is None:
         corner = not is_number(first[0]) and (not first[0] or is_number(body[1].cells[0]))
@@ -124,9 +127,17 @@ def _without_labels(
     column = [row.cells[0] for row in body]
     title = None if header is None else header.cells[0].lower()
     is_index = title in _INDEX_NAMES and _counts_up(column)
-    if len(first) > 1 and (is_index or not any(map(is_number, column))):
-        return [Row(row.line, row.cells[1:]) for row in body]
-    return body
+    dropped = {0} if is_index or not any(map(is_number, column)) else set()
+    dropped |= {c for c, cell in enumerate(first) if not is_number(cell) and _is_notes(body, c)}
+    if not 0 < len(dropped) < len(first):
+        return body
+    return [Row(r.line, [cell for c, cell in enumerate(r.cells) if c not in dropped]) for r in body]
+
+
+def _is_notes(body: list[Row], column: int) -> bool:
+    """Whether a column holds words alone, and not marks for missing numbers."""
+    cells = {row.cells[column].lower() for row in body} - {"", "n/a", "na", "null", "none"}
+    return len(body) > 1 and bool(cells) and all(c[0].isalpha() and not is_number(c) for c in cells)
 
 
 def _is_column_numbers(body: list[Row], shape: tuple[int, ...] | None) -> bool:

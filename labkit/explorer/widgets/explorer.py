@@ -220,8 +220,9 @@ class Explorer(w.VBox):
         _reveal(self._progress, True)
 
     def _compare(self) -> None:
-        now = self._result.numbers if self._result else {}
-        self._changes.value = pinned_note(*self._pinned, now) if self._pinned else ""
+        if self._pinned:
+            now = self._result.numbers if self._result else self._pinned[1]
+            self._changes.value = pinned_note(*self._pinned, now)
 
     def _open_link(self) -> None:
         view = self._view

@@ -73,6 +73,10 @@ class Recipe:
     home_chip: str = "A2"  # modelled when no chip is named
     is_static: bool = False  # its activation scale comes from calibration
 
+    def check_chip(self, backend: Backend) -> None:
+        if self.home_chip == "950" != backend.chip.name:
+            raise ContractError(f"{backend.chip.name} has no operators for {self.name}. Use 950.")
+
     def prepare(
         self,
         weight: Tensor,
@@ -83,6 +87,7 @@ class Recipe:
         bias: Tensor | None = None,
     ) -> Layer:
         """`stats` describe the activations after the transform."""
+        self.check_chip(backend)
         stored = self.store(transform.weight(weight).float(), backend, options)
         forward = self.bind(stored, bias, stats, backend, options)
         return Layer(stored, forward, backend, options.dtype, transform)

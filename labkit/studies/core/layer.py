@@ -123,6 +123,7 @@ def evaluate(
     backend: Backend,
     options: Options,
 ) -> Evaluation:
+    recipe.check_chip(backend)
     key = data, settings.smooth, settings.rotate
     transform, x, weight = context.cached("transformed", key, lambda: _transform(data, settings))
     stats = None
@@ -164,5 +165,5 @@ def _stats(data: Operands, transform: Transform) -> Stats:
 
 
 def describe_transform(settings: LayerSettings) -> str:
-    parts = [f"smoothed (α = {settings.smooth:g})"] * bool(settings.smooth)
+    parts = [f"smoothed at α = {settings.smooth:g}"] * bool(settings.smooth)
     return ", ".join([f"in {settings.dtype}", *parts, *["rotated"] * settings.rotate])

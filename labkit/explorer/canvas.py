@@ -85,11 +85,7 @@ class Canvas:
                 self.figure.draw_artist(artist)
         pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
         stream = io.BytesIO()
-        pixels.convert("RGB").save(
-            stream,
-            "PNG",
-            compress_level=1,
-        )
+        pixels.convert("RGB").save(stream, "PNG", compress_level=1)
         return stream.getvalue()
 
     def _update(self, result: Result) -> list[tuple[Artist, Box]]:

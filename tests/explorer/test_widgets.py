@@ -1,7 +1,6 @@
 import gc
 import io
 import weakref
-from datetime import datetime
 from types import SimpleNamespace
 
 import ipywidgets
@@ -109,9 +108,11 @@ def test_the_picker_takes_a_path_or_an_upload_and_names_stay_text(tmp_path):
     picker.options["name"].value = "b"
     picker.load.click()
     assert eval(explorer.code).numbers["rows"] == 4 and "<b>" not in explorer._code.value
-    file = {"name": "up.csv", "type": "", "size": 12, "last_modified": datetime.now()}
-    picker.upload.value = [file | {"content": memoryview(b"1,2\n3,4\n5,6\n")}]
-    assert explorer.numbers["rows"] == 3 and picker.upload.value == ()
+    for start, piece in ((0, b"1,2\n3,4\n"), (8, b"5,6\n")):
+        picker.upload._receive(None, {"name": "up.csv", "size": 12, "start": start}, [piece])
+    assert explorer.numbers["rows"] == 3
+    picker.upload._receive(None, {"name": "huge.pt", "size": 2**40, "start": 0}, [b"0"])
+    assert is_stale(explorer) and "upload limit" in explorer._status.value
     picker.clear.click()
     assert explorer.code == "labkit.explore('error')"
 

@@ -19,7 +19,7 @@ WATCH = """picture => {
 def test_drag_download_upload_and_reopen(tmp_path):
     tool(CHROMIUM, "needs Chromium on the PATH")
     write_notebook(tmp_path / "try.ipynb", "import labkit\nlabkit.explore('error', clip=0.875)")
-    np.save(tmp_path / "上传.npy", np.ones((3, 4)))
+    np.save(tmp_path / "上传.npy", np.ones((1500, 1024)))  # over the 10 MiB of one message
     with jupyter_lab(tmp_path) as (page, visit):
         visit("lab/tree/try.ipynb")
         command(page, "notebook:run-all-cells")
@@ -48,12 +48,12 @@ def test_drag_download_upload_and_reopen(tmp_path):
 
         page.get_by_text("Your own files").click()
         with page.expect_file_chooser() as chooser:
-            page.locator(".widget-upload").click()
+            page.get_by_role("button", name="Upload", exact=True).click()
         chooser.value.set_files(tmp_path / "上传.npy")
         page.get_by_text("labkit.explore('error', x=x").wait_for()
         with page.expect_download() as waiting:
             page.get_by_role("button", name="CSV", exact=True).click()
-        assert "上传.npy (float32 3x4)" in waiting.value.path().read_text()
+        assert "上传.npy (float32 1500x1024)" in waiting.value.path().read_text()
 
         command(page, "docmanager:save")
         page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")

@@ -23,7 +23,7 @@ function render({ model, el }) {
       setTimeout(() => URL.revokeObjectURL(link.href), 60000);
     });
   };
-  el.classList.add("labkit-downloads");
+  el.classList.add("labkit-buttons");
   model.on("change:kinds change:disabled", draw);
   model.on("msg:custom", save);
   draw();

@@ -1,0 +1,50 @@
+"""An upload button. ipywidgets' own sends a file in one message, and so fails past 10 MiB."""
+
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import anywidget
+
+from labkit.errors import LabError
+
+MAX_BYTES = 2**31
+
+
+class Upload(anywidget.AnyWidget):
+    """Files go to a temporary folder, which is removed on closing."""
+
+    _esm = Path(__file__).with_name("uploads.js").read_text(encoding="utf-8")
+
+    def __init__(
+        self, on_file: Callable[[Path], None], on_error: Callable[[Exception], None]
+    ) -> None:
+        super().__init__()
+        self._on_file, self._on_error = on_file, on_error
+        self._folder = TemporaryDirectory(prefix="labkit-")
+        self.on_msg(self._receive)
+
+    def holds(self, path: str) -> bool:
+        return Path(path).parent == Path(self._folder.name)
+
+    def close(self) -> None:
+        self._folder.cleanup()
+        super().close()
+
+    def _receive(self, _: Any, piece: dict[str, Any], buffers: list[Any]) -> None:
+        path, end = Path(self._folder.name, Path(piece["name"]).name), None
+        try:
+            if piece["size"] > MAX_BYTES:
+                raise LabError(
+                    f"{path.name} is over the upload limit of {MAX_BYTES >> 30} GiB. Copy it to "
+                    "the server, and give its path."
+                )
+            with path.open("ab" if piece["start"] else "wb") as file:
+                file.writelines(buffers)
+                end = file.tell()
+        except (LabError, OSError) as error:
+            self._on_error(error)
+        self.send({"next": end if end is not None and end < piece["size"] else None})
+        if end == piece["size"]:
+            self._on_file(path)

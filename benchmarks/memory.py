@@ -80,6 +80,7 @@ def growth_mib(study: str, setting: str, low: float, high: float) -> float:
         explorer.set(**{setting: low + (high - low) * (move * 0.618 % 1)})
         if move in (99, 599):
             gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)  # glibc's free lists swing by 10 MiB, with no trend
             marks.append(resident_mib())
     return marks[1] - marks[0]
 

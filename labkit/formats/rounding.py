@@ -55,6 +55,11 @@ def decode(codes: Tensor, fmt: Format) -> Tensor:
     return _look_up(_value_table(fmt), codes.view(torch.uint8))
 
 
+def decode_nibbles(packed: Tensor, fmt: Format) -> Tensor:
+    """The float32 values [..., 2K] of FP4 bytes [..., K], low nibble first."""
+    return _look_up(_pair_table(fmt), packed.view(torch.uint8).contiguous()).view(torch.float32)
+
+
 @cache
 def grid(fmt: Format) -> Tensor:
     """The format's distinct finite values, ascending, in float64."""
@@ -99,6 +104,13 @@ def _rounds_outward(
 @cache
 def _value_table(fmt: Format) -> Tensor:
     return torch.tensor(fmt.values, dtype=torch.float32)
+
+
+@cache
+def _pair_table(fmt: Format) -> Tensor:
+    """Both values of each byte as one int64, which halves the look-ups."""
+    values = _value_table(fmt)
+    return torch.cartesian_prod(values, values).flip(1).view(torch.int64)[:, 0]
 
 
 @cache

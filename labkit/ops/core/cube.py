@@ -9,7 +9,7 @@ from torch import Tensor
 
 from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import Format
-from labkit.formats.rounding import decode
+from labkit.formats.rounding import decode, decode_nibbles
 from labkit.ops.core.chips import Habits
 from labkit.ops.core.operator import Freedom
 from labkit.ops.core.tiling import Index, spans
@@ -58,13 +58,11 @@ class Matrix:
             return data[rows, columns].float()
         if per == 1:
             codes = data[rows, columns]
-        elif is_transposed(self.data):
-            stored = data.T[columns, rows.start // per : rows.stop // per]
-            codes = unpack_nibbles(stored, self.format).T
-        else:
-            stored = data[rows, columns.start // per : columns.stop // per]
-            codes = unpack_nibbles(stored, self.format)
-        return codes if self.format.is_integer else decode(codes, self.format)
+            return codes if self.format.is_integer else decode(codes, self.format)
+        unpack = unpack_nibbles if self.format.is_integer else decode_nibbles
+        if is_transposed(self.data):
+            return unpack(data.T[columns, rows.start // per : rows.stop // per], self.format).T
+        return unpack(data[rows, columns.start // per : columns.stop // per], self.format)
 
 
 def in_batch(tensor: Tensor, batch: Index, rank: int = 2) -> Tensor:

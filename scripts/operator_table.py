@@ -1,0 +1,22 @@
+"""Rewrite the table in docs/operators.md: .venv/bin/python scripts/operator_table.py"""
+
+import re
+from pathlib import Path
+
+from labkit.ops import operators
+from labkit.ops.core.chips import CHIPS
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+
+def table() -> str:
+    lines = [["Operator", *CHIPS], ["---"] * (1 + len(CHIPS))]
+    for name, operator in sorted(operators().items(), key=lambda item: item[0].lstrip("_")):
+        found = (operator.evidence.get(chip.family) for chip in CHIPS.values())
+        lines.append([f"`{name}`", *(kind.value if kind else "not offered" for kind in found)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+if __name__ == "__main__":
+    text = re.sub(r"\| Operator \| 310P.*\n(\|.*\n)*", table(), PAGE.read_text(encoding="utf-8"))
+    PAGE.write_text(text, encoding="utf-8")

@@ -1,0 +1,29 @@
+import re
+
+from labkit.diagnosis.causes import FIXES
+from labkit.recipes import recipes
+from labkit.studies import study_named, study_names
+from scripts.operator_table import PAGE, table
+from tests.support.needs import ROOT
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
+
+
+def test_the_operator_table_is_the_codes():
+    assert table() in PAGE.read_text(encoding="utf-8"), "run scripts/operator_table.py"
+
+
+def test_every_study_setting_recipe_and_cause_is_documented():
+    settings = [key for name in study_names() for key in study_named(name).settings.model_fields]
+    names = {"explorers": study_names() + settings, "models": recipes(), "diagnosis": FIXES}
+    assert [
+        name for where, listed in names.items() for name in listed if f"`{name}`" not in page(where)
+    ] == []
+
+
+def test_links_lead_to_files():
+    for file in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
+        links = re.findall(r"\]\(([\w./-]+\.\w+)[#)]", file.read_text(encoding="utf-8"))
+        assert [link for link in links if not (file.parent / link).exists()] == [], file

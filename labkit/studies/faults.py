@@ -40,9 +40,9 @@ _MATMUL = (
 
 
 class Settings(DataSettings):
-    fault: Literal[("none", *FIXES)] = control(
+    fault: Literal[("none", *FIXES)] = control(  # type: ignore[valid-type]
         "tie-rule", "Fault", "The fault to plant", with_inputs=[0, 2]
-    )  # type: ignore[valid-type]
+    )
 
 
 def run(context: Context, settings: Settings) -> Result:

@@ -1,3 +1,5 @@
+import re
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -15,6 +17,8 @@ def test_it_is_stripped_and_runs_offline_with_a_picture_for_each_explorer(
 ):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    # This hides g++. The simulation takes a minute, and has tests of its own.
+    monkeypatch.setenv("PATH", str(tmp_path))
     notebook = nbformat.read(path, 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert not any(cell.outputs or cell.execution_count for cell in cells)
@@ -22,5 +26,7 @@ def test_it_is_stripped_and_runs_offline_with_a_picture_for_each_explorer(
     for cell in cells:
         if "labkit.explore(" in cell.source and not any(name in cell.source for name in MAY_WAIT):
             assert "image/png" in cell.outputs[-1].data, cell.source
+        if 'explore("simulation"' in cell.source:
+            assert re.search(r"needs the pypto extra|with g\+\+", str(notebook.metadata.widgets))
         if "labkit.survey(" in cell.source:
             assert "hf download HuggingFaceTB/SmolLM2-135M" in str(cell.outputs)

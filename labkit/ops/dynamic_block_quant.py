@@ -81,7 +81,7 @@ class DynamicBlockQuant(Operator):
             ratio, scale = self._scale_blocks(blocks.unflatten(0, (-1, tall)), run)
             top, left = index[-2].start // tall, index[-1].start // wide
             place = slice(top, top + scale.shape[0]), slice(left, left + scale.shape[2])
-            scales[(*index[:-2], *place)] = scale[:, 0, :, 0]
+            scales[index[:-2] + place] = scale[:, 0, :, 0]
             ratio = ratio.flatten(2).flatten(0, 1)[:m, :n]
             return {"ratio": ratio, "y": to_codes(ratio, self.format, run.habits)}
 

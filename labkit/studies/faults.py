@@ -38,9 +38,11 @@ _MATMUL = (
     "region",
 )
 
+_FAULTS = ("none", *FIXES)
+
 
 class Settings(DataSettings):
-    fault: Literal[("none", *FIXES)] = control(  # type: ignore[valid-type]
+    fault: Literal[_FAULTS] = control(  # type: ignore[valid-type]
         "tie-rule", "Fault", "The fault to plant", with_inputs=[0, 2]
     )
 

@@ -65,9 +65,8 @@ def test_an_ascend_hosts_torch_is_used_and_pinned(tmp_path):
         [tmp_path / "lab", "setup"], env=os.environ | host, capture_output=True, text=True
     )
     assert "ascend route" in run.stderr and "docs/install.md" in run.stderr and run.returncode == 2
-    assert (
-        "torch==2.7.1\ntorch_npu==2.7.1.post4\n" in (tmp_path / ".venv/host-pins.txt").read_text()
-    )
+    pins = (tmp_path / ".venv/host-pins.txt").read_text().split()
+    assert {"torch==2.7.1", "torch_npu==2.7.1.post4", "torchao<0.18"} <= set(pins)
     code = "import torch; print(torch.version)"
     assert (
         subprocess.check_output([tmp_path / ".venv/bin/python", "-I", "-c", code], text=True)

@@ -76,7 +76,7 @@ def early(v, fault):
 
 
 def cut(scale):
-    return (np.asarray(scale, f32).view(np.int32) & ~0x1FFF).view(f32)
+    return (np.asarray(scale, f32).view(np.int32) & np.int32(~0x1FFF)).view(f32)
 
 
 def words(scale, offset=0):

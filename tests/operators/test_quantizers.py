@@ -150,8 +150,9 @@ def test_square_blocks_have_smaller_edges(on):
     assert codes.float()[1, 127:, 199].tolist() == [448, 0.5, 448]
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2])
-def test_mx_equals_torchao(on, dtype):
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn_x2"])
+def test_mx_equals_torchao(on, name):
+    dtype = getattr(torch, name, None) or pytest.skip(f"torchao needs torch.{name}, from torch 2.8")
     x = (torch.randn(64, 256) * 10 ** torch.randn(64, 1)).bfloat16()
     codes, scale = on("950").npu_dynamic_mx_quant(x, dst_type=dtype)
     their_scale, their_codes = to_mx(x, dtype, 32)

@@ -128,7 +128,7 @@ class Explorer(w.VBox):
         self._buttons = {name: _button(name, action) for name, action in actions.items()}
         _reveal(self._buttons["run"], view.study.slow)
         self._controls, self._downloads = Controls(view, self._moved), Downloads(self._files)
-        self._picker = Picker(view.study, self.set, lambda e: self._go_stale(error_note(e)))
+        self._picker = Picker(view.study, self.set, self._reporting)
         _reveal(self._picker, bool(view.study.tensors or view.study.paths))
         self._progress = w.FloatProgress(max=1, layout=w.Layout(width="auto", display="none"))
         self._status, self._code, self._changes = (w.HTML().add_class("labkit-note") for _ in "123")

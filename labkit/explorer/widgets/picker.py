@@ -10,16 +10,14 @@ import ipywidgets as w
 from labkit.explorer.inputs import FILE_OPTIONS, Given, given_path, given_tensor
 from labkit.explorer.study import Study
 from labkit.explorer.widgets.controls import row_style
-from labkit.explorer.widgets.uploads import Upload
+from labkit.explorer.widgets.uploads import Reporting, Upload
 
 _HINTS = {"name": "if the file has several", "dtype": "for raw .bin", "shape": "such as 512x4096"}
 
 
 class Picker(w.Accordion):
-    def __init__(
-        self, study: Study, on_inputs: Callable[..., None], on_error: Callable[[Exception], None]
-    ) -> None:
-        self._study, self._on_inputs, self._on_error = study, on_inputs, on_error
+    def __init__(self, study: Study, on_inputs: Callable[..., None], reporting: Reporting) -> None:
+        self._study, self._on_inputs, self._reporting = study, on_inputs, reporting
         names = [*study.paths, *study.tensors]
         self.target = w.Dropdown(options=names, description="Input", **row_style())
         self.path = w.Text(description="Path", placeholder="on the server", **row_style())
@@ -27,7 +25,7 @@ class Picker(w.Accordion):
             key: w.Text(description=key.title(), placeholder=_HINTS[key], **row_style())
             for key in FILE_OPTIONS * bool(study.tensors)
         }
-        self.upload = Upload(self._uploaded, on_error)
+        self.upload = Upload(self._uploaded, reporting)
         self.load, self.clear = (w.Button(description=text) for text in ("Load", "Clear"))
         self.load.on_click(lambda _: self._load())
         self.clear.on_click(lambda _: on_inputs(**dict.fromkeys(names)))
@@ -46,10 +44,8 @@ class Picker(w.Accordion):
         self._load()
 
     def _load(self) -> None:
-        try:
+        with self._reporting():
             self._on_inputs(**{self.target.value: self._read(self.target.value)})
-        except Exception as error:  # a callback's exception would go to a log that nobody reads
-            self._on_error(error)
 
     def _read(self, name: str) -> Given:
         path = self.path.value.strip().strip("\"'")  # Windows' "Copy as path" adds quotes

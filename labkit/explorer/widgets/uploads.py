@@ -1,6 +1,7 @@
 """An upload button. ipywidgets' own sends a file in one message, and so fails past 10 MiB."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,17 +12,18 @@ from labkit.errors import LabError
 
 MAX_BYTES = 2**31
 
+# Opens a block whose exception is shown to the user, and goes no further.
+Reporting = Callable[[], AbstractContextManager[None]]
+
 
 class Upload(anywidget.AnyWidget):
     """Files go to a temporary folder, which is removed on closing."""
 
     _esm = Path(__file__).with_name("uploads.js").read_text(encoding="utf-8")
 
-    def __init__(
-        self, on_file: Callable[[Path], None], on_error: Callable[[Exception], None]
-    ) -> None:
+    def __init__(self, on_file: Callable[[Path], None], reporting: Reporting) -> None:
         super().__init__()
-        self._on_file, self._on_error = on_file, on_error
+        self._on_file, self._reporting = on_file, reporting
         self._folder = TemporaryDirectory(prefix="labkit-")
         self.on_msg(self._receive)
 
@@ -34,7 +36,7 @@ class Upload(anywidget.AnyWidget):
 
     def _receive(self, _: Any, piece: dict[str, Any], buffers: list[Any]) -> None:
         path, end = Path(self._folder.name, Path(piece["name"]).name), None
-        try:
+        with self._reporting():
             if piece["size"] > MAX_BYTES:
                 raise LabError(
                     f"{path.name} is over the upload limit of {MAX_BYTES >> 30} GiB. Copy it to "
@@ -43,8 +45,6 @@ class Upload(anywidget.AnyWidget):
             with path.open("ab" if piece["start"] else "wb") as file:
                 file.writelines(buffers)
                 end = file.tell()
-        except (LabError, OSError) as error:
-            self._on_error(error)
         self.send({"next": end if end is not None and end < piece["size"] else None})
         if end == piece["size"]:
             self._on_file(path)

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import Format, Rounding
 
 
@@ -109,8 +110,8 @@ def _value_table(fmt: Format) -> Tensor:
 @cache
 def _pair_table(fmt: Format) -> Tensor:
     """Both values of each byte as one int64, which halves the look-ups."""
-    values = _value_table(fmt)
-    return torch.cartesian_prod(values, values).flip(1).view(torch.int64)[:, 0]
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    return decode(unpack_nibbles(every_byte, fmt), fmt).view(torch.int64)
 
 
 @cache

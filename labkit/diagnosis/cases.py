@@ -18,7 +18,7 @@ from labkit.ops.core.chips import chip_named
 VERSION = 1
 
 
-def write_case(folder: Path, trial: Trial, rows: list[int] | None, causes: list[str]) -> Path:
+def write_case(folder: Path, trial: Trial, causes: list[str]) -> Path:
     folder = folder.expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LabError(f"{folder} already exists and is not an empty folder. Choose a new name.")
@@ -28,6 +28,7 @@ def write_case(folder: Path, trial: Trial, rows: list[int] | None, causes: list[
         return f"{prefix}{name}.bin"
 
     outputs = {"golden": FAITHFUL.compute(trial.call, trial.chip), "observed": trial.observed}
+    rows = None if trial.rows is None else trial.rows.tolist()
     document = stamp("case", VERSION) | write_call(trial.call, partial(put, "input/"))
     document |= {"chip": trial.chip.name, "golden_is": "modelled", "rows": rows, "causes": causes}
     for kind, tensors in outputs.items():
@@ -50,6 +51,20 @@ def read_case(path: Path, chip: str | None = None) -> Trial:
     with stored(document, "case", VERSION, file):
         call, target = read_call(document, get), chip_named(chip or document["chip"])
         seen = {name: read_tensor(entry, get) for name, entry in document["observed"].items()}
+        rows = document.get("rows")
     call.verify(target)
     outputs = tuple(seen.get(name) for name in call.outputs)
-    return Trial(call, target, read_observed(call, outputs, FAITHFUL.compute(call, target)))
+    expected = FAITHFUL.compute(call, target)
+    numbers = None if rows is None else _row_numbers(rows, expected["y"], file)
+    return Trial(call, target, read_observed(call, outputs, expected), numbers)
+
+
+def _row_numbers(rows: object, y: Tensor, file: Path) -> Tensor:
+    whole = isinstance(rows, list) and all(type(n) is int and 0 <= n < 2**40 for n in rows)
+    numbers = torch.tensor(rows if whole else [])
+    if y.dim() != 2 or len(numbers) != len(y) or not numbers.equal(numbers.unique()):
+        raise LabError(
+            f'"rows" in {file} must give each saved row its number, in ascending order. '
+            "Correct it, or set it to null."
+        )
+    return numbers

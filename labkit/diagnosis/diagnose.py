@@ -35,10 +35,15 @@ class Finding:
 class Diagnosis:
     """`matches` is true if the chip may give this output. Otherwise `causes` says why not."""
 
-    summary: str
+    verdict: str  # such as "all 96 values are equal."
     findings: list[Finding]  # each explains the output alone; the data cannot separate them
     _trial: Trial = field(repr=False)
     _wrong: Stages = field(repr=False)
+
+    @property
+    def summary(self) -> str:
+        call, chip = self._trial.call, self._trial.chip
+        return f"{call.name}, against the CPU model of {chip.name}: {self.verdict}"
 
     @property
     def matches(self) -> bool:
@@ -68,7 +73,7 @@ class Diagnosis:
     def without_tensors(self) -> "Diagnosis":
         """The verdict alone, to keep beside many others."""
         call = self._trial.call.map_tensors(lambda tensor: tensor.to("meta"))
-        return Diagnosis(self.summary, self.findings, Trial(call, self._trial.chip, {}), {})
+        return Diagnosis(self.verdict, self.findings, Trial(call, self._trial.chip, {}), {})
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write a case with .bin goldens, cut to the failing rows if those still show the cause."""
@@ -80,8 +85,8 @@ class Diagnosis:
         for rows in (failing, torch.cat([failing, passing]).sort().values):
             small = None if self.matches else trial.cut(rows, expected)
             if small is not None and self.causes[0] in examine(small).causes:
-                return write_case(Path(folder), small, rows.tolist(), self.causes)
-        return write_case(Path(folder), trial, None, self.causes)
+                return write_case(Path(folder), small, self.causes)
+        return write_case(Path(folder), trial, self.causes)
 
 
 def diagnose(
@@ -117,9 +122,8 @@ def examine(trial: Trial, expected: Stages | None = None) -> Diagnosis:
     expected = expected or FAITHFUL.compute(call, chip)
     unequal = trial.misses(expected)
     size = sum(mask.numel() for mask in unequal.values())
-    subject = f"{call.name}, against the CPU model of {chip.name}:"
     if not count(unequal):
-        return Diagnosis(f"{subject} all {size:,} values are equal.", [], trial, unequal)
+        return Diagnosis(f"all {size:,} values are equal.", [], trial, unequal)
 
     wrong = trial.misses(expected, freedoms=trial.freedoms)
     found = reproducers(trial, expected, wrong) if count(wrong) else []
@@ -127,14 +131,14 @@ def examine(trial: Trial, expected: Stages | None = None) -> Diagnosis:
     freedoms = call.freedoms(chip)
     if not found and not count(excused := trial.misses(expected, freedoms=freedoms)):
         reasons = "; ".join(freedom.reason for freedom in freedoms)
-        summary = f"{subject} {count(unequal):,} of {size:,} values differ, as they may: {reasons}."
-        return Diagnosis(summary, [], trial, excused)
+        verdict = f"{count(unequal):,} of {size:,} values differ, as they may: {reasons}."
+        return Diagnosis(verdict, [], trial, excused)
     names = " and ".join(name for name, mask in wrong.items() if mask.any())
-    summary = f"{subject} {count(wrong):,} of {size:,} values differ, in {names}."
+    verdict = f"{count(wrong):,} of {size:,} values differ, in {names}."
     by_cause = {variant.causes: variant for variant in reversed(found)}
     order = dict.fromkeys(variant.causes for variant in found)
     findings = [Finding(causes, _evidence(by_cause[causes])) for causes in order]
-    return Diagnosis(summary, findings or [_by_pattern(trial, wrong)], trial, wrong)
+    return Diagnosis(verdict, findings or [_by_pattern(trial, wrong)], trial, wrong)
 
 
 def _evidence(variant: Variant) -> str:
@@ -150,6 +154,6 @@ def _by_pattern(trial: Trial, wrong: Stages) -> Finding:
         return Finding(("float-accumulator",), evidence)
     # One bad word spoils eight int4 codes in a row, which must not pass for a pattern.
     stored = mask.reshape(*trial.observed[name].shape, -1).any(-1)
-    if region(stored) and (where := region(mask)):
+    if region(stored) and (where := region(mask, trial.rows)):
         return Finding(("region",), f"No change of arithmetic reproduces it, but {where}.")
     return Finding(("unexplained",), "No known fault, or pair of faults, reproduces this output.")

@@ -1,6 +1,7 @@
 """Faults that no rerun can reproduce, but whose mismatches have a telling pattern."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,40 +12,72 @@ from labkit.diagnosis.trial import Trial
 _CHANCE = 1e-4
 
 
-def region(wrong: Tensor) -> str | None:
-    """Describe the rows, columns or tile that hold every mismatch, if chance cannot explain it."""
+@dataclass(frozen=True)
+class _Area:
+    """Where some rows cross some columns. None stands for all of them."""
+
+    rows: Tensor | None
+    columns: Tensor | None
+    is_union: bool = False  # the rows and the columns whole, not only where they cross
+
+    def cells(self, mask: Tensor) -> Tensor:
+        rows = mask.new_ones(mask.shape[0]) if self.rows is None else self.rows
+        columns = mask.new_ones(mask.shape[1]) if self.columns is None else self.columns
+        return rows[:, None] | columns if self.is_union else rows[:, None] & columns
+
+    def describe(self, row_numbers: Tensor, column_numbers: Tensor) -> str:
+        axes = ("rows", self.rows, row_numbers), ("columns", self.columns, column_numbers)
+        parts = [
+            f"{word} {_ranges(numbers[chosen])}"
+            for word, chosen, numbers in axes
+            if chosen is not None and chosen.any() and not chosen.all()
+        ]
+        return (", plus " if self.is_union else ", ").join(parts)
+
+
+def region(wrong: Tensor, held: Tensor | None = None) -> str | None:
+    """Describe the rows, columns or tile that hold every mismatch, if chance cannot explain it.
+
+    For an output that was cut, `held` numbers its first axis as the whole call does.
+    """
     mask = torch.atleast_2d(wrong).flatten(0, -2)
+    if (area := _least_likely(mask)) is None:
+        return None
     height, width = mask.shape
+    rows, columns = torch.arange(height), torch.arange(width)
+    whole = f"{height} x {width}"
+    if held is not None:
+        whole = f"a case that holds the call's rows {_ranges(held)}"
+        if wrong.dim() == 1:
+            columns = held
+        else:
+            lines = height // len(held)  # more than one if the output has a third axis
+            rows = held[rows // lines] * lines + rows % lines
+    return f"all {int(mask.sum()):,} mismatches lie in {area.describe(rows, columns)} of {whole}"
+
+
+def _least_likely(mask: Tensor) -> _Area | None:
     rows, columns = mask.any(1), mask.any(0)
-    every_row, every_column = torch.ones_like(rows), torch.ones_like(columns)
     candidates = [
-        (rows[:, None] & every_column, [("rows", rows)]),
-        (every_row[:, None] & columns, [("columns", columns)]),
-        (rows[:, None] & columns, [("rows", rows), ("columns", columns)]),
-        (
-            _hull(rows)[:, None] & _hull(columns),
-            [("rows", _hull(rows)), ("columns", _hull(columns))],
-        ),
+        _Area(rows, None),
+        _Area(None, columns),
+        _Area(rows, columns),
+        _Area(_hull(rows), _hull(columns)),
+        # Tail tiles along both axes make an L.
+        _Area(mask.float().mean(1) > 0.6, mask.float().mean(0) > 0.6, is_union=True),
     ]
-    # Tail tiles along both axes make an L.
-    full_rows, full_columns = mask.float().mean(1) > 0.6, mask.float().mean(0) > 0.6
-    parts = [("rows", full_rows), ("plus columns", full_columns)]
-    candidates.append((full_rows[:, None] | full_columns, parts))
-    total, best, story = int(mask.sum()), math.log(_CHANCE), None
-    for area, lines in candidates:
-        size = int(area.sum())
-        largest = (0.75 if len(lines) == 2 and "plus" in lines[1][0] else 0.5) * height * width
-        if (mask & ~area).any() or size > largest or total < 0.3 * size:
+    total, best, found = int(mask.sum()), math.log(_CHANCE), None
+    for area in candidates:
+        cells = area.cells(mask)
+        size = int(cells.sum())
+        largest = (0.75 if area.is_union else 0.5) * mask.numel()
+        if (mask & ~cells).any() or size > largest or total < 0.3 * size:
             continue
-        chance = _log_choices(size, total) - _log_choices(height * width, total)
-        chance += sum(_log_ways(chosen) for _, chosen in lines)
+        chance = _log_choices(size, total) - _log_choices(mask.numel(), total)
+        chance += sum(_log_ways(lines) for lines in (area.rows, area.columns) if lines is not None)
         if chance < best:
-            best = chance
-            where = ", ".join(
-                f"{word} {_ranges(c)}" for word, c in lines if c.any() and not c.all()
-            )
-            story = f"all {total:,} mismatches lie in {where} of {height} x {width}"
-    return story
+            best, found = chance, area
+    return found
 
 
 def float32_sums(trial: Trial, wrong: Tensor) -> bool:
@@ -83,10 +116,7 @@ def _log_ways(chosen: Tensor) -> float:
     return math.log(size) + _log_choices(size, taken)
 
 
-def _ranges(chosen: Tensor) -> str:
-    edges = torch.nn.functional.pad(chosen.int(), (1, 1)).diff().nonzero()[:, 0].tolist()
-    runs = [
-        f"{a}..{b - 1}" if b - a > 1 else str(a)
-        for a, b in zip(edges[::2], edges[1::2], strict=True)
-    ]
+def _ranges(numbers: Tensor) -> str:
+    groups = numbers.tensor_split((numbers.diff() != 1).nonzero()[:7, 0] + 1)
+    runs = [f"{int(g[0])}..{int(g[-1])}" if len(g) > 1 else str(int(g[0])) for g in groups]
     return " ".join(runs[:6]) + (" ..." if len(runs) > 6 else "")

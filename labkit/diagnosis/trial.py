@@ -22,6 +22,7 @@ class Trial:
     call: Operator
     chip: Chip
     observed: Stages  # some or all of the outputs, shaped like the model's
+    rows: Tensor | None = None  # if it was cut, the whole call's number for each row, ascending
 
     def values(self, name: str, output: Tensor) -> Tensor:
         """An output as numbers that can be ordered, with packed and float codes decoded."""
@@ -72,7 +73,8 @@ class Trial:
             return None
         if count(control.misses(result, freedoms=self.freedoms)):
             return None
-        return Trial(call, self.chip, {name: whole[rows] for name, whole in self.observed.items()})
+        observed = {name: whole[rows] for name, whole in self.observed.items()}
+        return Trial(call, self.chip, observed, rows if self.rows is None else self.rows[rows])
 
 
 def count(wrong: Stages) -> int:

@@ -45,6 +45,47 @@ def test_canns_ratio_levels(times, levels):
     assert {rule[-1] for rule in passed(found) if "ratios" in rule} == set(levels)
 
 
+@pytest.mark.parametrize(
+    ("observed", "golden"), [(math.nan, 0), (0, math.nan), (math.inf, 0), (math.inf, -math.inf)]
+)
+def test_a_nan_or_inf_on_one_side_leaves_no_sqnr_or_cosine(observed, golden):
+    found = labkit.compare(torch.tensor([2.0, observed]), torch.tensor([2.0, golden]))
+    assert math.isnan(found.sqnr_db) and math.isnan(found.cosine)
+    assert found.summary == (
+        "1 of 2 values differ; 4 of 4 pass rules fail. "
+        "No SQNR or cosine: they disagree on NaN or inf at 1 place."
+    )
+
+
+@pytest.mark.parametrize(
+    ("observed", "golden", "words"),
+    [
+        ([1, 2], [1, 2], "All 2 values are equal; none of 7 pass rules fail."),
+        ([100, 0], [100.01, 0], "rounded to float16; 1 of 7 pass rules fail. SQNR 80.0 dB"),
+        ([1, math.inf], [1, 1e5], "(the golden overflows float16 at 1 place)"),
+        ([1, 65504], [1, 1e5], "differ (the golden overflows float16 at 1 place)"),
+        ([1, math.inf], [1, math.inf], "1 of 7 pass rules fail. Both hold the same NaN or inf"),
+        ([1, 2], [0, 0], "No SQNR or cosine: the golden is all zeros."),
+        ([0, 0], [1, 2], "The observed values are all zeros."),
+    ],
+)
+def test_the_summary_agrees_with_the_verdicts(observed, golden, words):
+    found = labkit.compare(torch.tensor(observed).half(), torch.tensor(golden).float())
+    assert words in found.summary and len(found.summary) <= 220
+
+
+def test_the_worst_have_exact_places_in_the_observed_shape():
+    observed = torch.zeros(128, 1, 256, dtype=torch.int8)
+    observed[5, 0, 7], observed[100, 0, 3], observed[9] = -9, 20, 1
+    worst = labkit.compare(observed, torch.zeros(128, 256)).worst
+    assert [tuple(vars(m).values()) for m in worst[:2]] == [
+        ((100, 0, 3), 20, 0, 20),
+        ((5, 0, 7), -9, 0, 9),
+    ]
+    assert len(worst) == 20 and labkit.compare(observed, observed).worst == []
+    assert labkit.compare(torch.tensor(1), torch.tensor(3)).worst[0].index == ()
+
+
 def test_a_transposed_golden_gets_a_hint():
     with pytest.raises(labkit.LabError, match="Transpose one"):
         labkit.compare(torch.ones(2, 3), torch.ones(3, 2))

@@ -9,6 +9,9 @@ import torch
 
 import labkit
 from labkit.cli import main
+from labkit.diagnosis.cases import read_case
+from labkit.diagnosis.diagnose import examine
+from labkit.diagnosis.patterns import region
 from tests.support.kernels import KERNELS
 from tests.support.needs import reference
 
@@ -86,6 +89,47 @@ def test_a_case_holds_the_failing_rows_as_bare_files(tmp_path, capsys):
     assert (code, found["causes"][0]) == (1, "tie-rule")
     with pytest.raises(labkit.LabError, match="not an empty folder"):
         quantized(x, x.char()).save(folder)
+
+
+def spoiled(place):
+    y = torch.ones(64, 96, dtype=torch.int8)
+    y[place] = 77
+    return quantized(torch.ones(64, 96), y)
+
+
+def test_the_verdict_is_the_summary_without_its_subject():
+    found = spoiled(np.s_[48:])
+    assert found.verdict == "1,536 of 6,144 values differ, in y."
+    assert found.summary == f"npu_quantize, against the CPU model of A2: {found.verdict}"
+
+
+@pytest.mark.parametrize(
+    ("place", "words"),
+    [(np.s_[48:], "lie in rows 48..63 of"), (np.s_[48:, 8:16], "the call's rows 48..63.")],
+)
+def test_a_case_keeps_the_calls_row_numbers_however_often_it_is_saved(tmp_path, place, words):
+    found = spoiled(place)
+    for name in ("first", "second"):
+        trial = read_case(found.save(tmp_path / name))
+        found = examine(trial)
+        assert len(trial.rows) < 64 and trial.rows[-16:].tolist() == list(range(48, 64))
+        assert words in found.findings[0].evidence
+
+
+@pytest.mark.parametrize("rows", [[0], "all", [0.5] * 56, [3] * 56, list(range(-1, 55))])
+def test_row_numbers_that_do_not_fit_the_case_are_refused(tmp_path, rows):
+    file = spoiled(np.s_[48:]).save(tmp_path) / "case.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"rows": rows}))
+    with pytest.raises(labkit.LabError, match="ascending order"):
+        read_case(file)
+
+
+def test_tail_tiles_along_both_axes_are_named_as_an_l():
+    wrong = torch.zeros(40, 40, dtype=torch.bool)
+    wrong[24:], wrong[:, 24:] = True, True
+    assert (
+        region(wrong) == "all 1,024 mismatches lie in rows 24..39, plus columns 24..39 of 40 x 40"
+    )
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -17,6 +17,11 @@ from labkit.errors import LabError
 _FILES = ("kernel_details*.csv", "op_summary*.csv", "op_statistic*.csv", "operator_details*.csv")
 _TYPES = ("optype", "type", "name")
 _TIMES = ("duration(us)", "taskduration(us)", "totaltime(us)", "deviceselfduration(us)")
+_NAMES = ("opname", "name")
+# Types that are missing, or that name only the kind of core. The kernel's name then says more.
+_VAGUE = re.compile(
+    r"|n/?a|nan|none|null|unknown|mix|(mix_)?(aic|aiv|ai_?core|ai_?cpu|(ai_)?vector_?core)", re.I
+)
 
 _TOTALS = ("total", "grand total", "合计", "总计")  # rows that a spreadsheet user adds
 
@@ -75,11 +80,15 @@ def _read_costs(file: Path) -> tuple[list[Cost], int]:
     header, rows = _read_table(file)
     kind, time = (next(header.index(n) for n in names if n in header) for names in (_TYPES, _TIMES))
     count = header.index("count") if "count" in header else None
+    named = next((header.index(n) for n in _NAMES if n in header), kind)
     names, numbers, untimed = [], [], 0
     for line, row in rows:
         if len(row) <= max(kind, time, count or 0):
             raise LabError(f"line {line} has too few cells. The file may be cut short.")
-        if not row[kind].strip() or clean(row[kind]).lower() in _TOTALS:
+        label = row[kind]
+        if named < len(row) and _is_vague(label) and not _is_vague(row[named]):
+            label = row[named]
+        if not label.strip() or clean(label).lower() in _TOTALS:
             if not any(clean(cell).lower() in _TOTALS for cell in row):
                 raise LabError(f"line {line} has no operator type. Fill it in, or delete the row.")
             continue
@@ -89,12 +98,16 @@ def _read_costs(file: Path) -> tuple[list[Cost], int]:
         cells = [clean(row[time]), "1" if count is None else clean(row[count])]
         if not all(map(is_number, cells)) or re.search("[ni]", "".join(cells), re.I):
             raise LabError(f"line {line} has {cells[0]!r} as a time and {cells[1]!r} as a count.")
-        names.append(unicodedata.normalize("NFKC", row[kind]).strip(" \t\0"))
+        names.append(unicodedata.normalize("NFKC", label).strip(" \t\0"))
         numbers.append((line, cells))
     if not names:
         raise LabError("it has no timed operators. Check that the profiled step ran on the NPU.")
     table = zip(names, to_array(numbers).tolist(), strict=True)
     return [Cost(name, int(calls), float(total)) for name, (total, calls) in table], untimed
+
+
+def _is_vague(cell: str) -> bool:
+    return bool(_VAGUE.fullmatch(clean(cell)))
 
 
 def _read_table(file: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:

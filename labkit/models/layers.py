@@ -18,11 +18,15 @@ def linear_layers(model: Any) -> dict[str, Any]:
     found = {
         name: module
         for name, module in model.named_modules()
-        if (isinstance(module, nn.Linear) or _is_conv1d(module)) and module is not head
+        if is_linear(module) and module is not head
     }
     if not found:
         raise LabError("The model has no nn.Linear or Conv1D layers to quantize.")
     return found
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _is_conv1d(module)
 
 
 def weight_of(module: Any) -> Tensor:
@@ -38,6 +42,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.eval()
         yield
     finally:
+        model.train(modes[model])  # some modules act on it, as LoRA layers that merge do
         for module, training in modes.items():
             module.training = training
 
@@ -76,4 +81,5 @@ def swapped(
 
 
 def _is_conv1d(module: Any) -> bool:
-    return type(module).__name__ == "Conv1D"
+    weight = getattr(module, "weight", None) if type(module).__name__ == "Conv1D" else None
+    return isinstance(weight, Tensor) and weight.dim() == 2

@@ -18,9 +18,11 @@ _FILES = ("kernel_details*.csv", "op_summary*.csv", "op_statistic*.csv", "operat
 _TYPES = ("optype", "type", "name")
 _TIMES = ("duration(us)", "taskduration(us)", "totaltime(us)", "deviceselfduration(us)")
 _NAMES = ("opname", "name")
-# Types that are missing, or that name only the kind of core. The kernel's name then says more.
+# Types that are missing, or name only the kind of core, or that all of PyPTO's kernels share
+# (its machine/runtime/host_prof.cpp). The kernel's name then says more.
 _VAGUE = re.compile(
-    r"|n/?a|nan|none|null|unknown|mix|(mix_)?(aic|aiv|ai_?core|ai_?cpu|(ai_)?vector_?core)", re.I
+    r"|n/?a|nan|none|null|unknown|pypto|mix|(mix_)?(aic|aiv|ai_?core|ai_?cpu|(ai_)?vector_?core)",
+    re.I,
 )
 
 _TOTALS = ("total", "grand total", "合计", "总计")  # rows that a spreadsheet user adds

@@ -174,7 +174,8 @@ class _Recorder(TorchFunctionMode):
         # The function never gives out_proj's input, except through an identity in its place.
         out, bias = given["out_proj_weight"], given["out_proj_bias"]
         identity = torch.eye(out.shape[1], dtype=out.dtype, device=out.device)
-        mixed, scores = func(**given | {"out_proj_weight": identity, "out_proj_bias": None})
+        given.update(out_proj_weight=identity, out_proj_bias=None)
+        mixed, scores = func(**given)
         inputs = given["query"], given["key"], given["value"], mixed
         for name, x, weight in zip(_PROJECTIONS, inputs, [*weights, out], strict=True):
             ordered = x.transpose(0, 1) if batch_first and x.dim() == 3 else x

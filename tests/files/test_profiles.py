@@ -37,7 +37,7 @@ def test_time_is_summed_by_operator(tmp_path, capsys, text):
 
 @pytest.mark.parametrize("header", ["Name,Type,Duration(us)", "Op Name,OP Type,Task Duration(us)"])
 def test_a_kernel_goes_by_its_name_when_its_type_says_nothing(tmp_path, capsys, header):
-    rows = "rope,N/A,9\nfused,mix,4\nfused,MIX_AIC,3\nadd,,5\na,Mixer,2\nN/A,aiv,1\nTotal,,24\n"
+    rows = "rope,N/A,9\nfused,mix,4\nfused,PyPTO,3\nadd,,5\na,Mixer,2\nN/A,aiv,1\nTotal,,24\n"
     (tmp_path / "k.csv").write_text(f"{header}\n{rows}")
     found = [(row["type"], row["total_us"]) for row in operators(tmp_path / "k.csv", capsys)]
     assert found == [("rope", 9), ("fused", 7), ("add", 5), ("Mixer", 2), ("aiv", 1)]

@@ -39,8 +39,8 @@ def with_interact(name: str) -> None:
     import ipywidgets
     from matplotlib import pyplot
 
-    from labkit.explorer.canvas import Canvas
-    from labkit.explorer.style import styled
+    from labkit.explorer.drawing.canvas import Canvas
+    from labkit.explorer.drawing.style import styled
     from labkit.explorer.view import View
     from labkit.studies import study_named
 

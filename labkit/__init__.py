@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from labkit.device.doctor import doctor
     from labkit.diagnosis.compare import compare
     from labkit.diagnosis.diagnose import diagnose
-    from labkit.jupyter.entry import explore
+    from labkit.jupyter.entry import explore, report, sweep
+    from labkit.models.capture import capture
     from labkit.models.survey import survey
     from labkit.recipes import prepare
 
@@ -28,6 +29,7 @@ __all__ = [
     "LabError",
     "audit",
     "backend",
+    "capture",
     "compare",
     "diagnose",
     "doctor",
@@ -36,12 +38,15 @@ __all__ = [
     "load",
     "open_checkpoint",
     "prepare",
+    "report",
     "survey",
+    "sweep",
 ]
 
 _HOMES = {
     "audit": "checkpoints.audit",
     "backend": "backends",
+    "capture": "models.capture",
     "compare": "diagnosis.compare",
     "example_checkpoint": "checkpoints.example",
     "diagnose": "diagnosis.diagnose",
@@ -50,7 +55,9 @@ _HOMES = {
     "load": "data.files",
     "open_checkpoint": "checkpoints.reader",
     "prepare": "recipes",
+    "report": "jupyter.entry",
     "survey": "models.survey",
+    "sweep": "jupyter.entry",
 }
 
 

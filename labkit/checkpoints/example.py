@@ -25,11 +25,7 @@ def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16
     """Write three real layers in msModelSlim's layout: W8A8, W8A8_DYNAMIC and asymmetric W8A16."""
     path, options = Path(folder).expanduser(), Options(read_dtype(dtype), asymmetric=True)
     config = path / "config.json"
-    if (
-        path.is_dir()
-        and any(path.iterdir())
-        and not (config.exists() and _MARK.encode() in config.read_bytes())
-    ):
+    if path.is_dir() and any(path.iterdir()) and not is_example(path):
         raise LabError(f"{path} holds other files. Choose a new folder for the example.")
     layers = {
         "outlier-channels": ("W8A8", _static(*bundled_layer("outlier-channels"), options)),
@@ -44,6 +40,13 @@ def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16
     write_file(path / "quant_model_description.json", dump_json(description).encode())
     write_file(path / "quant_model_weights.safetensors", save(tensors))
     return path
+
+
+def is_example(folder: Path, dtype: str = "") -> bool:
+    """Whether `example_checkpoint` wrote it, in this dtype if one is named."""
+    config = folder / "config.json"
+    text = config.read_bytes() if config.is_file() else b""
+    return _MARK.encode() in text and dtype.encode() in text
 
 
 def _static(x: Tensor, weight: Tensor, options: Options) -> dict[str, Tensor]:

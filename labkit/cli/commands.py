@@ -2,7 +2,7 @@
 
 import time
 from argparse import Namespace
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +38,24 @@ def doctor(args: Namespace) -> Reply:
 def run(args: Namespace) -> Reply:
     """Run a study without a browser, or replay an export's record."""
     from labkit.cli.settings import open_view
-    from labkit.explorer.export import export
+    from labkit.explorer.exports.files import export
+    from labkit.progress import reporting_shares
 
-    view = open_view(args.study, args.set)
-    result, files = export(view, args.out) if args.out else (view.compute(whole=True), [])
-    lines = [result.title, result.summary, f"Origin: {result.origin}.", f"Data: {result.data}."]
-    document = {key: getattr(result, key) for key in ("summary", "origin", "data", "numbers")}
+    view = open_view(args.study, args.set, args.sweep)
+    with reporting_shares(view.study.name) as progress:
+        view.context = replace(view.context, progress=progress)
+        files = export(view, args.out) if args.out else []
+        sheet = view.sheet(whole=True)
+    lines = [sheet.title, sheet.summary, f"Origin: {sheet.origin}.", f"Data: {sheet.data}."]
+    document = {key: getattr(sheet, key) for key in ("summary", "origin", "data", "numbers")}
     document |= {"settings": view.settings.model_dump(), "files": list(map(str, files))}
+    if view.over:
+        lines += _aligned(sheet.overview)
+        document["points"] = [
+            dict(zip(table, row, strict=True))
+            for _, table in sheet.tables
+            for row in zip(*table.values(), strict=True)
+        ]
     return Reply("\n".join([*lines, *(f"Wrote {file}" for file in files)]), document)
 
 
@@ -109,7 +120,7 @@ def audit(args: Namespace) -> Reply:
 
 def survey(args: Namespace) -> Reply:
     """Quantize every linear layer of a causal model, and rank the layers by damage."""
-    from labkit.explorer.export import figure_kind
+    from labkit.explorer.exports.files import figure_kind
     from labkit.models.survey import survey
 
     # Both would otherwise fail only after minutes of work.
@@ -129,8 +140,14 @@ def survey(args: Namespace) -> Reply:
 def _figure(study: str, out: Path | None, **values: Any) -> list[str]:
     if out is None:
         return []
-    from labkit.explorer.export import export
+    from labkit.explorer.exports.files import export
     from labkit.explorer.view import View
     from labkit.studies import study_named
 
-    return [f"Wrote {file}" for file in export(View(study_named(study), **values), out)[1]]
+    return [f"Wrote {file}" for file in export(View(study_named(study), **values), out)]
+
+
+def _aligned(table: dict[str, list[str]]) -> list[str]:
+    columns = [[name, *cells] for name, cells in table.items()]
+    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]

@@ -8,7 +8,7 @@ from labkit import __version__
 from labkit.cli import commands
 
 _CHIPS = "310P, A2, A3 or 950"
-_FIGURE = "a .png, .svg or .pdf; its .csv and .json are written beside it"
+_FIGURE = "a .png, .svg, .pdf or .html; its .csv and .json are written beside it"
 
 
 def build_parser() -> ArgumentParser:
@@ -40,6 +40,10 @@ def build_parser() -> ArgumentParser:
     add(
         "--set", action="append", default=[], metavar="KEY=VALUE",
         help="a setting, or an input such as x=FILE, with x.name=, x.dtype= and x.shape=",
+    )  # fmt: skip
+    add(
+        "--sweep", action="append", default=[], metavar="KEY=V1,V2,...",
+        help="run at each of these values; give it twice for two settings",
     )  # fmt: skip
     add("--out", type=Path, help=_FIGURE)
 

@@ -48,7 +48,7 @@ def _judge(row: Row, chip: Chip) -> dict[str, Any]:
         found = diagnose_call(row.call, chip, tuple(map(row.outputs.get, row.call.outputs)))
     except LabError as error:
         return {"result": "differs", "causes": [], "detail": str(error)}
-    detail = " ".join([found.summary.partition(": ")[2], *(f.evidence for f in found.findings)])
+    detail = " ".join([found.verdict, *(f.evidence for f in found.findings)])
     result = "matches" if found.matches else "differs"
     return {"result": result, "causes": found.causes, "detail": detail}
 

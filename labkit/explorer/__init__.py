@@ -1,1 +1,1 @@
-"""What turns a study into a picture: its state, its canvas, its exports and its widgets."""
+"""What turns a study into a picture: its state, its sheets, its exports and its widgets."""

@@ -34,6 +34,15 @@ class Context:
         """Reads this cache but does not write it, so large results go when the run ends."""
         return replace(self, whole=True, _slots=ChainMap({}, self._slots))
 
+    def progress_of_whole(self, share: float) -> None:
+        """Report progress, unless this is a slider's move, which is too quick to need it."""
+        if self.whole:
+            self.progress(share)
+
+    def quiet(self) -> "Context":
+        """For one step of a larger task, which reports its own progress."""
+        return replace(self, progress=lambda share: None)
+
     def backend(self, chip: str, home_chip: str = "A2") -> Backend:
         key = chip, home_chip
         return self.cached("backend", key, lambda: choose_backend(*key), keep=8)

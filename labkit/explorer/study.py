@@ -1,25 +1,52 @@
 """What a study is made of: settings, a `run` that knows no figures, and panels that draw."""
 
-from collections.abc import Callable, Mapping, Sequence
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from matplotlib.axes import Axes
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from labkit.errors import LabError
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame
+from labkit.explorer.drawing.frames import Frame
+from labkit.explorer.result import Result
 
-Table = dict[str, Any]  # columns of equal length: lists or NumPy arrays
+Panel = Callable[[Any, Axes], Frame]  # draws the study's own kind of result
 
 
-class UnmetError(LabError):
-    """The study waits for a file, a device or an extra. An explorer says so and stays open."""
+class IncompleteError(LabError):
+    """Something is still to be given. An explorer asks for it, and does not call it a fault."""
+
+
+class UnmetError(IncompleteError):
+    """The study waits for a file, a device or an extra. An explorer opens all the same."""
 
 
 class StudySettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def changed(self, changes: Mapping[str, Any]) -> Any:
+        """A checked copy. Values may be text, torch's dtypes or NumPy's scalars."""
+        known = type(self).model_fields
+        plain = {name: _plain(value, known[name].annotation) for name, value in changes.items()}
+        try:
+            return type(self)(**dict(self) | plain)
+        except ValidationError as error:
+            problems = (f"{e['loc'][0]} is {e['input']!r}. {e['msg']}." for e in error.errors())
+            raise LabError(" ".join(problems)) from None
+
+    def relevant(self, input_count: int) -> dict[str, Any]:
+        """The settings that have an effect now."""
+
+        def counts(hints: Any) -> bool:
+            if hints["inputs"] and input_count not in hints["inputs"]:
+                return False
+            return all(getattr(self, other) in on for other, on in hints["when"].items())
+
+        known = type(self).model_fields
+        return {name: value for name, value in self if counts(known[name].json_schema_extra)}
 
 
 def control(
@@ -32,31 +59,26 @@ def control(
     log: bool = False,
     when: Mapping[str, Sequence[Any]] | None = None,
     with_inputs: Sequence[int] | None = None,
+    of_file: bool = False,
 ) -> Any:
     """A setting. Its control shows `when` other settings have these values, and `with_inputs`
-    these numbers of the user's inputs."""
+    these numbers of the user's inputs. One that is `of_file` starts afresh with each new file."""
     low, high = between or (None, None)
-    hints: dict[str, Any] = {"step": step, "log": log, "when": when or {}, "inputs": with_inputs}
+    hints: dict[str, Any] = {"step": step, "log": log, "when": when or {}}
+    hints |= {"inputs": with_inputs, "of_file": of_file}
     return Field(
         default, title=title, description=description, ge=low, le=high, json_schema_extra=hints
     )
 
 
-@dataclass(frozen=True, eq=False)
-class Result:
-    """Panels draw from the same numbers and tables that an export writes."""
+@dataclass(frozen=True)
+class Preset:
+    """A thing to try. Settings that it does not name go to their defaults."""
 
-    title: str
-    summary: str
-    origin: str  # says whether it was modelled, measured or simulated
-    data: str
-    numbers: dict[str, Any]
-    tables: dict[str, Table]
-    preview: str = ""  # the sample, if only a sample was computed
-    files: dict[str, str] = field(default_factory=dict)  # further exports, by suffix
-
-
-Panel = Callable[[Result, Axes], Frame]
+    name: str
+    claim: str  # what the figure then shows; a test asserts it
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    against: Mapping[str, Any] | None = None  # how a pinned view beside it differs
 
 
 @dataclass(frozen=True)
@@ -68,7 +90,33 @@ class Study:
     tensors: tuple[str, ...] = ()  # inputs that are tensors
     paths: tuple[str, ...] = ()  # inputs that are files or folders
     slow: bool = False  # waits for a Run button
+    presets: Sequence[Preset] = ()
+    # Whether the inputs are those that the presets' claims were checked on.
+    suits_presets: Callable[[Context], bool] = lambda context: not context.inputs
     # Menus that depend on the inputs, by setting.
     choices: Callable[[Context], dict[str, list[str]]] | None = None
     # The study, with its inputs and settings, that opens below this one.
     link: Callable[[Context, Any], tuple[str, dict[str, Any]] | None] | None = None
+    # What it read from its paths, as text and tensors. A replay checks that this is unchanged.
+    contents: Callable[[Context, Any], Iterable[Any]] = lambda context, settings: ()
+
+    def check_names(self, names: Iterable[str], known: Sequence[str]) -> None:
+        for name in names:
+            if name not in known:
+                near = difflib.get_close_matches(str(name), known, 1)
+                guess = f" Did you mean {near[0]}?" if near else ""
+                takes = ", ".join(known) or "none"
+                raise LabError(f"{self.name} has no {name!r}.{guess} It takes {takes}.")
+
+    def title_of(self, setting: str) -> str:
+        return str(self.settings.model_fields[setting].title)
+
+
+def _plain(value: Any, annotation: Any) -> Any:
+    if type(value).__name__ == "dtype":
+        return str(value).removeprefix("torch.")
+    if isinstance(value, str):
+        # pydantic reads numbers and booleans from text, but not the entries of a menu.
+        menu = {str(entry).lower(): entry for entry in get_args(annotation)}
+        return menu.get(value.lower(), value)
+    return value.item() if getattr(value, "shape", None) == () else value

@@ -1,77 +1,133 @@
 """A study with its current settings and inputs. Widgets and the command line both drive this."""
 
-import difflib
+import copy
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
 
 from labkit.errors import LabError
 from labkit.explorer.context import Context
-from labkit.explorer.inputs import Given, given_path, given_tensor
-from labkit.explorer.study import Result, Study
+from labkit.explorer.inputs import HELD, Given, given_path, given_tensor, held
+from labkit.explorer.result import Result
+from labkit.explorer.sheets.pair import side_by_side
+from labkit.explorer.sheets.sheet import Sheet, single
+from labkit.explorer.sheets.sweep import swept
+from labkit.explorer.study import Preset, Study
+from labkit.explorer.sweeps import Grid, read_grid, run_points
 
 
 class View:
     def __init__(self, study: Study, /, **values: Any) -> None:
         self.study, self.settings, self.context = study, study.settings(), Context({})
+        self.over: Grid = {}  # the settings that are swept, if any
+        self.pinned: View | None = None
+        self._sheets: dict[bool, Sheet] = {}  # by whether the whole data was asked for
         self.update(**values)
 
     def update(self, /, **values: Any) -> None:
         """Change settings and inputs, or nothing if any is bad. None removes an input."""
         study, fields = self.study, self.study.settings.model_fields
-        known = [*study.tensors, *study.paths, *fields]
-        for name in values.keys() - known:
-            near = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name, known, 1))
-            raise LabError(f"{study.name} has no {name!r}.{near} It takes {', '.join(known)}.")
-        changes = {name: _plain(values[name]) for name in fields if name in values}
-        try:
-            settings = study.settings(**dict(self.settings) | changes)
-        except ValidationError as error:
-            problems = (f"{e['loc'][0]} is {e['input']!r}. {e['msg']}." for e in error.errors())
-            raise LabError(" ".join(problems)) from None
-        if new := {name: self._given(name, v) for name, v in values.items() if name not in fields}:
-            inputs = {name: given for name, given in (self.context.inputs | new).items() if given}
+        study.check_names(values, [*study.tensors, *study.paths, *fields])
+        settings = self.settings.changed({name: values[name] for name in fields if name in values})
+        new = {name: self._given(name, v) for name, v in values.items() if name not in fields}
+        inputs = {name: given for name, given in (self.context.inputs | new).items() if given}
+        other_file = any(
+            inputs.get(name) is not self.context.inputs.get(name) for name in study.paths
+        )
+        if inputs != self.context.inputs:
             self.context = replace(self.context, inputs=inputs, _slots={})
-        self.settings = settings
+        self.settings, self._sheets = settings, {}
+        if other_file:
+            self._forget_file(kept=values)
+
+    def sweep(self, over: Mapping[str, Any] | None) -> None:
+        """Run over these values of one or two settings. None goes back to a single result."""
+        grid = {} if over is None else read_grid(self.study, self.settings, over)
+        if grid != self.over:
+            self.over, self.pinned, self._sheets = grid, None, {}
+
+    def pin(self) -> None:
+        """Keep the present state beside the later ones."""
+        self.pinned = None
+        self.pinned = copy.copy(self)
+
+    def apply(self, preset: Preset) -> None:
+        chosen = self.study.settings().model_dump() | dict(preset.settings)
+        self.over, self.pinned = {}, None
+        if preset.against is not None:
+            self.update(**chosen | dict(preset.against))
+            self.pin()
+        self.update(**chosen)
 
     def compute(self, *, whole: bool = False) -> Result:
-        return self.study.run(self.context.for_whole() if whole else self.context, self.settings)
+        return self.study.run(self._context(whole), self.settings)
 
-    def is_relevant(self, name: str) -> bool:
-        """Whether a setting has any effect now."""
-        hints: Any = self.study.settings.model_fields[name].json_schema_extra
-        if hints["inputs"] and len(self.context.inputs) not in hints["inputs"]:
-            return False
-        return all(getattr(self.settings, other) in on for other, on in hints["when"].items())
+    def sheet(self, *, whole: bool = False) -> Sheet:
+        """What the screen and every export show."""
+        if self.pinned is None:
+            return self.own_sheet(whole=whole)
+        sides = [view.own_sheet(whole=whole) for view in (self.pinned, self)]
+        return side_by_side(self.study, *sides)
+
+    def own_sheet(self, *, whole: bool = False) -> Sheet:
+        """The sheet without its pinned partner."""
+        if whole not in self._sheets:
+            sheet = self._sheets[whole] = self._make_sheet(whole)
+            if not whole and not sheet.preview:
+                self._sheets[True] = sheet
+        return self._sheets[whole]
+
+    @property
+    def relevant(self) -> dict[str, Any]:
+        """The settings that have an effect now, or at some point of the sweep."""
+        states = [self.settings]
+        states += [self.settings.changed({k: v}) for k, values in self.over.items() for v in values]
+        found = {name for state in states for name in state.relevant(len(self.context.inputs))}
+        return {name: value for name, value in self.settings if name in found}
+
+    @property
+    def menus(self) -> dict[str, list[str]]:
+        with suppress(LabError):  # running the study reports the same fault
+            return self.study.choices(self.context) if self.study.choices else {}
+        return {}
 
     @property
     def code(self) -> str:
         """The line of Python that opens this view."""
         parts = [repr(self.study.name)]
-        parts += [f"{name}={self._source(name)}" for name in self.context.inputs]
-        changed = self.settings.model_dump(exclude_defaults=True)
+        if self.over:
+            parts.append(f"over={self.over!r}")
+        parts += [f"{name}={given.code}" for name, given in self.context.inputs.items()]
+        changed = self.settings.model_dump(exclude_defaults=True, exclude=set(self.over))
         parts += [f"{name}={value!r}" for name, value in changed.items()]
-        return f"labkit.explore({', '.join(parts)})"
+        return f"labkit.{'sweep' if self.over else 'explore'}({', '.join(parts)})"
 
-    def _source(self, name: str) -> str:
-        given = self.context.inputs[name]
-        if given.file is None:
-            return name
-        near = given.file.is_relative_to(Path.cwd())
-        path = repr(str(given.file.relative_to(Path.cwd()) if near else given.file))
-        options = "".join(f", {key}={value!r}" for key, value in given.options.items())
-        return f"labkit.load({path}{options})" if options else path
+    def _make_sheet(self, whole: bool) -> Sheet:
+        if self.over:
+            points = run_points(self.study, self._context(whole), self.settings, self.over)
+            return swept(self.study, self.over, points)
+        result = self.compute(whole=whole)
+        if result.remember:
+            self.settings = self.settings.changed(result.remember)
+        return single(self.study, self.relevant, result)
+
+    def _context(self, whole: bool) -> Context:
+        return self.context.for_whole() if whole else self.context
+
+    def _forget_file(self, kept: Mapping[str, Any]) -> None:
+        """Reset what belonged to the last file, but for a choice that this one offers too."""
+        menus, defaults = self.menus, {}
+        for name, field in self.study.settings.model_fields.items():
+            hints: Any = field.json_schema_extra
+            offered = getattr(self.settings, name) in menus.get(name, ())
+            if hints["of_file"] and name not in kept and not offered:
+                defaults[name] = field.default
+        self.settings = self.settings.changed(defaults)
 
     def _given(self, name: str, value: Any) -> Given | None:
         if value is None or isinstance(value, Given):
             return value
+        if isinstance(value, str) and value.startswith(HELD):
+            return held(value)
         return (given_tensor if name in self.study.tensors else given_path)(name, value)
-
-
-def _plain(value: Any) -> Any:
-    """torch.float16 and NumPy's scalars, as the menus hold them."""
-    if type(value).__name__ == "dtype":
-        return str(value).removeprefix("torch.")
-    return value.item() if getattr(value, "shape", None) == () else value

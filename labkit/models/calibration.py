@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from labkit.backends.base import Backend
 from labkit.errors import LabError
 from labkit.models.layers import watching, weight_of
+from labkit.progress import progress_bar
 from labkit.quant.transform import Stats, Transform, channel_stats
 from labkit.recipes.core.layer import Layer, Options, Recipe, choose_transform
 
@@ -41,7 +41,7 @@ def quantize_layers(
     else:
         after = {name: transforms[name].smoothed(stats) for name, stats in before.items()}
     layers = {}
-    for name, transform in tqdm(transforms.items(), desc="Quantizing", unit="layer", leave=False):
+    for name, transform in progress_bar(transforms.items(), "Quantizing", unit="layer"):
         weight, bias = weight_of(modules[name]), modules[name].bias
         bias = None if bias is None else bias.detach().cpu()
         try:
@@ -66,6 +66,6 @@ def _gather(
         stats[name] = channel_stats(transforms[name].activations(x), stats.get(name))
 
     with watching(modules, watch):
-        for ids in tqdm(windows, desc="Calibrating", unit="window", leave=False):
+        for ids in progress_bar(windows, "Calibrating", unit="window"):
             logits_of(model, ids)
     return stats

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from labkit.backends import choose_backend
 from labkit.data.documents import read_text
@@ -21,6 +20,7 @@ from labkit.models.calibration import logits_of, quantize_layers
 from labkit.models.layers import evaluating, linear_layers, swapped, watching, weight_of
 from labkit.models.loading import load_model, windows
 from labkit.models.report import Survey, with_fused
+from labkit.progress import progress_bar
 from labkit.recipes import recipe_named
 from labkit.recipes.core.layer import Layer, Options, default_dtype
 
@@ -112,7 +112,7 @@ def _judge(
             inputs[name] = rows.to("cpu", torch.bfloat16, copy=True)
 
     totals = torch.zeros(3, dtype=torch.float64)
-    for ids in tqdm(judged, desc="Judging", unit="window", leave=False):
+    for ids in progress_bar(judged, "Judging", unit="window"):
         with watching({name: modules[name] for name in layers}, watch):
             exact = logits_of(model, ids)
         with swapped(modules, layers):
@@ -132,7 +132,7 @@ def _fallback(
     spared = {len(names): set(names) for names in (with_fused(worst_first, n) for n in counts)}
     spared.pop(len(worst_first), None)
     kl = dict.fromkeys(spared, 0.0)
-    with tqdm(total=len(judged) * len(kl), desc="Sparing layers", unit="pass", leave=False) as bar:
+    with progress_bar(None, "Sparing layers", total=len(judged) * len(kl), unit="pass") as bar:
         for ids in judged:
             exact = logits_of(model, ids)
             for count, names in spared.items():

@@ -26,6 +26,7 @@ class Blocks:
     values: Tensor  # [B, size] float32, edge blocks padded with zeros
     sizes: Tensor  # [B] values that are not padding
     sample: Sample
+    rows: Tensor  # [B, rows in a block]: the tensor's rows that each covers
 
     @cached_property
     def peak(self) -> Tensor:
@@ -43,6 +44,15 @@ class Blocks:
     def total_square(self, per_value: Tensor) -> float:
         return self.sample.sum(row_squares(per_value, self.peak))
 
+    def by_row(self, per_line: Tensor) -> Tensor:
+        """Estimates for each of the tensor's rows, from float64 sums [B, rows in a block]."""
+        weighted = (per_line * self.sample.weight[:, None]).flatten()
+        return self.rows.flatten().bincount(weighted)
+
+    def row_energies(self, per_value: Tensor) -> Tensor:
+        lines = per_value.reshape(self.rows.numel(), -1)
+        return self.by_row(row_squares(lines, self.peak).view(self.rows.shape))
+
 
 def split(x: Tensor, shape: tuple[int, int], budget: int | None = None) -> Blocks:
     """Cut x [M, K] into blocks of `shape`, keeping a sample of about `budget` values."""
@@ -53,7 +63,8 @@ def split(x: Tensor, shape: tuple[int, int], budget: int | None = None) -> Block
     sample = sample_rows(peaks, budget and max(8, budget // (tall * wide)))
     row, column = sample.index // tiles.shape[1], sample.index % tiles.shape[1]
     sizes = (m - row * tall).clamp(max=tall) * (k - column * wide).clamp(max=wide)
-    return Blocks(tiles[row, column].flatten(1).float(), sizes, sample)
+    rows = row[:, None] * tall + torch.arange(tall)
+    return Blocks(tiles[row, column].flatten(1).float(), sizes, sample, rows)
 
 
 def calibrate(blocks: Blocks, fmt: Format, method: Calibration, percent: float) -> Tensor:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool2d
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +39,3 @@ def sample_rows(peaks: Tensor, count: int | None) -> Sample:
 
 def row_peaks(x: Tensor) -> Tensor:
     return torch.maximum(-x.amin(1), x.amax(1)).float()
-
-
-def pool_peaks(magnitudes: Tensor, height: int = 96, width: int = 192) -> Tensor:
-    """Shrink a matrix for drawing, each cell keeping its largest value, so no outlier vanishes."""
-    window = -(-magnitudes.shape[0] // height), -(-magnitudes.shape[1] // width)
-    return max_pool2d(magnitudes.float()[None], window, ceil_mode=True)[0]

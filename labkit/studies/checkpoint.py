@@ -1,6 +1,8 @@
 """How does a stored layer, as vllm-ascend would serve it, differ from what its exporter meant?"""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -8,31 +10,46 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from labkit.checkpoints.example import is_example
 from labkit.checkpoints.reader import Checkpoint, open_checkpoint
 from labkit.checkpoints.serving import ServableLayer, differences, serve
-from labkit.data.samples import synthetic
+from labkit.data.samples import LAYERS, synthetic
 from labkit.data.tensors import describe, read_dtype
 from labkit.errors import LabError
-from labkit.explorer import marks
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame, Scale, round_up, snapped
-from labkit.explorer.study import Result, Study, StudySettings, UnmetError, control
-from labkit.explorer.style import BLUE, RED
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, from_zero
+from labkit.explorer.drawing.style import BLUE, RED
+from labkit.explorer.result import Table, db_text, measure
+from labkit.explorer.study import Preset, Study, StudySettings, UnmetError, control
 from labkit.formats.records import dtype_name
 from labkit.metrics import decibels, energy
 from labkit.studies.core.data import ChipChoice, chip_control, finite_rows
-from labkit.studies.core.formats import db_text
 from labkit.studies.core.layer import check_output_size
+from labkit.studies.core.tokens import Accuracy, Lines, draw_lines, line_sqnr_db, token_health
 
 _TOKENS = 72
 
 
 class Settings(StudySettings):
-    layer: str = control("", "Layer", "The first quantized layer, until you choose")
+    layer: str = control("", "Layer", "The first quantized layer, until you choose", of_file=True)
     dtype: Literal["config", "float16", "bfloat16"] = control(
-        "config", "Dtype", "What it is served in"
+        "config", "Dtype", "What it is served in", of_file=True
     )
     chip: ChipChoice = chip_control()
+
+
+@dataclass(frozen=True, eq=False)
+class Causes(Table):
+    cause: list[str]
+    percent_of_output: list[float]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Served(Accuracy):
+    largest_cause: str = measure("Largest cause")
+    causes: Causes
+    channels: Lines
 
 
 def _checkpoint(context: Context) -> Checkpoint:
@@ -41,12 +58,25 @@ def _checkpoint(context: Context) -> Checkpoint:
     return context.cached("index", None, lambda: open_checkpoint(context.inputs["folder"].value))
 
 
-def run(context: Context, settings: Settings) -> Result:
-    checkpoint, folder = _checkpoint(context), context.inputs["folder"].label
+def _layer(context: Context, settings: Settings) -> ServableLayer:
+    checkpoint = _checkpoint(context)
     name = settings.layer or next(iter(checkpoint.layers), "")
     if not name:
+        folder = context.inputs["folder"].label
         raise LabError(f"{folder} has no quantized layers that can be read. Run `labkit audit`.")
-    layer = context.cached("layer", name, lambda: checkpoint.layer(name))
+    return context.cached("layer", name, lambda: checkpoint.layer(name))
+
+
+def contents(context: Context, settings: Settings) -> Iterator[Tensor | str]:
+    layer = _layer(context, settings)
+    yield from (repr(layer), dtype_name(layer.dtype))
+    yield from (layer.tensors[part] for part in sorted(layer.tensors))
+
+
+def run(context: Context, settings: Settings) -> Served:
+    layer = _layer(context, settings)
+    name, folder = layer.name, context.inputs["folder"].label
+    tag = _checkpoint(context).layers.get(name)
     backend = context.backend(settings.chip, layer.scheme.home_chip if layer.scheme else "A2")
     dtype = layer.dtype if settings.dtype == "config" else read_dtype(settings.dtype)
     served = serve(layer, backend, dtype)
@@ -58,20 +88,22 @@ def run(context: Context, settings: Settings) -> Result:
         raise LabError(f"{name} gives NaN or inf in {dtype_name(dtype)}. Run `labkit audit`.")
     sizes = {term: 100 * math.sqrt(energy(part) / (signal or 1)) for term, part in terms.items()}
     largest, sqnr_db = max(sizes, key=lambda term: sizes[term]), decibels(signal, energy(error))
-    noise = error.square().sum(0)
-    by_channel = (10 * (meant.square().sum(0) / noise).log10()).where(noise > 0, torch.inf)
-    return Result(
-        f"Served against meant: {name}",
-        f"This {checkpoint.layers[layer.name]} layer, served in {dtype_name(dtype)}, is "
-        f"{db_text(sqnr_db)} from what its exporter meant. The largest cause is the {largest}.",
-        f"{backend.label}, through vllm-ascend's chain of operators"
-        + "; the split by cause is modelled" * backend.measured,
-        f"{folder}, with {source} ({describe(x)})",
-        {"sqnr_db": sqnr_db, "largest_cause": largest},
-        {
-            "causes": {"cause": list(sizes), "percent_of_output": list(sizes.values())},
-            "channels": {"index": np.arange(len(by_channel)), "sqnr_db": by_channel.numpy()},
-        },
+    signals, noises = meant.square(), error.square()
+    by_channel = line_sqnr_db(signals.sum(0), noises.sum(0)).numpy()
+    health = token_health(signals.sum(1), noises.sum(1))
+    origin = f"{backend.label}, through vllm-ascend's chain of operators"
+    return Served(
+        title=f"Served against meant: {name}",
+        summary=f"This {tag} layer, served in {dtype_name(dtype)}, has {db_text(sqnr_db)} against "
+        f"what its exporter meant. {health.sentence()} The largest cause is the {largest}.",
+        origin=f"{origin}; the split by cause is modelled" if backend.measured else origin,
+        data=f"{folder}, with {source}",
+        sqnr_db=sqnr_db,
+        median_token_sqnr_db=health.median_db,
+        ruined_share=health.ruined_share,
+        largest_cause=largest,
+        causes=Causes(list(sizes), list(sizes.values())),
+        channels=Lines(np.arange(len(by_channel)), by_channel),
     )
 
 
@@ -81,31 +113,50 @@ def choices(context: Context) -> dict[str, list[str]]:
 
 def _activations(context: Context, layer: ServableLayer) -> tuple[Tensor, str]:
     if given := context.inputs.get("x"):
-        return finite_rows(given.value, "x"), given.label
+        return finite_rows(given.value, "x"), f"{given.label} ({describe(given.value)})"
     x = synthetic("normal", (_TOKENS, layer.shape[1])).float()
     if layer.scheme and layer.scheme.activations == "static":
         x *= 32 * layer.input_parameters[0]  # four deviations then fill the calibrated range
-    return x, "synthetic normal x"
+    return x, f"synthetic normal x ({describe(x)})"
 
 
-def cause_bars(result: Result, axes: Axes) -> Frame:
-    names, sizes = result.tables["causes"].values()
-    limits, notes = (
-        (0, round_up(max(sizes))),
-        [f"{size:.3g}%" if size > 1e-9 else "none" for size in sizes],
+def cause_bars(result: Served, axes: Axes) -> Frame:
+    names, sizes = result.causes.cause, result.causes.percent_of_output
+    notes = [f"{size:.3g}%" if size > 1e-9 else "none" for size in sizes]
+    colours = [RED if name == result.largest_cause else BLUE for name in names]
+    y = marks.bars(axes, names, sizes, notes, colours)
+    return Frame(
+        "What serving changes", Scale("RMS change (% of the output's)", from_zero(sizes)), y
     )
-    colours = [RED if name == result.numbers["largest_cause"] else BLUE for name in names]
-    y = marks.bars(axes, names, sizes, notes, colours, limits)
-    return Frame("What serving changes", Scale("RMS change (% of the output's RMS)", limits), y)
 
 
-def by_channel(result: Result, axes: Axes) -> Frame:
-    index, values = result.tables["channels"].values()
-    limits = snapped(values.clip(-20, 99), 20, least=(0, 59))
-    axes.plot(index, values.clip(*limits), ".", color=BLUE, ms=4, mew=0, clip_on=False)
-    x = Scale("Output channel", (-0.02 * len(index) - 0.5, 1.02 * len(index)), whole=True)
-    return Frame("Served against meant, by channel", x, Scale("SQNR (dB)", limits))
+def by_channel(result: Served, axes: Axes) -> Frame:
+    return draw_lines(axes, result.channels, len(result.channels.index), "output channel")
 
 
-PANELS = [[cause_bars, by_channel]]
-STUDY = Study("checkpoint", Settings, run, PANELS, ("x",), ("folder",), choices=choices)
+def suits_presets(context: Context) -> bool:
+    folder = context.inputs.get("folder")
+    return folder is not None and len(context.inputs) == 1 and is_example(folder.value, "bfloat16")
+
+
+PRESETS = [
+    Preset(
+        "Asymmetric W8A16",
+        "The file subtracts its offset and the operator adds it, so the served output is far off.",
+        {"layer": LAYERS["mild"]},
+    ),
+    Preset(
+        "Static W8A8",
+        "The server multiplies by a reciprocal held in bfloat16, which moves some codes.",
+        {"layer": LAYERS["outlier-channels"]},
+    ),
+    Preset(
+        "Dynamic W8A8",
+        "Served nearly as meant: the largest change is the cast of the output.",
+        {"layer": LAYERS["outlier-tokens"]},
+    ),
+]
+STUDY = Study(
+    "checkpoint", Settings, run, [[cause_bars, by_channel]], ("x",), ("folder",),
+    presets=PRESETS, suits_presets=suits_presets, choices=choices, contents=contents,
+)  # fmt: skip

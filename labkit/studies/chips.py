@@ -1,6 +1,7 @@
 """Given the same input, where do the chips disagree, and does a device agree with its model?"""
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -8,11 +9,12 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from labkit.errors import ContractError, LabError
-from labkit.explorer import marks
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame, Scale, round_up
-from labkit.explorer.study import Result, Study, Table, control
-from labkit.explorer.style import BLUE, GREY, INK, RED
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, from_zero
+from labkit.explorer.drawing.style import BLUE, GREY, INK, RED
+from labkit.explorer.result import Result, Table, measure
+from labkit.explorer.study import Preset, Study, control
 from labkit.ops import make_call
 from labkit.ops.core.chips import CHIPS
 from labkit.ops.core.operator import Operator
@@ -36,7 +38,31 @@ class Settings(TensorSettings):
     )
 
 
-def run(context: Context, settings: Settings) -> Result:
+@dataclass(frozen=True, eq=False)
+class Counts(Table):
+    chip: list[str]
+    mismatches: list[float]  # NaN where it refuses
+    refusal: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Differences(Table):
+    row: list[int]
+    column: list[int]
+    input: list[float]
+    codes: dict[str, list[int]]  # by chip
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Chips(Result):
+    most_mismatches: int = measure("Codes that differ, on the farthest chip", best="lowest")
+    against: str
+    each: dict[str, int]
+    chips: Counts
+    differences: Differences
+
+
+def run(context: Context, settings: Settings) -> Chips:
     data, here = one_tensor(context, settings), context.backend("auto")
     budget, dtype = data.budget(context), getattr(torch, settings.dtype)
     sample = sample_rows(row_peaks(data.values), budget and max(8, budget // data.values.shape[1]))
@@ -56,27 +82,35 @@ def run(context: Context, settings: Settings) -> Result:
     unequal = {name: found != golden for name, found in codes.items()}
     counts = {name: round(sample.sum(mask.sum(1))) for name, mask in unequal.items()}
     rows, columns = torch.stack(list(unequal.values())).any(0).nonzero()[:_EXPORTED].T
-    differences: Table = {"row": sample.index[rows].tolist(), "column": columns.tolist()}
-    differences["input"] = x[rows, columns].tolist()
-    differences |= {name: found[rows, columns].tolist() for name, found in codes.items()}
-    verdicts = [f"the {name} in {count:,}" for name, count in counts.items() if count]
-    size = data.values.numel()
-    return Result(
-        f"{settings.operator} on each chip, with {settings.dtype} input",
-        f"Of {size:,} codes, these differ from the {base} model: {', '.join(verdicts) or 'none'}."
-        + (" The device equals it." if counts.get("device") == 0 else ""),
-        "modelled on the CPU for each chip" + f"; the device is {here.label}" * here.measured,
-        data.label,
-        {"against": base, **{f"{name} mismatches": count for name, count in counts.items()}},
-        {
-            "chips": {
-                "chip": list(refusals),
-                "mismatches": [counts.get(name, math.nan) for name in refusals],
-                "refusal": list(refusals.values()),
-            },
-            "differences": differences,
-        },
-        "" if sample.is_whole else f"{len(x):,} of {sample.total:,} rows",
+    differing = [f"the {name} in {count:,}" for name, count in counts.items() if count]
+    sentences = [
+        f"Of {data.values.numel():,} codes, these differ from the {base} model: "
+        f"{', '.join(differing) or 'none'}."
+    ]
+    if counts.get("device") == 0:
+        sentences.append("The device equals it.")
+    sentences += [f"The {name} refuses: {why}" for name, why in refusals.items() if why]
+    origin = "modelled on the CPU for each chip"
+    return Chips(
+        title=f"{settings.operator} on each chip, with {settings.dtype} input",
+        summary=" ".join(sentences),
+        origin=f"{origin}; the device is {here.label}" if here.measured else origin,
+        data=data.label,
+        preview="" if sample.is_whole else f"{len(x):,} of {sample.total:,} rows",
+        most_mismatches=max(counts.values()),
+        against=base,
+        each={f"{name} mismatches": count for name, count in counts.items()},
+        chips=Counts(
+            chip=list(refusals),
+            mismatches=[counts.get(name, math.nan) for name in refusals],
+            refusal=list(refusals.values()),
+        ),
+        differences=Differences(
+            row=sample.index[rows].tolist(),
+            column=columns.tolist(),
+            input=x[rows, columns].tolist(),
+            codes={name: found[rows, columns].tolist() for name, found in codes.items()},
+        ),
     )
 
 
@@ -89,26 +123,37 @@ def _call(operator: str, x: Tensor, scale: Tensor) -> Operator:
     return make_call(operator, (x, *static.get(operator, ())), {})
 
 
-def mismatch_counts(result: Result, axes: Axes) -> Frame:
-    table = result.tables["chips"]
-    counts = table["mismatches"]
-    limits = (0, round_up(max(10, *(count for count in counts if not math.isnan(count)))))
-    notes = ["refuses this call" if math.isnan(count) else f"{count:,}" for count in counts]
-    colours = [RED if name == "device" else BLUE for name in table["chip"]]
-    y = marks.bars(axes, table["chip"], counts, notes, colours, limits)
-    x = Scale("Codes that differ", limits, whole=True)
-    return Frame(f"Against the {result.numbers['against']} model", x, y)
+def mismatch_counts(result: Chips, axes: Axes) -> Frame:
+    counts, chips = result.chips.mismatches, result.chips.chip
+    notes = ["refuses; see above" if math.isnan(count) else f"{count:,}" for count in counts]
+    y = marks.bars(
+        axes, chips, counts, notes, [RED if name == "device" else BLUE for name in chips]
+    )
+    x = Scale("Codes that differ", from_zero(counts, 5), whole=True)
+    return Frame(f"Against the {result.against} model", x, y)
 
 
-def first_differences(result: Result, axes: Axes) -> Frame:
-    table = result.tables["differences"]
-    chips = [name.removesuffix(" model") for name in list(table)[3:]]
-    lines = zip(*(column[:_LISTED] for column in table.values()), strict=True)
-    rows = [(f"[{r}, {c}]", f"{value:.5g}", *map(str, codes)) for r, c, value, *codes in lines]
-    starts = [0, 0.24, *(0.46 + 0.11 * place for place in range(len(chips)))]
+def first_differences(result: Chips, axes: Axes) -> Frame:
+    table = result.differences
+    chips = [name.removesuffix(" model") for name in table.codes]
+    rows = [
+        (
+            f"[{table.row[at]}, {table.column[at]}]",
+            f"{table.input[at]:.5g}",
+            *(str(codes[at]) for codes in table.codes.values()),
+        )
+        for at in range(min(len(table.row), _LISTED))
+    ]
+    starts = [0, 0.25, *(0.46 + 0.115 * place for place in range(len(chips)))]
     rows = [("Position", "Input", *chips), *(rows or [("All codes are equal.",)])]
     marks.listing(axes, rows, starts, [GREY] + [INK] * _LISTED)
     return Frame("The first codes that differ")
 
 
-STUDY = Study("chips", Settings, run, [[mismatch_counts, first_differences]], TENSORS)
+PRESETS = [
+    Preset("Dynamic", "A2 and A3 agree. The others differ by one code, in under 1% of the values."),
+    Preset("bfloat16", "310P has no bfloat16, and says so.", {"dtype": "bfloat16"}),
+]
+STUDY = Study(
+    "chips", Settings, run, [[mismatch_counts, first_differences]], TENSORS, presets=PRESETS
+)

@@ -3,22 +3,21 @@
 from labkit.data.tensors import describe
 from labkit.diagnosis.compare import compare
 from labkit.explorer.context import Context
-from labkit.explorer.study import Result, Study, StudySettings, UnmetError
-from labkit.studies.core.comparison import PANELS, comparison_numbers, comparison_tables
+from labkit.explorer.study import Study, StudySettings, UnmetError
+from labkit.studies.core.comparison import PANELS, Compared, comparison_fields
 
 
-def run(context: Context, settings: StudySettings) -> Result:
+def run(context: Context, settings: StudySettings) -> Compared:
     inputs = context.inputs
     if missing := [name for name in ("observed", "golden") if name not in inputs]:
         raise UnmetError(f"Give {' and '.join(missing)}, as tensors or files.")
     found = compare(**{name: given.value for name, given in inputs.items()})
-    return Result(
-        "An observed tensor against its golden",
-        found.summary,
-        "neither modelled nor measured by labkit: both tensors are yours",
-        ", ".join(f"{given.label} ({describe(given.value)})" for given in inputs.values()),
-        comparison_numbers(found),
-        comparison_tables(found),
+    return Compared(
+        title="An observed tensor against its golden",
+        summary=f"{found.summary} {found.warning}".strip(),
+        origin="neither modelled nor measured by labkit: both tensors are yours",
+        data=", ".join(f"{given.label} ({describe(given.value)})" for given in inputs.values()),
+        **comparison_fields(found),
     )
 
 

@@ -1,5 +1,6 @@
 """Where does one tensor's quantization error come from, and how much should be clipped?"""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -7,11 +8,12 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from labkit.explorer import marks
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame, Scale, round_up, snapped
-from labkit.explorer.study import Result, Study, Table, control
-from labkit.explorer.style import BLUE, GREEN, INK, ORANGE, RED
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, fitted, round_up
+from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, RED
+from labkit.explorer.result import Table, db_text, measure, percent_text
+from labkit.explorer.study import Preset, Study, control
 from labkit.formats.records import Format, Rounding
 from labkit.formats.rounding import grid
 from labkit.metrics import decibels
@@ -20,7 +22,9 @@ from labkit.quant.distribution import Distribution, distribution
 from labkit.quant.routes import with_scale
 from labkit.quant.sampling import row_peaks, sample_rows
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor
-from labkit.studies.core.formats import FormatSettings, db_text, format_and_backend, origin
+from labkit.studies.core.formats import FormatSettings, format_and_backend, origin
+from labkit.studies.core.maps import PeakMap, peak_map
+from labkit.studies.core.tokens import Accuracy, token_health
 
 _CLIPS = torch.arange(1, 101, dtype=torch.float64) / 100
 _STEP_BINS, _STEP_RANGE = 48, 1.5
@@ -44,7 +48,51 @@ class Settings(FormatSettings):
     chip: ChipChoice = chip_control()
 
 
-def run(context: Context, settings: Settings) -> Result:
+@dataclass(frozen=True, eq=False)
+class Values(Table):
+    from_value: np.ndarray
+    count: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Table):
+    level: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Errors(Table):
+    from_steps: np.ndarray
+    percent: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Clips(Table):
+    clip: np.ndarray
+    sqnr_db: np.ndarray
+    theory_db: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Error(Accuracy):
+    clipped_share: float = measure("Clipped", "%")
+    flushed_share: float = measure("Flushed to zero", "%")
+    theory_db: float
+    clip: float
+    best_clip: float
+    best_sqnr_db: float
+    scale: float
+    zero_point: float
+    peak: float
+    rows: int
+    columns: int
+    values: Values
+    grid: Grid
+    errors: Errors
+    map: PeakMap
+    sweep: Clips
+
+
+def run(context: Context, settings: Settings) -> Error:
     data = one_tensor(context, settings)
     fmt, backend = format_and_backend(context, settings, settings.chip)
     rounding = fmt.rounding if settings.rounding == "chip" else settings.rounding
@@ -54,6 +102,7 @@ def run(context: Context, settings: Settings) -> Result:
         (data.key, fmt, rounding, settings.symmetric),
         lambda: _sweep(values, fmt, rounding, settings.symmetric),
     )
+    context.progress_of_whole(0.4)
     budget = data.budget(context)
     count = budget and max(8, budget // data.values.shape[1])
     key = data.key, count
@@ -65,63 +114,72 @@ def run(context: Context, settings: Settings) -> Result:
     codes = with_scale(backend.run, x, fmt, scale, zero_point if zero_point else None, rounding)
     copy = (codes.values - zero_point) * scale
     error, real = copy - x, levels(fmt, scale, zero_point)[0]
-    noise = sample.sum(torch.linalg.vector_norm(error, dim=1, dtype=torch.float64).square())
+    noise = _row_energies(error)
+    health = token_health(
+        context.cached("signal", key, lambda: _row_energies(x)), noise, sample.weight
+    )
+    context.progress_of_whole(0.8)
     # The margin keeps a peak that the scale's rounding puts just outside the grid from counting.
     inside = int(
         values.below(real[[0, -1]] + real.abs().max() * torch.tensor([-1e-6, 1e-6])).diff()
     )
     flushed = sample.sum(((copy == 0) & (x != 0)).sum(1, dtype=torch.int32))
-    size, best = data.values.numel(), len(_CLIPS) - 1 - int(sweep["sqnr_db"][::-1].argmax())
-    numbers = {
-        "sqnr_db": decibels(values.energy, noise),
-        "theory_db": decibels(values.energy, float(predicted_noise(values, real[None], rounding))),
-        "clipped_share": 1 - inside / size,
-        "flushed_share": flushed / size,
-        "clip": settings.clip,
-        "best_clip": float(_CLIPS[best]),
-        "best_sqnr_db": float(sweep["sqnr_db"][best]),
-        "scale": float(scale),
-        "zero_point": float(zero_point),
-    }
-    tables = {
-        "values": context.cached("histogram", data.key, lambda: _histogram(values)),
-        "grid": {"level": real.numpy()},
-        "errors": _in_steps(error / scale, x / scale, fmt, sample.weight),
-        "map": marks.pooled_table(error.abs(), "largest_error"),
-        "sweep": sweep,
-    }
-    kind = "asymmetric " * (fmt.is_integer and not settings.symmetric)
-    return Result(
-        f"Quantization error of {data.name} as {kind}{fmt.name}, one scale, {_RULES[rounding]}",
-        f"SQNR {db_text(numbers['sqnr_db'])}; {numbers['clipped_share']:.3%} clipped and "
-        f"{numbers['flushed_share']:.1%} flushed to zero. The best clip is "
-        f"{numbers['best_clip']:.2f} ({db_text(numbers['best_sqnr_db'])}).",
-        origin(backend, codes.operator) + "; the curves are modelled" * backend.measured,
-        data.label,
-        numbers | {"peak": values.peak, "rows": len(x), "columns": x.shape[1]},
-        tables,
-        "" if sample.is_whole else f"{len(x):,} of {sample.total:,} rows",
+    size, best = data.values.numel(), len(_CLIPS) - 1 - int(sweep.sqnr_db[::-1].argmax())
+    sqnr_db, clipped = decibels(values.energy, sample.sum(noise)), 1 - inside / size
+    kind = f"asymmetric {fmt.name}" if fmt.is_integer and not settings.symmetric else fmt.name
+    return Error(
+        title=f"Quantization error of {data.name} as {kind}, one scale, {_RULES[rounding]}",
+        summary=f"SQNR {db_text(sqnr_db)}. {health.sentence(data.line)} Of the values, "
+        f"{percent_text(clipped)} are clipped and {percent_text(flushed / size)} flushed to zero. "
+        f"SQNR is highest at clip {sweep.clip[best]:.2f} ({db_text(sweep.sqnr_db[best])}).",
+        origin=origin(backend, codes.operator, "the curves are modelled"),
+        data=data.label,
+        preview="" if sample.is_whole else f"{len(x):,} of {sample.total:,} rows",
+        sqnr_db=sqnr_db,
+        median_token_sqnr_db=health.median_db,
+        ruined_share=health.ruined_share,
+        line=data.line,
+        clipped_share=clipped,
+        flushed_share=flushed / size,
+        theory_db=decibels(values.energy, float(predicted_noise(values, real[None], rounding))),
+        clip=settings.clip,
+        best_clip=float(sweep.clip[best]),
+        best_sqnr_db=float(sweep.sqnr_db[best]),
+        scale=float(scale),
+        zero_point=float(zero_point),
+        peak=values.peak,
+        rows=len(x),
+        columns=x.shape[1],
+        values=context.cached("histogram", data.key, lambda: _histogram(values)),
+        grid=Grid(real.numpy()),
+        errors=_in_steps(error / scale, x / scale, fmt, sample.weight),
+        map=peak_map(error.abs(), "largest_error"),
+        sweep=sweep,
     )
 
 
-def _sweep(values: Distribution, fmt: Format, rounding: Rounding, symmetric: bool) -> Table:
+def _row_energies(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64).square()
+
+
+def _sweep(values: Distribution, fmt: Format, rounding: Rounding, symmetric: bool) -> Clips:
+    def in_db(noises: Tensor) -> np.ndarray:
+        return np.array([decibels(values.energy, noise) for noise in noises.tolist()])
+
     real = levels(fmt, *choose_scale(values, fmt, _CLIPS, symmetric=symmetric))
-    noises = {
-        "sqnr_db": rounding_noise(values, fmt, real, rounding),
-        "theory_db": predicted_noise(values, real, rounding),
-    }
-    curves = {
-        k: np.array([decibels(values.energy, n) for n in v.tolist()]) for k, v in noises.items()
-    }
-    return {"clip": _CLIPS.numpy(), **curves}
+    return Clips(
+        clip=_CLIPS.numpy(),
+        sqnr_db=in_db(rounding_noise(values, fmt, real, rounding)),
+        theory_db=in_db(predicted_noise(values, real, rounding)),
+    )
 
 
-def _histogram(values: Distribution) -> Table:
+def _histogram(values: Distribution) -> Values:
     edges = torch.linspace(-1.1, 1.1, 121, dtype=torch.float64) * (values.peak or 1.0)
-    return {"from_value": edges[:-1].numpy(), "count": values.below(edges).diff().numpy()}
+    return Values(edges[:-1].numpy(), values.below(edges).diff().numpy())
 
 
-def _in_steps(error: Tensor, ratio: Tensor, fmt: Format, weights: Tensor) -> Table:
+def _in_steps(error: Tensor, ratio: Tensor, fmt: Format, weights: Tensor) -> Errors:
     """The errors' histogram, each in units of the grid's step where its value lies."""
     if not fmt.is_integer:
         steps = grid(fmt).float()
@@ -132,59 +190,94 @@ def _in_steps(error: Tensor, ratio: Tensor, fmt: Format, weights: Tensor) -> Tab
         w * bins[weights == w].view(-1).bincount(minlength=_STEP_BINS) for w in weights.unique()
     )
     shares = 100 * np.asarray(counts) / float(weights.sum() * error.shape[1])
-    return {"from_steps": np.arange(_STEP_BINS) * width - _STEP_RANGE, "percent": shares}
+    return Errors(np.arange(_STEP_BINS) * width - _STEP_RANGE, shares)
 
 
-def values_and_grid(result: Result, axes: Axes) -> Frame:
-    table, level = result.tables["values"], result.tables["grid"]["level"]
-    top, reach = 3.0 * max(table["count"].max(), 10), -table["from_value"][0]
-    marks.histogram(axes, table["from_value"], table["count"], 0.2, label="values")
-    axes.plot(level, np.full_like(level, 0.33), "|", color=INK, mew=0.7, ms=8, label="grid")
-    axes.plot(
-        level[[0, 0, 0, -1, -1]], [0.2, top, np.nan, 0.2, top], "--", color=RED, lw=1, label="clip"
-    )
+def values_and_grid(result: Error, axes: Axes) -> Frame:
+    values, level = result.values, result.grid.level
+    top, reach = 3.0 * max(values.count.max(), 10), -float(values.from_value[0])
+    marks.histogram(axes, values.from_value, values.count, 0.2, label="values")
+    marks.dots(axes, level, np.full_like(level, 0.33), INK, marker="|", mew=0.7, ms=8, label="grid")
+    marks.rule(axes, level[[0, -1]], RED, label="clip")
     x, y = Scale("Value", (-reach, reach)), Scale("Values in bin", (0.2, top), log=True)
     return Frame("The values against the grid", x, y)
 
 
-def error_distribution(result: Result, axes: Axes) -> Frame:
-    table = result.tables["errors"]
-    marks.histogram(
-        axes, table["from_steps"], table["percent"], 1e-4, label="errors (ends: beyond)"
-    )
-    even = 100 * 2 * _STEP_RANGE / _STEP_BINS
-    axes.plot(
-        [-0.5, -0.5, 0.5, 0.5], [1e-4, even, even, 1e-4], "--", color=ORANGE, label="even spread"
-    )
+def error_distribution(result: Error, axes: Axes) -> Frame:
+    errors, floor, even = result.errors, 1e-4, 100 * 2 * _STEP_RANGE / _STEP_BINS
+    marks.histogram(axes, errors.from_steps, errors.percent, floor, label="errors (ends: beyond)")
+    box = [-0.5, -0.5, 0.5, 0.5], [floor, even, even, floor]
+    marks.line(axes, *box, ORANGE, ls="--", label="even spread")
     x = Scale("Error (grid steps)", (-_STEP_RANGE, _STEP_RANGE))
-    return Frame("The error's distribution", x, Scale("Values in bin (%)", (1e-4, 100), log=True))
+    return Frame("The error's distribution", x, Scale("Values in bin (%)", (floor, 100), log=True))
 
 
-def error_map(result: Result, axes: Axes) -> Frame:
-    numbers, top = result.numbers, round_up(result.numbers["peak"])
-    frame = Frame(
-        "Where the error sits (circle: the largest)",
-        Scale("Column", (0, numbers["columns"]), whole=True),
-        Scale("Sampled row" if result.preview else "Row", (numbers["rows"], 0), whole=True),
-        Scale("Largest |error|", (top / 1e4, top), log=True),
-    )
-    table = result.tables["map"]
-    worst = table["largest_error"].argmax()
-    place = table["column"][worst] + 0.5, table["row"][worst] + 0.5
-    axes.plot(*place, "o", color=RED, mfc="none", mew=1.5, ms=9, clip_on=False)
-    return marks.pooled_map(axes, table, "largest_error", frame)
+def error_map(result: Error, axes: Axes) -> Frame:
+    x, y = result.map.draw(axes, result.map.peaks, "Sampled row" if result.preview else "Row")
+    marks.ring(axes, *result.map.where(result.map.peaks.argmax()))
+    top = round_up(result.peak)
+    colour = Scale("Largest |error|", (top / 1e4, top), log=True)
+    return Frame("Where the error sits (circle: the largest)", x, y, colour)
 
 
-def clipping_curve(result: Result, axes: Axes) -> Frame:
-    sweep, numbers = result.tables["sweep"], result.numbers
-    limits = snapped(sweep["sqnr_db"].clip(-20, 100), 20, least=(0, 39))
-    axes.plot(sweep["clip"], sweep["sqnr_db"], color=BLUE, label="actual")
-    axes.plot(sweep["clip"], sweep["theory_db"], "--", color=ORANGE, label="noise theory")
-    axes.plot(numbers["best_clip"], numbers["best_sqnr_db"], "*", color=GREEN, ms=13, label="best")
-    axes.plot(numbers["clip"], numbers["sqnr_db"], "o", color=RED, ms=5, label="now")
+def clipping_curve(result: Error, axes: Axes) -> Frame:
+    sweep, limits = result.sweep, fitted(result.sweep.sqnr_db, span=2, headroom=0.2)
+    best, now = np.clip([result.best_sqnr_db, result.sqnr_db], *limits)
+    marks.line(axes, sweep.clip, sweep.sqnr_db, BLUE, label="actual")
+    marks.line(axes, sweep.clip, sweep.theory_db, ORANGE, ls="--", label="noise theory")
+    marks.star(axes, result.best_clip, best, GREEN, "best")
+    marks.dots(axes, result.clip, now, RED, ms=6, label="now", clip_on=False)
+    points = [(result.clip, now, db_text(result.sqnr_db))]
+    if result.clip != result.best_clip:
+        points.append((result.best_clip, best, db_text(result.best_sqnr_db)))
+    marks.point_values(axes, points)
     x = Scale("Clip (share of the range kept)", (0, 1.04))
     return Frame("SQNR against clipping", x, Scale("SQNR (dB)", limits))
 
 
+_FOUR_BIT_WEIGHT = {"tensor": "weight", "bits": 4}
+PRESETS = [
+    Preset(
+        "Clip",
+        "At four bits, clipping 2% of the values buys a finer grid for the rest, and gains 8 dB.",
+        _FOUR_BIT_WEIGHT | {"clip": 0.2},
+        against={"clip": 1},
+    ),
+    Preset(
+        "FP4",
+        "FP4 has the same four bits as int4, but flushes fewer values to zero, and has less error.",
+        _FOUR_BIT_WEIGHT | {"format": "fp4"},
+        against={"format": "int"},
+    ),
+    Preset(
+        "Two bits",
+        "The noise theory is now 11 dB too gloomy: most values lie near zero, so their errors "
+        "are not spread evenly over a step.",
+        {"tensor": "weight", "bits": 2},
+    ),
+    Preset(
+        "Truncate",
+        "Truncating to 8 bits, as a bare cast does, costs about 6 dB.",
+        {"tensor": "weight", "rounding": "zero"},
+        against={"rounding": "chip"},
+    ),
+    Preset(
+        "One loud token",
+        "SQNR looks fine, since one token has most of the energy. All the others are ruined.",
+        {"data": "outlier-tokens"},
+    ),
+    Preset(
+        "Heavy tails",
+        "With heavy tails, E4M3 beats int8 by 22 dB.",
+        {"data": "heavy-tailed", "tail": 2, "format": "e4m3"},
+        against={"format": "int"},
+    ),
+    Preset(
+        "No tails",
+        "On normal values it is the other way round: int8 beats E4M3 by 8 dB.",
+        {"data": "normal", "format": "e4m3"},
+        against={"format": "int"},
+    ),
+]
 PANELS = [[values_and_grid, error_distribution], [error_map, clipping_curve]]
-STUDY = Study("error", Settings, run, PANELS, TENSORS)
+STUDY = Study("error", Settings, run, PANELS, TENSORS, presets=PRESETS)

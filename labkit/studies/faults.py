@@ -1,6 +1,7 @@
 """What does each fault look like, and does a diagnosis find it?"""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -14,7 +15,8 @@ from labkit.diagnosis.search import distinct
 from labkit.diagnosis.trial import Trial
 from labkit.errors import LabError
 from labkit.explorer.context import Context
-from labkit.explorer.study import Result, Study, control
+from labkit.explorer.result import measure
+from labkit.explorer.study import Preset, Study, control
 from labkit.formats.records import INT8
 from labkit.metrics import differs
 from labkit.ops.core.chips import CHIPS
@@ -23,7 +25,7 @@ from labkit.ops.dynamic_quant import DynamicQuant
 from labkit.ops.quant_matmul.operator import QuantMatmul
 from labkit.ops.quantize import Quantize
 from labkit.quant.weights import quantize_weight
-from labkit.studies.core.comparison import PANELS, comparison_numbers, comparison_tables
+from labkit.studies.core.comparison import PANELS, Compared, comparison_fields
 from labkit.studies.core.data import TENSORS, DataSettings, layer_tensors
 
 _ROWS = 48  # of x and of the weight: enough to show a pattern, and quick to search
@@ -47,11 +49,29 @@ class Settings(DataSettings):
     )
 
 
-def run(context: Context, settings: Settings) -> Result:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Diagnosed(Compared):
+    causes: str = measure("Causes")
+    matches: bool
+    output: str  # the one that is shown
+
+
+def _case(context: Context) -> Trial:
+    return context.cached("case", None, lambda: read_case(context.inputs["case"].value))
+
+
+def contents(context: Context, settings: Settings) -> Iterator[Tensor | str]:
+    trial = _case(context)
+    for value in (*trial.call.arguments().values(), *trial.observed.values(), trial.chip.name):
+        yield value if isinstance(value, Tensor) else repr(value)
+
+
+def run(context: Context, settings: Settings) -> Diagnosed:
     if "case" in context.inputs:
-        given = context.inputs["case"]
-        trial = context.cached("case", None, lambda: read_case(given.value))
-        title, data = f"A saved case of {trial.call.name}", given.label
+        trial = _case(context)
+        title, data = f"A saved case of {trial.call.name}", context.inputs["case"].label
+        if trial.rows is not None:
+            data += f", which keeps {len(trial.rows):,} rows of the call, with all that fail"
         origin = (
             f"the golden is modelled on the CPU as Ascend {trial.chip.name}; the output is "
             "the case's"
@@ -77,18 +97,20 @@ def run(context: Context, settings: Settings) -> Result:
         pair = [
             trial.values(name, t).to(torch.int8 if fmt.is_integer else torch.half) for t in pair
         ]
-    comparison, summary = compare(*pair), f"It matches: {found.summary.partition(': ')[2]}"
+    summary = f"It matches: {found.verdict}"
     if not found.matches:
         causes = " or ".join(" + ".join(finding.causes) for finding in found.findings)
         summary = f"Diagnosis: {causes}. {found.findings[0].evidence} {found.findings[0].fix}"
-    numbers = {"matches": found.matches, "causes": " ".join(found.causes), "output": name}
-    return Result(
-        title,
-        summary,
-        origin,
-        data,
-        numbers | comparison_numbers(comparison),
-        comparison_tables(comparison),
+    comparison = compare(*pair)
+    return Diagnosed(
+        title=title,
+        summary=f"{summary} {comparison.warning}".strip(),
+        origin=origin,
+        data=data,
+        causes=" ".join(found.causes),
+        matches=found.matches,
+        output=name,
+        **comparison_fields(comparison, trial.rows),
     )
 
 
@@ -134,4 +156,24 @@ def _plant(fault: str, call: Operator) -> Trial:
     return Trial(call, chip, clean.observed | {"y": y})
 
 
-STUDY = Study("faults", Settings, run, PANELS, TENSORS, ("case",))
+PRESETS = [
+    Preset(
+        "Ties",
+        "A wrong tie rule moves codes by one, and CANN's rule for quantizers lets that pass.",
+        {"fault": "tie-rule"},
+    ),
+    Preset(
+        "Wraparound",
+        "Only large values overflow, so the fault draws stripes along the outlier channels.",
+        {"fault": "wraparound"},
+    ),
+    Preset(
+        "A tail tile",
+        "No change of arithmetic gives this, but every mismatch lies in one corner.",
+        {"fault": "region"},
+    ),
+    Preset("Noise", "For random noise, the diagnosis names no cause.", {"fault": "unexplained"}),
+]
+STUDY = Study(
+    "faults", Settings, run, PANELS, TENSORS, ("case",), presets=PRESETS, contents=contents
+)

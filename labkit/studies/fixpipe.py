@@ -1,5 +1,6 @@
 """What happens to an int32 sum on its way out of the cube unit?"""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -8,14 +9,15 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from labkit.data.tensors import read_dtype
-from labkit.explorer import marks
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame, Scale, number, round_up
-from labkit.explorer.labels import CENTRE, Label, add_labels
-from labkit.explorer.study import Result, Study, StudySettings, Table, control
-from labkit.explorer.style import BLUE, GREEN, GREY, INK, ORANGE, PALE, PURPLE, RED
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, number
+from labkit.explorer.drawing.labels import CENTRE, LEFT, RIGHT, Label, Labels, add_labels
+from labkit.explorer.drawing.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SMALL
+from labkit.explorer.result import Result, Table, measure, percent_text
+from labkit.explorer.study import Preset, Study, StudySettings, control
 from labkit.formats.records import INT8
-from labkit.formats.rounding import encode
+from labkit.formats.rounding import encode, narrow
 from labkit.formats.scales import word_scale
 from labkit.metrics import differs
 from labkit.ops.core.operator import Operator
@@ -65,12 +67,50 @@ class Settings(StudySettings):
     chip: ChipChoice = chip_control()
 
 
-def run(context: Context, settings: Settings) -> Result:
+@dataclass(frozen=True, eq=False)
+class Steps(Table):
+    step: list[str]
+    largest_sum: list[float]
+    smallest_sum: list[float]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(Table):
+    from_value: np.ndarray
+    percent: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Goldens(Table):
+    """Wrong outputs by the size of the sum, for goldens with one fault each and with all three."""
+
+    magnitude_bits: np.ndarray
+    cast_first_only_percent: np.ndarray
+    full_scale_only_percent: np.ndarray
+    no_saturation_only_percent: np.ndarray
+    upstream_percent: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fixpipe(Result):
+    golden_wrong_share: float = measure("Outputs wrong in upstream's golden", "%", "lowest")
+    saturated_share: float = measure("Outputs that saturate", "%", "lowest")
+    golden_inf_share: float = measure("Sums that overflow float16", "%")
+    step: int
+    word: str
+    scale: float
+    scale_19_bit: float
+    steps: Steps
+    stage: Stage
+    golden: Goldens
+
+
+def run(context: Context, settings: Settings) -> Fixpipe:
     backend, out = context.backend(settings.chip), read_dtype(settings.out)
     key = settings.largest, settings.depth, context.whole
     a, b, label, preview = context.cached("codes", key, lambda: _codes(context, settings))
     scale = torch.full((len(b),), -settings.scale if settings.negative else settings.scale)
-    offset = settings.offset * (out == torch.int8)
+    offset = settings.offset if out == torch.int8 else 0
     words = backend.npu_trans_quant_param(scale, torch.full_like(scale, offset))
     bias = torch.full((len(b),), settings.bias, dtype=torch.int32)
     call: Operator = QuantMatmul(a, b.T, words, bias=bias, output_dtype=out)
@@ -79,46 +119,61 @@ def run(context: Context, settings: Settings) -> Result:
     stages = backend.run(call, [*STEPS][:-1])
     sums, y, kept = stages["rectified"], stages["y"], word_scale(words)
 
-    def finish(product: Tensor) -> Tensor:
-        return product.half() if out == torch.float16 else encode(product.round() + offset, INT8)
+    def is_wrong(sums: Tensor, scale: Tensor, saturate: bool) -> Tensor:
+        product = sums.float() * scale
+        if out == torch.int8:
+            return differs(encode(product.round() + offset, INT8), y)
+        return differs(narrow(product, out, saturate=saturate), y)
 
-    goldens = {
-        "upstream": finish(sums.half().float() * scale),
-        "full scale only": finish(sums.float() * scale),
-    }
-    wrong = {name: differs(golden, y) for name, golden in goldens.items()}
-    limits = torch.finfo(out) if out.is_floating_point else torch.iinfo(out)
-    numbers = {
-        "step": settings.step,
-        "word": f"0x{int(words[0]):016x}",
-        "scale": float(scale[0]),
-        "scale_19_bit": float(kept[0]),
-        "saturated_share": float(((y == limits.min) | (y == limits.max)).float().mean()),
-        "golden_wrong_share": float(wrong["upstream"].float().mean()),
-        "golden_inf_share": float(sums.half().isinf().float().mean()),
-    }
-    picks = [int(stages["accumulator"].argmax()), int(stages["accumulator"].argmin())]
-    examples = {
-        f"{name}_sum": [float(stages[step].flatten()[at]) for step in STEPS]
-        for name, at in zip(("largest", "smallest"), picks, strict=True)
-    }
-    tables = {
-        "steps": {"step": list(STEPS.values()), **examples},
-        "stage": _histogram(stages[[*STEPS][settings.step - 1]]),
-        "golden": _by_size(sums, wrong),
-    }
-    return Result(
-        f"The fixpipe, from int32 sums to {settings.out}",
-        f"19 bits turn the scale {float(scale[0]):.7g} into {float(kept[0]):.7g}, and "
-        f"{numbers['saturated_share']:.1%} of outputs saturate. Upstream's golden, which casts to "
-        f"float16 before scaling, is wrong in {numbers['golden_wrong_share']:.1%} of outputs and "
-        f"overflows in {numbers['golden_inf_share']:.1%}.",
-        f"{backend.label}, through {call.name}" + "; steps 1 to 4 are modelled" * backend.measured,
-        label,
-        numbers,
-        tables,
-        preview,
+    upstream, bits = (
+        is_wrong(sums.half(), scale, False),
+        torch.frexp(sums.float()).exponent.view(-1),
     )
+    counts = bits.bincount()
+
+    def by_size(wrong: Tensor) -> np.ndarray:
+        return (100 * bits.bincount(wrong.view(-1).float()) / counts)[counts > 0].numpy()
+
+    def traced(place: Tensor) -> list[float]:
+        return [float(stages[step].flatten()[place]) for step in STEPS]
+
+    limits = torch.finfo(out) if out.is_floating_point else torch.iinfo(out)
+    saturated = _share((y == limits.min) | (y == limits.max))
+    origin = f"{backend.label}, through {call.name}"
+    return Fixpipe(
+        title=f"The fixpipe, from int32 sums to {settings.out}",
+        summary=f"19 bits turn the scale {float(scale[0]):.7g} into {float(kept[0]):.7g}, and "
+        f"{percent_text(saturated)} of outputs saturate. The golden of PyPTO's own tests casts to "
+        f"float16 first and keeps the whole scale: it is wrong in {percent_text(_share(upstream))} "
+        "of outputs.",
+        origin=f"{origin}; steps 1 to 4 are modelled" if backend.measured else origin,
+        data=label,
+        preview=preview,
+        golden_wrong_share=_share(upstream),
+        saturated_share=saturated,
+        golden_inf_share=_share(sums.half().isinf()),
+        step=settings.step,
+        word=f"0x{int(words[0]):016x}",
+        scale=float(scale[0]),
+        scale_19_bit=float(kept[0]),
+        steps=Steps(
+            step=list(STEPS.values()),
+            largest_sum=traced(stages["accumulator"].argmax()),
+            smallest_sum=traced(stages["accumulator"].argmin()),
+        ),
+        stage=_histogram(stages[[*STEPS][settings.step - 1]]),
+        golden=Goldens(
+            magnitude_bits=counts.nonzero()[:, 0].numpy(),
+            cast_first_only_percent=by_size(is_wrong(sums.half(), kept, True)),
+            full_scale_only_percent=by_size(is_wrong(sums, scale, True)),
+            no_saturation_only_percent=by_size(is_wrong(sums, kept, False)),
+            upstream_percent=by_size(upstream),
+        ),
+    )
+
+
+def _share(mask: Tensor) -> float:
+    return float(mask.float().mean())
 
 
 def _codes(context: Context, settings: Settings) -> tuple[Tensor, Tensor, str, str]:
@@ -133,90 +188,105 @@ def _codes(context: Context, settings: Settings) -> tuple[Tensor, Tensor, str, s
         codes.append(encode(values[:limit] * (1 if are_codes else 127 / values.abs().max()), INT8))
     check_output_size(len(codes[0]), len(codes[1]))
     cut = limit is not None and max(len(x.values), len(weight.values)) > limit
-    return codes[0], codes[1], f"{label}, as int8", f"the first {limit} rows of each" * cut
+    return codes[0], codes[1], f"{label}, as int8", f"the first {limit} rows of each" if cut else ""
 
 
-def _histogram(stage: Tensor) -> Table:
-    reach = 1.04 * round_up(float(stage.float().abs().max()))
+def _histogram(stage: Tensor) -> Stage:
+    reach = 1.06 * (float(stage.float().abs().max()) or 1.0)
     counts = stage.float().histc(52, -reach, reach).numpy()
-    return {
-        "from_value": np.linspace(-reach, reach, 53)[:-1],
-        "percent": 100 * counts / stage.numel(),
-    }
+    return Stage(np.linspace(-reach, reach, 53)[:-1], 100 * counts / stage.numel())
 
 
-def _by_size(sums: Tensor, wrong: dict[str, Tensor]) -> Table:
-    bits = torch.frexp(sums.float()).exponent.view(-1)
-    counts = bits.bincount()
-    shares = {
-        name: 100 * bits.bincount(mask.view(-1).float()) / counts for name, mask in wrong.items()
-    }
-    table = {
-        f"{name.replace(' ', '_')}_percent": s[counts > 0].numpy() for name, s in shares.items()
-    }
-    return {"magnitude_bits": counts.nonzero()[:, 0].numpy(), **table}
+def packed_word(result: Fixpipe, axes: Axes) -> Frame:
+    def place(bit: int) -> tuple[float, float]:
+        return 31.5 - bit % 32, 1 + 2 * (bit // 32)
 
-
-def packed_word(result: Result, axes: Axes) -> Frame:
-    word = int(result.numbers["word"], 16)
+    word = int(result.word, 16)
     colours = {bit: colour for _, first, end, colour in _FIELDS for bit in range(first, end)}
-    places = {bit: (31.5 - bit % 32, 1 + 2 * (bit // 32)) for bit in range(64)}
-    digits = (
-        Label(x, y, str(word >> bit & 1), colours.get(bit, GREY), CENTRE)
-        for bit, (x, y) in places.items()
-    )
-    add_labels(axes, digits)
-    numbered = [(bit, *places[bit]) for bit in range(0, 64, 8)]
-    add_labels(axes, (Label(x, y + 0.4, str(bit), GREY, CENTRE) for bit, x, y in numbered), 7)
+    labels = [Label(25.5, 0.35, "13 bits cleared", GREY, CENTRE)]
+    for bit in range(64):
+        x, y = place(bit)
+        labels.append(Label(x, y, str(word >> bit & 1), colours.get(bit, GREY), CENTRE))
+        if bit % 8 == 0:
+            labels.append(Label(x, y + 0.42, str(bit), GREY, CENTRE))
     for name, first, end, colour in _FIELDS:
-        left, right, level = 32.15 - (end - 1) % 32 - 1, 31.85 - first % 32, 0.7 + 2 * (first // 32)
-        axes.plot([left, right], [level, level], color=colour, lw=3, solid_capstyle="butt")
-        place = {"sign": (left, "left"), "int8 flag": (right, "right")}.get(name)
-        x, align = place or ((left + right) / 2, "center")
-        axes.text(x, level - 0.15, name, color=INK, ha=align, va="top", size=8)
-    axes.text(25.5, 0.55, "13 bits cleared", color=GREY, ha="center", va="top", size=8)
-    return Frame(
-        "The packed 64-bit word",
-        Scale(limits=(0, 32), hidden=True),
-        Scale(limits=(0, 3.8), hidden=True),
-    )
+        (left, y), (right, _) = place(end - 1), place(first)
+        marks.line(
+            axes, [left - 0.35, right + 0.35], [y - 0.3] * 2, colour, lw=3, solid_capstyle="butt"
+        )
+        anchors = {"sign": (left - 0.9, LEFT), "int8 flag": (right + 0.35, RIGHT)}
+        x, anchor = anchors.get(name, ((left + right) / 2 + 0.5, CENTRE))
+        labels.append(Label(x, y - 0.65, name, INK, anchor))
+    add_labels(axes, Labels(labels, SMALL))
+    x_scale, y_scale = Scale(limits=(0, 32), hidden=True), Scale(limits=(0, 3.8), hidden=True)
+    return Frame("The packed 64-bit word", x_scale, y_scale)
 
 
-def two_sums(result: Result, axes: Axes) -> Frame:
-    table, now = result.tables["steps"], result.numbers["step"]
-    rows = [("Step", "Largest sum", "Smallest sum")]
-    for position, (step, high, low) in enumerate(zip(*table.values(), strict=True), start=1):
+def two_sums(result: Fixpipe, axes: Axes) -> Frame:
+    table, rows, colours = result.steps, [("Step", "Largest sum", "Smallest sum")], [GREY]
+    lines = zip(table.step, table.largest_sum, table.smallest_sum, strict=True)
+    for position, (step, high, low) in enumerate(lines, start=1):
         rows.append((f"{position}. {step}", number(high, 9), number(low, 9)))
-    colours = [GREY, *(RED if n == now else INK if n < now else PALE for n in range(1, 6))]
+        colours.append(RED if position == result.step else INK)
     marks.listing(axes, rows, (0, 0.4, 0.72), colours)
     return Frame("Two sums, step by step")
 
 
-def stage_values(result: Result, axes: Axes) -> Frame:
-    table, step = result.tables["stage"], result.numbers["step"]
-    marks.histogram(axes, table["from_value"], table["percent"], 0.003)
-    x = Scale("Value", (table["from_value"][0], -table["from_value"][0]))
-    y = Scale("Outputs in bin (%)", (0.003, 120), log=True)
-    return Frame(f"All outputs after step {step}: {[*STEPS.values()][step - 1]}", x, y)
+def stage_values(result: Fixpipe, axes: Axes) -> Frame:
+    starts = result.stage.from_value
+    marks.histogram(axes, starts, result.stage.percent, 0.003)
+    x, y = (
+        Scale("Value", (starts[0], -starts[0])),
+        Scale("Outputs in bin (%)", (0.003, 120), log=True),
+    )
+    return Frame(
+        f"All outputs after step {result.step}: {result.steps.step[result.step - 1]}", x, y
+    )
 
 
-def golden_errors(result: Result, axes: Axes) -> Frame:
-    bits, upstream, full_scale = result.tables["golden"].values()
-    axes.plot(bits, upstream, "o-", color=RED, ms=3, label="upstream's golden")
-    axes.plot(bits, full_scale, "s--", color=BLUE, ms=3, label="with only its uncut scale")
-    for edge, text in ((11, "float16 rounds"), (16, "overflows")):
-        axes.plot([edge + 0.5] * 2, [0, 122], ":", color=GREY, lw=1)
-        axes.text(
-            edge + (0.2 if edge == 11 else 0.8),
-            108,
-            text,
-            color=GREY,
-            size=8,
-            ha="right" if edge == 11 else "left",
+def golden_errors(result: Fixpipe, axes: Axes) -> Frame:
+    table = result.golden
+    faults = [
+        ("casts first", table.cast_first_only_percent, RED, "o", "-"),
+        ("uncut scale", table.full_scale_only_percent, BLUE, "s", "--"),
+        ("no saturation", table.no_saturation_only_percent, GREEN, "^", ":"),
+    ]
+    for label, percent, colour, marker, style in faults:
+        marks.line(
+            axes, table.magnitude_bits, percent, colour, marker=marker, ls=style, ms=3, label=label
         )
-    x = Scale("Bits in the sum's magnitude", (0, 32), whole=True)
-    return Frame("Where a golden goes wrong", x, Scale("Wrong outputs (%)", (-4, 124)))
+    marks.rule(axes, [11.5, 16.5], GREY, ":")
+    notes = [Label(11.2, 115, "float16 rounds", GREY, RIGHT), Label(16.8, 115, "overflows", GREY)]
+    add_labels(axes, Labels(notes, SMALL))
+    x = Scale(
+        "Bits in the sum's magnitude", (-0.5, max(table.magnitude_bits.max() + 1, 23)), whole=True
+    )
+    return Frame("A golden with one fault each", x, Scale("Wrong outputs (%)", (-5, 126)))
 
 
+PRESETS = [
+    Preset(
+        "ReLU",
+        "The bias is added first, and then ReLU turns the smallest sum into 0.",
+        {"step": 3, "relu": True, "bias": 100_000},
+    ),
+    Preset(
+        "Upstream's inputs",
+        "With codes up to 5 and a scale of 2, as in PyPTO's own tests, their golden is right "
+        "everywhere. That is how its faults stay hidden.",
+        {"largest": 5, "scale": 2},
+    ),
+    Preset(
+        "Saturate",
+        "A scale of 1 loses no bits, but most outputs pass float16's limit. The fixpipe gives "
+        "65504, never inf.",
+        {"scale": 1},
+    ),
+    Preset(
+        "Offset",
+        "For int8 output, the offset of 5 sits in nine bits of the word: 000000101.",
+        {"out": "int8", "scale": 1e-4, "offset": 5},
+    ),
+]
 PANELS = [[two_sums, stage_values], [packed_word, golden_errors]]
-STUDY = Study("fixpipe", Settings, run, PANELS, TENSORS)
+STUDY = Study("fixpipe", Settings, run, PANELS, TENSORS, presets=PRESETS)

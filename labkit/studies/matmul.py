@@ -1,6 +1,7 @@
 """How far is a quantized matmul from the float64 product, and which step is to blame?"""
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -9,20 +10,28 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from labkit.data.tensors import read_dtype
-from labkit.explorer import marks
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame, Scale, snapped
-from labkit.explorer.study import Result, Study, Table, control
-from labkit.explorer.style import BLUE, ORANGE, RED
-from labkit.quant.sampling import Sample
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, from_zero
+from labkit.explorer.drawing.style import BLUE, ORANGE, RED
+from labkit.explorer.result import Table, db_text, exported_as, measure
+from labkit.explorer.study import Preset, Study, control
 from labkit.recipes import recipe_named, recipes
-from labkit.recipes.core.budget import ADVICE
 from labkit.recipes.core.layer import Options
+from labkit.studies.core.advice import Situation, advice
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
-from labkit.studies.core.formats import db_text
-from labkit.studies.core.layer import LayerSettings, describe_transform, evaluate, operands
+from labkit.studies.core.layer import (
+    Evaluation,
+    LayerSettings,
+    Operands,
+    describe_transform,
+    evaluate,
+    operands,
+)
+from labkit.studies.core.tokens import Accuracy, Lines, draw_lines
 
 _STATIC = {"recipe": [name for name, recipe in recipes().items() if recipe.is_static]}
+_GROUPED = {"recipe": ["w4a16"]}
 _BINS = 40  # of the accumulator's size in bits
 
 
@@ -34,119 +43,178 @@ class Settings(LayerSettings):
     )  # fmt: skip
     asymmetric: bool = control(False, "Asymmetric", "Give x a zero point", when=_STATIC)
     group_size: Literal[32, 64, 128, 256] = control(
-        128, "Group size", "Weights that share a scale", when={"recipe": ["w4a16"]}
+        128, "Group size", "Weights that share a scale", when=_GROUPED
     )
     chip: ChipChoice = chip_control()
 
 
-def run(context: Context, settings: Settings) -> Result:
+@dataclass(frozen=True, eq=False)
+class Terms(Table):
+    term: list[str]
+    share: list[float]
+    sqnr_db: list[float]  # were it the only error
+
+
+@dataclass(frozen=True, eq=False)
+class Sums(Table):
+    magnitude_bits: np.ndarray
+    percent: np.ndarray
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Matmul(Accuracy):
+    largest_cause: str = measure("Largest cause")
+    bits_per_weight: float = measure("Bits per weight")
+    shares: dict[str, float]
+    accumulator: str
+    headroom_bits: float
+    tokens: int
+    channels: int
+    budget: Terms
+    by_token: Lines = exported_as("tokens")
+    by_channel: Lines = exported_as("channels")
+    sums: Sums = exported_as("accumulator")
+
+
+def run(context: Context, settings: Settings) -> Matmul:
     data, recipe = operands(context, settings), recipe_named(settings.recipe)
     backend = context.backend(settings.chip, recipe.home_chip)
     options = Options(
         read_dtype(settings.dtype), settings.clip, settings.asymmetric, settings.group_size
     )
     found = evaluate(context, data, settings, recipe, backend, options)
-    budget, accumulator = found.budget, found.trace["accumulator"]
-    shares, noise = budget.shares(data.counts), budget.error.square()
-    largest, sqnr_db = max(shares, key=lambda name: shares[name]), data.sqnr_db(budget.error)
+    accumulator, shares, largest = found.trace["accumulator"], found.shares, found.largest_cause
     peak = max(float(accumulator.amax()), -float(accumulator.amin()), 1.0)
-    ceiling = 128 if accumulator.is_floating_point() else 31
-    numbers = {
-        "sqnr_db": sqnr_db,
-        "largest_cause": largest if sqnr_db < math.inf else "none",
-        **{f"{name.replace(' ', '_')}_share": share for name, share in shares.items()},
-        "accumulator": "float32" if ceiling == 128 else "int32",
-        "headroom_bits": ceiling - math.log2(peak),
-        "bits_per_weight": found.layer.weight.bits_per_value,
-    }
-    tables = {
-        "budget": {
-            "term": list(shares),
-            "share": list(shares.values()),
-            "sqnr_db": [data.sqnr_db(term) for term in budget.terms.values()],
-        },
-        "tokens": _by_line(data.signal, noise, data.tokens, data.channels),
-        "channels": _by_line(data.signal.T, noise.T, data.channels, data.tokens),
-        "accumulator": _bits_used(accumulator),
-    }
-    cause = (
-        f"The largest cause is {largest}, with {shares[largest]:.0%} of the error: "
-        f"{ADVICE[largest]}."
+    is_float = accumulator.is_floating_point()
+    summary = "The output is exact."
+    if found.sqnr_db < math.inf:
+        summary = (
+            f"SQNR {db_text(found.sqnr_db)} against float64. {found.health.sentence()} The "
+            f"largest cause is {largest}, with {shares[largest]:.0%} of the error. "
+            + advice(largest, _situation(settings, data, found))
+        )
+    origin = backend.label
+    if backend.measured:
+        origin += "; the budget's inner steps are modelled"
+    return Matmul(
+        title=f"Error of the {recipe.name} matmul ({describe_transform(settings)})",
+        summary=summary,
+        origin=origin,
+        data=data.label,
+        preview=data.preview,
+        sqnr_db=found.sqnr_db,
+        median_token_sqnr_db=found.health.median_db,
+        ruined_share=found.health.ruined_share,
+        largest_cause=largest,
+        bits_per_weight=found.layer.weight.bits_per_value,
+        shares={f"{name.replace(' ', '_')}_share": share for name, share in shares.items()},
+        accumulator="float32" if is_float else "int32",
+        headroom_bits=(128 if is_float else 31) - math.log2(peak),
+        tokens=data.tokens.total,
+        channels=data.channels.total,
+        budget=Terms(
+            term=list(shares),
+            share=list(shares.values()),
+            sqnr_db=[data.sqnr_db(term) for term in found.budget.terms.values()],
+        ),
+        by_token=found.by_token,
+        by_channel=found.by_channel,
+        sums=_bits_used(accumulator),
     )
-    return Result(
-        f"Error of the {recipe.name} matmul ({describe_transform(settings)})",
-        f"SQNR {db_text(sqnr_db)} against float64. {cause}"
-        if sqnr_db < math.inf
-        else "The output is exact.",
-        backend.label + "; the budget's inner steps are modelled" * backend.measured,
-        data.label,
-        numbers | {"tokens": data.tokens.total, "channels": data.channels.total},
-        tables,
-        data.preview,
+
+
+def _situation(settings: Settings, data: Operands, found: Evaluation) -> Situation:
+    return Situation(
+        smooth=settings.smooth,
+        rotate=settings.rotate,
+        can_rotate=data.x.shape[1] % 2 == 0,
+        is_static=settings.recipe in _STATIC["recipe"],
+        clip=settings.clip,
+        dtype=settings.dtype,
+        weight_format=found.layer.weight.format,
+        group_size=settings.group_size if settings.recipe in _GROUPED["recipe"] else None,
+        outlier_channels=data.has_outlier_channels,
+        outlier_tokens=data.has_outlier_tokens,
     )
 
 
-def _by_line(signal: Tensor, noise: Tensor, lines: Sample, across: Sample) -> Table:
-    signal, noise = signal @ across.weight, noise @ across.weight
-    sqnr_db = (10 * (signal / noise).log10()).where(noise > 0, torch.inf)
-    return {"index": lines.index.numpy(), "sqnr_db": sqnr_db.numpy()}
-
-
-def _bits_used(accumulator: Tensor) -> Table:
-    bits = torch.frexp(accumulator.float()).exponent.clamp_(0, _BINS - 1)
+def _bits_used(accumulator: Tensor) -> Sums:
+    exponent_field = accumulator.float().abs_().view(torch.int32) >> 23
+    bits = exponent_field.sub_(126).clamp_(0, _BINS - 1)  # as frexp, at a tenth of its cost
     counts = bits.view(-1).bincount(minlength=_BINS).numpy()
-    return {"magnitude_bits": np.arange(_BINS), "percent": 100 * counts / bits.numel()}
+    return Sums(np.arange(_BINS), 100 * counts / bits.numel())
 
 
-def budget_bars(result: Result, axes: Axes) -> Frame:
-    table = result.tables["budget"]
-    percents = 100 * np.array(table["share"])
+def budget_bars(result: Matmul, axes: Axes) -> Frame:
+    terms = result.budget
+    percents = 100 * np.array(terms.share)
     notes = [
-        "none"
-        if alone == math.inf
-        else f"{round(percent, 1) + 0.0:.1f}%, {db_text(alone)}".replace("-", "−")
-        for percent, alone in zip(percents, table["sqnr_db"], strict=True)
+        "none" if alone == math.inf else f"{round(percent)}%, {db_text(alone)}".replace("-", "−")
+        for percent, alone in zip(percents, terms.sqnr_db, strict=True)
     ]
-    colours = [RED if name == result.numbers["largest_cause"] else BLUE for name in table["term"]]
-    limits = (-10, 110) if -10 <= percents.min() <= percents.max() <= 110 else snapped(percents, 50)
-    y = marks.bars(axes, table["term"], percents, notes, colours, limits)
-    return Frame(
-        "Error budget, with each term's SQNR alone", Scale("Share of the error (%)", limits), y
-    )
+    colours = [RED if name == result.largest_cause else BLUE for name in terms.term]
+    y = marks.bars(axes, terms.term, percents, notes, colours)
+    x = Scale("Share of the error (%)", from_zero(percents.round(), 100))
+    return Frame("Error budget, with each term's SQNR alone", x, y)
 
 
-def headroom(result: Result, axes: Axes) -> Frame:
-    table, numbers = result.tables["accumulator"], result.numbers
-    marks.histogram(axes, table["magnitude_bits"] - 1, table["percent"], label="sums")
-    top = 50 if table["percent"].max() < 45 else 100
-    axes.plot([16, 16], [0, top], ":", color=ORANGE, label="float16's limit")
-    if numbers["accumulator"] == "int32":
-        axes.plot([31, 31], [0, top], "--", color=RED, label="int32's limit")
-    spare = f"{numbers['headroom_bits']:.1f} bits\nto spare"
-    axes.text(0.77, 0.95, spare, transform=axes.transAxes, ha="right", va="top")
+def headroom(result: Matmul, axes: Axes) -> Frame:
+    sums = result.sums
+    marks.histogram(axes, sums.magnitude_bits - 1, sums.percent, label="sums")
+    marks.rule(axes, 16, ORANGE, ":", "float16's limit")
+    if result.accumulator == "int32":
+        marks.rule(axes, 31, RED, "--", "int32's limit")
+    marks.corner_note(axes, [f"{result.headroom_bits:.1f} bits", "to spare"], 0.77)
     x = Scale("log₂ of the sum's magnitude", (-1, _BINS - 1), whole=True)
-    return Frame(
-        f"Headroom of the {numbers['accumulator']} accumulator", x, Scale("Outputs (%)", (0, top))
-    )
+    y = Scale("Outputs (%)", from_zero(sums.percent))
+    return Frame(f"Headroom of the {result.accumulator} accumulator", x, y)
 
 
-def _lines(result: Result, axes: Axes, table: str, name: str) -> Frame:
-    both = np.concatenate([result.tables[key]["sqnr_db"] for key in ("tokens", "channels")])
-    limits = snapped(both[np.isfinite(both)].clip(-20, 99), 20, least=(0, 59))
-    index, values = result.tables[table]["index"], result.tables[table]["sqnr_db"].clip(*limits)
-    axes.plot(index, values, ".", color=BLUE, ms=3, mew=0, label=f"each {name}")
-    axes.plot(index[values.argmin()], values.min(), "o", color=RED, mfc="none", label="the worst")
-    count = result.numbers[table]
-    x = Scale(name.capitalize(), (-0.02 * count - 0.5, 1.02 * count - 0.5), whole=True)
-    return Frame(f"Error by {name}", x, Scale("SQNR (dB)", limits))
+def by_token(result: Matmul, axes: Axes) -> Frame:
+    return draw_lines(axes, result.by_token, result.tokens, "token")
 
 
-def by_token(result: Result, axes: Axes) -> Frame:
-    return _lines(result, axes, "tokens", "token")
+def by_channel(result: Matmul, axes: Axes) -> Frame:
+    return draw_lines(axes, result.by_channel, result.channels, "output channel")
 
 
-def by_channel(result: Result, axes: Axes) -> Frame:
-    return _lines(result, axes, "channels", "output channel")
-
-
-STUDY = Study("matmul", Settings, run, [[budget_bars, headroom], [by_token, by_channel]], TENSORS)
+PRESETS = [
+    Preset(
+        "Smooth",
+        "Smoothing at 0.5 moves range from x into the weight, and gains 11 dB.",
+        {"smooth": 0.5},
+        against={"smooth": 0},
+    ),
+    Preset(
+        "Too smooth",
+        "At 1, weight rounding takes over, and the layer is worse than at 0.7.",
+        {"smooth": 1},
+        against={"smooth": 0.7},
+    ),
+    Preset(
+        "Rotate",
+        "Rotation spreads each outlier over many channels, and gains 14 dB.",
+        {"rotate": True},
+        against={"rotate": False},
+    ),
+    Preset("Clip hard", "With 20% of the range kept, clipping is the largest term.", {"clip": 0.2}),
+    Preset(
+        "One loud token",
+        "The SQNR is over 30 dB, yet all tokens but one are ruined: it sets the static scale.",
+        {"data": "outlier-tokens"},
+    ),
+    Preset(
+        "Per token",
+        "A scale for each token rescues them all: the median token gains over 30 dB.",
+        {"data": "outlier-tokens", "recipe": "w8a8-dynamic"},
+        against={"recipe": "w8a8-static"},
+    ),
+    Preset(
+        "bfloat16",
+        "The output cast is about 18 dB coarser in bfloat16, but still under 1% of the error.",
+        {"dtype": "bfloat16"},
+        against={"dtype": "float16"},
+    ),
+]
+PANELS = [[budget_bars, headroom], [by_token, by_channel]]
+STUDY = Study("matmul", Settings, run, PANELS, TENSORS, presets=PRESETS)

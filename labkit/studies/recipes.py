@@ -1,7 +1,7 @@
 """Which recipe gives this layer the least error for its bits, and which can the chip run?"""
 
 import math
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,96 +9,174 @@ from matplotlib.axes import Axes
 from labkit.backends.base import Backend
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
-from labkit.explorer import marks
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame, Scale, snapped
-from labkit.explorer.study import Result, Study
-from labkit.explorer.style import BLUE, GREY
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
+from labkit.explorer.drawing.style import BLUE, GREY
+from labkit.explorer.result import Table, db_text, measure, percent_text
+from labkit.explorer.study import Preset, Study
 from labkit.recipes import recipes
 from labkit.recipes.core.layer import Options, Recipe
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
-from labkit.studies.core.formats import db_text
 from labkit.studies.core.layer import LayerSettings, describe_transform, evaluate, operands
+from labkit.studies.core.tokens import RUINED_DB, Accuracy, Health
+
+_NAMES_AT = 0.5  # of the first panel's width
 
 
 class Settings(LayerSettings):
     chip: ChipChoice = chip_control()
 
 
-def run(context: Context, settings: Settings) -> Result:
+@dataclass(frozen=True)
+class _Row:
+    recipe: str
+    origin: str
+    refusal: str = ""
+    sqnr_db: float = math.nan
+    health: Health = Health(math.nan, math.nan)
+    bits_per_weight: float = math.nan
+    largest_cause: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Table):
+    recipe: list[str]
+    sqnr_db: list[float]
+    median_token_sqnr_db: list[float]
+    ruined_share: list[float]
+    bits_per_weight: list[float]
+    largest_cause: list[str]
+    refusal: list[str]
+    origin: list[str]
+
+    @property
+    def colours(self) -> list[str]:
+        return [GREY if refusal else BLUE for refusal in self.refusal]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recipes(Accuracy):
+    """The headline figures are those of the best recipe."""
+
+    best_recipe: str = measure("Best recipe")
+    each: dict[str, float]
+    recipes: Rows
+
+
+def run(context: Context, settings: Settings) -> Recipes:
     data, chosen = operands(context, settings), context.backend(settings.chip)
     options = Options(read_dtype(settings.dtype))
 
-    def attempt(recipe: Recipe, backend: Backend) -> dict[str, Any]:
-        row = {"sqnr_db": math.nan, "bits_per_weight": math.nan, "largest_cause": "", "refusal": ""}
+    def attempt(recipe: Recipe, backend: Backend) -> _Row:
         try:
-            found = evaluate(context, data, settings, recipe, backend, options)
+            found = evaluate(context.quiet(), data, settings, recipe, backend, options)
         except LabError as error:
-            return row | {"refusal": str(error)}
-        shares = found.budget.shares(data.counts)
-        return row | {
-            "sqnr_db": data.sqnr_db(found.budget.error),
-            "bits_per_weight": found.layer.weight.bits_per_value,
-            "largest_cause": max(shares, key=lambda name: shares[name]),
-        }
+            return _Row(recipe.name, backend.label, refusal=str(error))
+        return _Row(
+            recipe.name,
+            backend.label,
+            sqnr_db=found.sqnr_db,
+            health=found.health,
+            bits_per_weight=found.layer.weight.bits_per_value,
+            largest_cause=found.largest_cause,
+        )
 
-    def row_on(recipe: Recipe, backend: Backend) -> dict[str, Any]:
+    def row_on(recipe: Recipe, backend: Backend) -> _Row:
         key = data.whole_x.key, data.preview, describe_transform(settings), backend.label
-        row = context.cached(("row", recipe.name), key, lambda: attempt(recipe, backend), keep=4)
-        return {"recipe": recipe.name, **row, "origin": backend.label}
+        return context.cached(("row", recipe.name), key, lambda: attempt(recipe, backend), keep=4)
 
     rows = []
-    for recipe in recipes().values():
+    for done, recipe in enumerate(recipes().values()):
+        context.progress_of_whole(done / len(recipes()))
         row = row_on(recipe, chosen)
-        if row["refusal"]:  # its place on the plot comes from a chip that runs it
-            row = row_on(recipe, context.backend(recipe.home_chip)) | {"refusal": row["refusal"]}
+        if row.refusal:  # its place on the plot comes from a chip that runs it
+            row = replace(row_on(recipe, context.backend(recipe.home_chip)), refusal=row.refusal)
         rows.append(row)
-    usable = sorted((row for row in rows if not row["refusal"]), key=lambda row: -row["sqnr_db"])
-    refused = [row["recipe"] for row in rows if row["refusal"]]
-    summary = f"{chosen.chip.name} runs none of them: {rows[0]['refusal']}"
-    if usable:
-        summary = (
-            f"The most accurate on {chosen.chip.name} is {usable[0]['recipe']} "
-            f"({db_text(usable[0]['sqnr_db'])})."
-        )
-        summary += f" Greyed out, since it refuses them: {', '.join(refused)}." * bool(refused)
-    return Result(
-        f"Every recipe's error ({describe_transform(settings)})",
-        summary,
-        chosen.label + "; grey recipes are modelled as a chip that runs them" * bool(refused),
-        data.label,
-        {f"{row['recipe']}_sqnr_db": row["sqnr_db"] for row in usable},
-        {"recipes": {column: [row[column] for row in rows] for column in rows[0]}},
-        data.preview,
+    usable = [row for row in rows if not row.refusal]
+    best = max(usable, key=lambda row: row.health.median_db, default=_Row("none", ""))
+    origin = chosen.label
+    if len(usable) < len(rows):
+        origin += "; grey recipes are modelled as a chip that runs them"
+    return Recipes(
+        title=f"Every recipe's error ({describe_transform(settings)})",
+        summary=_summary(chosen.chip.name, rows, best),
+        origin=origin,
+        data=data.label,
+        preview=data.preview,
+        sqnr_db=best.sqnr_db,
+        median_token_sqnr_db=best.health.median_db,
+        ruined_share=best.health.ruined_share,
+        best_recipe=best.recipe,
+        each={f"{row.recipe}_sqnr_db": row.sqnr_db for row in usable},
+        recipes=Rows(
+            recipe=[row.recipe for row in rows],
+            sqnr_db=[row.sqnr_db for row in rows],
+            median_token_sqnr_db=[row.health.median_db for row in rows],
+            ruined_share=[row.health.ruined_share for row in rows],
+            bits_per_weight=[row.bits_per_weight for row in rows],
+            largest_cause=[row.largest_cause for row in rows],
+            refusal=[row.refusal for row in rows],
+            origin=[row.origin for row in rows],
+        ),
     )
 
 
-def _look(result: Result) -> tuple[list[str], tuple[float, float]]:
-    table = result.tables["recipes"]
-    colours = [GREY if refusal else BLUE for refusal in table["refusal"]]
-    return colours, snapped(np.clip(table["sqnr_db"], 0, 99), 20, least=(0, 59))
+def _summary(chip: str, rows: list[_Row], best: _Row) -> str:
+    refused = [row.recipe for row in rows if row.refusal]
+    if len(refused) == len(rows):
+        return f"{chip} runs none of them: {rows[0].refusal}"
+    sentences = [
+        f"The most accurate on {chip} is {best.recipe}: its median token has "
+        f"{db_text(best.health.median_db)}, and the whole {db_text(best.sqnr_db)}."
+    ]
+    ruinous = [
+        f"{row.recipe} {percent_text(row.health.ruined_share)}"
+        for row in rows
+        if row.health.ruined_share > 0
+    ]
+    sentences.append(f"Tokens ruined (under {RUINED_DB} dB): {', '.join(ruinous) or 'none'}.")
+    if refused:
+        sentences.append(f"Grey, since the chip refuses them: {', '.join(refused)}.")
+    return " ".join(sentences)
 
 
-def error_against_bits(result: Result, axes: Axes) -> Frame:
-    table, (colours, limits) = result.tables["recipes"], _look(result)
-    bits = table["bits_per_weight"]
-    x = Scale(
-        "Bits per weight, scales included",
-        (3, snapped(np.multiply(bits, 1.45), 2, least=(0, 11))[1]),
-    )
-    frame = Frame("Error against bits per weight", x, Scale("SQNR (dB)", limits))
-    marks.labelled_points(axes, bits, table["sqnr_db"], table["recipe"], colours, frame)
-    return frame
+def error_against_bits(result: Recipes, axes: Axes) -> Frame:
+    table, limits = result.recipes, fitted(result.recipes.median_token_sqnr_db, span=2)
+    names = [
+        f"{recipe}: {'none' if math.isnan(value) else db_text(value).removesuffix(' dB')}"
+        for recipe, value in zip(table.recipe, table.median_token_sqnr_db, strict=True)
+    ]
+    values = np.clip(table.median_token_sqnr_db, *limits)
+    marks.labelled_points(axes, table.bits_per_weight, values, names, table.colours, _NAMES_AT)
+    most = np.nanmax([*table.bits_per_weight, 8])
+    x = Scale("Bits per weight, scales included", (3.5, 3.5 + (most - 3.5) / (_NAMES_AT - 0.08)))
+    return Frame("The median token against bits per weight", x, Scale("SQNR (dB)", limits))
 
 
-def causes(result: Result, axes: Axes) -> Frame:
-    table, (colours, limits) = result.tables["recipes"], _look(result)
+def causes(result: Recipes, axes: Axes) -> Frame:
+    table = result.recipes
     notes = [
         f"{value:.1f}, {cause.replace('activation', 'x')}" if cause else "no chip takes this layer"
-        for value, cause in zip(table["sqnr_db"], table["largest_cause"], strict=True)
+        for value, cause in zip(table.sqnr_db, table.largest_cause, strict=True)
     ]
-    y = marks.bars(axes, table["recipe"], table["sqnr_db"], notes, colours, limits)
-    return Frame("SQNR and the largest cause of error", Scale("SQNR (dB)", limits), y)
+    y = marks.bars(axes, table.recipe, table.sqnr_db, notes, table.colours)
+    x = Scale("SQNR (dB)", from_zero(table.sqnr_db))
+    return Frame("The whole output, and its largest cause", x, y)
 
 
-STUDY = Study("recipes", Settings, run, [[error_against_bits, causes]], TENSORS)
+PRESETS = [
+    Preset("950", "950 runs the FP8 and MX recipes, and refuses only w4a8.", {"chip": "950"}),
+    Preset(
+        "Smooth",
+        "Smoothing helps both W8A8 recipes by over 5 dB.",
+        {"smooth": 0.5},
+        against={"smooth": 0},
+    ),
+    Preset(
+        "One loud token",
+        "Only w8a8-static ruins tokens here, though the SQNR of its whole output is over 30 dB.",
+        {"data": "outlier-tokens"},
+    ),
+]
+STUDY = Study("recipes", Settings, run, [[error_against_bits, causes]], TENSORS, presets=PRESETS)

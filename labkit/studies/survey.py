@@ -1,19 +1,26 @@
 """Which layers of a model suffer most, and how much does leaving them in float regain?"""
 
+import math
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from labkit.data.documents import dump_json
 from labkit.errors import LabError
-from labkit.explorer import marks
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame, Scale, named, round_up, snapped
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero, named
+from labkit.explorer.drawing.style import BLUE, RED
+from labkit.explorer.drawing.text import shorten
 from labkit.explorer.inputs import given_tensor
-from labkit.explorer.study import Result, Study, StudySettings, Table, UnmetError, control
-from labkit.explorer.style import BLUE, RED, shorten
+from labkit.explorer.result import Result, Table, measure
+from labkit.explorer.study import Study, StudySettings, UnmetError, control
 from labkit.models.report import Survey, as_survey
+from labkit.studies.core.layer import transform_words
 
 _WORST, _MAX_PROJECTIONS = 8, 12
 
@@ -22,7 +29,36 @@ class Settings(StudySettings):
     exclude: int = control(
         4, "In float", "How many of the worst layers the YAML lists", between=(0, 128)
     )
-    layer: str = control("", "Layer", "Opens below, in the matmul explorer; worst first")
+    layer: str = control(
+        "", "Layer", "Opens below, in the matmul explorer; worst first", of_file=True
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Layers(Table):
+    layer: list[str]  # worst first
+    sqnr_db: list[float]
+    block: list[int]
+    projection: list[str]
+    in_float: list[bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Fallback(Table):
+    layers_in_float: list[int]
+    kl: list[float]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Surveyed(Result):
+    worst_left_sqnr_db: float = measure("The worst layer still quantized", "dB", "highest")
+    layers_in_float: int = measure("Layers in float")
+    perplexity_float: float = measure("Perplexity in float")
+    perplexity_quantized: float = measure("Perplexity, all quantized")
+    kl: float = measure("KL, all quantized")
+    layer: str
+    layers: Layers
+    fallback: Fallback
 
 
 def _survey(context: Context) -> Survey:
@@ -31,43 +67,48 @@ def _survey(context: Context) -> Survey:
     return context.cached("survey", None, lambda: as_survey(context.inputs["survey"].value))
 
 
-def run(context: Context, settings: Settings) -> Result:
+def run(context: Context, settings: Settings) -> Surveyed:
     survey = _survey(context)
     names, spared = list(survey.sqnr_db), survey.exclude(settings.exclude)
     if settings.layer and settings.layer not in names:
         raise LabError(f"The survey has no layer {settings.layer!r}. Its worst is {names[0]}.")
     places = [_place(name) for name in names]
-    tables: dict[str, Table] = {
-        "layers": {
-            "layer": names,
-            "sqnr_db": list(survey.sqnr_db.values()),
-            "block": [block for block, _ in places],
-            "projection": [projection for _, projection in places],
-            "in_float": [name in spared for name in names],
-        },
-        "fallback": dict(
-            zip(("layers_in_float", "kl"), zip(*survey.fallback, strict=True), strict=True)
-        ),
-    }
     summary = (
         f"{survey.summary} The exclude list has {len(spared)} layers, with those fused to them."
     )
     if settings.layer and not survey.tensors:
         summary += " A saved survey has no tensors, so the layer cannot open."
-    smooth = survey.settings.get("smooth")
-    extras = f", smoothed at α = {smooth}" * bool(smooth) + ", rotated" * bool(
-        survey.settings.get("rotate")
-    )
-    perplexities = {f"perplexity_{kind}": value for kind, value in survey.perplexity.items()}
-    return Result(
-        f"Every linear layer as {survey.settings.get('recipe')}{extras}",
-        summary,
-        survey.origin,
-        f"{survey.model}, judged on {survey.tokens:,} tokens",
-        {**perplexities, "kl": survey.kl, "layers_in_float": len(spared), "layer": settings.layer},
-        tables,
+    words = transform_words(survey.settings.get("smooth", 0), survey.settings.get("rotate", False))
+    left = [value for name, value in survey.sqnr_db.items() if name not in spared]
+    return Surveyed(
+        title=", ".join([f"Every linear layer as {survey.settings.get('recipe')}", *words]),
+        summary=summary,
+        origin=survey.origin,
+        data=f"{survey.model}, judged on {survey.tokens:,} tokens",
         files={"yaml": survey.exclude_yaml(settings.exclude)},
+        worst_left_sqnr_db=min(left, default=math.inf),
+        layers_in_float=len(spared),
+        perplexity_float=survey.perplexity["float"],
+        perplexity_quantized=survey.perplexity["quantized"],
+        kl=survey.kl,
+        layer=settings.layer,
+        layers=Layers(
+            layer=names,
+            sqnr_db=list(survey.sqnr_db.values()),
+            block=[block for block, _ in places],
+            projection=[projection for _, projection in places],
+            in_float=[name in spared for name in names],
+        ),
+        fallback=Fallback(
+            layers_in_float=[count for count, _ in survey.fallback],
+            kl=[kl for _, kl in survey.fallback],
+        ),
     )
+
+
+def contents(context: Context, settings: Settings) -> Iterator[str]:
+    survey = _survey(context)
+    yield dump_json([survey.model, survey.settings, survey.kl, survey.sqnr_db])
 
 
 def choices(context: Context) -> dict[str, list[str]]:
@@ -92,58 +133,68 @@ def _place(name: str) -> tuple[int, str]:
     return (int(found[1]), re.sub(r"\.\d+\.", ".*.", found[2])) if found else (0, name)
 
 
-def layer_map(result: Result, axes: Axes) -> Frame:
-    table = result.tables["layers"]
-    rows = sorted(list(dict.fromkeys(table["projection"]))[:_MAX_PROJECTIONS])
-    limits = snapped(np.clip(table["sqnr_db"], -20, 79), 10)
-    cells = np.full((len(rows), max(table["block"]) + 1), np.nan)
-    marked: dict[str, list[tuple[int, int]]] = {"in the exclude list": [], "chosen": []}
-    for name, value, block, projection, spared in zip(*table.values(), strict=True):
-        if projection in rows:
-            row = rows.index(projection)
-            cells[row, block] = np.fmin(cells[row, block], np.clip(value, *limits))
-            marked["in the exclude list"] += [(block, row)] * spared
-            marked["chosen"] += [(block, row)] * (name == result.numbers["layer"])
+def layer_map(result: Surveyed, axes: Axes) -> Frame:
+    table = result.layers
+    rows = sorted(list(dict.fromkeys(table.projection))[:_MAX_PROJECTIONS])
+    limits = fitted(table.sqnr_db, span=2)
+    cells = np.full((len(rows), max(table.block) + 1), np.nan)
+    spared, chosen = [], []
+    for at, name in enumerate(table.layer):
+        if table.projection[at] in rows:
+            block, row = table.block[at], rows.index(table.projection[at])
+            cells[row, block] = np.fmin(cells[row, block], np.clip(table.sqnr_db[at], *limits))
+            if table.in_float[at]:
+                spared.append((block, row))
+            if name == result.layer:
+                chosen.append((block, row))
     x = Scale("Block", (-0.5, cells.shape[1] - 0.5), whole=True)
-    y, colour = named(shorten(row, 24) for row in rows), Scale("SQNR (dB)", limits)
-    marks.heat_map(axes, cells, x, y, colour)
-    for (label, points), marker, size in zip(marked.items(), "os", (4, 10), strict=True):
-        face = "white" if marker == "o" else "none"
-        axes.plot(*np.reshape(points, (-1, 2)).T, marker, color=RED, mfc=face, ms=size, label=label)
-    return Frame("SQNR of each layer alone, on the float model's inputs", x, y, colour)
-
-
-def worst_layers(result: Result, axes: Axes) -> Frame:
-    table = {key: column[:_WORST] for key, column in result.tables["layers"].items()}
-    names = [
-        shorten(f"{b}.{p}", 24) for b, p in zip(table["block"], table["projection"], strict=True)
-    ]
-    limits = snapped(np.clip(table["sqnr_db"], -20, 99), 10, least=(0, 0))
-    notes, colours = (
-        [f"{v:.1f}" for v in table["sqnr_db"]],
-        [RED if f else BLUE for f in table["in_float"]],
+    y = named(shorten(row, 1.8) for row in rows)
+    marks.heat_map(axes, cells, x.limits, y.limits)
+    look: dict[str, Any] = {"colour": RED, "mew": 1.3}
+    marks.dots(
+        axes, *np.reshape(spared, (-1, 2)).T, mfc="white", ms=5, label="in the exclude list", **look
     )
-    y = marks.bars(axes, names, table["sqnr_db"], notes, colours, limits)
-    return Frame("The worst layers (red: in the exclude list)", Scale("SQNR (dB)", limits), y)
+    marks.dots(
+        axes, *np.reshape(chosen, (-1, 2)).T, mfc="none", ms=10, marker="s", label="chosen", **look
+    )
+    title = "SQNR of each layer alone, on the float model's inputs"
+    return Frame(title, x, y, Scale("SQNR (dB)", limits))
 
 
-def accuracy_regained(result: Result, axes: Axes) -> Frame:
-    counts, kl = result.tables["fallback"].values()
-    top = round_up(1.05 * np.nan_to_num(kl, posinf=0).max())
-    axes.plot(counts, kl, "o-", color=BLUE, ms=4, label="on up to 1,024 tokens", clip_on=False)
-    axes.plot(
-        [result.numbers["layers_in_float"]] * 2,
-        [0, top],
-        "--",
-        color=RED,
-        lw=1,
-        label="the exclude list",
+def worst_layers(result: Surveyed, axes: Axes) -> Frame:
+    table = result.layers
+    values = table.sqnr_db[:_WORST]
+    names = [shorten(f"{table.block[at]}.{table.projection[at]}", 1.8) for at in range(len(values))]
+    colours = [RED if spared else BLUE for spared in table.in_float[:_WORST]]
+    y = marks.bars(axes, names, values, [f"{value:.1f}" for value in values], colours)
+    x = Scale("SQNR (dB)", from_zero(values))
+    return Frame("The worst layers (red: in the exclude list)", x, y)
+
+
+def accuracy_regained(result: Surveyed, axes: Axes) -> Frame:
+    counts, kl = result.fallback.layers_in_float, result.fallback.kl
+    marks.line(
+        axes, counts, kl, BLUE, marker="o", ms=4, label="on up to 1,024 tokens", clip_on=False
+    )
+    marks.rule(axes, result.layers_in_float, RED, label="the exclude list")
+    marks.point_values(
+        axes, ((n, value, f"{value:.2g}") for n, value in zip(counts, kl, strict=True))
     )
     x = Scale(
-        "Worst layers left in float", (-0.02 * counts[-1], 1.02 * max(counts[-1], 1)), whole=True
+        "Worst layers left in float", (-0.03 * counts[-1], 1.03 * max(counts[-1], 1)), whole=True
     )
-    return Frame("Accuracy regained", x, Scale("KL (nats per token)", (0, top)))
+    y = Scale("KL (nats per token)", from_zero(1.15 * np.array(kl)))
+    return Frame("Accuracy regained", x, y)
 
 
 PANELS = [[layer_map], [worst_layers, accuracy_regained]]
-STUDY = Study("survey", Settings, run, PANELS, paths=("survey",), choices=choices, link=link)
+STUDY = Study(
+    "survey",
+    Settings,
+    run,
+    PANELS,
+    paths=("survey",),
+    choices=choices,
+    link=link,
+    contents=contents,
+)

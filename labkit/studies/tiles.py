@@ -1,16 +1,18 @@
 """Do these cube tiles fit the chip's buffers?"""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from matplotlib.axes import Axes
 
 from labkit.data.tensors import read_dtype
 from labkit.errors import ContractError
-from labkit.explorer import marks
 from labkit.explorer.context import Context
-from labkit.explorer.frames import Frame, Scale
-from labkit.explorer.study import Result, Study, StudySettings, control
-from labkit.explorer.style import BLUE, INK, RED
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, from_zero
+from labkit.explorer.drawing.style import BLUE, INK, RED
+from labkit.explorer.result import Result, Table, measure
+from labkit.explorer.study import Preset, Study, StudySettings, control
 from labkit.ops.pypto_matmul.tiles import KIB, Tiles, buffers, check_tiles
 
 
@@ -37,7 +39,23 @@ class Settings(StudySettings):
     scales: bool = control(True, "Channel scales", "Need the scale buffer")
 
 
-def run(context: Context, settings: Settings) -> Result:
+@dataclass(frozen=True, eq=False)
+class Buffers(Table):
+    buffer: list[str]
+    holds: list[str]
+    used_kib: list[float]
+    capacity_kib: list[float]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fit(Result):
+    fullest_share: float = measure("The fullest buffer's use", "%", "lowest")
+    fits: bool = measure("Fits")
+    each: dict[str, float]
+    buffers: Buffers
+
+
+def run(context: Context, settings: Settings) -> Fit:
     sizes = {axis: getattr(settings, axis) for axis in "mkn"}
     tiles = Tiles(
         *((size, size * getattr(settings, f"{axis}_tiles")) for axis, size in sizes.items())
@@ -52,43 +70,40 @@ def run(context: Context, settings: Settings) -> Result:
         check_tiles(tiles, width, a_trans=settings.a_trans, **has)
     except ContractError as error:
         refusal = f"Refused: {error}"
-    table = {
-        "buffer": [buffer.name for buffer in found],
-        "holds": [buffer.holds for buffer in found],
-        "used_kib": [buffer.used / KIB for buffer in found],
-        "capacity_kib": [buffer.capacity / KIB for buffer in found],
-    }
-    return Result(
-        f"Buffer use of {settings.dtype} cube tiles",
-        refusal
-        or f"They fit. The fullest buffer is {fullest.name}, at "
-        f"{fullest.used / fullest.capacity:.0%}.",
-        "modelled from PyPTO's tile rules and the buffer sizes of A2 and A3",
-        f"tiles={ {axis: list(pair) for axis, pair in tiles._asdict().items()} }",
-        {
-            "fits": not refusal,
-            **{f"{buffer.name}_share": buffer.used / buffer.capacity for buffer in found},
-        },
-        {"buffers": table},
+    share = fullest.used / fullest.capacity
+    return Fit(
+        title=f"Buffer use of {settings.dtype} cube tiles",
+        summary=refusal or f"They fit. The fullest buffer is {fullest.name}, at {share:.0%}.",
+        origin="modelled from PyPTO's tile rules and the buffer sizes of A2 and A3",
+        data=f"tiles={ {axis: list(pair) for axis, pair in tiles._asdict().items()} }",
+        fullest_share=share,
+        fits=not refusal,
+        each={f"{buffer.name}_share": buffer.used / buffer.capacity for buffer in found},
+        buffers=Buffers(
+            buffer=[buffer.name for buffer in found],
+            holds=[buffer.holds for buffer in found],
+            used_kib=[buffer.used / KIB for buffer in found],
+            capacity_kib=[buffer.capacity / KIB for buffer in found],
+        ),
     )
 
 
-def buffer_use(result: Result, axes: Axes) -> Frame:
-    rows = list(zip(*result.tables["buffers"].values(), strict=True))
-    percents = [100 * used / capacity for *_, used, capacity in rows]
-    names = [f"{name}: {holds}" for name, holds, *_ in rows]
+def buffer_use(result: Fit, axes: Axes) -> Frame:
+    table = result.buffers
+    sizes = list(zip(table.used_kib, table.capacity_kib, strict=True))
+    percents = [100 * used / capacity for used, capacity in sizes]
+    names = [
+        f"{name}: {holds} ({used:g} of {capacity:g} KiB)"
+        for name, holds, (used, capacity) in zip(table.buffer, table.holds, sizes, strict=True)
+    ]
     colours = [RED if percent > 100 else BLUE for percent in percents]
-    y = marks.bars(
-        axes, names, [min(p, 160) for p in percents], [""] * len(rows), colours, (0, 200)
-    )
-    for row, (*_, used, capacity) in enumerate(rows):
-        axes.text(162, row, f"{used:g} of {capacity:g} KiB", va="center_baseline")
-    axes.plot([100, 100], y.limits, "--", color=INK, lw=1, label="capacity")
-    return Frame(
-        "Each buffer against its capacity",
-        Scale("Use (% of capacity, drawn up to 160)", (0, 200)),
-        y,
-    )
+    y = marks.bars(axes, names, percents, [f"{percent:.0f}%" for percent in percents], colours)
+    marks.rule(axes, 100, INK, label="capacity")
+    return Frame("Each buffer against its capacity", Scale("Use (%)", from_zero(percents, 110)), y)
 
 
-STUDY = Study("tiles", Settings, run, [[buffer_use]])
+PRESETS = [
+    Preset("Too wide", "256 x 256 sums need twice what L0C holds.", {"m": 256, "n": 256}),
+    Preset("Full", "128 x 256 x 256 tiles just fit: L0B and L0C are full.", {"k": 256, "n": 256}),
+]
+STUDY = Study("tiles", Settings, run, [[buffer_use]], presets=PRESETS)

@@ -10,7 +10,7 @@ import labkit
 from labkit.cli import main
 from labkit.device.probes import probes
 from labkit.device.simulation import missing_tool, simulate
-from labkit.explorer.canvas import Canvas
+from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.view import View
 from labkit.ops import operators
 from labkit.ops.core.chips import CHIPS

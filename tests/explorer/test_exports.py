@@ -11,8 +11,8 @@ from matplotlib.text import Text
 
 import labkit
 from labkit.cli import main
-from labkit.explorer.canvas import Canvas
-from labkit.explorer.style import styled
+from labkit.explorer.drawing.canvas import Canvas
+from labkit.explorer.drawing.style import styled
 from labkit.explorer.view import View
 from labkit.studies import study_named
 

@@ -10,7 +10,7 @@ import torch
 
 import labkit
 from labkit.diagnosis.causes import FIXES
-from labkit.explorer.canvas import Canvas
+from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.view import View
 from labkit.quant.sampling import pool_peaks
 from labkit.studies import study_named

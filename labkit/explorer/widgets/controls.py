@@ -8,10 +8,7 @@ from typing import Any
 import ipywidgets as w
 
 from labkit.explorer.view import View
-
-
-def row_style() -> dict[str, Any]:
-    return {"layout": w.Layout(width="auto"), "style": {"description_width": "78px"}}
+from labkit.explorer.widgets.parts import reveal, row_style
 
 
 class Controls(w.VBox):
@@ -21,13 +18,14 @@ class Controls(w.VBox):
         self._steps = {name: field["step"] for name, field in schema.items() if field["step"]}
         self.by_name = {name: _control(field) for name, field in schema.items()}
         super().__init__(list(self.by_name.values()))
+        self.add_class("labkit-controls")
         for name, control in self.by_name.items():
             control.add_class(f"labkit-{name}")
             control.observe(partial(self._changed, name), "value")
 
-    def show(self, view: View, menus: dict[str, list[str]], moving: str = "") -> None:
+    def show(self, view: View, moving: str = "") -> None:
         """Follow the view. The control that the user is moving is left alone."""
-        self._syncing = True
+        self._syncing, menus, relevant = True, view.menus, view.relevant
         try:
             for name, control in self.by_name.items():
                 value = getattr(view.settings, name)
@@ -43,7 +41,8 @@ class Controls(w.VBox):
                     control.step = self._steps[name] if abs(steps - round(steps)) < 1e-6 else finest
                 if name != moving:
                     control.value = value
-                control.layout.display = None if view.is_relevant(name) else "none"
+                control.disabled = name in view.over
+                reveal(control, name in relevant)
         finally:
             self._syncing = False
 
@@ -59,6 +58,8 @@ def _control(field: dict[str, Any]) -> Any:
     common = {"description": field["title"], "tooltip": field["description"], **row_style()}
     if field["type"] == "boolean":
         return w.Checkbox(field["default"], **common)
+    if field["type"] == "string" and "enum" not in field and not field["of_file"]:
+        return w.Text(field["default"], continuous_update=False, **common)
     if "enum" in field or field["type"] == "string":
         return w.Dropdown(options=field.get("enum", [""]), value=field["default"], **common)
     low, high = field["minimum"], field["maximum"]

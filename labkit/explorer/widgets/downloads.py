@@ -7,7 +7,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-KINDS = ["png", "svg", "pdf", "csv", "json"]
+from labkit.explorer.exports.files import KINDS
 
 
 class Downloads(anywidget.AnyWidget):

@@ -2,8 +2,8 @@
 
 import base64
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,20 @@ from typing import Any
 import ipywidgets as w
 
 from labkit.errors import LabError
-from labkit.explorer.canvas import Canvas
-from labkit.explorer.export import download, export
-from labkit.explorer.study import Result, UnmetError
-from labkit.explorer.style import DRAWING
+from labkit.explorer.drawing.style import DRAWING
+from labkit.explorer.exports.files import KINDS, export, files_of
+from labkit.explorer.study import Preset, UnmetError
 from labkit.explorer.view import View
 from labkit.explorer.widgets.controls import Controls
-from labkit.explorer.widgets.downloads import KINDS, Downloads
+from labkit.explorer.widgets.display import Display
+from labkit.explorer.widgets.downloads import Downloads
 from labkit.explorer.widgets.lifetime import close_parts
-from labkit.explorer.widgets.notes import code_note, error_note, pinned_note
-from labkit.explorer.widgets.picker import Picker
+from labkit.explorer.widgets.parts import button, error_note, reveal
+from labkit.explorer.widgets.presets import Presets
+from labkit.explorer.widgets.slots import Slots
+from labkit.explorer.widgets.sweeper import Sweeper
+
+OpenView = Callable[[str, dict[str, Any]], View]
 
 
 class Explorer(w.VBox):
@@ -30,26 +34,28 @@ class Explorer(w.VBox):
     asyncio would leave a stale picture when a notebook is run without one.
     """
 
-    _state: tuple[View, Canvas] | None = None
+    _state: tuple[View, Display] | None = None
 
-    def __init__(self, view: View, open_view: Callable[[str, dict[str, Any]], View]) -> None:
+    def __init__(self, view: View, open_view: OpenView) -> None:
+        waiting = None
         try:
-            first: Result | UnmetError = view.compute()
+            view.sheet()  # bad input raises before any widget is made
         except UnmetError as error:
-            first = error
-        self._state, self._open_view = (view, Canvas(view.study.panels)), open_view
-        self._start = view.settings.model_dump()
-        self._result: Result | None = None
-        self._pinned: tuple[str, dict[str, Any]] | None = None
+            waiting = error
+        self._state, self._open_view = (view, Display()), open_view
+        empty = dict.fromkeys((*view.study.tensors, *view.study.paths))
+        self._start = view.settings.model_dump() | empty | view.context.inputs
+        self._start_over = view.over
         self._link_key: object = None
         super().__init__(self._build(view))
-        view.context = replace(view.context, progress=self._show_progress)
+        self.add_class("labkit-explorer")
+        view.context = replace(view.context, progress=self._display.show_progress)
         self._follow()
-        if isinstance(first, Result):
-            self._show(first)
+        if waiting:
+            self._slots.selected_index = 0
+            self._go_stale(error_note(waiting))
         else:
-            self._picker.selected_index = 0
-            self._go_stale(error_note(first))
+            self._show()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -57,9 +63,9 @@ class Explorer(w.VBox):
 
     @property
     def numbers(self) -> dict[str, Any]:
-        """The headline figures of the current settings, computed on the whole data."""
-        with DRAWING:
-            return dict(self._whole().numbers)
+        """The headline figures on the whole data. For a sweep, those of its best point."""
+        with self._working():
+            return dict(self._view.own_sheet(whole=True).numbers)
 
     @property
     def code(self) -> str:
@@ -70,33 +76,33 @@ class Explorer(w.VBox):
         """Change settings or inputs, and draw once."""
         with DRAWING:
             self._view.update(**values)
-            self._follow()
             self._refresh()
 
     def reset(self) -> None:
-        """Go back to the settings that it opened with."""
+        """Go back to the settings and inputs that it opened with."""
+        self._view.sweep(self._start_over or None)
         self.set(**self._start)
 
     def pin(self) -> None:
-        """Keep the picture and its numbers below the next ones. Pinning again lets them go."""
+        """Keep this view beside the next ones, in one figure. Pinning again lets it go."""
         with DRAWING:
-            result = None if self._pinned else self._result
-            self._pinned = (self.code, result.numbers) if result else None
-            self._pinned_picture.value = self._picture.value if result else b""
-            self._buttons["pin"].description = "Unpin" if result else "Pin"
-            _reveal(self._pinned_box, bool(result))
-            self._compare()
+            if self._view.pinned:
+                self._view.pinned = None
+            elif self._display.sheet:
+                self._view.pin()
+            self._refresh()
 
     def export(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Write a .png, .svg or .pdf, with its .csv and .json beside it. Returns the files."""
-        with DRAWING:
-            return export(self._view, Path(path))[1]
+        """Write a .png, .svg, .pdf or .html, with a .csv and .json beside it. Returns the files."""
+        with self._working():
+            return export(self._view, Path(path))
 
     def close(self) -> None:
         """Free its widgets, tensors and caches."""
         if self._state is not None:
-            self._state = self._result = self._link_key = None
-            self._picture.value = self._pinned_picture.value = b""
+            self._display.picture.value = b""
+            self._slots.show({})
+            self._state, self._link_key, self._start = None, None, {}
             close_parts(self)
             self.children = ()
         super().close()
@@ -104,125 +110,140 @@ class Explorer(w.VBox):
     def __repr__(self) -> str:
         if self._state is None:
             return "<closed explorer>"
-        return self._result.summary if self._result else f"{self.code} has no figure yet."
+        sheet = self._display.sheet
+        return sheet.summary if sheet else f"{self.code} has no figure yet."
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         bundle = super()._repr_mimebundle_(**options) | {"text/plain": repr(self)}
-        if self._result is not None:  # for viewers without widgets
-            bundle["image/png"] = base64.b64encode(self._picture.value).decode()
+        bundle["application/vnd.labkit.explorer+json"] = {}  # tells the save hook whose it is
+        if self._state and self._display.sheet:  # for viewers without widgets
+            bundle["image/png"] = base64.b64encode(self._display.picture.value).decode()
         return bundle
 
     @property
     def _view(self) -> View:
+        return self._open_state[0]
+
+    @property
+    def _display(self) -> Display:
+        return self._open_state[1]
+
+    @property
+    def _open_state(self) -> tuple[View, Display]:
         if self._state is None:
             raise LabError("This explorer is closed. Open another with labkit.explore.")
-        return self._state[0]
+        return self._state
 
     def _build(self, view: View) -> list[Any]:
-        actions: dict[str, Callable[[], None]] = {
-            "run": self._refresh,
-            "compute all": lambda: self._refresh(whole=True),
-            "pin": self.pin,
-            "reset": self.reset,
+        study, display = view.study, self._display
+        self._buttons = {
+            "run": button("Run", self._refresh),
+            "compute all": button("Compute all", self._compute_all),
+            "pin": button("Pin", self.pin, "Keep this view beside the next ones"),
+            "reset": button("Reset", self.reset),
         }
-        self._buttons = {name: _button(name, action) for name, action in actions.items()}
-        _reveal(self._buttons["run"], view.study.slow)
         self._controls, self._downloads = Controls(view, self._moved), Downloads(self._files)
-        self._picker = Picker(view.study, self.set, self._reporting)
-        _reveal(self._picker, bool(view.study.tensors or view.study.paths))
-        self._progress = w.FloatProgress(max=1, layout=w.Layout(width="auto", display="none"))
-        self._status, self._code, self._changes = (w.HTML().add_class("labkit-note") for _ in "123")
-        self._picture, self._pinned_picture = (w.Image().add_class("labkit-picture") for _ in "12")
-        self._pinned_box = w.VBox([self._changes, self._pinned_picture])
+        self._presets, self._sweeper = Presets(study.presets, self._try), Sweeper(view, self._sweep)
+        self._slots = Slots(study, self.set, self._reporting)
         self._linked = w.VBox()
-        for unused in (self._picture, self._pinned_box, self._buttons["compute all"]):
-            _reveal(unused, False)
-        buttons = w.HBox(list(self._buttons.values()))
-        parts = [
-            self._controls,
-            buttons,
-            self._downloads,
-            self._progress,
-            self._status,
-            self._picker,
+        reveal(self._buttons["compute all"], False)
+        reveal(self._sweeper, bool(study.settings.model_fields))
+        reveal(self._slots, bool(study.tensors or study.paths))
+        buttons = w.HBox(list(self._buttons.values())).add_class("labkit-fill")
+        tools = w.VBox([buttons, self._downloads, self._sweeper, self._slots])
+        parts = [self._presets, self._controls, display.messages, display.figure]
+        return [
+            w.VBox([*parts, tools.add_class("labkit-tools")]).add_class("labkit-desk"),
+            self._linked,
         ]
-        side = w.VBox(parts, layout=w.Layout(flex="0 0 280px")).add_class("labkit-side")
-        main = w.VBox(
-            [self._picture, self._code, self._pinned_box], layout=w.Layout(flex="1 1 480px")
-        )
-        return [w.HBox([side, main], layout=w.Layout(flex_flow="row wrap")), self._linked]
 
     def _moved(self, name: str, value: Any) -> None:
         with self._reporting():
             self._view.update(**{name: value})
-            self._follow(name)
-            if self._view.study.slow:
+            if self._is_slow:
                 self._go_stale("Press Run to use these settings.")
             else:
-                self._refresh()
+                self._show()
+        self._follow(name)  # after the picture, which then leaves for the browser first
 
-    def _refresh(self, *, whole: bool = False) -> None:
+    def _try(self, preset: Preset) -> None:
+        with DRAWING:
+            self._view.apply(preset)
+            self._refresh()
+            self._presets.show(preset)
+
+    def _sweep(self, over: Mapping[str, str] | None) -> None:
         with self._reporting():
-            self._show(self._view.compute(whole=whole))
+            self._view.sweep(over)
+            self._refresh()
+
+    def _compute_all(self) -> None:
+        with self._reporting():
+            self._display.show_progress(0)
+            self._show(whole=True)
+
+    def _refresh(self) -> None:
+        with self._reporting():
+            self._show()
+        self._follow()
 
     def _files(self, kind: str) -> dict[str, bytes]:
         with self._reporting():
-            return download(self._view, self._whole(), kind)
+            self._display.show_progress(0)
+            return files_of(self._view, kind, Path(f"{self._view.study.name}.{kind}"))
         return {}
 
-    def _whole(self) -> Result:
-        if self._result is not None and not self._result.preview:
-            return self._result
-        return self._view.compute(whole=True)
+    @property
+    def _is_slow(self) -> bool:
+        return self._view.study.slow or bool(self._view.over)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with DRAWING:
+            display = self._display
+            try:
+                yield
+            finally:
+                reveal(display.progress, False)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         """An exception in a callback would go to a log that nobody reads."""
-        with DRAWING:
+        with self._working():
             try:
                 yield
             except (Exception, KeyboardInterrupt) as error:
                 self._go_stale(error_note(error))
-            finally:
-                _reveal(self._progress, False)
 
     def _follow(self, moving: str = "") -> None:
+        """Bring the controls into line with the view."""
         view = self._view
-        menus: dict[str, list[str]] = {}
-        with suppress(LabError):  # running the study reports the same fault
-            menus = view.study.choices(view.context) if view.study.choices else {}
-        self._controls.show(view, menus, moving)
-        self._code.value = code_note(view.code)
+        with DRAWING:
+            self._controls.show(view, moving)
+        self._slots.show(view.context.inputs)
+        self._display.show_code(view.code)
+        self._presets.show(None)
+        self._buttons["pin"].description = "Unpin" if view.pinned else "Pin"
+        self._sweeper.stop.disabled = not view.over
+        reveal(self._presets, bool(view.study.presets) and view.study.suits_presets(view.context))
+        reveal(self._buttons["run"], self._is_slow)
 
-    def _show(self, result: Result) -> None:
-        assert self._state is not None
-        self._picture.value, self._result = self._state[1].render(result), result
-        self._picture.remove_class("labkit-stale")
-        self._status.value = result.preview and "This is a preview. Exports use the whole data."
-        self._downloads.kinds, self._downloads.disabled = [*KINDS, *result.files], False
-        _reveal(self._picture, True)
-        _reveal(self._buttons["compute all"], bool(result.preview))
-        self._compare()
+    def _show(self, *, whole: bool = False) -> None:
+        sheet = self._view.sheet(whole=whole)
+        self._display.show(sheet, with_table=bool(self._view.over))
+        self._downloads.kinds, self._downloads.disabled = [*KINDS, *sheet.files], False
+        reveal(self._buttons["compute all"], bool(sheet.preview))
         self._open_link()
 
-    def _go_stale(self, note: str) -> None:
-        self._result, self._status.value, self._downloads.disabled = None, note, True
-        self._picture.add_class("labkit-stale")
-        self._compare()
+    def _go_stale(self, markup: str) -> None:
+        self._display.go_stale(markup)
+        self._downloads.disabled = True
         self._open_link()
-
-    def _show_progress(self, share: float) -> None:
-        self._progress.value = share
-        _reveal(self._progress, True)
-
-    def _compare(self) -> None:
-        if self._pinned:
-            now = self._result.numbers if self._result else self._pinned[1]
-            self._changes.value = pinned_note(*self._pinned, now)
 
     def _open_link(self) -> None:
-        view = self._view
-        link = self._result and view.study.link and view.study.link(view.context, view.settings)
+        view, link = self._view, None
+        if self._display.sheet and view.study.link:
+            link = view.study.link(view.context, view.settings)
         if link is not self._link_key:  # a study caches its link while it stays the same
             for old in self._linked.children:
                 old.close()
@@ -231,11 +252,10 @@ class Explorer(w.VBox):
                 self._linked.children = [Explorer(self._open_view(*link), self._open_view)]
 
 
-def _button(name: str, action: Callable[[], None]) -> Any:
-    button = w.Button(description=name.capitalize(), layout=w.Layout(width="auto", flex="1 1 auto"))
-    button.on_click(lambda _: action())
-    return button
-
-
-def _reveal(widget: Any, shown: bool) -> None:
-    widget.layout.display = None if shown else "none"
+def view_of(explorer: object) -> View:
+    if not isinstance(explorer, Explorer):
+        raise LabError(
+            f"A report takes what labkit.explore and labkit.sweep return, but got a "
+            f"{type(explorer).__name__}."
+        )
+    return explorer._view

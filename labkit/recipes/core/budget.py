@@ -10,23 +10,15 @@ from torch import Tensor
 
 from labkit.ops.core.operator import Stages
 
-ADVICE = {
-    "activation rounding": "try smoothing, rotation or finer activation scales",
-    "activation clipping": "keep more of the range",
-    "weight rounding": "try less smoothing, smaller groups or more bits",
-    "scale truncation": "hold the scales in a wider type",
-    "output cast": "use a wider output type",
-}
-
 
 @dataclass(frozen=True, eq=False)
 class Budget:
     error: Tensor  # [M, N] output minus reference
     terms: dict[str, Tensor]  # each [M, N]
 
-    def shares(self, weights: Tensor) -> dict[str, float]:
+    def shares(self, counts: Tensor | None = None) -> dict[str, float]:
         """Each term's projection on the total error. They sum to 1, though energies do not."""
-        weighted = (self.error * weights).reshape(-1)
+        weighted = (self.error if counts is None else self.error * counts).reshape(-1)
         total = float(weighted @ self.error.reshape(-1)) or 1.0
         return {name: float(weighted @ t.reshape(-1)) / total for name, t in self.terms.items()}
 

@@ -1,81 +1,132 @@
-"""A comparison's tables and panels: where two tensors differ, by how much, and who lets it pass."""
+"""A comparison's result and panels: where two tensors differ, by how much, and who lets it pass."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from torch import Tensor
 
 from labkit.diagnosis.compare import Comparison
-from labkit.explorer import marks
-from labkit.explorer.frames import Frame, Scale, round_up
-from labkit.explorer.study import Result, Table
-from labkit.explorer.style import BLUE, GREEN, RED, shorten
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, from_zero, number, round_up
+from labkit.explorer.drawing.style import BLUE, GREEN, GREY, INK, RED
+from labkit.explorer.result import Result, Table, measure
+from labkit.studies.core.layer import check_output_size
+from labkit.studies.core.maps import PeakMap, peak_map
 
 _EDGES = {"1": 1, "2": 2, "3 to 9": 3, "10 to 99": 10, "100 or more": 100, "NaN": torch.inf}
+_LISTED, _RINGED = 8, 20
 
 
-def comparison_numbers(found: Comparison) -> dict[str, Any]:
-    rows, columns = torch.atleast_2d(found.steps).flatten(0, -2).shape
-    figures = {
-        name: getattr(found, name)
-        for name in ("sqnr_db", "cosine", "mismatches", "unit", "warning")
-    }
-    return figures | {
-        "largest_distance": float(found.steps.max()),
-        "rows": rows,
-        "columns": columns,
-    }
+@dataclass(frozen=True, eq=False)
+class Verdicts(Table):
+    rule: list[str]
+    passed: list[bool]
+    detail: list[str]
 
 
-def comparison_tables(found: Comparison) -> dict[str, Table]:
-    steps = torch.atleast_2d(found.steps).flatten(0, -2)
+@dataclass(frozen=True, eq=False)
+class Distances(Table):
+    distance: list[str]
+    count: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Worst(Table):
+    place: list[str]
+    observed: list[float]
+    golden: list[float]
+    distance: list[float]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Compared(Result):
+    mismatches: int = measure("Values that differ", best="lowest")
+    sqnr_db: float = measure("SQNR", "dB")
+    rules_failed: int = measure("Pass rules that fail")
+    largest_distance: float = measure("Largest distance")
+    cosine: float
+    unit: str
+    warning: str
+    rows: int
+    columns: int
+    verdicts: Verdicts
+    distances: Distances
+    worst: Worst
+    map: PeakMap
+
+
+def comparison_fields(found: Comparison, rows: Tensor | None = None) -> dict[str, Any]:
+    """The fields of `Compared`. `rows` holds the true number of each row, if only some are here."""
+    steps, places = found.steps, [list(mismatch.index) for mismatch in found.worst]
+    if rows is not None:
+        check_output_size(int(rows[-1]) + 1, steps[0].numel())
+        steps = steps.new_zeros(int(rows[-1]) + 1, *steps.shape[1:]).index_copy_(0, rows, steps)
+        places = [[int(rows[first]), *rest] for first, *rest in places]
+    steps = torch.atleast_2d(steps).flatten(0, -2)
     at_least = [int((steps >= edge).sum()) for edge in _EDGES.values()]
     return {
-        "verdicts": {
-            key: [vars(v)[key] for v in found.verdicts] for key in ("rule", "passed", "detail")
-        },
-        "distances": {"distance": list(_EDGES), "count": -np.diff([*at_least, 0])},
-        "map": marks.pooled_table(steps, "largest_distance"),
+        "mismatches": found.mismatches,
+        "sqnr_db": found.sqnr_db,
+        "rules_failed": sum(not verdict.passed for verdict in found.verdicts),
+        "largest_distance": float(steps.max()),
+        "cosine": found.cosine,
+        "unit": found.unit,
+        "warning": found.warning,
+        "rows": steps.shape[0],
+        "columns": steps.shape[1],
+        "verdicts": Verdicts(
+            rule=[verdict.rule for verdict in found.verdicts],
+            passed=[verdict.passed for verdict in found.verdicts],
+            detail=[verdict.detail for verdict in found.verdicts],
+        ),
+        "distances": Distances(list(_EDGES), -np.diff([*at_least, 0])),
+        "worst": Worst(
+            place=list(map(str, places)),
+            observed=[mismatch.observed for mismatch in found.worst],
+            golden=[mismatch.golden for mismatch in found.worst],
+            distance=[mismatch.distance for mismatch in found.worst],
+        ),
+        "map": peak_map(steps, "largest_distance"),
     }
 
 
-def difference_map(result: Result, axes: Axes) -> Frame:
-    numbers, table = result.numbers, result.tables["map"]
-    distances = table["largest_distance"]
-    top = max(10, round_up(distances[np.isfinite(distances)].max(initial=0)))
-    frame = Frame(
-        "Where they differ (white is equal)",
-        Scale("Column", (0, numbers["columns"]), whole=True),
-        Scale("Row", (numbers["rows"], 0), whole=True),
-        Scale(f"Distance ({numbers['unit']})", (1, top), log=True),
-    )
-    cells = table | {"shade": np.where(distances > 0, distances, np.nan)}
-    if 0 < np.count_nonzero(distances) <= 20:  # a lone cell is easy to miss
-        rows, columns = (table[key][distances > 0] + 0.5 for key in ("row", "column"))
-        axes.plot(columns, rows, "o", color=RED, mfc="none", ms=10, clip_on=False)
-    return marks.pooled_map(axes, cells, "shade", frame)
+def difference_map(result: Compared, axes: Axes) -> Frame:
+    peaks = result.map.peaks
+    top = max(10, round_up(peaks[np.isfinite(peaks)].max(initial=0)))
+    x, y = result.map.draw(axes, np.where(peaks > 0, peaks, np.nan))
+    if np.count_nonzero(peaks) <= _RINGED:  # a lone cell is easy to miss
+        marks.ring(axes, *result.map.where(np.flatnonzero(peaks)))
+    colour = Scale(f"Distance ({result.unit})", (1, top), log=True)
+    return Frame("Where they differ (white is equal)", x, y, colour)
 
 
-def distance_counts(result: Result, axes: Axes) -> Frame:
-    table = result.tables["distances"]
-    counts, limits = table["count"], (0, round_up(max(10, table["count"].max())))
-    y = marks.bars(
-        axes, table["distance"], counts, [f"{n:,}" for n in counts], [BLUE] * len(counts), limits
-    )
-    return Frame(
-        f"How far apart, in {result.numbers['unit']}", Scale("Values", limits, whole=True), y
-    )
+def distance_counts(result: Compared, axes: Axes) -> Frame:
+    counts = result.distances.count
+    notes = [f"{count:,}" for count in counts]
+    y = marks.bars(axes, result.distances.distance, counts, notes, [BLUE] * len(counts))
+    x = Scale("Values", from_zero(counts, 5), whole=True)
+    return Frame(f"How far apart, in {result.unit}", x, y)
 
 
-def verdict_list(result: Result, axes: Axes) -> Frame:
-    verdicts = list(zip(*result.tables["verdicts"].values(), strict=True))
-    rows = [("pass" if passed else "FAIL", rule, detail) for rule, passed, detail in verdicts]
-    colours = [GREEN if passed else RED for _, passed, _ in verdicts]
-    marks.listing(axes, rows, (0, 0.06, 0.3), colours)
-    if warning := result.numbers["warning"]:
-        axes.text(0, 0, shorten(warning, 135), color=RED, va="bottom")
+def worst_list(result: Compared, axes: Axes) -> Frame:
+    worst = result.worst
+    lines = zip(worst.place, worst.observed, worst.golden, worst.distance, strict=True)
+    rows = [(place, *(number(value, 6) for value in values)) for place, *values in lines]
+    rows = [("Place", "Observed", "Golden", result.unit), *(rows[:_LISTED] or [("None.",)])]
+    marks.listing(axes, rows, (0, 0.3, 0.57, 0.84), [GREY] + [INK] * _LISTED)
+    return Frame("The worst places")
+
+
+def verdict_list(result: Compared, axes: Axes) -> Frame:
+    verdicts = result.verdicts
+    words = ["pass" if passed else "FAIL" for passed in verdicts.passed]
+    colours = [GREEN if passed else RED for passed in verdicts.passed]
+    rows = list(zip(words, verdicts.rule, verdicts.detail, strict=True))
+    marks.listing(axes, rows, (0, 0.1, 0.57), colours)
     return Frame("The vendors' pass rules")
 
 
-PANELS = [[difference_map, distance_counts], [verdict_list]]
+PANELS = [[difference_map, distance_counts], [verdict_list, worst_list]]

@@ -11,7 +11,7 @@ from labkit.data.samples import LAYERS, bundled_layer, synthetic
 from labkit.data.tensors import describe
 from labkit.errors import LabError
 from labkit.explorer.context import Context
-from labkit.explorer.study import StudySettings, control
+from labkit.explorer.study import IncompleteError, StudySettings, control
 
 ChipChoice = Literal["auto", "310P", "A2", "A3", "950", "npu"]
 DataChoice = Literal[
@@ -62,10 +62,16 @@ class Matrix:
     name: str  # "x" or "weight"
     source: str
     key: Hashable  # changes whenever the values do
+    given_as: str = ""  # the dtype and shape that the user passed
 
     @property
     def label(self) -> str:
-        return f"{self.source} ({describe(self.values)})"
+        return f"{self.source} ({self.given_as or describe(self.values)})"
+
+    @property
+    def line(self) -> str:
+        """What one of its rows is called."""
+        return "token" if self.name == "x" else "row"
 
     def budget(self, context: Context) -> int | None:
         """How many values to work on, or None for all."""
@@ -82,7 +88,9 @@ def layer_tensors(context: Context, settings: DataSettings) -> tuple[Matrix, Mat
     x, weight = (matrix(context, settings, name) for name in TENSORS)
     (m, k), (n, depth) = x.values.shape, weight.values.shape
     if k != depth:
-        fix = "Pass weight.T." if k == n else "Pass a layer's input with its own weight."
+        fix = "Pass a layer's input with its own weight."
+        if k == n:
+            fix = "Pass weight.T, or press Transpose in its slot."
         raise LabError(
             f"x is [{m}, {k}] and weight is [{n}, {depth}], but weight must be [N, {k}]. {fix}"
         )
@@ -93,10 +101,12 @@ def layer_tensors(context: Context, settings: DataSettings) -> tuple[Matrix, Mat
 def matrix(context: Context, settings: DataSettings, name: str) -> Matrix:
     if context.inputs:
         if name not in context.inputs:
-            raise LabError(f"This study needs {name} too: x is [..., K] and weight is [N, K].")
+            raise IncompleteError(
+                f"This study needs {name} too: x is [..., K] and weight is [N, K]."
+            )
         given = context.inputs[name]
         rows = context.cached(("data", name), None, lambda: finite_rows(given.value, name))
-        return Matrix(rows, name, given.label, name)
+        return Matrix(rows, name, given.label, name, describe(given.value))
     if settings.data in LAYERS:
         source = f"SmolLM2-135M {LAYERS[settings.data].removeprefix('model.')} {name}"
         return Matrix(bundled_layer(settings.data)[TENSORS.index(name)], name, source, source)

@@ -19,13 +19,11 @@ def format_and_backend(
     return fmt, context.backend(chip, "A2" if fmt.is_integer else "950")
 
 
-def origin(backend: Backend, operator: str | None) -> str:
+def origin(backend: Backend, operator: str | None, on_a_device: str) -> str:
+    """`on_a_device` says which parts of a measured result are modelled all the same."""
     if operator is None:
         return (
             f"modelled in plain arithmetic: no operator of {backend.chip.name} offers this setting"
         )
-    return f"{backend.label}, through {operator}"
-
-
-def db_text(value: float) -> str:
-    return "exact" if value == float("inf") else f"{value:.1f} dB".replace("-", "−")
+    text = f"{backend.label}, through {operator}"
+    return f"{text}; {on_a_device}" if backend.measured else text

@@ -1,5 +1,6 @@
 """Run a recipe on a layer and split its error by cause, reusing whatever a control left alone."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -19,6 +20,8 @@ from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_fa
 from labkit.recipes.core.budget import Budget, error_budget
 from labkit.recipes.core.layer import Layer, Options, Recipe
 from labkit.studies.core.data import DataSettings, Matrix, layer_tensors
+from labkit.studies.core.outliers import outliers
+from labkit.studies.core.tokens import Health, Lines, line_sqnr_db, token_health
 
 MAX_OUTPUTS = 2**26  # the budget holds a dozen float64 copies of the output
 _WHOLE_PRODUCTS, _WHOLE_WEIGHTS = 2**28, 2**21
@@ -26,11 +29,14 @@ _WHOLE_PRODUCTS, _WHOLE_WEIGHTS = 2**28, 2**21
 _PREVIEW_TOKENS, _PREVIEW_WEIGHTS = 72, 2**18
 
 
-class LayerSettings(DataSettings):
+class TransformSettings(DataSettings):
     smooth: float = control(
         0.0, "Smooth", "SmoothQuant's α; 0 turns it off", between=(0, 1), step=0.05
     )
     rotate: bool = control(False, "Rotate", "A Hadamard rotation of x and the weight")
+
+
+class LayerSettings(TransformSettings):
     dtype: Literal["float16", "bfloat16"] = control("float16", "Dtype", "Of x and of the output")
 
 
@@ -64,30 +70,73 @@ class Operands:
         return self.x @ self.weight.T
 
     @cached_property
-    def signal(self) -> Tensor:
-        return self.reference.square()
+    def signal(self) -> tuple[Tensor, Tensor]:
+        return self.energies(self.reference)
 
     @cached_property
     def stats(self) -> tuple[Stats, Tensor]:
         return channel_stats(self.whole_x.values), channel_stats(self.whole_weight.values).peak
 
     @cached_property
-    def counts(self) -> Tensor:
-        """[M, N]: how many outputs each computed one stands for."""
-        return self.tokens.weight[:, None] * self.channels.weight
+    def has_outlier_channels(self) -> bool:
+        return bool(len(outliers(self.stats[0].peak.numpy())))
+
+    @cached_property
+    def has_outlier_tokens(self) -> bool:
+        return bool(len(outliers(row_peaks(self.whole_x.values).numpy())))
+
+    @cached_property
+    def counts(self) -> Tensor | None:
+        """[M, N]: how many outputs each computed one stands for, unless all are computed."""
+        return self.tokens.weight[:, None] * self.channels.weight if self.preview else None
+
+    def energies(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of squares of each token, and of each output channel."""
+        squares = output.square()
+        return squares @ self.channels.weight, self.tokens.weight @ squares
 
     def sqnr_db(self, error: Tensor) -> float:
-        signal, noise = (
-            self.tokens.sum(t @ self.channels.weight) for t in (self.signal, error.square())
-        )
-        return decibels(signal, noise)
+        weighted = error if self.counts is None else error * self.counts
+        noise = float(weighted.reshape(-1) @ error.reshape(-1))
+        return decibels(self.tokens.sum(self.signal[0]), noise)
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    data: Operands
     layer: Layer
     trace: Stages
     budget: Budget
+
+    @cached_property
+    def sqnr_db(self) -> float:
+        return self.data.sqnr_db(self.budget.error)
+
+    @cached_property
+    def shares(self) -> dict[str, float]:
+        return self.budget.shares(self.data.counts)
+
+    @property
+    def largest_cause(self) -> str:
+        return "none" if self.sqnr_db == math.inf else max(self.shares, key=self.shares.__getitem__)
+
+    @cached_property
+    def health(self) -> Health:
+        return token_health(self.data.signal[0], self._noise[0], self.data.tokens.weight)
+
+    @property
+    def by_token(self) -> Lines:
+        sqnr_db = line_sqnr_db(self.data.signal[0], self._noise[0])
+        return Lines(self.data.tokens.index.numpy(), sqnr_db.numpy())
+
+    @property
+    def by_channel(self) -> Lines:
+        sqnr_db = line_sqnr_db(self.data.signal[1], self._noise[1])
+        return Lines(self.data.channels.index.numpy(), sqnr_db.numpy())
+
+    @cached_property
+    def _noise(self) -> tuple[Tensor, Tensor]:
+        return self.data.energies(self.budget.error)
 
 
 def check_output_size(m: int, n: int) -> None:
@@ -136,6 +185,7 @@ def evaluate(
 
     weight_key = *key, recipe.name, backend.label, options.dtype, options.group_size
     stored, stored_values = context.cached("stored weight", weight_key, store)
+    context.progress_of_whole(0.3)
     forward = recipe.bind(stored, None, stats, backend, options)
     layer = Layer(stored, forward, backend, options.dtype, Transform())
     narrow = x.to(options.dtype)
@@ -147,7 +197,9 @@ def evaluate(
                 f"{int((~tensor.isfinite()).sum()):,} "
                 "place(s), as it would on the chip. Choose dtype bfloat16, or scale the data down."
             )
-    return Evaluation(layer, trace, error_budget(data.reference, x, weight, stored_values, trace))
+    context.progress_of_whole(0.6)
+    budget = error_budget(data.reference, x, weight, stored_values, trace)
+    return Evaluation(data, layer, trace, budget)
 
 
 def _transform(data: Operands, settings: LayerSettings) -> tuple[Transform, Tensor, Tensor]:
@@ -164,6 +216,10 @@ def _stats(data: Operands, transform: Transform) -> Stats:
     return transform.smoothed(data.stats[0])
 
 
+def transform_words(smooth: float, rotate: bool) -> list[str]:
+    words = [f"smoothed at α = {smooth:g}"] if smooth else []
+    return [*words, "rotated"] if rotate else words
+
+
 def describe_transform(settings: LayerSettings) -> str:
-    parts = [f"smoothed at α = {settings.smooth:g}"] * bool(settings.smooth)
-    return ", ".join([f"in {settings.dtype}", *parts, *["rotated"] * settings.rotate])
+    return ", ".join([f"in {settings.dtype}", *transform_words(settings.smooth, settings.rotate)])

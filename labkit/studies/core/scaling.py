@@ -16,6 +16,7 @@ from labkit.quant.clipping import SMALLEST_SCALE, choose_scale, levels, rounding
 from labkit.quant.distribution import distribution
 from labkit.quant.routes import Codes, dynamically, with_scale
 from labkit.studies.core.data import Matrix
+from labkit.studies.core.tokens import Health, token_health
 
 Granularity = Literal["tensor", "channel", "token", "group", "block", "mx"]
 Storage = Literal[
@@ -65,13 +66,21 @@ class Scaler:
         shapes["channel"] = (m, 1) if self.data.name == "x" else (1, k)
         return shapes.get(scheme.granularity, (1, k))
 
-    def _quantize(self, scheme: Scheme) -> Outcome:
+    def health(self, scheme: Scheme) -> Health:
+        blocks, _, error = self._error(scheme)
+        signal, noise = blocks.row_energies(blocks.values), blocks.row_energies(error)
+        return token_health(signal, noise, blocks.by_row(torch.ones(blocks.rows.shape)))
+
+    def _error(self, scheme: Scheme) -> tuple[Blocks, Codes, Tensor]:
         data, shape, budget = self.data, self._shape(scheme), self.data.budget(self.context)
         blocks = self.context.cached(
             ("blocks", shape), (data.key, budget), lambda: split(data.values, shape, budget)
         )
         codes = self._by_operator(scheme, blocks) or self._by_scale(scheme, blocks)
-        error = codes.values.mul_(codes.scale[:, None]).sub_(blocks.values)
+        return blocks, codes, codes.values.mul_(codes.scale[:, None]).sub_(blocks.values)
+
+    def _quantize(self, scheme: Scheme) -> Outcome:
+        data, (blocks, codes, error) = self.data, self._error(scheme)
         sample, count = blocks.sample, 1 if scheme.granularity == "tensor" else blocks.sample.total
         return Outcome(
             decibels(blocks.energy, blocks.total_square(error)),

@@ -1,7 +1,6 @@
 """One look for every figure, whatever the user's own matplotlib settings are."""
 
 import threading
-import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +12,10 @@ from matplotlib import font_manager
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7"
-INK, GREY, PALE = "#222222", "#767676", "#C8C8C8"
+INK, GREY, PALE, GRID = "#222222", "#767676", "#C8C8C8", "#E8E8E8"
 HEAT = "viridis"
-FONT_SIZE = 9
+FONT_SIZE, SMALL = 9, 8.5  # points; on screen, 12.5 and 11.8 pixels
+DPI = 100  # on screen
 
 # With JupyterLab's subshells, two widgets can draw at once, and matplotlib's settings are global.
 DRAWING = threading.RLock()
@@ -35,9 +35,7 @@ _STYLE = {
     **dict.fromkeys(("figure.facecolor", "axes.facecolor", "savefig.facecolor"), "white"),
     **dict.fromkeys(("axes.spines.top", "axes.spines.right", "axes.grid", "text.usetex"), False),
     "axes.edgecolor": GREY,
-    "axes.axisbelow": True,
-    "grid.color": "#E8E8E8",
-    "legend.fontsize": FONT_SIZE - 0.5,
+    "legend.fontsize": SMALL,
     "lines.linewidth": 1.5,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "savefig.bbox": "standard",
@@ -52,20 +50,6 @@ def styled() -> Iterator[None]:
     with DRAWING, matplotlib.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
-
-
-def columns(text: str) -> int:
-    """Its width, in which a Chinese character counts twice."""
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
-
-
-def shorten(text: str, width: int) -> str:
-    """One printable line, with the middle left out if it is too wide."""
-    text = "".join(c if c.isprintable() else " " for c in text)
-    if columns(text) <= width:
-        return text
-    half = (width - 1) // (2 if text.isascii() else 4)
-    return f"{text[:half]}…{text[-half:]}"
 
 
 @cache

@@ -1,0 +1,178 @@
+"""Draw a sheet: whole for an export, or on screen by repainting only what changed."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+from labkit.explorer.drawing.frames import Box, furnish
+from labkit.explorer.drawing.labels import Label, Labels
+from labkit.explorer.drawing.marks import HeatMap
+from labkit.explorer.drawing.screen import ScreenCanvas
+from labkit.explorer.drawing.style import DPI, INK, RED, SMALL, styled
+from labkit.explorer.drawing.text import shorten, wrap
+from labkit.explorer.drawing.ticks import add_ticks
+from labkit.explorer.sheets.sheet import Sheet, settings_text
+
+# Inches. The figure shows at full size in a window 1280 pixels wide, beside the file browser.
+WIDTH, _MARGIN = 8.3, 0.2
+_TITLE, _HEAD_LINE, _FOOT_LINE = 0.34, 0.175, 0.16
+# Lines kept free above and below, so that the picture holds its height as its words change.
+_USUAL_LINES = 3
+_TITLE_SIZE, _FOOT_COLOUR = 11.5, "#555555"
+
+
+@dataclass(frozen=True)
+class _Layout:
+    row_lengths: tuple[int, ...]
+    row_height: float
+    head: float
+    foot: float
+
+    @property
+    def height(self) -> float:
+        return round(self.head + self.row_height * len(self.row_lengths) + self.foot, 2)
+
+
+class Canvas:
+    """A figure whose axes live as long as its layout does."""
+
+    def __init__(self, figure: Figure | None = None) -> None:
+        with styled():
+            self.figure = figure or FigureCanvasAgg(Figure()).figure
+        self._layout: _Layout | None = None
+        self._cells: list[tuple[Axes, Box]] = []
+        self._furniture: dict[Axes, object] = {}
+        self._background: Any = None
+
+    def draw(self, sheet: Sheet) -> Figure:
+        with styled():
+            self._update(sheet)
+        return self.figure
+
+    def render(self, sheet: Sheet) -> bytes:
+        """A PNG for the screen. Titles and legends come from a saved background where they can."""
+        with styled():
+            background, self._background = self._background, None  # none, should a draw fail
+            layout, changed = self._layout, self._update(sheet)
+            if background is None or layout != self._layout:
+                ScreenCanvas(self.figure).clear()
+                changed = self._cells
+            else:
+                self._screen.restore_region(background)
+            live = [artist for axes, _ in self._cells for artist in _data(axes)]
+            if changed:
+                background = self._repaint(changed, live)
+            for artist in sorted([*live, *self.figure.artists], key=Artist.get_zorder):
+                self.figure.draw_artist(artist)
+            self._background = background
+        pixels = Image.frombuffer("RGBA", self._screen.size, self._screen.buffer_rgba())
+        stream = io.BytesIO()
+        pixels.convert("RGB").save(stream, "PNG", compress_level=1)
+        return stream.getvalue()
+
+    @property
+    def _screen(self) -> Any:
+        return self.figure.canvas
+
+    def _repaint(self, cells: list[tuple[Axes, Box]], live: list[Artist]) -> Any:
+        """Draw these axes afresh without their data, and return the new background."""
+        for artist in live:
+            artist.set_visible(False)
+        upward = np.asarray(self._screen.buffer_rgba())[::-1]
+        for axes, box in cells:
+            left, bottom, width, height = (round(inches * DPI) for inches in box)
+            upward[bottom : bottom + height, left : left + width] = 255
+            self.figure.draw_artist(axes)
+        for artist in live:
+            artist.set_visible(True)
+        return self._screen.copy_from_bbox(self.figure.bbox)
+
+    def _update(self, sheet: Sheet) -> list[tuple[Axes, Box]]:
+        """Swap in the new data and words, and return the cells whose furniture changed."""
+        self._write(sheet)
+        frames = []
+        drawings = [drawing for row in sheet.rows for drawing in row]
+        for drawing, (axes, _) in zip(drawings, self._cells, strict=True):
+            for artist in _data(axes):
+                artist.remove()
+            frames.append(drawing(axes))
+        if sheet.paired:
+            frames = [frame.joined(frames[place ^ 1]) for place, frame in enumerate(frames)]
+        changed = []
+        for frame, (axes, box) in zip(frames, self._cells, strict=True):
+            key = frame.furniture, axes.get_legend_handles_labels()[1]
+            if self._furniture.pop(axes, None) != key:
+                furnish(frame, axes, box)
+                changed.append((axes, box))
+            self._furniture[axes] = key
+            add_ticks(axes, frame)
+            for image in axes.images:
+                assert isinstance(image, HeatMap) and frame.colour
+                image.shade(frame.colour)
+        return changed
+
+    def _write(self, sheet: Sheet) -> None:
+        """Lay the page out for the sheet's words, and put them on it."""
+        room = WIDTH - 2 * _MARGIN
+        head = [line for text in sheet.summary.split("\n") for line in wrap(text, room)]
+        foot = _footer(sheet, room)
+        layout = _Layout(
+            tuple(map(len, sheet.rows)),
+            sheet.row_height,
+            round(_TITLE + _HEAD_LINE * max(len(head), _USUAL_LINES), 2),
+            round(0.08 + _FOOT_LINE * max(len(foot), _USUAL_LINES), 2),
+        )
+        if layout != self._layout:
+            self._lay_out(layout)
+        top, title = layout.height - _TITLE, shorten(sheet.title, room, _TITLE_SIZE, "bold")
+        words = [
+            Labels([Label(_MARGIN, top + 0.17, title)], _TITLE_SIZE, "bold"),
+            Labels(
+                Label(_MARGIN, top - (place + 0.5) * _HEAD_LINE, line, INK)
+                for place, line in enumerate(head)
+            ),
+            Labels(
+                (
+                    Label(_MARGIN, layout.foot - 0.04 - (place + 0.5) * _FOOT_LINE, *line)
+                    for place, line in enumerate(foot)
+                ),
+                SMALL,
+            ),
+        ]
+        for old in list(self.figure.artists):
+            old.remove()
+        for labels in words:
+            labels.set_transform(self.figure.dpi_scale_trans)
+            self.figure.add_artist(labels)
+
+    def _lay_out(self, layout: _Layout) -> None:
+        self.figure.clear()
+        self.figure.set(size_inches=(WIDTH, layout.height), dpi=DPI, layout_engine="none")
+        self._layout, self._cells, self._furniture = layout, [], {}
+        for level, length in enumerate(layout.row_lengths, start=1):
+            bottom = layout.height - layout.head - level * layout.row_height
+            for place in range(length):
+                axes = self.figure.add_axes((0, 0, 1, 1), autoscale_on=False)
+                box = place * WIDTH / length, bottom, WIDTH / length, layout.row_height
+                self._cells.append((axes, box))
+
+
+def _footer(sheet: Sheet, room: float) -> list[tuple[str, str]]:
+    """Lines, with their colours, that let the figure stand alone."""
+    notes = [f"Settings: {settings_text(sheet.settings)}."] if sheet.settings else []
+    notes += [f"{sheet.origin[:1].upper()}{sheet.origin[1:]}.", f"Data: {sheet.data}."]
+    lines = [(line, _FOOT_COLOUR) for note in notes for line in wrap(note, room, SMALL, 4)]
+    if sheet.preview:
+        lines += [(line, RED) for line in wrap(f"PREVIEW on {sheet.preview}.", room, SMALL, 2)]
+    return lines
+
+
+def _data(axes: Axes) -> list[Artist]:
+    return [*axes.images, *axes.patches, *axes.collections, *axes.lines, *axes.texts, *axes.artists]

@@ -1,0 +1,163 @@
+"""Everything around a panel's data: its title, scales and legend."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from labkit.explorer.drawing.style import FONT_SIZE, HEAT, INK, SMALL
+from labkit.explorer.drawing.text import shorten, width_of
+
+Limits = tuple[float, float]
+Box = tuple[float, float, float, float]  # left, bottom, width and height, in inches
+
+
+@dataclass(frozen=True)
+class Scale:
+    label: str = ""
+    limits: Limits = (0, 1)
+    log: bool = False
+    whole: bool = False  # ticks at whole numbers only
+    names: tuple[str, ...] = ()  # of the positions 0, 1, 2...
+    hidden: bool = False
+
+    @property
+    def norm(self) -> Normalize:
+        return (LogNorm if self.log else Normalize)(*self.limits)
+
+    def joined(self, other: "Scale") -> "Scale":
+        """Wide enough for the other's data too, if both measure the same thing."""
+        if self.names or (self.label, self.log) != (other.label, other.log):
+            return self
+        ends = [*self.limits, *other.limits]
+        falling = self.limits[0] > self.limits[1]
+        return replace(self, limits=(max(ends), min(ends)) if falling else (min(ends), max(ends)))
+
+
+@dataclass(frozen=True)
+class Frame:
+    title: str
+    x: Scale = Scale(hidden=True)
+    y: Scale = Scale(hidden=True)
+    colour: Scale | None = None
+
+    def joined(self, other: "Frame") -> "Frame":
+        colour = self.colour and other.colour and self.colour.joined(other.colour)
+        return Frame(self.title, self.x.joined(other.x), self.y.joined(other.y), colour)
+
+    @property
+    def left_margin(self) -> float:
+        if self.y.hidden:
+            return 0.2
+        if not self.y.names:
+            return 0.85
+        names = math.ceil(10 * max(map(width_of, self.y.names))) / 10
+        return names + (0.5 if self.y.label else 0.3)
+
+    @property
+    def furniture(self) -> object:
+        """All that `furnish` uses. While it stays equal, the screen keeps that part as it is."""
+        scales = [(scale.label, scale.log, scale.hidden) for scale in (self.x, self.y)]
+        return self.title, scales, self.colour, self.left_margin, bool(self.x.names)
+
+
+def named(names: Iterable[str], label: str = "") -> Scale:
+    """A vertical axis of categories, the first at the top."""
+    listed = tuple(names)
+    return Scale(label, (max(len(listed), 1) - 0.5, -0.5), names=listed)
+
+
+def fitted(values: object, *, span: float = 0, headroom: float = 0.05) -> Limits:
+    """Round limits close around the finite values, and at least `span` apart."""
+    flat = np.asarray(values, dtype=float).ravel()
+    finite = flat[np.isfinite(flat)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    width = max(high - low, span, 1e-4 * abs(high)) or 1.0
+    spare, step = (width - (high - low)) / 2, round_up(width / 15)
+    low, high = low - spare - 0.05 * width, high + spare + headroom * width
+    return math.floor(low / step) * step, math.ceil(high / step) * step
+
+
+def from_zero(values: object, least: float = 0) -> Limits:
+    """Limits for bars."""
+    flat = np.append(np.asarray(values, dtype=float), [0, least])
+    low, high = fitted(flat)
+    return (low if flat[np.isfinite(flat)].min() < 0 else 0), high
+
+
+def decades(values: object, most: int = 8) -> Limits:
+    """Limits for a log scale around the positive values, at `most` decades apart."""
+    flat = np.asarray(values, dtype=float).ravel()
+    positive = flat[(flat > 0) & np.isfinite(flat)]
+    if not positive.size:
+        return 0.1, 10
+    low, high = float(positive.min()), float(positive.max())
+    top = high * max(2.0, min(high / low, 10.0**most) ** 0.2)
+    return max(low / 1.5, top / 10**most), top
+
+
+def round_up(value: float) -> float:
+    """The next of 1, 2, 5, 10, 20..."""
+    if not 0 < value < math.inf:
+        return 1.0
+    unit = 10.0 ** math.floor(math.log10(value))
+    return next(unit * digit for digit in (1, 2, 5, 10, 20) if unit * digit >= value)
+
+
+def number(value: float, digits: int = 5) -> str:
+    text = f"{value + 0.0:.{digits}g}"
+    return text.replace("e+0", "e").replace("e-0", "e-").replace("e+", "e").replace("-", "−")
+
+
+def furnish(frame: Frame, axes: Axes, cell: Box) -> None:
+    """Label the axes and place them in their cell. A layout engine would take 100 ms."""
+    for extra in [*axes.child_axes, *filter(None, [axes.get_legend()])]:
+        extra.remove()
+    axes.set(xscale="log" if frame.x.log else "linear", yscale="log" if frame.y.log else "linear")
+    for axis, scale, side in ((axes.xaxis, frame.x, "bottom"), (axes.yaxis, frame.y, "left")):
+        axis.set(major_locator=NullLocator(), minor_locator=NullLocator())  # Ticks draws them
+        axes.spines[side].set_visible(not scale.hidden)
+
+    handles, labels = axes.get_legend_handles_labels()
+    per_line = _legend_columns(labels, cell[2] - 0.3)
+    legend_lines = math.ceil(len(labels) / per_line)
+    left, right = frame.left_margin, 0.95 if frame.colour else 0.25
+    top = 0.32 + 0.19 * legend_lines
+    below = 0.44 if frame.x.names else 0.27  # names may take two lines
+    bottom = 0.1 if frame.x.hidden else below + 0.2
+    width, height = cell[2] - left - right, cell[3] - top - bottom
+    page = np.divide(axes.figure.bbox.size, axes.figure.dpi)
+    box = [cell[0] + left, cell[1] + bottom, width, height]
+    axes.set_position(tuple(np.divide(box, [*page, *page])))
+    axes.set(xlabel=frame.x.label, ylabel=shorten(frame.y.label, height + 0.4))
+    axes.xaxis.set_label_coords(0.5, -below / height)
+    axes.yaxis.set_label_coords((0.32 - left) / width, 0.5)
+    start, size = (0.2 - left) / width, FONT_SIZE + 0.5
+    axes.set_title(
+        shorten(frame.title, cell[2] - 0.22, size, "bold"), x=start, y=1 + (top - 0.22) / height,
+        pad=0, loc="left", fontsize=size, fontweight="bold", color=INK,
+    )  # fmt: skip
+    if labels:
+        axes.legend(
+            handles, labels, loc="lower left", bbox_to_anchor=(start, 1 + 0.07 / height),
+            ncols=per_line, frameon=False, borderpad=0, borderaxespad=0, labelspacing=0.4,
+            handlelength=1.3, handletextpad=0.4, columnspacing=1,
+        )  # fmt: skip
+    if frame.colour:
+        strip = axes.inset_axes((1 + 0.08 / width, 0, 0.1 / width, 1))
+        colours = ScalarMappable(frame.colour.norm, HEAT)
+        axes.figure.colorbar(colours, cax=strip, label=frame.colour.label)
+        strip.yaxis.set_minor_locator(NullLocator())
+        strip.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+
+
+def _legend_columns(labels: list[str], inches: float) -> int:
+    widths = [width_of(label, SMALL) + 0.32 for label in labels]
+    if sum(widths) <= inches:
+        return max(len(labels), 1)
+    return max(int(inches / max(widths)), 1)

@@ -1,0 +1,108 @@
+"""Many one-line labels as one artist, since a Text for each costs half a millisecond a move.
+
+They are placed as they are drawn, so they follow a scale that two panels came to share.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties
+from matplotlib.transforms import Bbox
+
+from labkit.explorer.drawing.style import FONT_SIZE, INK, SMALL
+from labkit.explorer.drawing.text import width_of
+
+LEFT, CENTRE, RIGHT = 0.0, 0.5, 1.0
+
+
+class Label(NamedTuple):
+    x: float
+    y: float  # of the middle of a digit
+    text: str
+    colour: str = INK
+    anchor: float = LEFT
+
+
+class Labels(Artist):
+    zorder = 3
+
+    def __init__(
+        self, items: Iterable[Label], size: float = FONT_SIZE, weight: str = "normal"
+    ) -> None:
+        super().__init__()
+        self.items, self.size = [item for item in items if item.text], size
+        self._font = FontProperties(size=size, weight=weight)
+
+    def draw(self, renderer: Any) -> None:
+        if not self.get_visible() or not self.items:
+            return
+        pen, page = renderer.new_gc(), renderer.get_canvas_width_height()[1]
+        drop = 0.36 * renderer.points_to_pixels(self.size)
+        places = self.get_transform().transform([item[:2] for item in self.items]).tolist()
+        in_pixels = [
+            Label(x, y, *item[2:]) for (x, y), item in zip(places, self.items, strict=True)
+        ]
+        for x, y, text, colour, anchor in self.arrange(in_pixels, renderer.points_to_pixels(72)):
+            if anchor:
+                x -= anchor * renderer.get_text_width_height_descent(text, self._font, False)[0]
+            pen.set_foreground(colour)
+            baseline = page - (y - drop) if renderer.flipy() else y - drop
+            renderer.draw_text(pen, x, baseline, text, self._font, 0)
+        pen.restore()
+
+    def arrange(self, items: list[Label], inch: float) -> Iterable[Label]:
+        """The labels to draw, in pixels, of which `inch` make an inch."""
+        return items
+
+    @property
+    def room(self) -> Bbox:
+        assert self.axes is not None
+        return self.axes.bbox
+
+
+class BarNotes(Labels):
+    """Each stands after the end of its bar, or inside the bar where there is more room."""
+
+    def __init__(self, items: Iterable[Label]) -> None:
+        super().__init__(items, SMALL)
+
+    def arrange(self, items: list[Label], inch: float) -> Iterator[Label]:
+        left, right, gap = self.room.x0, self.room.x1, 0.05 * inch
+        for item in items:
+            end = min(max(item.x, left), right)
+            outside = right + 0.2 * inch - end
+            if gap + inch * width_of(item.text, SMALL) < outside or outside > end - left:
+                yield item._replace(x=end + gap)
+            else:
+                yield item._replace(x=end - gap, colour="white", anchor=RIGHT)
+
+
+class SparseLabels(Labels):
+    """Each stands above its point, or below. One that would cover an earlier one is left out."""
+
+    def __init__(self, items: Iterable[Label]) -> None:
+        super().__init__(items, SMALL)
+
+    def arrange(self, items: list[Label], inch: float) -> Iterator[Label]:
+        room, line = self.room, 0.15 * inch
+        taken = [(item.x, item.y, 0.0) for item in items]  # the points themselves
+        for item in items:
+            half = inch * (width_of(item.text, SMALL) / 2 + 0.02)
+            x = min(max(item.x, room.x0 + half), room.x1 - half)
+            for y in (item.y + 0.85 * line, item.y - 0.85 * line):
+                clear = all(
+                    abs(x - u) >= half + other or abs(y - v) >= (line if other else line / 2)
+                    for u, v, other in taken
+                )
+                if clear and y > room.y0 + line / 2:
+                    taken.append((x, y, half))
+                    yield item._replace(x=x, y=y, anchor=CENTRE)
+                    break
+
+
+def add_labels(axes: Axes, labels: Labels, transform: Any = None) -> None:
+    """At data coordinates, unless another transform is given."""
+    labels.set_transform(transform or axes.transData)
+    axes.add_artist(labels)

@@ -1,0 +1,143 @@
+"""Ways to draw data that several studies share, each cheap enough to redo at every slider move.
+
+None depends on the axes' limits, which are settled afterwards.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.image import AxesImage
+from matplotlib.lines import Line2D
+from matplotlib.patches import Polygon
+
+from labkit.explorer.drawing.frames import Limits, Scale, named
+from labkit.explorer.drawing.labels import RIGHT, BarNotes, Label, Labels, SparseLabels, add_labels
+from labkit.explorer.drawing.style import BLUE, GREY, HEAT, RED, SMALL
+from labkit.explorer.drawing.text import shorten
+
+_LISTING_WIDTH = 3.7  # inches, in a panel of half the page
+
+
+def line(axes: Axes, x: Any, y: Any, colour: str, **look: Any) -> None:
+    """As axes.plot, which spends most of its time on limits that nobody uses."""
+    axes.add_artist(Line2D(np.atleast_1d(x), np.atleast_1d(y), color=colour, **look))
+
+
+def dots(axes: Axes, x: Any, y: Any, colour: str = BLUE, **look: Any) -> None:
+    line(axes, x, y, colour, **{"ls": "", "marker": "o", "ms": 2.5, "mew": 0} | look)
+
+
+def ring(axes: Axes, x: Any, y: Any, label: str = "") -> None:
+    dots(axes, x, y, RED, ms=8, mew=1.3, mfc="none", clip_on=False, label=label)
+
+
+def star(axes: Axes, x: float, y: float, colour: str, label: str) -> None:
+    dots(axes, x, y, colour, marker="*", ms=14, clip_on=False, label=label)
+
+
+def point_values(axes: Axes, points: Iterable[tuple[float, float, str]]) -> None:
+    """Words beside points, the most important first."""
+    add_labels(axes, SparseLabels(Label(*point) for point in points))
+
+
+def corner_note(axes: Axes, lines: Sequence[str], right: float = 1.0) -> None:
+    labels = (Label(right, 0.92 - 0.13 * at, text, anchor=RIGHT) for at, text in enumerate(lines))
+    add_labels(axes, Labels(labels), axes.transAxes)
+
+
+def rule(axes: Axes, x: Any, colour: str, style: str = "--", label: str = "") -> None:
+    """Vertical lines of the panel's full height."""
+    places, transform = np.atleast_1d(x), axes.get_xaxis_transform()
+    heights = np.tile([0, 1, np.nan], len(places))
+    line(axes, places.repeat(3), heights, colour, ls=style, lw=1, label=label, transform=transform)
+
+
+def histogram(axes: Axes, starts: Any, heights: Any, floor: float = 0, label: str = "") -> None:
+    """Bins of equal width, filled down to `floor`."""
+    edges = np.append(starts, 2 * starts[-1] - starts[-2])
+    outline = np.concatenate([[floor], np.repeat(np.maximum(heights, floor), 2), [floor]])
+    points = np.column_stack([np.repeat(edges, 2), outline])
+    axes.add_artist(Polygon(points, linewidth=0, facecolor=BLUE, label=label))
+
+
+def bars(
+    axes: Axes, names: Sequence[str], values: Any, notes: Sequence[str], colours: Sequence[str]
+) -> Scale:
+    """A bar and a note for each name. NaN has no bar, and infinity runs off the panel."""
+    sizes = np.asarray(values, dtype=float)
+    far = 1e3 * max(np.abs(sizes[np.isfinite(sizes)]).max(initial=0), 1)
+    lengths = np.nan_to_num(sizes, posinf=far, neginf=-far)
+    corners = np.array([(0, -0.4), (1, -0.4), (1, 0.4), (0, 0.4)])
+    shapes = [corners * (length, 1) + (0, row) for row, length in enumerate(lengths)]
+    axes.add_collection(PolyCollection(shapes, facecolors=colours, linewidths=0), autolim=False)
+    ends = enumerate(zip(lengths.clip(min=0), notes, strict=True))
+    add_labels(axes, BarNotes(Label(end, row, note) for row, (end, note) in ends))
+    return named(names)
+
+
+def labelled_points(
+    axes: Axes, x: Any, y: Any, names: Sequence[str], colours: Sequence[str], column: float
+) -> None:
+    """Points with their names in a column, which starts at that share of the width."""
+    x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
+    order = np.argsort(np.nan_to_num(y, nan=-np.inf), kind="stable")
+    heights = np.empty(len(y))
+    heights[order] = (np.arange(len(y)) + 0.5) / len(y)
+    axes.add_artist(_Leaders(np.column_stack([x, y]), column, heights))
+    entries = zip(heights, names, colours, strict=True)
+    labels = (Label(column, height, f" {name}", colour) for height, name, colour in entries)
+    add_labels(axes, Labels(labels, SMALL), axes.transAxes)
+    for colour in dict.fromkeys(colours):
+        chosen = np.array(colours) == colour
+        dots(axes, x[chosen], y[chosen], colour, ms=6, clip_on=False)
+
+
+class _Leaders(Line2D):
+    """Lines from points in data coordinates to their names in axes coordinates."""
+
+    def __init__(self, points: np.ndarray, column: float, heights: np.ndarray) -> None:
+        super().__init__([], [], color=GREY, linewidth=0.4)
+        self._points, self._ends = points, np.column_stack([np.full(len(heights), column), heights])
+
+    def draw(self, renderer: Any) -> None:
+        assert self.axes is not None
+        ends = (self.axes.transAxes - self.axes.transData).transform(self._ends)
+        self.set_data(*np.stack([self._points, ends, ends * np.nan], axis=1).reshape(-1, 2).T)
+        super().draw(renderer)
+
+
+class HeatMap(AxesImage):
+    """Values under a log scale's floor take its lowest colour, and NaN is left white."""
+
+    def __init__(self, axes: Axes, cells: np.ndarray, x: Limits, y: Limits) -> None:
+        super().__init__(axes, extent=(*x, *y), interpolation="nearest", origin="upper")
+        self._cells = cells
+
+    def shade(self, colour: Scale) -> None:
+        cells, (low, high) = self._cells.clip(*colour.limits), colour.limits
+        if colour.log:
+            cells, low, high = np.log(cells), np.log(low), np.log(high)
+        self.set_data(matplotlib.colormaps[HEAT]((cells - low) / (high - low), bytes=True))
+
+
+def heat_map(axes: Axes, cells: np.ndarray, x: Limits, y: Limits) -> None:
+    axes.add_image(HeatMap(axes, cells, x, y))
+
+
+def listing(
+    axes: Axes, rows: Sequence[Sequence[str]], starts: Sequence[float], colours: Sequence[str]
+) -> None:
+    """Rows of text, with columns that begin at `starts`, in shares of the width."""
+    pitch, ends = 1 / max(len(rows), 9), [*starts[1:], 1.06]
+    labels = []
+    for place, (row, colour) in enumerate(zip(rows, colours, strict=False)):
+        for start, end, cell in zip(starts, ends, row, strict=False):
+            room = _LISTING_WIDTH * ((end if len(row) > 1 else 1) - start) - 0.04
+            labels.append(
+                Label(start, 1 - pitch * (place + 0.5), shorten(cell, room, SMALL), colour)
+            )
+    add_labels(axes, Labels(labels, SMALL))

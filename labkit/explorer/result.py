@@ -1,0 +1,104 @@
+"""What a study finds. Each study adds its own typed fields, and exports are made from those."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+Columns = dict[str, Any]  # lists or NumPy arrays of equal length, by name
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How a number is put in words. A sweep plots those that have a `best`."""
+
+    label: str
+    unit: str = ""  # "%" is for a fraction of 1
+    best: Literal["highest", "lowest"] | None = None
+
+    def shown(self, value: float) -> float:
+        return 100 * value if self.unit == "%" else value
+
+    def text(self, value: Any) -> str:
+        if isinstance(value, str | bool):
+            return str(value)
+        if math.isnan(value):
+            return "none"
+        if self.unit == "dB":
+            return db_text(value)
+        if self.unit == "%":
+            return percent_text(value)
+        digits = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+        return f"{digits} {self.unit}".strip().replace("-", "−")
+
+
+def db_text(value: float) -> str:
+    if value == math.inf:
+        return "exact"
+    return f"{round(value, 1) + 0.0:.1f} dB".replace("-", "−")
+
+
+def percent_text(share: float) -> str:
+    """Only none reads as 0%, and only all as 100%."""
+    if share in (0, 1):
+        return f"{abs(share):.0%}"
+    if 0 < share < 0.001:
+        return f"{100 * share:.2g}%" if share >= 1e-6 else "<0.0001%"
+    return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}".replace("-", "−")
+
+
+def measure(label: str, unit: str = "", best: Literal["highest", "lowest"] | None = None) -> Any:
+    """A field of a result that comparisons and sweeps speak of."""
+    return field(metadata={"measure": Measure(label, unit, best)})
+
+
+def exported_as(name: str) -> Any:
+    """A table whose name in the CSV is also that of a number."""
+    return field(metadata={"name": name})
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Each field is a column, or a dict of columns."""
+
+    @property
+    def columns(self) -> Columns:
+        found: Columns = {}
+        for name, column in vars(self).items():
+            found |= column if isinstance(column, dict) else {name: column}
+        return found
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    """A study's own scalar fields, and its dicts of scalars, are its exported numbers."""
+
+    title: str
+    summary: str
+    origin: str  # says whether it was modelled, measured or simulated
+    data: str
+    preview: str = ""  # the sample, if only a sample was computed
+    files: dict[str, str] = field(default_factory=dict)  # further exports, by suffix
+    # Settings that an explorer takes over, so that the next run builds on this one.
+    remember: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def numbers(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in self._own():
+            if isinstance(value, dict):
+                found |= value
+            elif isinstance(value, int | float | str):
+                found[name] = value
+        return found
+
+    @property
+    def tables(self) -> dict[str, Columns]:
+        return {name: table.columns for name, table in self._own() if isinstance(table, Table)}
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        return {f.name: f.metadata["measure"] for f in fields(self) if "measure" in f.metadata}
+
+    def _own(self) -> list[tuple[str, Any]]:
+        own = fields(self)[len(fields(Result)) :]
+        return [(f.metadata.get("name", f.name), getattr(self, f.name)) for f in own]

@@ -1,0 +1,235 @@
+"""Which input channels and tokens are the outliers, and what do smoothing and rotation do?"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from labkit.explorer.context import Context
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, decades, from_zero
+from labkit.explorer.drawing.style import BLUE, GREY, PALE, RED
+from labkit.explorer.result import Result, Table, measure
+from labkit.explorer.study import Preset, Study
+from labkit.quant.transform import Transform, smoothing_factors
+from labkit.studies.core.data import TENSORS, Matrix, layer_tensors, matrix
+from labkit.studies.core.layer import TransformSettings, transform_words
+from labkit.studies.core.outliers import OUTLIER_RATIO, outliers, peak_ratio, times_text
+from labkit.studies.core.tokens import index_scale
+
+_NAMED = 5  # outliers named in words and on the figure; the CSV marks them all
+_USUAL_SMOOTH = 0.5
+_PIECE = 2**21  # values transformed at once
+
+
+@dataclass(frozen=True, eq=False)
+class Peaks(Table):
+    index: np.ndarray
+    peak: np.ndarray  # the largest magnitude, as given
+    peak_after: np.ndarray  # after the chosen smoothing and rotation
+    outlier: np.ndarray  # as given
+
+
+@dataclass(frozen=True, eq=False)
+class Remedies(Table):
+    transform: list[str]
+    chosen: list[bool]
+    channel_ratio: list[float]
+    token_ratio: list[float]
+    weight_ratio: list[float]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Channels(Result):
+    channel_ratio: float = measure("x's largest channel over its median", best="lowest")
+    token_ratio: float = measure("x's largest token over its median", best="lowest")
+    weight_ratio: float = measure("The weight's largest channel over its median")
+    outlier_channels: str  # their numbers, largest first
+    outlier_tokens: str
+    transformed: bool
+    channels: Peaks
+    tokens: Peaks
+    weight: Peaks | None
+    remedies: Remedies
+
+
+@dataclass(frozen=True, eq=False)
+class _Profile:
+    """The largest magnitude in each line."""
+
+    channels: np.ndarray
+    tokens: np.ndarray
+    weight: np.ndarray | None  # by input channel
+
+
+def run(context: Context, settings: TransformSettings) -> Channels:
+    weight: Matrix | None = None
+    if set(context.inputs) == {"x"} and not settings.smooth:
+        x = matrix(context, settings, "x")
+        label = x.label
+    else:
+        x, weight, label = layer_tensors(context, settings)
+
+    def profile(smooth: float, rotate: bool) -> _Profile:
+        def make() -> _Profile:
+            factors = None
+            if smooth:
+                given = profile(0, False)
+                factors = smoothing_factors(
+                    torch.tensor(given.channels), torch.tensor(given.weight), smooth
+                )
+            return _profile(x, weight, Transform(factors, rotate))
+
+        slot = "profile", bool(smooth), rotate
+        return context.cached(slot, (x.key, smooth), make)
+
+    chosen = settings.smooth, settings.rotate
+    tried = [(0.0, False)]
+    if weight is not None:
+        tried.append((settings.smooth or _USUAL_SMOOTH, False))
+    if x.values.shape[1] % 2 == 0:
+        tried.append((0.0, True))
+    profiles = {choice: profile(*choice) for choice in [*tried, chosen]}
+    before, after, words = profiles[0, False], profiles[chosen], transform_words(*chosen)
+    summary = f"{_named('channel', before.channels)} {_named('token', before.tokens)}"
+    if words:
+        summary += (
+            f" Once {' and '.join(words)}, the largest channel is "
+            f"{times_text(peak_ratio(after.channels))} the median, and the largest token "
+            f"{times_text(peak_ratio(after.tokens))}."
+        )
+    if weight is None:
+        summary += " Smoothing is left out, since it needs the weight too."
+    return Channels(
+        title="Magnitudes by input channel and by token",
+        summary=summary,
+        origin="modelled in plain arithmetic, on no chip: nothing is quantized here",
+        data=label,
+        channel_ratio=peak_ratio(after.channels),
+        token_ratio=peak_ratio(after.tokens),
+        weight_ratio=_weight_ratio(after),
+        outlier_channels=" ".join(map(str, outliers(before.channels))),
+        outlier_tokens=" ".join(map(str, outliers(before.tokens))),
+        transformed=bool(words),
+        channels=_peaks(before.channels, after.channels),
+        tokens=_peaks(before.tokens, after.tokens),
+        weight=None
+        if before.weight is None or after.weight is None
+        else _peaks(before.weight, after.weight),
+        remedies=Remedies(
+            transform=[_remedy_name(*choice) for choice in profiles],
+            chosen=[choice == chosen for choice in profiles],
+            channel_ratio=[peak_ratio(found.channels) for found in profiles.values()],
+            token_ratio=[peak_ratio(found.tokens) for found in profiles.values()],
+            weight_ratio=[_weight_ratio(found) for found in profiles.values()],
+        ),
+    )
+
+
+def _profile(x: Matrix, weight: Matrix | None, transform: Transform) -> _Profile:
+    def pieces(values: Tensor) -> tuple[Tensor, ...]:
+        return values.split(max(_PIECE // values.shape[1], 1))
+
+    by_channel, by_token, of_weight = [], [], None
+    for piece in pieces(x.values):
+        sizes = transform.activations(piece).abs()
+        by_channel.append(sizes.amax(0))
+        by_token.append(sizes.amax(1))
+    if weight is not None:
+        parts = [transform.weight(piece).abs().amax(0) for piece in pieces(weight.values)]
+        of_weight = torch.stack(parts).amax(0).numpy()
+    return _Profile(torch.stack(by_channel).amax(0).numpy(), torch.cat(by_token).numpy(), of_weight)
+
+
+def _peaks(before: np.ndarray, after: np.ndarray) -> Peaks:
+    index = np.arange(len(before))
+    return Peaks(index, before, after, np.isin(index, outliers(before)))
+
+
+def _weight_ratio(profile: _Profile) -> float:
+    return math.nan if profile.weight is None else peak_ratio(profile.weight)
+
+
+def _remedy_name(smooth: float, rotate: bool) -> str:
+    if smooth:
+        return "both" if rotate else f"smooth {smooth:.2f}"
+    return "rotated" if rotate else "as given"
+
+
+def _named(noun: str, peaks: np.ndarray) -> str:
+    found, ratio = outliers(peaks), times_text(peak_ratio(peaks))
+    if not len(found):
+        return f"No {noun} is over {OUTLIER_RATIO}× the median; the largest is {ratio}."
+    if len(found) == 1:
+        return f"{noun.capitalize()} {found[0]} is an outlier, at {ratio} the median."
+    listed = ", ".join(map(str, found[:_NAMED]))
+    more = f" and {len(found) - _NAMED:,} more" if len(found) > _NAMED else ""
+    return f"{noun.capitalize()}s {listed}{more} are outliers, at up to {ratio} the median."
+
+
+def _draw_peaks(axes: Axes, peaks: Peaks, transformed: bool, title: str, noun: str) -> Frame:
+    limits = decades([peaks.peak, peaks.peak_after])
+    before, after = peaks.peak.clip(*limits), peaks.peak_after.clip(*limits)
+    if transformed:
+        marks.dots(axes, peaks.index, before, PALE, label="as given")
+    marks.dots(axes, peaks.index, after, BLUE, label="after" if transformed else "as given")
+    largest = outliers(peaks.peak)[:_NAMED]
+    marks.ring(axes, largest, before[largest], "largest outliers")
+    marks.point_values(axes, [(at, before[at], str(at)) for at in largest])
+    return Frame(
+        title, index_scale(noun, len(before)), Scale("Largest magnitude", limits, log=True)
+    )
+
+
+def by_channel(result: Channels, axes: Axes) -> Frame:
+    title = "x by input channel"
+    return _draw_peaks(axes, result.channels, result.transformed, title, "input channel")
+
+
+def by_token(result: Channels, axes: Axes) -> Frame:
+    return _draw_peaks(axes, result.tokens, result.transformed, "x by token", "token")
+
+
+def weight_by_channel(result: Channels, axes: Axes) -> Frame:
+    title = "The weight by input channel"
+    if result.weight is None:
+        marks.listing(axes, [("No weight was given.",)], (0,), [GREY])
+        return Frame(title)
+    return _draw_peaks(axes, result.weight, result.transformed, title, "input channel")
+
+
+def remedy_bars(result: Channels, axes: Axes) -> Frame:
+    table = result.remedies
+    notes = [
+        times_text(ratio) + ("" if math.isnan(weight) else f" (weight {times_text(weight)})")
+        for ratio, weight in zip(table.channel_ratio, table.weight_ratio, strict=True)
+    ]
+    colours = [RED if chosen else BLUE for chosen in table.chosen]
+    y = marks.bars(axes, table.transform, table.channel_ratio, notes, colours)
+    x = Scale("x's largest channel over its median", from_zero(table.channel_ratio))
+    return Frame("What each remedy leaves (red: chosen)", x, y)
+
+
+PRESETS = [
+    Preset(
+        "Smooth",
+        "Smoothing shrinks x's outlier channels, and the same channels grow in the weight.",
+        {"smooth": 0.5},
+    ),
+    Preset(
+        "Rotate",
+        "Rotation spreads each outlier over many channels, until none stands out.",
+        {"rotate": True},
+    ),
+    Preset(
+        "An outlier token",
+        "Token 0 is over 1,000 times the median. Rotation mixes channels, never tokens, so it stays "
+        "an outlier: it needs a scale of its own.",
+        {"data": "outlier-tokens", "rotate": True},
+    ),
+]
+PANELS = [[by_channel, by_token], [weight_by_channel, remedy_bars]]
+STUDY = Study("channels", TransformSettings, run, PANELS, TENSORS, presets=PRESETS)

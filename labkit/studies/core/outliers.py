@@ -1,0 +1,26 @@
+"""Channels or tokens whose largest magnitude is far above that of the others."""
+
+import numpy as np
+
+OUTLIER_RATIO = 5  # times the median peak; normal values reach about 2
+
+
+def peak_ratio(peaks: np.ndarray) -> float:
+    """The largest over the median. Lines of zeros, such as padding, do not count."""
+    return float(peaks.max() / _median(peaks)) or 1.0
+
+
+def outliers(peaks: np.ndarray) -> np.ndarray:
+    """Their numbers, largest first."""
+    found = np.flatnonzero(peaks > OUTLIER_RATIO * _median(peaks))
+    return found[np.argsort(-peaks[found], kind="stable")]
+
+
+def times_text(ratio: float) -> str:
+    if ratio < 10:
+        return f"{ratio:.1f}×"
+    return f"{ratio:,.0f}×" if ratio < 1e6 else f"{ratio:.2g}×"
+
+
+def _median(peaks: np.ndarray) -> np.float64:
+    return np.float64(np.median(peaks[peaks > 0]) if peaks.any() else 1)

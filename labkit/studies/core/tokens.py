@@ -1,0 +1,81 @@
+"""Accuracy token by token. One huge token can give a fine SQNR while all the others are lost."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from torch import Tensor
+
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, fitted
+from labkit.explorer.result import Measure, Result, Table, db_text, measure, percent_text
+
+RUINED_DB = 6  # the error is then half the size of the signal: less than one bit is left
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Accuracy(Result):
+    sqnr_db: float = measure("SQNR", "dB", "highest")
+    median_token_sqnr_db: float = measure("The median token's SQNR", "dB", "highest")
+    ruined_share: float = measure("Ruined tokens", "%")
+    line: str = "token"  # a weight has rows in their place
+
+    @property
+    def measures(self) -> dict[str, Measure]:
+        return {
+            name: replace(found, label=found.label.replace("token", self.line))
+            for name, found in super().measures.items()
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Lines(Table):
+    index: np.ndarray
+    sqnr_db: np.ndarray
+
+
+@dataclass(frozen=True)
+class Health:
+    median_db: float
+    ruined_share: float
+
+    def sentence(self, noun: str = "token") -> str:
+        ruined = f"no {noun} is"
+        if self.ruined_share:
+            ruined = f"{percent_text(self.ruined_share)} of {noun}s are"
+        median = "is exact" if self.median_db == math.inf else f"has {db_text(self.median_db)}"
+        return f"The median {noun} {median}, and {ruined} ruined (under {RUINED_DB} dB)."
+
+
+def line_sqnr_db(signal: Tensor, noise: Tensor) -> Tensor:
+    """From the energies of each token or channel."""
+    return (10 * (signal / noise).log10()).where(noise > 0, torch.inf)
+
+
+def token_health(signal: Tensor, noise: Tensor, counts: Tensor | None = None) -> Health:
+    """Each entry stands for `counts` tokens. Tokens of zeros, such as padding, do not count."""
+    live = (signal > 0) | (noise > 0)
+    if not live.any():
+        return Health(math.inf, 0.0)
+    sqnr_db, order = line_sqnr_db(signal[live], noise[live]).sort()
+    weights = torch.ones_like(sqnr_db) if counts is None else counts[live][order]
+    total = weights.sum()
+    middle = torch.searchsorted(weights.cumsum(0), total / 2)
+    return Health(float(sqnr_db[middle]), float(weights[sqnr_db < RUINED_DB].sum() / total))
+
+
+def index_scale(noun: str, count: int) -> Scale:
+    return Scale(noun.capitalize(), (-0.03 * count - 0.5, 1.03 * count - 0.5), whole=True)
+
+
+def draw_lines(axes: Axes, lines: Lines, count: int, noun: str) -> Frame:
+    """Exact lines are drawn at the top."""
+    limits = fitted(lines.sqnr_db, span=6)
+    values, worst = lines.sqnr_db.clip(*limits), lines.sqnr_db.argmin()
+    marks.dots(axes, lines.index, values, label=f"each {noun}", clip_on=False)
+    marks.ring(axes, lines.index[worst], values[worst], "the worst")
+    text = f"{lines.index[worst]}: {db_text(lines.sqnr_db[worst])}"
+    marks.point_values(axes, [(lines.index[worst], values[worst], text)])
+    return Frame(f"Error by {noun}", index_scale(noun, count), Scale("SQNR (dB)", limits))

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from labkit.ops.core.cube import fast_product_is_exact
+from labkit.ops.core.integer import uses_int_mm
 
-NAMES = ("operators", "sliders", "memory", "model")
+NAMES = ("operators", "threads", "sliders", "memory", "model")
 
 
 def main() -> int:
@@ -25,7 +25,7 @@ def main() -> int:
     cpu = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     print(
         f"{cpu[1] if cpu else platform.machine()}, {os.cpu_count()} cores, torch "
-        f"{torch.__version__}, VNNI product {'on' if fast_product_is_exact() else 'off'}\n"
+        f"{torch.__version__}, integer product by {'_int_mm' if uses_int_mm() else 'float32'}\n"
     )
     print("| Work | labkit | Beside | Ratio | Target |\n|---|---|---|---|---|")
     missed = False

@@ -14,7 +14,7 @@ from torchao.quantization.quant_primitives import (
 
 import labkit
 from benchmarks.measure import Row, faster, in_child, interleaved
-from labkit.ops.core.cube import fast_product_is_exact
+from labkit.ops.core.integer import uses_int_mm
 
 SIZE = 4096
 
@@ -30,13 +30,35 @@ def matmul_ms() -> list[float]:
     )
 
 
-def rows() -> Iterator[Row]:
+def matmul_without_onednn_ms() -> list[float]:
+    uses_int_mm()  # a choice made before the switch must not outlive it
+    torch.backends.mkldnn.enabled = False
+    return matmul_ms()
+
+
+def matmul_with_slow_int_mm_ms() -> list[float]:
+    """The stand-in is the golden's own product, so picking it would give a ratio near 1."""
+    torch._int_mm = lambda a, b: a.int() @ b.int()
+    return matmul_ms()
+
+
+def matmul_rows() -> Iterator[Row]:
     work, golden = "`npu_quant_matmul`, 512×4096×4096", "int32 `matmul`"
-    if fast_product_is_exact():
-        ours, theirs = matmul_ms()
-        yield faster(f"{work}, with VNNI", ours, golden, theirs, 20)
-    ours, theirs = in_child(matmul_ms, ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2")
-    yield faster(f"{work}, without VNNI", ours, golden, theirs, 4)
+    route, target = ("`_int_mm`", 20) if uses_int_mm() else ("float32", 4)
+    ours, theirs = matmul_ms()
+    yield faster(f"{work}, by {route}", ours, golden, theirs, target)
+    avx2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+    for case, function, environment in (
+        ("without VNNI", matmul_ms, avx2),
+        ("with oneDNN off", matmul_without_onednn_ms, {}),
+        ("with a slow, exact `_int_mm`", matmul_with_slow_int_mm_ms, {}),
+    ):
+        ours, theirs = in_child(function, **environment)
+        yield faster(f"The same, {case}", ours, golden, theirs, 4)
+
+
+def rows() -> Iterator[Row]:
+    yield from matmul_rows()
 
     torch.manual_seed(0)
     x, a2, newest = torch.randn(SIZE, SIZE).bfloat16(), labkit.backend("A2"), labkit.backend("950")

@@ -17,9 +17,10 @@ from labkit.ops.core.contract import (
     shape_in,
     within_width,
 )
-from labkit.ops.core.cube import SUM_ORDER, Matrix, in_tile, integer_product, product, tile_shape
+from labkit.ops.core.cube import SUM_ORDER, Matrix, in_tile, product, tile_shape
 from labkit.ops.core.dtypes import DType
 from labkit.ops.core.epilogue import fixpipe, fixpipe_freedom
+from labkit.ops.core.integer import integer_product
 from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import Index, by_tiles
 from labkit.ops.core.vector import to_float

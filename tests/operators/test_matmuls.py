@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labkit
-from labkit.ops.core import cube
 from tests.support import kernels
 
 HALF = {"output_dtype": torch.float16}
@@ -217,10 +216,3 @@ def test_the_product_is_exact_where_int_mm_is_not():
     )
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"[4129024]\n"
-
-
-@pytest.mark.parametrize("limit", [2**15, 2**31])
-def test_the_fast_product_is_used_only_once_it_has_proved_exact(monkeypatch, limit):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(torch, "_int_mm", lambda a, b: (a.int() @ b.int()).clamp(max=limit - 1))
-    assert cube.fast_product_is_exact.__wrapped__() == (limit == 2**31)

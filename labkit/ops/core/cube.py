@@ -2,21 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, reduce
 
-import torch
 from torch import Tensor
 
 from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import Format
 from labkit.formats.rounding import decode, decode_nibbles
 from labkit.ops.core.chips import Habits
+from labkit.ops.core.integer import integer_product
 from labkit.ops.core.operator import Freedom
-from labkit.ops.core.tiling import Index, spans
+from labkit.ops.core.tiling import Index
 
 SUM_ORDER = Freedom("the order of a float sum is unknown", ({"sum_error": -1}, {"sum_error": 1}))
-# 1024 products of 128 x 128 reach 2^24, the last count that float32 holds exactly.
-_EXACT_DEPTH = 1024
 
 
 def is_transposed(tensor: Tensor) -> bool:
@@ -101,40 +98,6 @@ def product(a: Tensor, b: Tensor, habits: Habits) -> Tensor:
         depth = a.shape[1] + 1
         total += habits.sum_error * min(depth, 8 * math.sqrt(depth)) * 2**-24 * (a.abs() @ b.abs())
     return total
-
-
-def integer_product(a: Tensor, b: Tensor) -> Tensor:
-    # _int_mm picks its layout from the strides, which say nothing along an axis of size 1.
-    if min(*a.shape, b.shape[1]) > 1 and fast_product_is_exact():
-        return torch._int_mm(a.contiguous(), b if b.T.is_contiguous() else b.contiguous())
-    return _sliced_product(a, b)
-
-
-@cache
-def fast_product_is_exact() -> bool:
-    """Whether torch._int_mm is fast here, and right on extreme values.
-
-    Without VNNI it is a plain loop, or goes through 16-bit sums that saturate.
-    """
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    generator = torch.Generator().manual_seed(0)
-    extremes = torch.tensor([-128, -127, 127], dtype=torch.int8)
-    for m, k, n in ((2, 2, 2), (3, 67, 5), (33, 1100, 65), (128, 256, 128)):
-        a, b = (extremes[torch.randint(3, s, generator=generator)] for s in ((m, k), (k, n)))
-        a[0], a[1], b[:, 0], b[:, 1] = 127, -128, 127, -128
-        exact = (a.double() @ b.double()).int()
-        try:
-            if not all(torch._int_mm(a, right).equal(exact) for right in (b, b.T.contiguous().T)):
-                return False
-        except (AttributeError, RuntimeError):
-            return False
-    return True
-
-
-def _sliced_product(a: Tensor, b: Tensor) -> Tensor:
-    sums = ((a[:, part].float() @ b[part].float()).int() for part in spans(len(b), _EXACT_DEPTH))
-    return reduce(Tensor.add_, sums)
 
 
 def _narrow_product(a: Tensor, b: Tensor, habits: Habits) -> Tensor:

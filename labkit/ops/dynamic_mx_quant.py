@@ -80,25 +80,26 @@ class DynamicMxQuant(Operator):
         *outer, length = lines.shape
         if length % size:
             lines = pad(lines, (0, -length % size))
-        blocks = lines.reshape(-1, size)
+        blocks, multipliers = lines.reshape(-1, size), self._multipliers()
 
         def kernel(rows: slice) -> Stages:
-            wide = blocks[rows].float()
-            peak = wide.abs().amax(-1, keepdim=True)
+            # The piece's one float32 buffer: filling it twice is cheaper than a second one.
+            wide = blocks[rows].to(torch.float32, copy=True)
+            # Magnitudes are ordered as their bits are, NaN last, and integers compare faster.
+            peak = wide.abs_().view(torch.int32).amax(-1, keepdim=True).view(torch.float32)
             byte = self._scale_byte(peak)
-            # 2^(127 - b) has the exponent field 254 - b, or is the subnormal 2^-127.
-            multiplier = ((254 - byte) << 23).clamp_(min=1 << 22).view(torch.float32)
-            if self.scale_alg != 1:
-                multiplier.masked_fill_(byte == 0, 0.0)
+            multiplier = multipliers.index_select(0, byte.flatten())[:, None]
             finite = bool(peak.amax() < torch.inf)
             if not finite:
                 byte = byte.where(peak.isfinite(), 255)
                 multiplier = multiplier.where(peak.isfinite(), torch.nan)
-            ratio = run.habits.hold("product", wide * multiplier)
+            ratio = run.habits.hold("product", wide.copy_(blocks[rows]).mul_(multiplier))
             in_range = finite and self.format.storage.is_floating_point and not run.habits.early
-            bounded = ratio.clamp(self.format.min, self.format.max) if in_range else ratio
-            codes = to_codes(bounded, self.format, run.habits, in_range=in_range)
-            return {"ratio": ratio, "y": codes, "mxscale": byte.to(torch.uint8)}
+            traced = {"ratio": ratio.clone()} if "ratio" in run.keep else {}
+            if in_range:
+                ratio.clamp_(self.format.min, self.format.max)
+            codes = to_codes(ratio, self.format, run.habits, in_range=in_range)
+            return traced | {"y": codes, "mxscale": byte.to(torch.uint8)}
 
         stages = by_rows(kernel, blocks.shape, run.keep)
         count = lines.shape[-1] // size
@@ -107,6 +108,15 @@ class DynamicMxQuant(Operator):
         for name, stage in stages.items():
             stages[name] = stage.reshape(lines.shape)[..., :length].movedim(-1, self.axis)
         return stages | {"y": packed(stages["y"].contiguous(), self.format), "mxscale": scale}
+
+    def _multipliers(self) -> Tensor:
+        """What a block is multiplied by, for each scale byte."""
+        byte = torch.arange(256, dtype=torch.int32)
+        # 2^(127 - b) has the exponent field 254 - b, or is the subnormal 2^-127.
+        multipliers = ((254 - byte) << 23).clamp_(min=1 << 22).view(torch.float32)
+        if self.scale_alg != 1:
+            multipliers[0] = 0.0
+        return multipliers
 
     def _scale_byte(self, peak: Tensor) -> Tensor:
         """The int32 scale byte of each block with a finite peak."""

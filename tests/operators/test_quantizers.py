@@ -11,6 +11,8 @@ from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 import labkit
 from labkit.ops.core import tiling
+from labkit.ops.core.chips import chip_named
+from labkit.ops.dynamic_mx_quant import DynamicMxQuant
 from tests.support.kernels import KERNELS
 
 ONE = torch.ones(1)
@@ -210,3 +212,12 @@ def test_help_and_tab_show_the_vendors_names():
         str(inspect.signature(npu.npu_quantize))
         == "(self, scales, zero_points, dtype, axis=1, div_mode=True)"
     )
+
+
+def test_mx_traces_the_ratio_before_it_clips_and_leaves_the_input_alone():
+    x = torch.tensor([[-1.9375, 0.5] * 16])  # the peak's exponent is 0, so the multiplier is 2^8
+    call = DynamicMxQuant(x, dst_type=torch.float8_e4m3fn)
+    stages = call.compute(chip_named("950"), keep=["ratio"])
+    assert stages["ratio"].tolist() == [[-496, 128] * 16]
+    assert stages["y"].float().tolist() == [[-448, 128] * 16]
+    assert x.tolist() == [[-1.9375, 0.5] * 16]

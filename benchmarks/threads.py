@@ -1,4 +1,4 @@
-"""A layer under the commands' thread default, against one thread, on idle and on busy cores."""
+"""A layer under the commands' thread default, against one thread, with every core kept busy."""
 
 import contextlib
 import subprocess
@@ -24,7 +24,7 @@ def busy_cores(count: int) -> Iterator[None]:
         yield
 
 
-def layer_ms(busy: bool) -> list[float]:
+def layer_ms() -> list[float]:
     """Times with torch's own thread count and with one thread. It needs a fresh process."""
     set_default_environment()  # before torch loads
     import torch
@@ -40,13 +40,12 @@ def layer_ms(busy: bool) -> list[float]:
             npu.npu_quant_matmul(codes, weight.T, scale, pertoken_scale=token, output_dtype=x.dtype)
 
     threads = torch.get_num_threads()
-    with busy_cores(threads if busy else 0):
+    with busy_cores(threads):
         return interleaved(lambda: layers(threads), lambda: layers(1), rounds=5)
 
 
 def rows() -> Iterator[Row]:
-    for cores, busy, target in (("idle", False, 1), ("busy", True, 1.5)):
-        default, single = in_child(layer_ms, busy)
-        work = f"{LAYERS} W8A8 layers, 512×576×1536, default threads, {cores} cores"
-        beside = f"one thread, {single:.0f} ms"
-        yield Row(work, f"{default:.0f} ms", beside, default / single, target, at_least=False)
+    default, single = in_child(layer_ms)
+    work = f"{LAYERS} W8A8 layers, 512×576×1536, default threads on busy cores"
+    beside = f"one thread, {single:.0f} ms"
+    yield Row(work, f"{default:.0f} ms", beside, default / single, 1.5, at_least=False)

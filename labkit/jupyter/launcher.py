@@ -35,7 +35,7 @@ def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, 
         *["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
         *options,
     ]
-    # The config turns on saved widget state, so that a reopened notebook shows its pictures.
+    # The config turns on labkit.jupyter.saving, so that a saved notebook keeps its figures.
     paths = {"JUPYTER_CONFIG_PATH": _HERE / "config", "PATH": Path(sys.executable).parent}
     ahead = {
         k: os.pathsep.join(filter(None, [str(p), os.environ.get(k)])) for k, p in paths.items()

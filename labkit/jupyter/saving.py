@@ -1,6 +1,6 @@
 """A Jupyter server extension that saves each explorer as its figure and its settings.
 
-`labkit lab` turns it on. Elsewhere: `jupyter server extension enable labkit.jupyter.saving`.
+`labkit lab` turns it on, and so does `--ServerApp.jpserver_extensions=labkit.jupyter.saving=True`.
 It runs in the server, so it must not import torch.
 """
 
@@ -28,7 +28,7 @@ def keep_figures(model: dict[str, Any], path: ApiPath, contents_manager: Any, **
 def _last_saved(file: str) -> dict[str, Any]:
     try:
         notebook = nbformat.read(file, as_version=4)
-    except (OSError, ValueError, nbformat.ValidationError):
+    except Exception:  # a new file, or a damaged one, for which nbformat has no one error
         return {}
     return with_stills(notebook, {})  # nbclient, for one, writes files without this hook
 

@@ -63,13 +63,13 @@ def without_explorers(models: Models, displayed: Iterable[str]) -> Models:
 
 def _shown(models: Models, root: str) -> Shown:
     parts = {name: part for part in _parts(models, root) for name in _classes(models, part)}
-    picture = parts["labkit-picture"]
-    buffers = models[picture].get("buffers", [])
+    picture = parts.get("labkit-picture")  # a save can catch an explorer half closed
+    buffers = models[picture].get("buffers", []) if picture else []
     current = buffers and "labkit-stale" not in _classes(models, picture)
     return Shown(
         png=buffers[0]["data"] if current else "",
-        code=_text(models[parts["labkit-code"]]),
-        status=_text(models[parts["labkit-status"]]),
+        code=_text(_state(models, parts.get("labkit-code"))),
+        status=_text(_state(models, parts.get("labkit-status"))),
     )
 
 
@@ -81,8 +81,8 @@ def _parts(models: Models, model_id: str) -> Iterator[str]:
             yield from _parts(models, child)
 
 
-def _text(model: Json) -> str:
-    lines = re.sub(r"<br>|</(div|p|li|tr)>", "\n", model["state"].get("value", ""))
+def _text(state: Json) -> str:
+    lines = re.sub(r"<br>|</(div|p|li|tr)>", "\n", state.get("value", ""))
     return html.unescape(re.sub(r"<[^>]*>", "", lines)).strip()
 
 

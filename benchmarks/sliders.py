@@ -50,7 +50,7 @@ def with_interact(name: str) -> None:
 
     def plot(value: float) -> None:
         view.update(**{setting: value})
-        Canvas(view.study.panels, pyplot.figure()).draw(view.compute())
+        Canvas(pyplot.figure()).draw(view.sheet())
         with styled():
             pyplot.show()
 

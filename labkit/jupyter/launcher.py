@@ -8,6 +8,9 @@ from typing import NoReturn
 from labkit.errors import LabError
 
 _HERE = Path(__file__).parent
+# glibc hands freed tensors back to the system, and faulting them in again is a fifth of a slider's
+# move. These are the values that its thresholds grow to by themselves, after larger frees.
+_KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
@@ -40,8 +43,7 @@ def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, 
     ahead = {
         k: os.pathsep.join(filter(None, [str(p), os.environ.get(k)])) for k, p in paths.items()
     }
-    # By default OpenMP's idle threads spin for 200 ms, and take a core from the browser.
-    return command, {"KMP_BLOCKTIME": "2"} | dict(os.environ) | ahead
+    return command, _KEEP_FREED | dict(os.environ) | ahead
 
 
 def launch(folder: Path, options: list[str]) -> NoReturn:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from labkit.formats.records import Format
-from labkit.formats.rounding import decode, encode
+from labkit.formats.records import Format, Rounding
+from labkit.formats.rounding import decode, encode, round_whole
 from labkit.quant.clipping import SMALLEST_SCALE
 from labkit.quant.sampling import Sample, row_peaks, sample_rows
 
@@ -33,25 +33,27 @@ class Blocks:
         return row_peaks(self.values)
 
     @cached_property
-    def energy(self) -> float:
-        return self.total_square(self.values)
-
-    @cached_property
     def magnitudes(self) -> Tensor:
         """[B, size], ascending."""
         return torch.from_numpy(np.sort(self.values.abs().numpy(), axis=1))
 
-    def total_square(self, per_value: Tensor) -> float:
-        return self.sample.sum(row_squares(per_value, self.peak))
+    @cached_property
+    def row_signal(self) -> Tensor:
+        return self.row_energies(self.values)
 
-    def by_row(self, per_line: Tensor) -> Tensor:
-        """Estimates for each of the tensor's rows, from float64 sums [B, rows in a block]."""
-        weighted = (per_line * self.sample.weight[:, None]).flatten()
-        return self.rows.flatten().bincount(weighted)
+    @cached_property
+    def row_counts(self) -> Tensor:
+        """In proportion to how many of the tensor's rows each stands for."""
+        return self._by_row(torch.ones(self.rows.shape))
 
     def row_energies(self, per_value: Tensor) -> Tensor:
+        """The sum of squares in each of the tensor's rows, estimated from these blocks."""
         lines = per_value.reshape(self.rows.numel(), -1)
-        return self.by_row(row_squares(lines, self.peak).view(self.rows.shape))
+        return self._by_row(row_squares(lines, self.peak).view(self.rows.shape))
+
+    def _by_row(self, per_line: Tensor) -> Tensor:
+        weighted = (per_line * self.sample.weight[:, None]).flatten()
+        return self.rows.flatten().bincount(weighted)
 
 
 def split(x: Tensor, shape: tuple[int, int], budget: int | None = None) -> Blocks:
@@ -91,7 +93,16 @@ def mx_scale(peak: Tensor, fmt: Format) -> Tensor:
 
 
 def round_trip(x: Tensor, scale: Tensor, fmt: Format) -> Tensor:
-    return decode(encode(x / scale, fmt), fmt).mul_(scale)
+    return onto_grid(x / scale, fmt).mul_(scale)
+
+
+def onto_grid(ratio: Tensor, fmt: Format, rounding: Rounding | None = None) -> Tensor:
+    """The float32 value of the code that each ratio gets."""
+    if fmt.is_integer:  # as below, without the two casts
+        return (
+            round_whole(ratio, rounding or fmt.rounding).nan_to_num_(0.0).clamp_(fmt.min, fmt.max)
+        )
+    return decode(encode(ratio, fmt, rounding), fmt)
 
 
 def row_squares(x: Tensor, peak: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from labkit.errors import ContractError
 from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import HIF8, INT4, Format, Rounding
-from labkit.formats.rounding import decode, encode
+from labkit.formats.rounding import decode
 from labkit.formats.scales import e8m0_value
 from labkit.ops.core.dtypes import REQUESTS
 from labkit.ops.core.operator import Operator, Stages
@@ -16,6 +16,7 @@ from labkit.ops.dynamic_block_quant import DynamicBlockQuant
 from labkit.ops.dynamic_mx_quant import DynamicMxQuant
 from labkit.ops.dynamic_quant import DynamicQuant
 from labkit.ops.quantize import Quantize
+from labkit.quant.blocks import onto_grid
 
 Runner = Callable[[Operator], Stages]
 
@@ -50,7 +51,7 @@ def with_scale(
     ratio = x / scale[:, None] if multiplier is None else x * multiplier[:, None]
     if zero_point is not None:
         ratio += zero_point[:, None]
-    return Codes(decode(encode(ratio, fmt, rounding), fmt), scale, None)
+    return Codes(onto_grid(ratio, fmt, rounding), scale, None)
 
 
 def dynamically(run: Runner, x: Tensor, fmt: Format, granularity: str) -> Codes | None:

@@ -226,8 +226,8 @@ PRESETS = [
     ),
     Preset(
         "An outlier token",
-        "Token 0 is over 1,000 times the median. Rotation mixes channels, never tokens, so it stays "
-        "an outlier: it needs a scale of its own.",
+        "Token 0 is over 1,000 times the median. Rotation mixes channels, never tokens, so it "
+        "stays an outlier: it needs a scale of its own.",
         {"data": "outlier-tokens", "rotate": True},
     ),
 ]

@@ -221,7 +221,7 @@ def error_map(result: Error, axes: Axes) -> Frame:
 
 
 def clipping_curve(result: Error, axes: Axes) -> Frame:
-    sweep, limits = result.sweep, fitted(result.sweep.sqnr_db, span=2, headroom=0.2)
+    sweep, limits = result.sweep, fitted(result.sweep.sqnr_db, span=2, headroom=0.25)
     best, now = np.clip([result.best_sqnr_db, result.sqnr_db], *limits)
     marks.line(axes, sweep.clip, sweep.sqnr_db, BLUE, label="actual")
     marks.line(axes, sweep.clip, sweep.theory_db, ORANGE, ls="--", label="noise theory")
@@ -229,7 +229,7 @@ def clipping_curve(result: Error, axes: Axes) -> Frame:
     marks.dots(axes, result.clip, now, RED, ms=6, label="now", clip_on=False)
     points = [(result.clip, now, db_text(result.sqnr_db))]
     if result.clip != result.best_clip:
-        points.append((result.best_clip, best, db_text(result.best_sqnr_db)))
+        points.insert(0, (result.best_clip, best, db_text(result.best_sqnr_db)))
     marks.point_values(axes, points)
     x = Scale("Clip (share of the range kept)", (0, 1.04))
     return Frame("SQNR against clipping", x, Scale("SQNR (dB)", limits))

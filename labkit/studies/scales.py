@@ -97,7 +97,8 @@ def run(context: Context, settings: Settings) -> Scales:
             operator=[outcome.operator or "none (modelled)" for outcome in found],
         )
 
-    now, health = scaler.outcome(_scheme(settings)), scaler.health(_scheme(settings))
+    now = scaler.outcome(_scheme(settings))
+    health = now.health()
     per = names.get(settings.granularity, settings.granularity)
     how = "the MX rule" if is_mx else f"{settings.calibration}, {settings.storage}"
     return Scales(
@@ -187,8 +188,8 @@ _FOUR_BIT_GROUPS = {"tensor": "weight", "bits": 4, "granularity": "group"}
 PRESETS = [
     Preset(
         "Per channel",
-        "This layer has outlier channels, so a scale per channel gains about 20 dB. A matmul cannot "
-        "use that on x, since it sums across channels; smoothing is the way to get at that gain.",
+        "This layer has outlier channels, so a scale per channel gains about 20 dB. A matmul "
+        "cannot use that on x, since it sums across channels; smoothing gets at that gain.",
         {"granularity": "channel"},
         against={"granularity": "token"},
     ),

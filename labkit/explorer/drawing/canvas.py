@@ -1,6 +1,5 @@
 """Draw a sheet: whole for an export, or on screen by repainting only what changed."""
 
-import io
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,6 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from PIL import Image
 
 from labkit.explorer.drawing.frames import Box, furnish
 from labkit.explorer.drawing.labels import Label, Labels
@@ -24,7 +22,7 @@ from labkit.explorer.sheets.sheet import Sheet, settings_text
 WIDTH, _MARGIN = 8.3, 0.2
 _TITLE, _HEAD_LINE, _FOOT_LINE = 0.34, 0.175, 0.16
 # Lines kept free above and below, so that the picture holds its height as its words change.
-_USUAL_LINES = 3
+_USUAL_HEAD, _USUAL_FOOT = 3, 4
 _TITLE_SIZE, _FOOT_COLOUR = 11.5, "#555555"
 
 
@@ -72,10 +70,7 @@ class Canvas:
             for artist in sorted([*live, *self.figure.artists], key=Artist.get_zorder):
                 self.figure.draw_artist(artist)
             self._background = background
-        pixels = Image.frombuffer("RGBA", self._screen.size, self._screen.buffer_rgba())
-        stream = io.BytesIO()
-        pixels.convert("RGB").save(stream, "PNG", compress_level=1)
-        return stream.getvalue()
+        return self._screen.png()
 
     @property
     def _screen(self) -> Any:
@@ -126,8 +121,8 @@ class Canvas:
         layout = _Layout(
             tuple(map(len, sheet.rows)),
             sheet.row_height,
-            round(_TITLE + _HEAD_LINE * max(len(head), _USUAL_LINES), 2),
-            round(0.08 + _FOOT_LINE * max(len(foot), _USUAL_LINES), 2),
+            round(_TITLE + _HEAD_LINE * max(len(head), _USUAL_HEAD), 2),
+            round(0.08 + _FOOT_LINE * max(len(foot), _USUAL_FOOT), 2),
         )
         if layout != self._layout:
             self._lay_out(layout)

@@ -72,14 +72,16 @@ def named(names: Iterable[str], label: str = "") -> Scale:
     return Scale(label, (max(len(listed), 1) - 0.5, -0.5), names=listed)
 
 
-def fitted(values: object, *, span: float = 0, headroom: float = 0.05) -> Limits:
+def fitted(
+    values: object, *, span: float = 0, headroom: float = 0.05, footroom: float = 0.05
+) -> Limits:
     """Round limits close around the finite values, and at least `span` apart."""
     flat = np.asarray(values, dtype=float).ravel()
     finite = flat[np.isfinite(flat)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     width = max(high - low, span, 1e-4 * abs(high)) or 1.0
     spare, step = (width - (high - low)) / 2, round_up(width / 15)
-    low, high = low - spare - 0.05 * width, high + spare + headroom * width
+    low, high = low - spare - footroom * width, high + spare + headroom * width
     return math.floor(low / step) * step, math.ceil(high / step) * step
 
 

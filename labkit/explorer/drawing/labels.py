@@ -82,8 +82,9 @@ class BarNotes(Labels):
 class SparseLabels(Labels):
     """Each stands above its point, or below. One that would cover an earlier one is left out."""
 
-    def __init__(self, items: Iterable[Label]) -> None:
+    def __init__(self, items: Iterable[Label], *, below: bool = False) -> None:
         super().__init__(items, SMALL)
+        self._sides = (-1, 1) if below else (1, -1)
 
     def arrange(self, items: list[Label], inch: float) -> Iterator[Label]:
         room, line = self.room, 0.15 * inch
@@ -91,12 +92,12 @@ class SparseLabels(Labels):
         for item in items:
             half = inch * (width_of(item.text, SMALL) / 2 + 0.02)
             x = min(max(item.x, room.x0 + half), room.x1 - half)
-            for y in (item.y + 0.85 * line, item.y - 0.85 * line):
+            for y in (item.y + side * line for side in self._sides):
                 clear = all(
                     abs(x - u) >= half + other or abs(y - v) >= (line if other else line / 2)
                     for u, v, other in taken
                 )
-                if clear and y > room.y0 + line / 2:
+                if clear and y > room.y0 + line / 3:
                     taken.append((x, y, half))
                     yield item._replace(x=x, y=y, anchor=CENTRE)
                     break

@@ -39,9 +39,11 @@ def star(axes: Axes, x: float, y: float, colour: str, label: str) -> None:
     dots(axes, x, y, colour, marker="*", ms=14, clip_on=False, label=label)
 
 
-def point_values(axes: Axes, points: Iterable[tuple[float, float, str]]) -> None:
+def point_values(
+    axes: Axes, points: Iterable[tuple[float, float, str]], *, below: bool = False
+) -> None:
     """Words beside points, the most important first."""
-    add_labels(axes, SparseLabels(Label(*point) for point in points))
+    add_labels(axes, SparseLabels((Label(*point) for point in points), below=below))
 
 
 def corner_note(axes: Axes, lines: Sequence[str], right: float = 1.0) -> None:

@@ -4,7 +4,10 @@ matplotlib shapes and rasterizes every glyph at every draw, which is two thirds 
 slider move. Exports, and scripts that need shaping or another font, still go through it.
 """
 
+import io
 import re
+import struct
+import zlib
 from functools import lru_cache
 from typing import Any
 
@@ -12,10 +15,12 @@ import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.font_manager import FontProperties
 from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import putchunk
 
 from labkit.explorer.drawing.text import font
 
 _SIMPLE = re.compile(r"[ -~°±²µ×α…₂−→]+")
+_RGB = 2  # PNG's colour type
 _MARGIN = 2  # pixels, for letters that reach past their advance
 
 
@@ -27,6 +32,18 @@ class ScreenCanvas(FigureCanvasAgg):
 
     def clear(self) -> None:
         np.asarray(self.buffer_rgba())[:] = 255
+
+    def png(self) -> bytes:
+        """With no row filters. Pillow tries each of them, which takes twice as long."""
+        (width, height), stream = self.size, io.BytesIO()
+        pixels = np.asarray(Image.frombuffer("RGBA", self.size, self.buffer_rgba()).convert("RGB"))
+        rows = np.zeros((height, 1 + 3 * width), np.uint8)  # each starts with its filter's number
+        rows[:, 1:] = pixels.reshape(height, -1)
+        stream.write(b"\x89PNG\r\n\x1a\n")
+        putchunk(stream, b"IHDR", struct.pack(">2I5B", width, height, 8, _RGB, 0, 0, 0))
+        putchunk(stream, b"IDAT", zlib.compress(rows.data, 1))
+        putchunk(stream, b"IEND")
+        return stream.getvalue()
 
     def get_renderer(self) -> RendererAgg:
         return self.renderer

@@ -7,10 +7,12 @@ artists each, and redrawing those would double the time of a move.
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
+from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
 from labkit.explorer.drawing.frames import Frame, Scale, number
@@ -18,6 +20,7 @@ from labkit.explorer.drawing.labels import CENTRE, RIGHT, Label, Labels, add_lab
 from labkit.explorer.drawing.style import GREY, GRID
 from labkit.explorer.drawing.text import shorten, width_of
 
+Segment = list[tuple[float, float]]
 _LENGTH, _GAP, _LINE = 0.04, 0.08, 0.16  # inches
 
 
@@ -28,13 +31,15 @@ def add_ticks(axes: Axes, frame: Frame) -> None:
         axes.set_ylim(frame.y.limits, emit=False)
     width, height = np.divide(axes.bbox.size, axes.figure.dpi).tolist()
     across, up = _ticks(frame.x, int(width / 0.55)), _ticks(frame.y, int(height / 0.26))
-    marks = [[(x, 0), (x, -_LENGTH / height)] for x, _ in across]
+    marks: list[Segment] = [[(x, 0), (x, -_LENGTH / height)] for x, _ in across]
     marks += [[(0, y), (-_LENGTH / width, y)] for y, _ in up]
-    _add_lines(axes, marks, GREY)
+    axes.add_artist(_Strokes(marks, GREY))
     if not frame.colour:
-        grid = [[(x, 0), (x, 1)] for x, _ in across if not frame.x.names and x > 0.001]
+        grid: list[Segment] = [
+            [(x, 0), (x, 1)] for x, _ in across if not frame.x.names and x > 0.001
+        ]
         grid += [[(0, y), (1, y)] for y, _ in up if not frame.y.names and y > 0.001]
-        _add_lines(axes, grid, GRID)
+        axes.add_artist(_Strokes(grid, GRID))
     labels = [Label(-_GAP / width, y, text, anchor=RIGHT) for y, text in up]
     for x, text, line in _on_lines(across, width):
         labels.append(Label(x, -(_GAP + (line + 0.4) * _LINE) / height, text, anchor=CENTRE))
@@ -78,8 +83,24 @@ def _log_values(low: float, high: float, most: int) -> list[float]:
     return [digit * 10.0**power for power in powers for digit in digits]
 
 
-def _add_lines(axes: Axes, segments: list[list[tuple[float, float]]], colour: str) -> None:
-    if segments:
-        x, y = np.array([(*segment, (np.nan, np.nan)) for segment in segments]).reshape(-1, 2).T
-        line = Line2D(x, y, color=colour, lw=0.8, zorder=0.5, transform=axes.transAxes, snap=True)
-        axes.add_artist(line).set_clip_on(False)
+class _Strokes(Artist):
+    """Thin lines in axes coordinates. A Line2D takes half a millisecond to make."""
+
+    zorder = 0.5
+
+    def __init__(self, segments: list[Segment], colour: str) -> None:
+        super().__init__()
+        self._segments, self._colour = segments, colour
+
+    def draw(self, renderer: Any) -> None:
+        if not self.get_visible() or not self._segments:
+            return
+        assert self.axes is not None
+        codes = [Path.MOVETO, Path.LINETO] * len(self._segments)
+        pen = renderer.new_gc()
+        pen.set_foreground(self._colour)
+        pen.set_linewidth(0.8)
+        renderer.draw_path(
+            pen, Path(np.reshape(self._segments, (-1, 2)), codes), self.axes.transAxes
+        )
+        pen.restore()

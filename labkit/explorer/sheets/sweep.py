@@ -108,7 +108,7 @@ def _draw(study: Study, grid: Grid, points: list[Point], name: str, axes: Axes) 
     x, places = _axis(schema[across], grid[across])
     measure = points[0].measures[name]
     shown = {point: measure.shown(point.numbers[name]) for point in points}
-    limits = fitted(list(shown.values()), headroom=0.15)
+    limits = fitted(list(shown.values()), headroom=0.18)
 
     def place(point: Point) -> tuple[float, float]:
         return places[point.values[across]], float(np.clip(shown[point], *limits))

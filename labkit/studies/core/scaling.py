@@ -1,6 +1,8 @@
 """Quantize a tensor under one scheme of scales, and keep what other schemes can reuse."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -46,6 +48,7 @@ class Outcome:
     scale: Tensor  # of each block, or each sampled block
     operator: str | None
     preview: str
+    health: Callable[[], Health]  # only the chosen scheme's is needed
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,28 +69,21 @@ class Scaler:
         shapes["channel"] = (m, 1) if self.data.name == "x" else (1, k)
         return shapes.get(scheme.granularity, (1, k))
 
-    def health(self, scheme: Scheme) -> Health:
-        blocks, _, error = self._error(scheme)
-        signal, noise = blocks.row_energies(blocks.values), blocks.row_energies(error)
-        return token_health(signal, noise, blocks.by_row(torch.ones(blocks.rows.shape)))
-
-    def _error(self, scheme: Scheme) -> tuple[Blocks, Codes, Tensor]:
+    def _quantize(self, scheme: Scheme) -> Outcome:
         data, shape, budget = self.data, self._shape(scheme), self.data.budget(self.context)
         blocks = self.context.cached(
             ("blocks", shape), (data.key, budget), lambda: split(data.values, shape, budget)
         )
         codes = self._by_operator(scheme, blocks) or self._by_scale(scheme, blocks)
-        return blocks, codes, codes.values.mul_(codes.scale[:, None]).sub_(blocks.values)
-
-    def _quantize(self, scheme: Scheme) -> Outcome:
-        data, (blocks, codes, error) = self.data, self._error(scheme)
+        noise = blocks.row_energies(codes.values.mul_(codes.scale[:, None]).sub_(blocks.values))
         sample, count = blocks.sample, 1 if scheme.granularity == "tensor" else blocks.sample.total
         return Outcome(
-            decibels(blocks.energy, blocks.total_square(error)),
+            decibels(float(blocks.row_signal.sum()), float(noise.sum())),
             self.format.bits + SCALE_BITS[scheme.scale_type] * count / data.values.numel(),
             codes.scale,
             codes.operator,
             "" if sample.is_whole else f"{len(sample.index):,} of {sample.total:,} blocks",
+            partial(token_health, blocks.row_signal, noise, blocks.row_counts),
         )
 
     def _by_operator(self, scheme: Scheme, blocks: Blocks) -> Codes | None:

@@ -72,10 +72,10 @@ def index_scale(noun: str, count: int) -> Scale:
 
 def draw_lines(axes: Axes, lines: Lines, count: int, noun: str) -> Frame:
     """Exact lines are drawn at the top."""
-    limits = fitted(lines.sqnr_db, span=6)
+    limits = fitted(lines.sqnr_db, span=6, footroom=0.3)
     values, worst = lines.sqnr_db.clip(*limits), lines.sqnr_db.argmin()
     marks.dots(axes, lines.index, values, label=f"each {noun}", clip_on=False)
     marks.ring(axes, lines.index[worst], values[worst], "the worst")
     text = f"{lines.index[worst]}: {db_text(lines.sqnr_db[worst])}"
-    marks.point_values(axes, [(lines.index[worst], values[worst], text)])
+    marks.point_values(axes, [(lines.index[worst], values[worst], text)], below=True)
     return Frame(f"Error by {noun}", index_scale(noun, count), Scale("SQNR (dB)", limits))

@@ -113,10 +113,10 @@ def test_the_real_kernel_compiles_and_its_simulated_times_are_plotted():
     tool(not missing_tool(), missing_tool())
     view = View(study_named("simulation"))
     result = view.compute()
-    times = dict(zip(*list(result.tables["tiles"].values())[:2], strict=True))
+    times = dict(zip(result.tiles.tile, result.tiles.time_us, strict=True))
     assert times["64x64x64"] > 2 * times["128x128x128"] > 0
     assert result.origin.startswith("simulated")
-    timeline = Canvas(view.study.panels).draw(result).axes[1]
+    timeline = Canvas().draw(view.sheet()).axes[1]
     assert len(timeline.collections) == result.numbers["cores"] > 1
 
 

@@ -7,14 +7,12 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
-from matplotlib.text import Text
 
 import labkit
 from labkit.cli import main
-from labkit.explorer.drawing.canvas import Canvas
-from labkit.explorer.drawing.style import styled
 from labkit.explorer.view import View
 from labkit.studies import study_named
+from tests.support.figures import misplaced_words, words_of
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +21,8 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "start"), [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")]
+    ("kind", "start"),
+    [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF"), ("html", b"<!DOC")],
 )
 def test_the_command_the_explorer_and_a_replay_give_the_same_bytes(tmp_path, kind, start):
     with matplotlib.rc_context({"axes.facecolor": "black", "font.size": 30}):
@@ -77,19 +76,30 @@ def test_names_stay_text_in_figures_and_in_csv(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["error", "scales", "matmul", "recipes", "fixpipe", "tiles", "chips", "faults"]
+    "name",
+    ["error", "scales", "channels", "matmul", "recipes", "fixpipe", "tiles", "chips", "faults"],
 )
-def test_figures_state_their_origin_and_data_and_no_words_leave_the_page(name):
-    result = View(study_named(name)).compute()
-    figure = Canvas(study_named(name).panels).draw(result)
-    footer = figure.texts[-1].get_text()
-    assert "odelled" in footer and result.data in footer
-    titles = [axes.get_title("left") for axes in figure.axes]
-    assert all(titles)
-    with styled():
-        figure.canvas.draw()
-        words = [t for t in figure.findobj(Text) if t in figure.texts or t.get_text() in titles]
-        assert all(figure.bbox.contains(*text.get_window_extent().p1) for text in words)
+def test_figures_state_their_origin_and_data_and_no_words_collide_or_leave_the_page(name):
+    sheet = View(study_named(name)).sheet()
+    assert "odelled" in words_of(sheet) and sheet.data in words_of(sheet)
+    assert misplaced_words(sheet) == []
+
+
+def test_a_figure_and_its_csv_name_the_settings_that_had_an_effect(tmp_path):
+    explorer = labkit.explore("matmul", clip=0.5)
+    assert "clip=0.5" in words_of(explorer._display.sheet)
+    assert "settings,clip,0.5" in explorer.export("a.png")[1].read_text()
+    explorer.set(recipe="w8a16")
+    assert "clip=" not in words_of(explorer._display.sheet)
+
+
+def test_a_record_refuses_a_profile_that_has_changed(tmp_path, capsys):
+    (tmp_path / "k.csv").write_text("Type,Duration(us)\nAdd,3\n")
+    explorer = labkit.explore("profile", path="k.csv")
+    (tmp_path / "k.csv").write_text("Type,Duration(us)\nAdd,4\n")
+    explorer.export("fig.png")
+    assert main(["run", "fig.json"]) == 2 and "has changed" in capsys.readouterr().err
+    assert main(["run", "fig.json", "--set", "path=k.csv"]) == 0
 
 
 def test_a_file_name_in_another_encoding_exports_and_replays(tmp_path):

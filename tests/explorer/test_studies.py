@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,10 +11,11 @@ import labkit
 from labkit.diagnosis.causes import FIXES
 from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.view import View
-from labkit.quant.sampling import pool_peaks
 from labkit.studies import study_named
+from labkit.studies.core.maps import peak_map
+from tests.support.figures import words_of
 
-WITH_TENSORS = ["error", "scales", "matmul", "recipes", "fixpipe", "chips", "faults"]
+WITH_TENSORS = ["error", "scales", "channels", "matmul", "recipes", "fixpipe", "chips", "faults"]
 
 
 def compute(name, whole=False, **values):
@@ -36,13 +36,13 @@ def limits(study):
 @pytest.mark.parametrize("name", [*WITH_TENSORS, "tiles"])
 def test_every_control_works_at_its_limits(name):
     study = study_named(name)
-    canvas = Canvas(study.panels)
+    canvas = Canvas()
     for settings in limits(study):
-        with warnings.catch_warnings(), suppress(labkit.ContractError):
+        with warnings.catch_warnings():
             warnings.simplefilter("error")
-            result = View(study, **settings).compute()
-            assert canvas.render(result).startswith(b"\x89PNG") and "modelled" in result.origin
-            assert "nan" not in result.summary.split(), settings
+            sheet = View(study, **settings).sheet()
+            assert canvas.render(sheet).startswith(b"\x89PNG") and "modelled" in sheet.origin
+            assert "nan" not in sheet.summary.split(), settings
 
 
 AWKWARD = {
@@ -64,8 +64,8 @@ def test_awkward_data_gives_an_answer_or_a_message(name, kind):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", RuntimeWarning)
-            result = compute(name, x=AWKWARD[kind], weight=AWKWARD[kind])
-            Canvas(study_named(name).panels).render(result)
+            result = View(study_named(name), x=AWKWARD[kind], weight=AWKWARD[kind]).sheet()
+            Canvas().render(result)
     except labkit.LabError as error:
         assert name == "faults" or "overflows float16" in str(error)
     else:
@@ -124,9 +124,7 @@ def test_uniform_data_follows_the_noise_theory(bits):
 )
 def test_the_curve_from_sorted_values_agrees_with_quantizing_them(settings):
     result = compute("error", clip=0.6, **settings)
-    assert result.tables["sweep"]["sqnr_db"][59] == pytest.approx(
-        result.numbers["sqnr_db"], abs=0.02
-    )
+    assert result.sweep.sqnr_db[59] == pytest.approx(result.numbers["sqnr_db"], abs=0.02)
 
 
 def test_the_best_clip_of_normal_values_at_four_bits_is_the_textbooks():
@@ -210,16 +208,20 @@ def test_each_fault_in_the_menu_is_diagnosed(fault):
 def test_a_preview_says_so_and_is_near_the_whole(name):
     x, weight = torch.randn(600, 2048), torch.randn(700, 2048)
     x[123, 45] = 300
-    preview, whole = (compute(name, whole, x=x, weight=weight) for whole in (False, True))
+    view = View(study_named(name), x=x, weight=weight)
+    preview, whole = view.sheet(), view.sheet(whole=True)
     assert preview.preview and not whole.preview
-    assert preview.numbers["sqnr_db"] == pytest.approx(whole.numbers["sqnr_db"], abs=0.3)
-    assert "PREVIEW" in Canvas(study_named(name).panels).draw(preview).texts[-1].get_text()
+    for key in ("sqnr_db", "median_token_sqnr_db"):
+        assert preview.numbers[key] == pytest.approx(whole.numbers[key], abs=0.3)
+    assert "PREVIEW" in words_of(preview) and "PREVIEW" not in words_of(whole)
 
 
 def test_one_outlier_never_vanishes_from_a_heat_map():
     x = torch.zeros(1001, 2003)
     x[-1, -1] = 7
-    assert pool_peaks(x)[-1, -1] == pool_peaks(x).sum() == 7
+    cells = peak_map(x, "size").columns
+    assert cells["size"][-1] == cells["size"].sum() == 7
+    assert (cells["row"][-1], cells["column"][-1]) == (1000, 2002)
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,11 @@ def control(explorer, name):
 
 
 def pixels(explorer):
-    return np.asarray(Image.open(io.BytesIO(explorer._picture.value)))
+    return np.asarray(Image.open(io.BytesIO(explorer._display.picture.value)))
 
 
 def is_stale(explorer):
-    return "labkit-stale" in explorer._picture._dom_classes and explorer._downloads.disabled
+    return "labkit-stale" in explorer._display.picture._dom_classes and explorer._downloads.disabled
 
 
 def open_widgets():
@@ -50,7 +50,7 @@ def test_after_any_moves_the_picture_is_that_of_a_fresh_explorer(study, moves):
 
 def test_set_draws_once_and_moves_the_controls():
     explorer, drawn = labkit.explore("error"), []
-    explorer._picture.observe(drawn.append, "value")
+    explorer._display.picture.observe(drawn.append, "value")
     explorer.set(format="e4m3", clip=0.875)
     assert len(drawn) == 1 and control(explorer, "clip").value == 0.875
     assert control(explorer, "bits").layout.display == "none"
@@ -70,7 +70,7 @@ def test_the_first_failure_raises_and_later_ones_grey_the_picture():
         labkit.explore("matmul", chip="310P", dtype=torch.bfloat16)
     explorer = labkit.explore("matmul", chip="310P")
     control(explorer, "dtype").value = "bfloat16"
-    assert is_stale(explorer) and "no bfloat16" in explorer._status.value
+    assert is_stale(explorer) and "no bfloat16" in explorer._display.status.value
     assert "image/png" not in explorer._repr_mimebundle_()
     control(explorer, "chip").value = "A2"
     assert not is_stale(explorer) and "image/png" in explorer._repr_mimebundle_()
@@ -79,50 +79,19 @@ def test_the_first_failure_raises_and_later_ones_grey_the_picture():
 def test_a_study_that_waits_for_a_file_opens_its_picker():
     explorer = labkit.explore("compare")
     assert (
-        explorer._picker.selected_index == 0
-        and "Give observed and golden" in explorer._status.value
+        explorer._slots.selected_index == 0
+        and "Give observed and golden" in explorer._display.status.value
     )
-
-
-def test_pinning_keeps_the_picture_and_compares_the_numbers():
-    explorer = labkit.explore("error", x=[[127, 0.5]])
-    before = explorer._picture.value
-    explorer.pin()
-    explorer.set(bits=2)
-    assert explorer._pinned_picture.value == before != explorer._picture.value
-    assert "<td>scale</td><td>1</td><td>127</td>" in explorer._changes.value
-
-
-def test_the_picker_takes_a_path_or_an_upload_and_names_stay_text(tmp_path):
-    path = tmp_path / "<b>激活 $1$.npz"
-    np.savez(path, a=np.ones((2, 3)), b=np.ones((4, 5)))
-    explorer = labkit.explore("error")
-    picker = explorer._picker
-    picker.path.value = f'"{path}"'
-    picker.load.click()
-    assert (
-        is_stale(explorer)
-        and "&lt;b&gt;" in explorer._status.value
-        and "a, b" in explorer._status.value
-    )
-    picker.options["name"].value = "b"
-    picker.load.click()
-    assert eval(explorer.code).numbers["rows"] == 4 and "<b>" not in explorer._code.value
-    for start, piece in ((0, b"1,2\n3,4\n"), (8, b"5,6\n")):
-        picker.upload._receive(None, {"name": "up.csv", "size": 12, "start": start}, [piece])
-    assert explorer.numbers["rows"] == 3
-    picker.upload._receive(None, {"name": "huge.pt", "size": 2**40, "start": 0}, [b"0"])
-    assert is_stale(explorer) and "upload limit" in explorer._status.value
-    picker.clear.click()
-    assert explorer.code == "labkit.explore('error')"
 
 
 def test_one_click_computes_a_previewed_tensor_whole():
     explorer = labkit.explore("error", x=torch.randn(1100, 1024))
-    assert "preview" in explorer._status.value and explorer.numbers["rows"] == 1100
+    assert "preview" in explorer._display.status.value and explorer.numbers["rows"] == 1100
     assert b"summary,rows,1100" in explorer._files("csv")["error.csv"]
-    explorer._buttons["compute all"].click()
-    assert explorer._status.value == ""
+    fresh, shares = labkit.explore("error", x=torch.randn(1100, 1024)), []
+    fresh._display.progress.observe(lambda change: shares.append(change["new"]), "value")
+    fresh._buttons["compute all"].click()
+    assert fresh._display.status.value == "" and len(shares) > 1 and shares == sorted(shares)
 
 
 def test_editing_a_tensor_afterwards_does_not_reach_the_explorer():
@@ -147,7 +116,7 @@ def test_closing_frees_widgets_figures_and_tensors():
     explorer.pin()
     held = [
         weakref.ref(item)
-        for item in (explorer._state[1].figure, explorer._view.context.inputs["x"].value)
+        for item in (explorer._display._canvas.figure, explorer._view.context.inputs["x"].value)
     ]
     explorer.close()
     gc.collect()

@@ -173,4 +173,5 @@ def test_the_explorer_names_what_serving_changes(tmp_path, dtype, term):
     explorer = labkit.explore(
         "checkpoint", folder=labkit.example_checkpoint(tmp_path, dtype), layer=Q
     )
-    assert dict(zip(*explorer._result.tables["causes"].values(), strict=True))[term] > 0
+    causes = explorer._view.compute().causes
+    assert causes.percent_of_output[causes.cause.index(term)] > 0

@@ -1,5 +1,7 @@
 """Real JupyterLab in Chromium, started by `labkit lab`."""
 
+import json
+
 import numpy as np
 
 from tests.support.browser import CHROMIUM, command, jupyter_lab, write_notebook
@@ -16,10 +18,18 @@ WATCH = """picture => {
 }"""
 
 
-def test_drag_download_upload_and_reopen(tmp_path):
+def download(page, kind):
+    with page.expect_download() as waiting:
+        page.get_by_role("button", name=kind, exact=True).click()
+    assert waiting.value.suggested_filename == f"error.{kind.lower()}"
+    return waiting.value.path()
+
+
+def test_drag_pin_download_and_upload(tmp_path):
     tool(CHROMIUM, "needs Chromium on the PATH")
     write_notebook(tmp_path / "try.ipynb", "import labkit\nlabkit.explore('error', clip=0.875)")
     np.save(tmp_path / "上传.npy", np.ones((1500, 1024)))  # over the 10 MiB of one message
+    np.save(tmp_path / "small.npy", np.ones((2, 3), np.int8))
     with jupyter_lab(tmp_path) as (page, visit):
         visit("lab/tree/try.ipynb")
         command(page, "notebook:run-all-cells")
@@ -41,22 +51,25 @@ def test_drag_download_upload_and_reopen(tmp_path):
         assert height > 300
         assert page.locator(".jp-OutputArea img:visible").count() == 1
 
-        with page.expect_download() as waiting:
-            page.get_by_role("button", name="SVG", exact=True).click()
-        assert waiting.value.suggested_filename == "error.svg"
-        assert "Quantization error of x as int5" in waiting.value.path().read_text()
+        page.get_by_role("button", name="Pin", exact=True).click()
+        page.locator(".labkit-format select").select_option("fp4")
+        page.get_by_text("format='fp4'").wait_for()
+        figure = download(page, "SVG").read_text()
+        assert "x as int5" in figure and "x as e2m1" in figure and "Format int → fp4" in figure
+        assert json.loads(download(page, "JSON").read_text())["pinned"]["settings"]["bits"] == 5
+        page.get_by_role("button", name="Unpin").click()
 
         page.get_by_text("Your own files").click()
+        slot = page.locator(".labkit-slot-x")
         with page.expect_file_chooser() as chooser:
-            page.get_by_role("button", name="Upload", exact=True).click()
+            slot.get_by_role("button", name="Upload", exact=True).click()
         chooser.value.set_files(tmp_path / "上传.npy")
-        page.get_by_text("labkit.explore('error', x=x").wait_for()
-        with page.expect_download() as waiting:
-            page.get_by_role("button", name="CSV", exact=True).click()
-        assert "上传.npy (float32 1500x1024)" in waiting.value.path().read_text()
+        slot.get_by_text("上传.npy (float64 1500x1024)").wait_for()
+        assert "上传.npy (float64 1500x1024)" in download(page, "CSV").read_text()
+        slot.get_by_label("Path").fill(str(tmp_path / "small.npy"))
+        slot.get_by_label("Path").press("Enter")
+        slot.get_by_text("small.npy (int8 2x3)").wait_for()
 
-        command(page, "docmanager:save")
-        page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        visit("lab/tree/try.ipynb")
-        page.locator(".jp-OutputArea img:visible").wait_for()
-        assert page.get_by_text("model not found").count() == 0
+        page.set_viewport_size({"width": 1280, "height": 720})
+        page.wait_for_timeout(500)
+        assert picture.evaluate("picture => picture.width / picture.naturalWidth") > 0.95

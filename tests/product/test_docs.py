@@ -1,5 +1,8 @@
 import re
 
+import pytest
+
+import labkit
 from labkit.diagnosis.causes import FIXES
 from labkit.recipes import recipes
 from labkit.studies import study_named, study_names
@@ -27,3 +30,11 @@ def test_links_lead_to_files():
     for file in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
         links = re.findall(r"\]\(([\w./-]+\.\w+)[#)]", file.read_text(encoding="utf-8"))
         assert [link for link in links if not (file.parent / link).exists()] == [], file
+
+
+@pytest.mark.parametrize("file", ["README.md", "docs/explorers.md"])
+def test_the_first_snippet_runs_as_pasted(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = re.search(r"```python\n(.*?)```", (ROOT / file).read_text(encoding="utf-8"), re.S)[1]
+    exec(code, {} if file == "README.md" else {"labkit": labkit})
+    assert (tmp_path / "review.html").exists()

@@ -24,7 +24,9 @@ def test_it_is_stripped_and_runs_offline_with_a_picture_for_each_explorer(
     assert not any(cell.outputs or cell.execution_count for cell in cells)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     for cell in cells:
-        if "labkit.explore(" in cell.source and not any(name in cell.source for name in MAY_WAIT):
+        if re.search(r"labkit.(explore|sweep)\(", cell.source) and not any(
+            name in cell.source for name in MAY_WAIT
+        ):
             assert "image/png" in cell.outputs[-1].data, cell.source
         if 'explore("simulation"' in cell.source:
             assert re.search(r"needs the pypto extra|with g\+\+", str(notebook.metadata.widgets))

@@ -26,6 +26,18 @@ def test_a_version_1_record(capsys):
     assert numbers["sqnr_db"] == pytest.approx(10 * math.log10(202.3125 / 49.3125))
 
 
+def test_a_version_2_record_of_a_pinned_sweep(capsys):
+    found = output(capsys, "run", HERE / "record-v2" / "figure.json")
+    assert "A: The error study" in found["summary"]
+    # x is [14, 0.25, 2.5, 0]. At clip 1 the step is 2, and at 0.5 it is 1 and 14 clips to 7.
+    assert [
+        (p["side"], p["clip"], p["sqnr_db"]) for p in found["points"] if p["side"] == "now"
+    ] == [
+        ("now", 0.5, pytest.approx(10 * math.log10(202.3125 / 49.3125))),
+        ("now", 1, pytest.approx(10 * math.log10(202.3125 / 0.3125))),
+    ]
+
+
 def test_a_version_1_case(capsys):
     assert output(capsys, "diagnose", HERE / "case-v1")["causes"] == ["tie-rule"]
 

@@ -63,7 +63,7 @@ def _ticks(scale: Scale, most: int) -> list[tuple[float, str]]:
     """Each tick's place, as a share of the axis, and its text."""
     if scale.hidden:
         return []
-    start, end = np.log10(scale.limits).tolist() if scale.log else scale.limits
+    start, end = map(math.log10, scale.limits) if scale.log else scale.limits
     low, high = sorted((start, end))
     if scale.names:
         found = [(float(place), name) for place, name in enumerate(scale.names)]
@@ -71,7 +71,7 @@ def _ticks(scale: Scale, most: int) -> list[tuple[float, str]]:
         found = [(math.log10(value), number(value)) for value in _log_values(low, high, most)]
     else:
         locator = MaxNLocator(min(most, 6), steps=[1, 2, 5, 10], integer=scale.whole, min_n_ticks=1)
-        found = [(value, number(value, 6)) for value in locator.tick_values(low, high).tolist()]
+        found = [(value, number(value, 6)) for value in map(float, locator.tick_values(low, high))]
     shares = [((value - start) / (end - start), text) for value, text in found]
     return [(share, text) for share, text in shares if -1e-9 <= share <= 1 + 1e-9]
 

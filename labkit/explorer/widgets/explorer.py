@@ -224,7 +224,7 @@ class Explorer(w.VBox):
         self._display.show_code(view.code)
         self._presets.show(None)
         self._buttons["pin"].description = "Unpin" if view.pinned else "Pin"
-        self._sweeper.stop.disabled = not view.over
+        self._sweeper.show(view)
         reveal(self._presets, bool(view.study.presets) and view.study.suits_presets(view.context))
         reveal(self._buttons["run"], self._is_slow)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from labkit.data.tensors import describe
 from labkit.explorer.inputs import FILE_OPTIONS, Given, given_path, given_tensor
 from labkit.explorer.study import Study
-from labkit.explorer.widgets.parts import Reporting, button, note, row_style, text_field
+from labkit.explorer.widgets.parts import Reporting, button, note, text_field
 from labkit.explorer.widgets.uploads import Upload
 
 _HINTS = {"name": "if the file has several", "dtype": "for raw .bin", "shape": "such as 512x4096"}
@@ -49,7 +49,6 @@ class Slot(w.VBox):
         self.clear = button("Clear", self._clear)
         self.transpose = button("Transpose", self._transpose, "Swap its last two axes")
         self.path.observe(self._forget_options, "value")
-        self.upload.layout = row_style()["layout"]
         buttons = w.HBox([self.load, self.upload, self.transpose, self.clear])
         fields = w.VBox(list(self.options.values()))
         if not is_tensor:

@@ -14,7 +14,8 @@ from labkit.explorer.widgets.parts import button, row_style, text_field
 
 class Sweeper(w.Accordion):
     def __init__(self, view: View, on_sweep: Callable[[dict[str, str] | None], None]) -> None:
-        self._view, self._on_sweep = view, on_sweep
+        self._menus: dict[str, list[str]] = {}
+        self._on_sweep = on_sweep
         self._schema = view.study.settings.model_json_schema()["properties"]
         options = [
             ("(none)", ""),
@@ -37,13 +38,12 @@ class Sweeper(w.Accordion):
         form = w.VBox([*(widget for line in self.lines for widget in line), buttons])
         super().__init__([form.add_class("labkit-sweep")], titles=["Sweep"])
 
-    def close(self) -> None:
-        vars(self).pop("_view", None)
-        super().close()
+    def show(self, view: View) -> None:
+        self._menus, self.stop.disabled = view.menus, not view.over
 
     def _suggest(self, field: Any, change: Any) -> None:
         name = change["new"]
-        values = name and (self._view.menus.get(name) or usual_values(self._schema[name]))
+        values = name and (self._menus.get(name) or usual_values(self._schema[name]))
         field.value = ", ".join(map(value_text, values))
 
     def _run(self) -> None:

@@ -35,7 +35,7 @@ def advice(cause: str, now: Situation) -> str:
             "rotation": rotation and now.outlier_channels and not now.is_static,
         },
         "weight rounding": {
-            "less smoothing": now.smooth > 0.5,
+            "a little less smoothing": now.smooth > 0.5,
             "smaller groups": now.group_size is not None and now.group_size > 32,
             "a recipe with 8-bit weights": now.weight_format.bits < 8,
         },

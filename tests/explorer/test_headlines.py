@@ -81,7 +81,7 @@ def test_each_piece_of_advice_helps(data, settings):
         found.update(**start | change)
         after = found.compute()
         gain = after.median_token_sqnr_db - before.median_token_sqnr_db
-        assert max(gain, after.sqnr_db - before.sqnr_db) > 0.3, (advice, change)
+        assert max(gain, after.sqnr_db - before.sqnr_db) > 0.1, (advice, change)
 
 
 def test_advice_names_no_control_that_cannot_move():

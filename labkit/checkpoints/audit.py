@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from labkit.backends import backend
 from labkit.checkpoints.folder import Folder, read_folder
@@ -18,6 +17,7 @@ from labkit.errors import LabError, NotModelledError
 from labkit.formats.records import INT32
 from labkit.formats.scales import e8m0_value, is_word, scale_value
 from labkit.ops.core.chips import chip_named
+from labkit.progress import progress_bar
 from labkit.recipes.core.layer import Options
 
 _ORDER = ("error", "warning", "note")
@@ -36,7 +36,7 @@ def audit(
     chip = chip and chip_named(chip).name
     serving = Options(index.dtype if dtype is None else read_dtype(dtype)).dtype
     refusals: dict[object, Finding | None] = {}
-    for name in tqdm(checkpoint.layers, desc="Auditing", unit="layer", leave=False):
+    for name in progress_bar(checkpoint.layers, "Auditing", unit="layer"):
         scheme = index.scheme(name)[1]
         if scheme is None or not set(scheme.required) <= set(index.layers[name]):
             continue  # check_structure has reported it

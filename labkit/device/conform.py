@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from labkit.backends import backend
 from labkit.device.captures import Capture, Row, write_capture
 from labkit.device.doctor import doctor
@@ -15,6 +13,7 @@ from labkit.device.probes import Probe, probes
 from labkit.diagnosis.diagnose import diagnose_call
 from labkit.errors import LabError
 from labkit.ops.core.chips import Chip, chip_named
+from labkit.progress import progress_bar
 
 _VARIABLES = ("ASDOPS_QUANT_MIN_NEG_127", "INF_NAN_MODE_FORCE_DISABLE", "TASK_QUEUE_ENABLE")
 
@@ -30,7 +29,7 @@ def conform(target: str, out: Path, *, only: str = "", limit_s: float = 300) -> 
     machine = {**doctor().versions, **{name: os.environ.get(name) for name in _VARIABLES}}
     capture = Capture(chosen.chip.name, chosen.label, machine, [])
     write_capture(out, capture)
-    for probe in tqdm(selected, desc="Probing", unit="probe", disable=None):
+    for probe in progress_bar(selected, "Probing", unit="probe", disable=None):
         capture.rows.append(run_isolated(probe.name, probe.call, target, limit_s))
         write_capture(out, capture)
     return capture

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,12 @@ def load_model(model: Any, tokenizer: Any = None) -> tuple[Any, Any, str]:
     )
     if not loaded:
         _refuse_quantized(Path(name))
+    bars = transformers.utils.logging
+    # In a notebook its progress bars are widgets, which a saved notebook would show as broken.
+    hide_bars = "ipykernel" in sys.modules and bars.is_progress_bar_enabled()
     try:
+        if hide_bars:
+            bars.disable_progress_bar()
         if not loaded:
             causal = transformers.AutoModelForCausalLM
             model = causal.from_pretrained(name, trust_remote_code=False).float()
@@ -48,6 +54,9 @@ def load_model(model: Any, tokenizer: Any = None) -> tuple[Any, Any, str]:
         else:
             fix = f"Offline, run `hf download {name} --local-dir DIR` elsewhere, and pass DIR here."
         raise LabError(f"Cannot load {name}: {reason}\n{fix}") from None
+    finally:
+        if hide_bars:
+            bars.enable_progress_bar()
     return model, tokenizer, name
 
 

@@ -71,6 +71,12 @@ def test_a_sweep_has_a_row_for_each_point_and_marks_the_best(tmp_path):
     ]
     words = words_of(sweep._display.sheet)
     assert "highest at clip=1: 28.1 dB" in words and "6.1 dB" in words and "bits=4" in words
+    assert (
+        misplaced_words(
+            labkit.sweep("error", over={"bits": [3, 4], "symmetric": [0, 1]}, x=X)._display.sheet
+        )
+        == []
+    )
     assert repr(eval(sweep.code)) == repr(sweep)
 
 

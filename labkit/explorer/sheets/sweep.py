@@ -124,8 +124,7 @@ def _draw(study: Study, grid: Grid, points: list[Point], name: str, axes: Axes) 
         marks.star(axes, *place(best), RED, f"best ({measure.best})")
     in_turn = [best, *(point for point in points if point is not best)]
     marks.point_values(axes, ((*place(p), measure.text(p.numbers[name])) for p in in_turn))
-    unit = f" ({measure.unit})" if measure.unit else ""
-    return Frame(f"{measure.label} against {across}", x, Scale(measure.label + unit, limits))
+    return Frame(f"{measure.label} against {across}", x, Scale(measure.unit or "Value", limits))
 
 
 def _axis(field: dict[str, Any], values: list[Any]) -> tuple[Scale, dict[Any, float]]:

@@ -1,0 +1,1 @@
+"""One quantized layer: its scheme and tensors, how it is made, and how a server runs it."""

@@ -1,0 +1,98 @@
+"""The error budget: a layer's output error as terms that add up to it exactly.
+
+Each term is the difference between two float64 products that differ in one thing, so the sum
+telescopes from the reference to the chip's output.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from labkit.linear.serving import LoadedLinear
+from labkit.ops.core.operator import Stages
+
+
+@dataclass(frozen=True, eq=False)
+class Budget:
+    reference: Tensor  # [M, N]
+    error: Tensor  # [M, N] output minus reference
+    terms: dict[str, Tensor]  # each [M, N]
+
+    def shares(self, counts: Tensor | None = None) -> dict[str, float]:
+        """Each term's projection on the total error. They sum to 1, though energies do not."""
+        weighted = (self.error if counts is None else self.error * counts).reshape(-1)
+        total = float(weighted @ self.error.reshape(-1)) or 1.0
+        return {name: float(weighted @ t.reshape(-1)) / total for name, t in self.terms.items()}
+
+
+def error_budget(
+    reference: Tensor, x: Tensor, weight: Tensor, stored_weight: Tensor, trace: Stages
+) -> Budget:
+    """From reference = x @ weight.T to the traced output, for a layer without a bias.
+
+    All is float64. x and the weight are those after any smoothing or rotation.
+    """
+    clipped = reference
+    if "x_low" in trace:
+        excess = x.clamp(trace["x_low"], trace["x_high"]).sub_(x)
+        if len(columns := excess.any(0).nonzero()[:, 0]):
+            clipped = reference + excess[:, columns] @ weight[:, columns].T
+    rounded_x = trace["x_seen"] @ weight.T
+    rounded_both = trace["x_seen"] @ stored_weight.T
+    scaled, y = trace["scaled"].double(), trace["y"].double()
+    terms = {
+        "activation rounding": rounded_x - clipped,
+        "activation clipping": clipped - reference,
+        "weight rounding": rounded_both - rounded_x,
+        "scale truncation": scaled - rounded_both,
+        "output cast": y - scaled,
+    }
+    return Budget(reference, y - reference, terms)
+
+
+def serving_budget(loaded: LoadedLinear, x: Tensor) -> Budget:
+    """The same budget, from what the exporter meant to what `loaded` gives for x [M, K].
+
+    Its terms are named for what serving changes.
+    """
+    layer, rows = loaded.layer, x.to(loaded.dtype)
+    trace = loaded.trace(rows)
+    is_static, is_weight_only = "x_codes" in trace, layer.scheme.activations == "float"
+    meant_x, meant_weight = layer.meant_activations(rows), layer.meant_weight()
+    served_weight, zero_point = meant_weight, layer.weight.zero_point
+    if zero_point is not None:
+        # The weight-only operator adds the offset that the file subtracts; the others drop it.
+        served_zero = -zero_point if is_weight_only else None
+        served_weight = replace(layer.weight, zero_point=served_zero).values()
+    meant_bias = served_bias = _or_zero(layer.meant_bias())
+    if is_static and layer.static is not None:
+        served_bias = _or_zero(layer.folded_bias(), meant_bias)
+        # The matmul reads the codes by the exporter's scale, whatever reciprocal made them.
+        codes = trace["x_codes"].double()
+        trace["x_seen"] = (codes - layer.static.input_offset) * layer.static.input_scale
+    unbiased = {name: trace[name].double() - served_bias for name in ("scaled", "y")}
+    product = meant_x @ meant_weight.T
+    found = error_budget(
+        product, meant_x, meant_weight, served_weight, unbiased | {"x_seen": trace["x_seen"]}
+    )
+    scale_term = "16-bit weights" if is_weight_only else "scale width"
+    if is_static and loaded.dtype == torch.float16:
+        scale_term = "19-bit scale"
+    names = {
+        "activation rounding": "16-bit reciprocal" if is_static else "activation codes",
+        "weight rounding": "offset's sign" if is_weight_only else "unused offset",
+        "scale truncation": scale_term,
+        "output cast": "output cast",
+    }
+    terms = {name: found.terms[term] for term, name in names.items()}
+    bias_error = (served_bias - meant_bias).expand_as(product)
+    if is_static:
+        terms["quant_bias"] = bias_error
+    return Budget(product + meant_bias, found.error + bias_error, terms)
+
+
+def _or_zero(bias: Tensor | None, default: Tensor | None = None) -> Tensor:
+    if bias is not None:
+        return bias
+    return torch.zeros(1, dtype=torch.float64) if default is None else default

@@ -10,8 +10,7 @@ from labkit.data.samples import BUNDLED, MODEL
 from labkit.models.calibration import logits_of, quantize_layers
 from labkit.models.layers import linear_layers, swapped
 from labkit.models.loading import load_model, windows
-from labkit.recipes import recipes
-from labkit.recipes.core.layer import Options, Recipe
+from labkit.linear.recipes import RECIPES, Options, Recipe
 
 
 def rows() -> Iterator[Row]:
@@ -21,7 +20,7 @@ def rows() -> Iterator[Row]:
 
     @torch.no_grad()
     def row(recipe: Recipe) -> Row:
-        npu, options = labkit.backend(recipe.home_chip), Options(torch.bfloat16)
+        npu, options = labkit.backend(recipe.scheme.home_chip), Options(torch.bfloat16)
         layers = quantize_layers(model, modules, [ids], recipe, npu, options, 0, False)
 
         def quantized() -> None:
@@ -32,4 +31,4 @@ def rows() -> Iterator[Row]:
         work = f"SmolLM2-135M as `{recipe.name}`, {ids.shape[1]} tokens"
         return Row(work, f"{ours:.0f} ms", f"float32, {plain:.0f} ms", ours / plain, 2, False)
 
-    yield from map(row, recipes().values())
+    yield from map(row, RECIPES.values())

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from labkit.jupyter.entry import explore, report, sweep
     from labkit.models.capture import capture
     from labkit.models.survey import survey
-    from labkit.recipes import prepare
+    from labkit.linear.prepare import prepare
 
 __version__ = "0.1.0"
 __all__ = [
@@ -54,7 +54,7 @@ _HOMES = {
     "explore": "jupyter.entry",
     "load": "data.files",
     "open_checkpoint": "checkpoints.reader",
-    "prepare": "recipes",
+    "prepare": "linear.prepare",
     "report": "jupyter.entry",
     "survey": "models.survey",
     "sweep": "jupyter.entry",

@@ -1,6 +1,7 @@
 """Run a quantized layer on a back end: as the server would, or as nearly as the chip allows."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,9 +28,17 @@ class LoadedLinear:
     layer: QuantizedLinear
     forward: Forward
     backend: Backend
-    dtype: torch.dtype
+    placement: Placement
     transform: Transform = field(default_factory=Transform)
-    unservable: str = ""  # why vllm-ascend could not serve it, if it could not
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.placement.dtype
+
+    @cached_property
+    def unservable(self) -> str:
+        """Why vllm-ascend could not serve this layer, or "" if it could."""
+        return serving_fault(self.layer, self.placement)
 
     def __repr__(self) -> str:
         note = f" vllm-ascend could not serve it: {self.unservable}" if self.unservable else ""
@@ -67,13 +76,13 @@ def serve(layer: QuantizedLinear, backend: Backend, placement: Placement) -> Loa
     if problem := scheme_objection(scheme, placement) or _deq_scale_problem(layer, placement):
         raise ContractError(problem)
     if placement.kind == "routed expert":
-        return run_anyway(layer, backend, dtype)
+        return replace(run_anyway(layer, backend, dtype), placement=placement)
     method = offered(placement, scheme.source)[scheme.tag]
     if method.chain is None:
         raise NotModelledError(f"Serving {scheme.tag}")
     scale_dtype = torch.float32 if method.float32_scale else dtype
     loading = Loading(backend, dtype, scale_dtype, dtype, mx_scale_alg(placement, scheme))
-    return LoadedLinear(layer, method.chain(layer, loading), backend, dtype)
+    return LoadedLinear(layer, method.chain(layer, loading), backend, placement)
 
 
 def serving_fault(layer: QuantizedLinear, placement: Placement) -> str:
@@ -107,14 +116,14 @@ def run_anyway(layer: QuantizedLinear, backend: Backend, dtype: torch.dtype) -> 
             layer, static=replace(layer.static, deq_scale=scale_value(layer.static.deq_scale))
         )
     loading = Loading(backend, dtype, scale_dtype, bias_dtype)
-    return LoadedLinear(layer, _nearest_chain(layer, backend)(layer, loading), backend, dtype)
+    forward = _nearest_chain(layer, backend)(layer, loading)
+    return LoadedLinear(layer, forward, backend, Placement(backend.chip.name, dtype))
 
 
 def check_formats(scheme: Scheme, backend: Backend) -> None:
     if not scheme.weight_format.is_integer and backend.chip.family != "950":
-        raise ContractError(
-            f"{backend.chip.name} has no operators for {scheme.weight_format.name} weights. Use 950."
-        )
+        name = scheme.weight_format.name
+        raise ContractError(f"{backend.chip.name} has no operators for {name} weights. Use 950.")
 
 
 def _nearest_chain(layer: QuantizedLinear, backend: Backend) -> Chain:

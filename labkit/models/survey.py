@@ -16,13 +16,13 @@ from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
 from labkit.metrics import decibels, energy
-from labkit.models.calibration import logits_of, quantize_layers
+from labkit.models.calibration import logits_of, model_type, quantize_layers
 from labkit.models.layers import evaluating, linear_layers, swapped, watching, weight_of
 from labkit.models.loading import load_model, windows
 from labkit.models.report import Survey, with_fused
 from labkit.progress import progress_bar
-from labkit.recipes import recipe_named
-from labkit.recipes.core.layer import Layer, Options, default_dtype
+from labkit.linear.recipes import Options, default_dtype, recipe_named
+from labkit.linear.serving import LoadedLinear
 
 CALIBRATION_TOKENS = 2048
 CURVE_TOKENS = 1024  # each point of the fallback curve costs a pass over these
@@ -48,8 +48,8 @@ def survey(
     `model` is a Hugging Face name, a folder or a loaded model. Each text is a string, a Path to
     a file, or None for a short bundled one. `window` defaults to 512, or the model's limit.
     """
-    scheme = recipe_named(recipe)
-    backend = choose_backend(chip, scheme.home_chip)
+    chosen = recipe_named(recipe)
+    backend = choose_backend(chip, chosen.scheme.home_chip)
     if tokens < 2 or (window is not None and window < 2) or not 0 <= smooth <= 1:
         raise LabError("tokens and window must be 2 or more, and smooth must lie in 0..1.")
     texts = _text(text, "evaluation"), _text(calibration, "calibration")
@@ -63,7 +63,7 @@ def survey(
     options = Options(default_dtype(model.dtype, backend) if dtype is None else read_dtype(dtype))
     modules = linear_layers(model)
     with torch.no_grad(), evaluating(model):
-        layers = quantize_layers(model, modules, seen, scheme, backend, options, smooth, rotate)
+        layers = quantize_layers(model, modules, seen, chosen, backend, options, smooth, rotate)
         totals, sqnr_db, inputs = _judge(model, modules, layers, judged)
         fallback = _fallback(
             model, modules, layers, judged[: -(-CURVE_TOKENS // window)], list(sqnr_db)
@@ -84,7 +84,18 @@ def survey(
         sqnr_db,
         fallback,
         {name: (x, weight_of(modules[name])) for name, x in inputs.items()},
+        _unservable(layers),
+        model_type(model),
     )
+
+
+def _unservable(layers: dict[str, LoadedLinear]) -> str:
+    """The first reason why the server could not serve a layer. One of each kind is asked."""
+    kinds = {
+        (each.layer.shape, each.layer.bias is None, each.placement): each
+        for each in layers.values()
+    }
+    return next(filter(None, (each.unservable for each in kinds.values())), "")
 
 
 def _text(given: str | Path | None, kind: str) -> str:
@@ -96,7 +107,7 @@ def _text(given: str | Path | None, kind: str) -> str:
 
 
 def _judge(
-    model: Any, modules: Mapping[str, Any], layers: dict[str, Layer], judged: list[Tensor]
+    model: Any, modules: Mapping[str, Any], layers: dict[str, LoadedLinear], judged: list[Tensor]
 ) -> tuple[Tensor, dict[str, float], dict[str, Tensor]]:
     """The summed losses, each layer's SQNR (worst first), and a sample of each layer's input."""
     signal: dict[str, float] = defaultdict(float)
@@ -124,12 +135,15 @@ def _judge(
 def _fallback(
     model: Any,
     modules: Mapping[str, Any],
-    layers: dict[str, Layer],
+    layers: dict[str, LoadedLinear],
     judged: list[Tensor],
     worst_first: list[str],
 ) -> list[tuple[int, float]]:
     counts = [0, *(2**power for power in range(len(worst_first).bit_length() - 1))]
-    spared = {len(names): set(names) for names in (with_fused(worst_first, n) for n in counts)}
+    spared = {
+        len(names): set(names)
+        for names in (with_fused(worst_first, n, model_type(model)) for n in counts)
+    }
     spared.pop(len(worst_first), None)
     kl = dict.fromkeys(spared, 0.0)
     with progress_bar(None, "Sparing layers", total=len(judged) * len(kl), unit="pass") as bar:

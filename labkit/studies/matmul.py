@@ -9,6 +9,7 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from labkit.backends.base import Backend
 from labkit.data.tensors import read_dtype
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
@@ -16,8 +17,8 @@ from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, ORANGE, RED
 from labkit.explorer.result import Table, db_text, exported_as, measure
 from labkit.explorer.study import Preset, Study, control
-from labkit.recipes import recipe_named, recipes
-from labkit.recipes.core.layer import Options
+from labkit.linear.recipes import RECIPES, Options
+from labkit.quant.weights import WeightMethod
 from labkit.studies.core.advice import Situation, advice
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (
@@ -26,17 +27,20 @@ from labkit.studies.core.layer import (
     Operands,
     describe_transform,
     evaluate,
+    method_control,
+    method_words,
     operands,
 )
 from labkit.studies.core.tokens import Accuracy, Lines, draw_lines
 
-_STATIC = {"recipe": [name for name, recipe in recipes().items() if recipe.is_static]}
-_GROUPED = {"recipe": ["w4a16"]}
+_STATIC = {"recipe": [name for name, recipe in RECIPES.items() if recipe.scheme.is_static]}
+_GROUPED = {"recipe": [name for name, recipe in RECIPES.items() if recipe.grouped]}
+_INTEGER = {"recipe": [name for name, recipe in RECIPES.items() if recipe.takes_methods]}
 _BINS = 40  # of the accumulator's size in bits
 
 
 class Settings(LayerSettings):
-    recipe: Literal[tuple(recipes())] = control("w8a8-static", "Recipe", "The chain of operators")  # type: ignore[valid-type]
+    recipe: Literal[tuple(RECIPES)] = control("w8a8-static", "Recipe", "The chain of operators")  # type: ignore[valid-type]
     clip: float = control(
         1.0, "Clip", "The share of x's range that the static scale covers",
         between=(0.01, 1), step=0.01, when=_STATIC,
@@ -45,6 +49,7 @@ class Settings(LayerSettings):
     group_size: Literal[32, 64, 128, 256] = control(
         128, "Group size", "Weights that share a scale", when=_GROUPED
     )
+    method: WeightMethod = method_control(when=_INTEGER)
     chip: ChipChoice = chip_control()
 
 
@@ -65,6 +70,7 @@ class Sums(Table):
 class Matmul(Accuracy):
     largest_cause: str = measure("Largest cause")
     bits_per_weight: float = measure("Bits per weight")
+    servable: bool = measure("Servable by vllm-ascend")
     shares: dict[str, float]
     accumulator: str
     headroom_bits: float
@@ -77,13 +83,14 @@ class Matmul(Accuracy):
 
 
 def run(context: Context, settings: Settings) -> Matmul:
-    data, recipe = operands(context, settings), recipe_named(settings.recipe)
-    backend = context.backend(settings.chip, recipe.home_chip)
+    data, recipe = operands(context, settings), RECIPES[settings.recipe]
+    backend = context.backend(settings.chip, recipe.scheme.home_chip)
+    method = settings.method if recipe.takes_methods else "min-max"
     options = Options(
-        read_dtype(settings.dtype), settings.clip, settings.asymmetric, settings.group_size
+        read_dtype(settings.dtype), settings.clip, settings.asymmetric, settings.group_size, method
     )
     found = evaluate(context, data, settings, recipe, backend, options)
-    accumulator, shares, largest = found.trace["accumulator"], found.shares, found.largest_cause
+    accumulator, shares, largest = found.accumulator, found.shares, found.largest_cause
     peak = max(float(accumulator.amax()), -float(accumulator.amin()), 1.0)
     is_float = accumulator.is_floating_point()
     summary = "The output is exact."
@@ -91,9 +98,11 @@ def run(context: Context, settings: Settings) -> Matmul:
         summary = (
             f"SQNR {db_text(found.sqnr_db)} against float64. {found.health.sentence()} The "
             f"largest cause is {largest}, with {shares[largest]:.0%} of the error. "
-            + advice(largest, _situation(settings, data, found))
+            + advice(largest, _situation(settings, data, found, backend))
         )
-    origin = backend.label
+    if found.unservable:
+        summary += f"\nvllm-ascend could not serve this layer: {found.unservable}"
+    origin = backend.label + method_words(method, data)
     if backend.measured:
         origin += "; the budget's inner steps are modelled"
     return Matmul(
@@ -106,7 +115,8 @@ def run(context: Context, settings: Settings) -> Matmul:
         median_token_sqnr_db=found.health.median_db,
         ruined_share=found.health.ruined_share,
         largest_cause=largest,
-        bits_per_weight=found.layer.weight.bits_per_value,
+        bits_per_weight=found.weight.bits_per_value,
+        servable=not found.unservable,
         shares={f"{name.replace(' ', '_')}_share": share for name, share in shares.items()},
         accumulator="float32" if is_float else "int32",
         headroom_bits=(128 if is_float else 31) - math.log2(peak),
@@ -123,7 +133,9 @@ def run(context: Context, settings: Settings) -> Matmul:
     )
 
 
-def _situation(settings: Settings, data: Operands, found: Evaluation) -> Situation:
+def _situation(
+    settings: Settings, data: Operands, found: Evaluation, backend: Backend
+) -> Situation:
     return Situation(
         smooth=settings.smooth,
         rotate=settings.rotate,
@@ -131,7 +143,9 @@ def _situation(settings: Settings, data: Operands, found: Evaluation) -> Situati
         is_static=settings.recipe in _STATIC["recipe"],
         clip=settings.clip,
         dtype=settings.dtype,
-        weight_format=found.layer.weight.format,
+        chip=backend.chip.name,
+        method=settings.method,
+        weight_format=found.weight.format,
         group_size=settings.group_size if settings.recipe in _GROUPED["recipe"] else None,
         outlier_channels=data.has_outlier_channels,
         outlier_tokens=data.has_outlier_tokens,
@@ -206,8 +220,14 @@ PRESETS = [
     Preset(
         "Per token",
         "A scale for each token rescues them all: the median token gains over 30 dB.",
-        {"data": "outlier-tokens", "recipe": "w8a8-dynamic"},
+        {"data": "outlier-tokens", "recipe": "w8a8-dynamic", "dtype": "bfloat16"},
         against={"recipe": "w8a8-static"},
+    ),
+    Preset(
+        "GPTQ",
+        "With four-bit weights, GPTQ gains over 3 dB on tokens that it has not seen.",
+        {"recipe": "w4a16", "group_size": 64, "method": "gptq-ordered"},
+        against={"method": "min-max"},
     ),
     Preset(
         "bfloat16",

@@ -12,19 +12,27 @@ from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
-from labkit.explorer.drawing.style import BLUE, GREY
+from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study
-from labkit.recipes import recipes
-from labkit.recipes.core.layer import Options, Recipe
+from labkit.linear.recipes import RECIPES, Options, Recipe
+from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
-from labkit.studies.core.layer import LayerSettings, describe_transform, evaluate, operands
+from labkit.studies.core.layer import (
+    LayerSettings,
+    describe_transform,
+    evaluate,
+    method_control,
+    method_words,
+    operands,
+)
 from labkit.studies.core.tokens import RUINED_DB, Accuracy, Health
 
 _NAMES_AT = 0.5  # of the first panel's width
 
 
 class Settings(LayerSettings):
+    method: WeightMethod = method_control()
     chip: ChipChoice = chip_control()
 
 
@@ -32,7 +40,8 @@ class Settings(LayerSettings):
 class _Row:
     recipe: str
     origin: str
-    refusal: str = ""
+    refusal: str = ""  # by the chip
+    unservable: str = ""  # by vllm-ascend
     sqnr_db: float = math.nan
     health: Health = Health(math.nan, math.nan)
     bits_per_weight: float = math.nan
@@ -48,16 +57,18 @@ class Rows(Table):
     bits_per_weight: list[float]
     largest_cause: list[str]
     refusal: list[str]
+    unservable: list[str]
     origin: list[str]
 
     @property
     def colours(self) -> list[str]:
-        return [GREY if refusal else BLUE for refusal in self.refusal]
+        pairs = zip(self.refusal, self.unservable, strict=True)
+        return [GREY if refusal else RED if unservable else BLUE for refusal, unservable in pairs]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recipes(Accuracy):
-    """The headline figures are those of the best recipe."""
+    """The headline figures are those of the best recipe that the server can serve."""
 
     best_recipe: str = measure("Best recipe")
     each: dict[str, float]
@@ -66,9 +77,10 @@ class Recipes(Accuracy):
 
 def run(context: Context, settings: Settings) -> Recipes:
     data, chosen = operands(context, settings), context.backend(settings.chip)
-    options = Options(read_dtype(settings.dtype))
 
     def attempt(recipe: Recipe, backend: Backend) -> _Row:
+        method = settings.method if recipe.takes_methods else "min-max"
+        options = Options(read_dtype(settings.dtype), method=method)
         try:
             found = evaluate(context.quiet(), data, settings, recipe, backend, options)
         except LabError as error:
@@ -76,26 +88,38 @@ def run(context: Context, settings: Settings) -> Recipes:
         return _Row(
             recipe.name,
             backend.label,
+            unservable=found.unservable,
             sqnr_db=found.sqnr_db,
             health=found.health,
-            bits_per_weight=found.layer.weight.bits_per_value,
+            bits_per_weight=found.weight.bits_per_value,
             largest_cause=found.largest_cause,
         )
 
     def row_on(recipe: Recipe, backend: Backend) -> _Row:
-        key = data.whole_x.key, data.preview, describe_transform(settings), backend.label
+        key = (
+            data.whole_x.key,
+            data.preview,
+            describe_transform(settings),
+            settings.method,
+            backend.label,
+        )
         return context.cached(("row", recipe.name), key, lambda: attempt(recipe, backend), keep=4)
 
     rows = []
-    for done, recipe in enumerate(recipes().values()):
-        context.progress_of_whole(done / len(recipes()))
+    for done, recipe in enumerate(RECIPES.values()):
+        context.progress_of_whole(done / len(RECIPES))
         row = row_on(recipe, chosen)
         if row.refusal:  # its place on the plot comes from a chip that runs it
-            row = replace(row_on(recipe, context.backend(recipe.home_chip)), refusal=row.refusal)
+            row = replace(
+                row_on(recipe, context.backend(recipe.scheme.home_chip)), refusal=row.refusal
+            )
         rows.append(row)
     usable = [row for row in rows if not row.refusal]
-    best = max(usable, key=lambda row: row.health.median_db, default=_Row("none", ""))
-    origin = chosen.label
+    servable = [row for row in usable if not row.unservable]
+    best = max(servable, key=lambda row: row.health.median_db, default=_Row("none", ""))
+    origin = chosen.label + method_words(settings.method, data)
+    if settings.method != "min-max":
+        origin += "; FP8 and FP4 weights keep min-max"
     if len(usable) < len(rows):
         origin += "; grey recipes are modelled as a chip that runs them"
     return Recipes(
@@ -117,6 +141,7 @@ def run(context: Context, settings: Settings) -> Recipes:
             bits_per_weight=[row.bits_per_weight for row in rows],
             largest_cause=[row.largest_cause for row in rows],
             refusal=[row.refusal for row in rows],
+            unservable=[row.unservable for row in rows],
             origin=[row.origin for row in rows],
         ),
     )
@@ -127,15 +152,20 @@ def _summary(chip: str, rows: list[_Row], best: _Row) -> str:
     if len(refused) == len(rows):
         return f"{chip} runs none of them: {rows[0].refusal}"
     sentences = [
-        f"The most accurate on {chip} is {best.recipe}: its median token has "
-        f"{db_text(best.health.median_db)}, and the whole {db_text(best.sqnr_db)}."
+        f"The most accurate that vllm-ascend serves on {chip} is {best.recipe}: its median token "
+        f"has {db_text(best.health.median_db)}, and the whole {db_text(best.sqnr_db)}."
     ]
+    if math.isnan(best.sqnr_db):
+        sentences = [f"vllm-ascend serves none of them on {chip}."]
     ruinous = [
         f"{row.recipe} {percent_text(row.health.ruined_share)}"
         for row in rows
         if row.health.ruined_share > 0
     ]
     sentences.append(f"Tokens ruined (under {RUINED_DB} dB): {', '.join(ruinous) or 'none'}.")
+    if unservable := [row.recipe for row in rows if row.unservable and not row.refusal]:
+        names = ", ".join(unservable)
+        sentences.append(f"Red, since it could not serve them so (the CSV says why): {names}.")
     if refused:
         sentences.append(f"Grey, since the chip refuses them: {', '.join(refused)}.")
     return " ".join(sentences)
@@ -172,6 +202,17 @@ PRESETS = [
         "Smoothing helps both W8A8 recipes by over 5 dB.",
         {"smooth": 0.5},
         against={"smooth": 0},
+    ),
+    Preset(
+        "bfloat16",
+        "vllm-ascend can serve w8a8-dynamic in bfloat16, but not in float16.",
+        {"dtype": "bfloat16"},
+    ),
+    Preset(
+        "SSZ",
+        "Searching for each scale gains over 1 dB with four-bit weights.",
+        {"method": "ssz"},
+        against={"method": "min-max"},
     ),
     Preset(
         "One loud token",

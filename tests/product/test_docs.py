@@ -4,7 +4,7 @@ import pytest
 
 import labkit
 from labkit.diagnosis.causes import FIXES
-from labkit.recipes import recipes
+from labkit.linear.recipes import RECIPES
 from labkit.studies import study_named, study_names
 from scripts.operator_table import PAGE, table
 from tests.support.needs import ROOT
@@ -20,7 +20,7 @@ def test_the_operator_table_is_the_codes():
 
 def test_every_study_setting_recipe_and_cause_is_documented():
     settings = [key for name in study_names() for key in study_named(name).settings.model_fields]
-    names = {"explorers": study_names() + settings, "models": recipes(), "diagnosis": FIXES}
+    names = {"explorers": study_names() + settings, "models": RECIPES, "diagnosis": FIXES}
     assert [
         name for where, listed in names.items() for name in listed if f"`{name}`" not in page(where)
     ] == []

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -14,11 +14,12 @@ from labkit.explorer.context import Context
 from labkit.explorer.study import control
 from labkit.formats.records import dtype_name
 from labkit.metrics import decibels
-from labkit.ops.core.operator import Stages
 from labkit.quant.sampling import Sample, row_peaks, sample_rows
 from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
-from labkit.recipes.core.budget import Budget, error_budget
-from labkit.recipes.core.layer import Layer, Options, Recipe
+from labkit.linear.budget import Budget, error_budget
+from labkit.linear.recipes import Options, Recipe
+from labkit.linear.serving import LoadedLinear, run_anyway
+from labkit.quant.weights import Weight, WeightMethod, hessian_of, needs_hessian
 from labkit.studies.core.data import DataSettings, Matrix, layer_tensors
 from labkit.studies.core.outliers import outliers
 from labkit.studies.core.tokens import Health, Lines, line_sqnr_db, token_health
@@ -38,6 +39,11 @@ class TransformSettings(DataSettings):
 
 class LayerSettings(TransformSettings):
     dtype: Literal["float16", "bfloat16"] = control("float16", "Dtype", "Of x and of the output")
+
+
+def method_control(when: dict[str, list[str]] | None = None) -> Any:
+    description = "How the weight's codes are chosen; GPTQ is judged on tokens that it has not seen"
+    return control("min-max", "Method", description, when=when)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +110,10 @@ class Operands:
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     data: Operands
-    layer: Layer
-    trace: Stages
+    weight: Weight
+    accumulator: Tensor  # [M, N]
     budget: Budget
+    unservable: str  # why vllm-ascend could not serve the layer, if it could not
 
     @cached_property
     def sqnr_db(self) -> float:
@@ -172,34 +179,59 @@ def evaluate(
     backend: Backend,
     options: Options,
 ) -> Evaluation:
-    recipe.check_chip(backend)
     key = data, settings.smooth, settings.rotate
     transform, x, weight = context.cached("transformed", key, lambda: _transform(data, settings))
     stats = None
-    if recipe.is_static:
+    if recipe.scheme.is_static:
         stats = context.cached("stats", key, lambda: _stats(data, transform))
 
-    def store() -> tuple:
-        stored = recipe.store(weight.float(), backend, options)
+    def store(calibration: Tensor | None) -> tuple[Weight, Tensor]:
+        hessian = None if calibration is None else hessian_of(transform.activations(calibration))
+        stored = recipe.quantize(weight.float(), backend, options, hessian)
         return stored, stored.values()
 
-    weight_key = *key, recipe.name, backend.label, options.dtype, options.group_size
-    stored, stored_values = context.cached("stored weight", weight_key, store)
-    context.progress_of_whole(0.3)
-    forward = recipe.bind(stored, None, stats, backend, options)
-    layer = Layer(stored, forward, backend, options.dtype, Transform())
-    narrow = x.to(options.dtype)
-    trace = layer.run(narrow, trace=True)
+    weight_key = *key, recipe, backend.label, options.dtype, options.group_size, options.method
+    accumulators, budgets = [], []
+    for fold, (rows, calibration) in enumerate(_folds(data, options.method)):
+        stored, values = context.cached(("weight", fold), weight_key, partial(store, calibration))
+        context.progress_of_whole(0.3 + 0.3 * fold)
+        loaded = run_anyway(recipe.layer(stored, None, stats, options), backend, options.dtype)
+        trace = _finite_trace(loaded, x[rows])
+        accumulators.append(trace["accumulator"])
+        budgets.append(error_budget(data.reference[rows], x[rows], weight, values, trace))
+    kind = recipe, loaded.placement, options.group_size, stored.codes.shape
+    unservable = context.cached("unservable", kind, lambda: loaded.unservable, keep=32)
+    return Evaluation(data, stored, torch.cat(accumulators), Budget.joined(budgets), unservable)
+
+
+def _folds(data: Operands, method: WeightMethod) -> list[tuple[slice, Tensor | None]]:
+    """Runs of the computed tokens, each with the tokens that its weight is calibrated on.
+
+    GPTQ fits the rows that it is given. So each half of x is judged with a weight fitted to the
+    other half, and the figures cover the same tokens as those of any other method.
+    """
+    if not needs_hessian(method):
+        return [(slice(None), None)]
+    whole = data.whole_x.values
+    if len(whole) < 2:
+        raise LabError("GPTQ is judged on tokens that it has not seen, so x needs two or more.")
+    half = len(whole) // 2
+    cut = int((data.tokens.index < half).sum())
+    folds = [(slice(0, cut), whole[half:]), (slice(cut, len(data.tokens.index)), whole[:half])]
+    return [(rows, other) for rows, other in folds if rows.stop > rows.start]
+
+
+def _finite_trace(loaded: LoadedLinear, x: Tensor) -> dict[str, Tensor]:
+    narrow = x.to(loaded.dtype)
+    trace = loaded.trace(narrow)
     for name, tensor in (("x", narrow), ("The output", trace["y"])):
         if not -torch.inf < float(tensor.amin()) <= float(tensor.amax()) < torch.inf:
             raise LabError(
-                f"{name} overflows {dtype_name(options.dtype)} in "
-                f"{int((~tensor.isfinite()).sum()):,} "
-                "place(s), as it would on the chip. Choose dtype bfloat16, or scale the data down."
+                f"{name} overflows {dtype_name(loaded.dtype)} in "
+                f"{int((~tensor.isfinite()).sum()):,} place(s), as it would on the chip. Choose "
+                "dtype bfloat16, or scale the data down."
             )
-    context.progress_of_whole(0.6)
-    budget = error_budget(data.reference, x, weight, stored_values, trace)
-    return Evaluation(data, layer, trace, budget)
+    return trace
 
 
 def _transform(data: Operands, settings: LayerSettings) -> tuple[Transform, Tensor, Tensor]:
@@ -223,3 +255,11 @@ def transform_words(smooth: float, rotate: bool) -> list[str]:
 
 def describe_transform(settings: LayerSettings) -> str:
     return ", ".join([f"in {settings.dtype}", *transform_words(settings.smooth, settings.rotate)])
+
+
+def method_words(method: WeightMethod, data: Operands) -> str:
+    """What a figure's footer says about the calibration."""
+    if not needs_hessian(method):
+        return ""
+    half = data.tokens.total // 2
+    return f"; each half of the tokens is judged with GPTQ fitted to the other {half:,} or so"

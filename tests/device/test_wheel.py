@@ -21,7 +21,7 @@ from labkit.device.probes import probes
 from labkit.explorer.view import View
 from labkit.ops import make_call, operators
 from labkit.ops.core.chips import CHIPS
-from labkit.recipes import recipes
+from labkit.linear.recipes import RECIPES
 from labkit.studies import study_named
 from tests.support.kernels import KERNELS
 from tests.support.needs import tool
@@ -151,7 +151,7 @@ def exercise(npu):
     calls += [make_call(*form) for form in rarer_forms()]
     x, weight, bias = torch.randn(80, 256), torch.randn(32, 256), torch.randn(32)
     work = [lambda call=call: npu.run(call) for call in calls if call.name in NAMES]
-    for recipe in recipes():
+    for recipe in RECIPES:
         for dtype in npu.chip.floats:
             options = {"bias": bias, "calibration": x, "dtype": dtype, "chip": "npu"}
             work.append(lambda r=recipe, o=options: labkit.prepare(weight, r, **o)(x))

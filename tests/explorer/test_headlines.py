@@ -55,7 +55,8 @@ def test_an_outlier_channel_is_named_and_marked_and_the_remedies_are_worked():
 
 
 REMEDIES = {
-    "w8a8-dynamic": {"recipe": "w8a8-dynamic"},
+    "w8a8-dynamic, in bfloat16": {"recipe": "w8a8-dynamic", "dtype": "bfloat16"},
+    "ssz": {"method": "ssz"},
     "less smoothing": {"smooth": 0.9},
     "Try smoothing": {"smooth": 0.5},
     "or smoothing": {"smooth": 0.5},
@@ -74,9 +75,9 @@ REMEDIES = {
 def test_each_piece_of_advice_helps(data, settings):
     found = view("matmul", data=data, **settings)
     before, start = found.compute(), found.settings.model_dump()
-    advice = before.summary.partition("of the error. ")[2]
+    advice = before.summary.partition("of the error. ")[2].splitlines()[0]
     offered = [change for words, change in REMEDIES.items() if words in advice]
-    assert offered or advice == "No control here aims at that."
+    assert offered or advice == "There is no sure remedy among these controls."
     for change in offered:
         found.update(**start | change)
         after = found.compute()

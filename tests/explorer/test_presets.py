@@ -92,6 +92,7 @@ CHECKS = {
         "Per token": lambda r, p: (
             r.ruined_share == 0 and r.median_token_sqnr_db > p.median_token_sqnr_db + 30
         ),
+        "GPTQ": lambda r, p: r.sqnr_db > p.sqnr_db + 3,
         "bfloat16": lambda r, p: (
             round(alone_db(p, "output cast") - alone_db(r, "output cast")) == 18
             and r.shares["output_cast_share"] < 0.01
@@ -101,6 +102,13 @@ CHECKS = {
         "950": lambda r, p: where(r.recipes, r.recipes.refusal) == {"w4a8"},
         "Smooth": lambda r, p: all(
             r.each[key] > p.each[key] + 5 for key in ("w8a8-static_sqnr_db", "w8a8-dynamic_sqnr_db")
+        ),
+        "bfloat16": lambda r, p: (
+            "w8a8-dynamic" not in where(r.recipes, r.recipes.unservable)
+            and labkit.prepare([[1.0]], "w8a8-dynamic", dtype="float16", chip="A2").unservable
+        ),
+        "SSZ": lambda r, p: all(
+            r.each[key] > p.each[key] + 1 for key in ("w4a16_sqnr_db", "w4a8_sqnr_db")
         ),
         "One loud token": lambda r, p: (
             where(r.recipes, r.recipes.ruined_share) == {"w8a8-static"}

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import labkit
 from labkit.cli import main
-from labkit.recipes.core.layer import Layer
+from labkit.linear.serving import LoadedLinear
 
 TEXT, WORST = "the quick brown fox jumps over the lazy dog. " * 3, "model.layers.1.self_attn.v_proj"
 
@@ -61,7 +61,7 @@ def test_gpt2s_conv1d_layers_are_quantized(tokenizer):
 
 
 def test_an_interrupt_leaves_the_model_as_it_was(llama, tokenizer, monkeypatch):
-    ids, calls, original = torch.arange(9)[None], iter(range(20)), Layer.__call__
+    ids, calls, original = torch.arange(9)[None], iter(range(20)), LoadedLinear.__call__
     before = llama(ids).logits
 
     def interrupted(layer, x):
@@ -69,7 +69,7 @@ def test_an_interrupt_leaves_the_model_as_it_was(llama, tokenizer, monkeypatch):
             raise KeyboardInterrupt
         return original(layer, x)
 
-    monkeypatch.setattr(Layer, "__call__", interrupted)
+    monkeypatch.setattr(LoadedLinear, "__call__", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run(llama, tokenizer)
     assert llama.training and llama(ids).logits.equal(before)

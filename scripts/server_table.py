@@ -1,0 +1,17 @@
+"""Print the rows of the table of schemes in docs/serving.md."""
+
+from labkit.linear.server import METHODS, Method
+
+
+def row(method: Method) -> str:
+    offers = (method.dense, method.routed, method.chain is not None)
+    cells = [f"`{method.tag}`", method.source, ", ".join(method.families)]
+    return f"| {' | '.join([*cells, *('yes' if offer else '' for offer in offers)])} |"
+
+
+def rows() -> str:
+    return "\n".join(map(row, METHODS))
+
+
+if __name__ == "__main__":
+    print(rows())

@@ -7,10 +7,10 @@ import torch
 import labkit
 from benchmarks.measure import Row, interleaved
 from labkit.data.samples import BUNDLED, MODEL
+from labkit.linear.recipes import RECIPES, Options, Recipe
 from labkit.models.calibration import logits_of, quantize_layers
 from labkit.models.layers import linear_layers, swapped
 from labkit.models.loading import load_model, windows
-from labkit.linear.recipes import RECIPES, Options, Recipe
 
 
 def rows() -> Iterator[Row]:

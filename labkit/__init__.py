@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from labkit.diagnosis.compare import compare
     from labkit.diagnosis.diagnose import diagnose
     from labkit.jupyter.entry import explore, report, sweep
+    from labkit.linear.prepare import prepare
     from labkit.models.capture import capture
     from labkit.models.survey import survey
-    from labkit.linear.prepare import prepare
 
 __version__ = "0.1.0"
 __all__ = [

@@ -15,7 +15,7 @@ from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import E2M1, INT4, INT8, UINT8
 from labkit.formats.rounding import decode, encode
 from labkit.formats.scales import e8m0_value, scale_value
-from labkit.quant.blocks import mx_scale
+from labkit.quant.scales import mx_scale
 from labkit.quant.weights import Weight
 
 

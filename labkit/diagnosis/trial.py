@@ -10,11 +10,11 @@ from torch import Tensor
 from labkit.data.tensors import as_tensor
 from labkit.diagnosis.causes import FAITHFUL, Variant
 from labkit.errors import LabError
+from labkit.formats.codes import code_values
 from labkit.formats.records import dtype_name
 from labkit.metrics import differs
 from labkit.ops.core.chips import Chip
 from labkit.ops.core.operator import Freedom, Operator, Stages
-from labkit.quant.routes import code_values
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from labkit.backends.base import Backend
 from labkit.errors import ContractError
+from labkit.formats.codes import code_values
 from labkit.formats.records import E2M1, HIF8, INT4, Format
 from labkit.formats.rounding import grid
 from labkit.formats.scales import e8m0_value
@@ -29,7 +30,6 @@ from labkit.ops.quant_matmul.operator import QuantMatmul
 from labkit.ops.quant_matmul_dequant import QuantMatmulDequant
 from labkit.ops.quantize import Quantize
 from labkit.ops.weight_quant_batchmatmul import WeightQuantBatchMatmul
-from labkit.quant.routes import code_values
 
 # forward(x [M, K] in the layer's dtype, trace) gives "y". With trace it also gives the matmul's
 # TRACED stages and "x_seen", the float64 values that the matmul takes x for. A chain that can

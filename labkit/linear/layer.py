@@ -11,7 +11,7 @@ from labkit.formats.records import E2M1, INT32
 from labkit.formats.rounding import decode, encode
 from labkit.formats.scales import scale_value
 from labkit.linear.scheme import Scheme
-from labkit.quant.blocks import mx_scale
+from labkit.quant.scales import affine_scale, mx_scale, row_peaks, symmetric_scale
 from labkit.quant.weights import Weight
 
 _FP4_HEADROOM = 8 / 7  # msModelSlim's rule for FP4 widens each peak, so that less is clipped
@@ -80,15 +80,13 @@ class QuantizedLinear:
         if self.static is not None:
             return self.static.input_scale, self.static.input_offset
         if scheme.activations == "per-token" and scheme.symmetric_tokens:
-            return x.abs().amax(1, keepdim=True) / (scheme.token_top or fmt.max), zero
+            return symmetric_scale(row_peaks(x)[:, None], fmt, scheme.token_top), zero
         if scheme.activations == "per-token":
-            low, high = x.amin(1, keepdim=True).clamp(max=0), x.amax(1, keepdim=True).clamp(min=0)
-            scale = (high - low) / 255
-            return scale, (-128 - low / scale).nan_to_num(0.0).round()
+            return affine_scale(x.amin(1, keepdim=True), x.amax(1, keepdim=True), fmt)
         size = self.weight.group_size
-        peak = pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size)).abs().amax(-1)
+        peak = row_peaks(pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size)))
         if not scheme.is_mx:
-            return self.weight.spread(peak / fmt.max), zero
+            return self.weight.spread(symmetric_scale(peak, fmt)), zero
         return self.weight.spread(
             mx_scale(peak * _FP4_HEADROOM if fmt is E2M1 else peak, fmt)
         ), zero

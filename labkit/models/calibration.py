@@ -8,14 +8,14 @@ from torch import Tensor
 
 from labkit.backends.base import Backend
 from labkit.errors import LabError
-from labkit.models.layers import watching, weight_of
-from labkit.progress import progress_bar
-from labkit.quant.transform import Stats, Transform, channel_stats
 from labkit.linear.fusion import fused_groups
 from labkit.linear.prepare import choose_transform
 from labkit.linear.recipes import Options, Recipe
 from labkit.linear.server import kind_of
 from labkit.linear.serving import LoadedLinear, run_anyway
+from labkit.models.layers import watching, weight_of
+from labkit.progress import progress_bar
+from labkit.quant.transform import Stats, Transform, channel_stats
 
 
 def model_type(model: Any) -> str:

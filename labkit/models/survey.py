@@ -15,14 +15,14 @@ from labkit.data.samples import BUNDLED
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
+from labkit.linear.recipes import Options, default_dtype, recipe_named
+from labkit.linear.serving import LoadedLinear
 from labkit.metrics import decibels, energy
 from labkit.models.calibration import logits_of, model_type, quantize_layers
 from labkit.models.layers import evaluating, linear_layers, swapped, watching, weight_of
 from labkit.models.loading import load_model, windows
 from labkit.models.report import Survey, with_fused
 from labkit.progress import progress_bar
-from labkit.linear.recipes import Options, default_dtype, recipe_named
-from labkit.linear.serving import LoadedLinear
 
 CALIBRATION_TOKENS = 2048
 CURVE_TOKENS = 1024  # each point of the fallback curve costs a pass over these

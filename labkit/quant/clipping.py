@@ -7,21 +7,6 @@ from labkit.formats.records import Format, Rounding
 from labkit.formats.rounding import grid
 from labkit.quant.distribution import Distribution
 
-SMALLEST_SCALE = 2.0**-126
-
-
-def choose_scale(
-    values: Distribution, fmt: Format, kept: Tensor, *, symmetric: bool = True
-) -> tuple[Tensor, Tensor]:
-    """The float32 scale and whole zero point that keep each fraction `kept` of the range."""
-    low, high = values.extremes
-    if symmetric or not fmt.is_integer or low == high:
-        scale = (kept.double() * (values.peak or 1.0) / fmt.max).float()
-        return scale.clamp(min=SMALLEST_SCALE), torch.zeros_like(scale)
-    steps = fmt.max - fmt.min
-    scale = (kept.double() * (high - low) / steps).float().clamp(min=SMALLEST_SCALE)
-    return scale, torch.full_like(scale, fmt.min + round(-low / (high - low) * steps))
-
 
 def levels(fmt: Format, scale: Tensor, zero_point: Tensor) -> Tensor:
     """The real value of each code, [P, L], ascending."""

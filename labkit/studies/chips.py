@@ -15,13 +15,16 @@ from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, INK, RED
 from labkit.explorer.result import Result, Table, measure
 from labkit.explorer.study import Preset, Study, control
+from labkit.formats.records import INT8
 from labkit.ops import make_call
 from labkit.ops.core.chips import CHIPS
 from labkit.ops.core.operator import Operator
-from labkit.quant.sampling import row_peaks, sample_rows
+from labkit.quant.scales import row_peaks, symmetric_scale
 from labkit.studies.core.data import TENSORS, TensorSettings, one_tensor
+from labkit.studies.core.sampling import rows_within, sample_rows
 
 _LISTED, _EXPORTED = 8, 10_000
+_SMALLEST_SCALE = torch.finfo(torch.float16).tiny
 
 
 class Settings(TensorSettings):
@@ -65,11 +68,11 @@ class Chips(Result):
 def run(context: Context, settings: Settings) -> Chips:
     data, here = one_tensor(context, settings), context.backend("auto")
     budget, dtype = data.budget(context), getattr(torch, settings.dtype)
-    sample = sample_rows(row_peaks(data.values), budget and max(8, budget // data.values.shape[1]))
+    sample = sample_rows(row_peaks(data.values), rows_within(budget, data.values.shape[1]))
     x, peaks = sample.take(data.values).to(dtype), row_peaks(data.values.T).to(dtype)
     if peaks.isinf().any():
         raise LabError(f"{data.name} overflows float16. Choose dtype bfloat16.")
-    call = _call(settings.operator, x, (peaks / 127).clamp(min=2**-14))
+    call = _call(settings.operator, x, symmetric_scale(peaks, INT8).clamp(min=_SMALLEST_SCALE))
     base = here.chip.name if settings.against == "auto" else settings.against
     golden = context.backend(base).run(call)["y"]
     backends = {f"{name} model": context.backend(name) for name in CHIPS}

@@ -17,13 +17,14 @@ from labkit.explorer.study import Preset, Study, control
 from labkit.formats.records import Format, Rounding
 from labkit.formats.rounding import grid
 from labkit.metrics import decibels
-from labkit.quant.clipping import choose_scale, levels, predicted_noise, rounding_noise
+from labkit.quant.clipping import levels, predicted_noise, rounding_noise
 from labkit.quant.distribution import Distribution, distribution
-from labkit.quant.routes import with_scale
-from labkit.quant.sampling import row_peaks, sample_rows
+from labkit.quant.scales import clipped_scale, row_peaks
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor
 from labkit.studies.core.formats import FormatSettings, format_and_backend, origin
 from labkit.studies.core.maps import PeakMap, peak_map
+from labkit.studies.core.routes import with_scale
+from labkit.studies.core.sampling import rows_within, sample_rows
 from labkit.studies.core.tokens import Accuracy, token_health
 
 _CLIPS = torch.arange(1, 101, dtype=torch.float64) / 100
@@ -103,14 +104,13 @@ def run(context: Context, settings: Settings) -> Error:
         lambda: _sweep(values, fmt, rounding, settings.symmetric),
     )
     context.progress_of_whole(0.4)
-    budget = data.budget(context)
-    count = budget and max(8, budget // data.values.shape[1])
+    count = rows_within(data.budget(context), data.values.shape[1])
     key = data.key, count
     sample = context.cached("sample", key, lambda: sample_rows(row_peaks(data.values), count))
     x = context.cached("rows", key, lambda: sample.take(data.values).float())
 
     kept = torch.tensor([settings.clip], dtype=torch.float64)
-    scale, zero_point = choose_scale(values, fmt, kept, symmetric=settings.symmetric)
+    scale, zero_point = clipped_scale(values, fmt, kept, symmetric=settings.symmetric)
     codes = with_scale(backend.run, x, fmt, scale, zero_point if zero_point else None, rounding)
     copy = (codes.values - zero_point) * scale
     error, real = copy - x, levels(fmt, scale, zero_point)[0]
@@ -166,7 +166,7 @@ def _sweep(values: Distribution, fmt: Format, rounding: Rounding, symmetric: boo
     def in_db(noises: Tensor) -> np.ndarray:
         return np.array([decibels(values.energy, noise) for noise in noises.tolist()])
 
-    real = levels(fmt, *choose_scale(values, fmt, _CLIPS, symmetric=symmetric))
+    real = levels(fmt, *clipped_scale(values, fmt, _CLIPS, symmetric=symmetric))
     return Clips(
         clip=_CLIPS.numpy(),
         sqnr_db=in_db(rounding_noise(values, fmt, real, rounding)),

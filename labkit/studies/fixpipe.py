@@ -23,6 +23,7 @@ from labkit.metrics import differs
 from labkit.ops.core.operator import Operator
 from labkit.ops.pypto_matmul.operator import PyptoMatmul
 from labkit.ops.quant_matmul.operator import QuantMatmul
+from labkit.quant.scales import symmetric_multiplier
 from labkit.studies.core.data import TENSORS, ChipChoice, DataSettings, chip_control, layer_tensors
 from labkit.studies.core.layer import check_output_size
 
@@ -185,7 +186,8 @@ def _codes(context: Context, settings: Settings) -> tuple[Tensor, Tensor, str, s
     codes, limit = [], None if context.whole else _PREVIEW_ROWS
     for values in (x.values.float(), weight.values.float()):
         are_codes = values.equal(encode(values, INT8).float())
-        codes.append(encode(values[:limit] * (1 if are_codes else 127 / values.abs().max()), INT8))
+        multiplier = 1 if are_codes else symmetric_multiplier(values.abs().max(), INT8)
+        codes.append(encode(values[:limit] * multiplier, INT8))
     check_output_size(len(codes[0]), len(codes[1]))
     cut = limit is not None and max(len(x.values), len(weight.values)) > limit
     return codes[0], codes[1], f"{label}, as int8", f"the first {limit} rows of each" if cut else ""

@@ -19,9 +19,9 @@ import torch
 import labkit
 from labkit.device.probes import probes
 from labkit.explorer.view import View
+from labkit.linear.recipes import RECIPES
 from labkit.ops import make_call, operators
 from labkit.ops.core.chips import CHIPS
-from labkit.linear.recipes import RECIPES
 from labkit.studies import study_named
 from tests.support.kernels import KERNELS
 from tests.support.needs import tool

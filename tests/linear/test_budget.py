@@ -26,7 +26,9 @@ GRIDS = {
 
 def shares(recipe, x, weight, **settings):
     """Each row is padded to 32 values, and repeated to suit every operator."""
-    x, weight = (torch.tensor([*row, *[0.0] * (32 - len(row))]).repeat(72, 1) for row in (x, weight))
+    x, weight = (
+        torch.tensor([*row, *[0.0] * (32 - len(row))]).repeat(72, 1) for row in (x, weight)
+    )
     values = {"x": x, "weight": weight, "recipe": recipe, "chip": RECIPES[recipe].scheme.home_chip}
     return View(study_named("matmul"), **values, **settings).compute().shares
 
@@ -46,7 +48,9 @@ def test_a_sum_too_long_for_bfloat16_falls_on_the_cast(recipe):
     (x_peak, _), (w_peak, _) = GRIDS[recipe]
     # Every factor is a code, but their sum has more than 8 bits, and is not a multiple of 2.
     x, weight = [x_peak, 0, 1, *[4.0] * 28], [0, w_peak, 1, *[4.0] * 28]
-    assert shares(recipe, x, weight, dtype="bfloat16")["output_cast_share"] == pytest.approx(1, abs=0.01)
+    assert shares(recipe, x, weight, dtype="bfloat16")["output_cast_share"] == pytest.approx(
+        1, abs=0.01
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,7 +60,9 @@ def test_a_sum_too_long_for_bfloat16_falls_on_the_cast(recipe):
 def test_a_value_past_the_grid_falls_on_clipping(recipe, x, settings):
     found = shares(recipe, [x], [1.0, GRIDS[recipe][1][0]], **settings)
     assert found["activation_clipping_share"] > 0.3
-    assert found["activation_clipping_share"] + found["activation_rounding_share"] == pytest.approx(1, abs=0.02)
+    assert found["activation_clipping_share"] + found["activation_rounding_share"] == pytest.approx(
+        1, abs=0.02
+    )
 
 
 def test_a_scale_cut_to_19_bits_falls_on_truncation():

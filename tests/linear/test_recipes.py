@@ -77,7 +77,9 @@ def test_each_method_beats_min_max_on_rows_that_it_has_not_seen(method):
     x, weight = (tensor.float() for tensor in bundled_layer("outlier-channels"))
     seen, unseen, weight = x[:192], x[192:], weight[:128]
     plain, better = (
-        sqnr_db(unseen @ weight.T, labkit.prepare(weight, "w4a16", calibration=seen, method=m)(unseen))
+        sqnr_db(
+            unseen @ weight.T, labkit.prepare(weight, "w4a16", calibration=seen, method=m)(unseen)
+        )
         for m in ("min-max", method)
     )
     assert better > plain + 0.5
@@ -99,7 +101,13 @@ def test_a_bad_option_names_its_fix(options, message):
 
 def test_the_explorer_judges_gptq_on_the_half_that_it_was_not_fitted_to():
     x, weight = torch.randn(32, 64) @ torch.randn(64, 64), torch.randn(16, 64)
-    options = {"recipe": "w4a16", "group_size": 32, "method": "gptq", "dtype": "float16", "chip": "A2"}
+    options = {
+        "recipe": "w4a16",
+        "group_size": 32,
+        "method": "gptq",
+        "dtype": "float16",
+        "chip": "A2",
+    }
 
     def output(rows, calibration):
         return labkit.prepare(weight, calibration=calibration, **options)(rows)

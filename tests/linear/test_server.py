@@ -29,8 +29,14 @@ HALF, BFLOAT = torch.float16, torch.bfloat16
 )
 def test_prepare_and_the_explorers_say_what_the_server_could_not_serve(chip, dtype, served):
     x, weight = torch.randn(4, 64), torch.randn(32, 64)
-    table = labkit.explore("recipes", x=x, weight=weight, chip=chip, dtype=dtype)._view.compute().recipes
-    for name, refusal, unservable in zip(table.recipe, table.refusal, table.unservable, strict=True):
+    table = (
+        labkit.explore("recipes", x=x, weight=weight, chip=chip, dtype=dtype)
+        ._view.compute()
+        .recipes
+    )
+    for name, refusal, unservable in zip(
+        table.recipe, table.refusal, table.unservable, strict=True
+    ):
         assert (not refusal and not unservable) == (name in served.split()), name
         if not refusal:
             layer = labkit.prepare(weight, name, calibration=x, chip=chip, dtype=dtype)
@@ -98,7 +104,10 @@ def test_w4a4_asks_for_float16_and_adds_the_bias_afterwards():
 
 
 def test_static_compressed_tensors_passes_a_float_bias_and_a_16_bit_scale():
-    scheme, static = replace(schemes.W8A8, source="compressed-tensors"), StaticScales(torch.ones(1), torch.zeros(1))
+    scheme, static = (
+        replace(schemes.W8A8, source="compressed-tensors"),
+        StaticScales(torch.ones(1), torch.zeros(1)),
+    )
     _, matmul = calls_of(scheme, "A2", BFLOAT, static=static)
     assert matmul.scale.dtype == matmul.bias.dtype == BFLOAT
     with pytest.raises(labkit.ContractError, match="scale is float16"):

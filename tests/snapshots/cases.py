@@ -17,7 +17,9 @@ import labkit
 from labkit.explorer.view import View
 from labkit.studies import study_named
 
-OUTPUTS, NUMBERS = (Path(__file__).with_name(name) for name in ("outputs.safetensors", "numbers.json"))
+OUTPUTS, NUMBERS = (
+    Path(__file__).with_name(name) for name in ("outputs.safetensors", "numbers.json")
+)
 INTEGER_SUMS = ["w8a8-dynamic", "w8a8-static", "w4a8"]
 RECIPES = [*INTEGER_SUMS, "w8a16", "w4a16", "fp8", "hif8", "mxfp8", "mxfp4"]
 STUDIES = [
@@ -42,12 +44,17 @@ def outputs():
     """By recipe, chip, dtype and variant, for each that the chip runs."""
     random = np.random.RandomState(0)
     x, weight, bias = (torch.tensor(random.randn(*s)).float() for s in ((4, 128), (32, 128), (32,)))
-    variants = {"plain": {}, "full": {"bias": bias, "smooth": 0.5, "asymmetric": True, "group_size": 32}}
+    variants = {
+        "plain": {},
+        "full": {"bias": bias, "smooth": 0.5, "asymmetric": True, "group_size": 32},
+    }
     found = {}
     for key in itertools.product(RECIPES, ("310P", "A2", "950"), ("float16", "bfloat16"), variants):
         recipe, chip, dtype, variant = key
         with suppress(labkit.ContractError):
-            layer = labkit.prepare(weight, recipe, calibration=x, chip=chip, dtype=dtype, **variants[variant])
+            layer = labkit.prepare(
+                weight, recipe, calibration=x, chip=chip, dtype=dtype, **variants[variant]
+            )
             found[" ".join(key)] = layer(x.to(getattr(torch, dtype)))
     return found
 
@@ -62,4 +69,6 @@ def numbers(study, settings):
 
 if __name__ == "__main__":
     save_file(outputs(), OUTPUTS)
-    NUMBERS.write_text(json.dumps({key_of(*case): numbers(*case) for case in STUDIES}, indent=1) + "\n")
+    NUMBERS.write_text(
+        json.dumps({key_of(*case): numbers(*case) for case in STUDIES}, indent=1) + "\n"
+    )

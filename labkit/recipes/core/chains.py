@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from labkit.backends.base import Backend
 from labkit.errors import ContractError
+from labkit.formats.codes import code_values
 from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import E2M1, HIF8, Format
 from labkit.formats.rounding import grid
@@ -19,7 +20,6 @@ from labkit.ops.dynamic_mx_quant import DynamicMxQuant
 from labkit.ops.dynamic_quant import DynamicQuant
 from labkit.ops.quant_matmul.operator import QuantMatmul
 from labkit.ops.weight_quant_batchmatmul import WeightQuantBatchMatmul
-from labkit.quant.routes import code_values
 from labkit.quant.weights import Weight
 from labkit.recipes.core.layer import TRACED, Forward
 

@@ -13,15 +13,16 @@ from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.study import control
 from labkit.formats.records import dtype_name
-from labkit.metrics import decibels
-from labkit.quant.sampling import Sample, row_peaks, sample_rows
-from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
 from labkit.linear.budget import Budget, error_budget
 from labkit.linear.recipes import Options, Recipe
 from labkit.linear.serving import LoadedLinear, run_anyway
+from labkit.metrics import decibels
+from labkit.quant.scales import row_peaks
+from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
 from labkit.quant.weights import Weight, WeightMethod, hessian_of, needs_hessian
 from labkit.studies.core.data import DataSettings, Matrix, layer_tensors
 from labkit.studies.core.outliers import outliers
+from labkit.studies.core.sampling import Sample, sample_rows
 from labkit.studies.core.tokens import Health, Lines, line_sqnr_db, token_health
 
 MAX_OUTPUTS = 2**26  # the budget holds a dozen float64 copies of the output

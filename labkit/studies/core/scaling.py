@@ -13,11 +13,13 @@ from labkit.explorer.context import Context
 from labkit.formats.records import Format
 from labkit.formats.scales import SCALE_BITS, ScaleType, store_scale
 from labkit.metrics import decibels
-from labkit.quant.blocks import MSE_CANDIDATES, Blocks, Calibration, calibrate, mx_scale, split
-from labkit.quant.clipping import SMALLEST_SCALE, choose_scale, levels, rounding_noise
+from labkit.quant.blocks import MSE_CANDIDATES, Blocks, Calibration, calibrate
+from labkit.quant.clipping import levels, rounding_noise
 from labkit.quant.distribution import distribution
-from labkit.quant.routes import Codes, dynamically, with_scale
+from labkit.quant.scales import SMALLEST_SCALE, clipped_scale, mx_scale
 from labkit.studies.core.data import Matrix
+from labkit.studies.core.routes import Codes, dynamically, with_scale
+from labkit.studies.core.sampling import sample_blocks
 from labkit.studies.core.tokens import Health, token_health
 
 Granularity = Literal["tensor", "channel", "token", "group", "block", "mx"]
@@ -72,7 +74,7 @@ class Scaler:
     def _quantize(self, scheme: Scheme) -> Outcome:
         data, shape, budget = self.data, self._shape(scheme), self.data.budget(self.context)
         blocks = self.context.cached(
-            ("blocks", shape), (data.key, budget), lambda: split(data.values, shape, budget)
+            ("blocks", shape), (data.key, budget), lambda: sample_blocks(data.values, shape, budget)
         )
         codes = self._by_operator(scheme, blocks) or self._by_scale(scheme, blocks)
         noise = blocks.row_energies(codes.values.mul_(codes.scale[:, None]).sub_(blocks.values))
@@ -120,7 +122,6 @@ class Scaler:
             kept *= threshold / values.peak
         elif scheme.calibration == "mse":
             kept = torch.cat([torch.tensor(MSE_CANDIDATES), torch.linspace(1, 0.01, 100)])
-        scale, zero = choose_scale(values, fmt, kept)
-        return scale[rounding_noise(values, fmt, levels(fmt, scale, zero), fmt.rounding).argmin()][
-            None
-        ]
+        scale, zero = clipped_scale(values, fmt, kept)
+        noise = rounding_noise(values, fmt, levels(fmt, scale, zero), fmt.rounding)
+        return scale[noise.argmin()].reshape(1)

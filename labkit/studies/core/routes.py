@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from labkit.errors import ContractError
-from labkit.formats.packing import unpack_nibbles
+from labkit.formats.codes import code_values
 from labkit.formats.records import HIF8, INT4, Format, Rounding
-from labkit.formats.rounding import decode
 from labkit.formats.scales import e8m0_value
 from labkit.ops.core.dtypes import REQUESTS
 from labkit.ops.core.operator import Operator, Stages
@@ -73,11 +72,6 @@ def dynamically(run: Runner, x: Tensor, fmt: Format, granularity: str) -> Codes 
         return None
     scale = e8m0_value(stages["mxscale"][:, 0, 0]) if "mxscale" in stages else stages["scale"]
     return Codes(code_values(stages["y"], fmt), scale.reshape(-1), call.name)
-
-
-def code_values(stored: Tensor, fmt: Format) -> Tensor:
-    """The float32 values of codes as an operator returns them, packed or not."""
-    return decode(unpack_nibbles(stored, fmt) if fmt.bits == 4 else stored, fmt)
 
 
 def _attempt(run: Runner, call: Operator) -> Stages | None:

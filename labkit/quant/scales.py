@@ -1,0 +1,84 @@
+"""The one place where a range of values becomes a scale: real = (code - zero_point) * scale."""
+
+import torch
+from torch import Tensor
+
+from labkit.formats.records import INT8, Format
+from labkit.quant.distribution import Distribution
+from labkit.quant.transform import Stats
+
+SMALLEST_SCALE = 2.0**-126  # float32's smallest normal number
+
+
+def row_peaks(x: Tensor) -> Tensor:
+    """The largest magnitude in each row of x [..., K], in float32, without a copy of x."""
+    return torch.maximum(-x.amin(-1), x.amax(-1)).float()
+
+
+def symmetric_scale(peak: Tensor, fmt: Format, top: float | None = None) -> Tensor:
+    """Min-max, in peak's dtype: `peak` lands on `top`, or on the format's largest value.
+
+    A peak of 0 gives a scale of 0.
+    """
+    return peak / (top or fmt.max)
+
+
+def symmetric_multiplier(peak: Tensor, fmt: Format) -> Tensor:
+    """Min-max for a quantizer that multiplies. It rounds differently from 1 / scale."""
+    return fmt.max / peak
+
+
+def affine_scale(low: Tensor, high: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+    """The scale and whole zero point, in low's dtype, that spread a range over every integer code.
+
+    The range is widened to take in zero. An empty one gives 0 for both.
+    """
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    scale = (high - low) / (fmt.max - fmt.min)
+    zero_point = (-low / scale).round() + fmt.min
+    return scale, zero_point.where(scale > 0, 0.0)
+
+
+def mx_scale(peak: Tensor, fmt: Format) -> Tensor:
+    """The MX rule: the peak's power of two, less the format's largest exponent. It may clip."""
+    peak_exponent = torch.frexp(peak).exponent - 1  # frexp's mantissa is in [0.5, 1)
+    return torch.exp2((peak_exponent - fmt.max_exponent).float()).clamp(min=SMALLEST_SCALE)
+
+
+def static_scale(
+    stats: Stats, dtype: torch.dtype, clip: float = 1.0, asymmetric: bool = False
+) -> tuple[Tensor, Tensor]:
+    """input_scale and input_offset for int8, float32 [1], as msModelSlim's min-max finds them.
+
+    The scale covers the share `clip` of the range, and is rounded to the model's `dtype`.
+    """
+    if asymmetric:
+        step, offset = affine_scale(stats.low.min().double(), stats.high.max().double(), INT8)
+    else:
+        step, offset = symmetric_scale(stats.peak.max().double(), INT8), torch.zeros(())
+    step = step * clip
+    # The floor keeps the reciprocal finite in the model's dtype.
+    scale = step.where(step != 0, 1.0).clamp(min=torch.finfo(dtype).tiny).float()
+    return scale.to(dtype).float().reshape(1), offset.float().reshape(1)
+
+
+def clipped_scale(
+    values: Distribution, fmt: Format, kept: Tensor, *, symmetric: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The float32 scale and whole zero point that keep each fraction `kept` of the range."""
+    low, high = values.extremes
+    if symmetric or not fmt.is_integer or low == high:
+        scale = symmetric_scale(kept.double() * (values.peak or 1.0), fmt).float()
+        return scale.clamp(min=SMALLEST_SCALE), torch.zeros_like(scale)
+    # Both ends shrink towards zero, so the zero point is the same for every fraction.
+    steps = fmt.max - fmt.min
+    zero_point = fmt.min + round(-low / (high - low) * steps)
+    scale = (kept.double() * (high - low) / steps).float().clamp(min=SMALLEST_SCALE)
+    return scale, torch.full_like(scale, zero_point)
+
+
+def stored_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """The float32 value of a scale once it is held in `dtype`, kept positive and finite."""
+    limits = torch.finfo(dtype)
+    smallest_subnormal = limits.tiny * limits.eps
+    return scale.clamp(smallest_subnormal, limits.max).to(dtype).float()

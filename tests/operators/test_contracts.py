@@ -9,6 +9,7 @@ from labkit.errors import NotModelledError
 X, ONE, HALF = torch.ones(2, 32).half(), torch.ones(1), {"output_dtype": torch.half}
 A, B = torch.ones(2, 32, dtype=torch.int8), torch.ones(32, 16, dtype=torch.int8)
 FP8, WIDE = A.to(torch.float8_e4m3fn), torch.ones(32, 65536, dtype=torch.int8)
+EACH = torch.ones(16)  # one for each column of B
 TOKEN = {"pertoken_scale": torch.ones(2), **HALF}
 
 
@@ -30,7 +31,12 @@ REFUSED = [
     ("A2", "npu_quant_matmul", (A[:0], B, ONE), {}, "empty"),
     ("A2", "npu_quant_matmul", (FP8, FP8.T, ONE), HALF, "need 950"),
     ("A2", "npu_quant_matmul", (A, B, ONE), {"offset": ONE, **HALF}, "offset must be None"),
-    ("310P", "npu_quant_matmul", (A, B, ONE), TOKEN, "npu_quant_matmul_dequant"),
+    ("310P", "npu_quant_matmul", (A, B, EACH), TOKEN | {"bias": EACH.half()}, "must be int32"),
+    ("310P", "npu_quant_matmul", (A, B, EACH), TOKEN | {"bias": EACH}, "must be int32"),
+    ("310P", "npu_quant_matmul", (A, B, EACH.long()), TOKEN, "must be float32"),
+    ("310P", "npu_quant_matmul", (A, B, EACH), TOKEN | {"output_dtype": None}, "no kernel"),
+    ("310P", "npu_quant_matmul", (A[None], B, EACH), TOKEN, "same batch sizes"),
+    ("310P", "npu_quant_matmul", (A, B[:, :1], ONE), TOKEN, "above 1"),
     ("A2", "npu_quant_matmul_dequant", (X, B.T, ONE), {}, "Use 310P"),
     ("310P", "npu_quant_matmul_dequant", (X, B.T, ONE), {"bias": ONE}, "bias must be None"),
     ("A2", "npu_dynamic_quant", (X.float(),), {}, "float16 or bfloat16"),
@@ -85,6 +91,11 @@ def test_a_form_that_is_not_modelled_is_no_contract_error():
     with pytest.raises(NotModelledError, match="not modelled") as caught:
         labkit.backend("A2").npu_weight_quant_batchmatmul(X, B, ONE.half(), inner_precise=1)
     assert not isinstance(caught.value, labkit.ContractError)
+
+
+def test_310p_would_read_past_a_single_scale():
+    with pytest.raises(NotModelledError, match="one scale for all 16 columns"):
+        labkit.backend("310P").npu_quant_matmul(A, B, ONE, **TOKEN)
 
 
 def test_a_wrong_keyword_shows_the_signature():

@@ -78,6 +78,22 @@ def test_both_orders_of_the_per_token_scales_are_offered():
         )
 
 
+def test_310p_adds_the_bias_then_applies_whole_scales_and_saturates(on):
+    x, weight = int8([[32, 0]]), int8([[32, 1, 127], [0, 0, 0]])
+    scale, bias = torch.tensor([1 + 0.9 * 2**-10, 0.25, 100]), torch.tensor([0, -8, 0]).int()
+    y = on("310P").npu_quant_matmul(x, weight, scale, pertoken_scale=ONE * 2, bias=bias, **HALF)
+    assert y.tolist() == [[2050, 12, 65504]]  # a 19-bit scale would give 2048
+
+
+def test_310p_has_one_order_of_the_per_token_scales():
+    a, b, scale, token = full_range(512, 32), full_range(32, 512), torch.rand(512), torch.rand(512)
+    total, scale = (a.int() @ b.int()).float(), scale / 16  # so that nothing overflows
+    expected = (total * scale * token[:, None]).half()
+    assert not expected.equal((token[:, None] * scale * total).half())
+    npu = labkit.backend("310P", token_scale_first=True)
+    assert npu.npu_quant_matmul(a, b, scale, pertoken_scale=token, **HALF).equal(expected)
+
+
 @pytest.mark.parametrize("mode", ["pertoken", "pertensor"])
 def test_310p_smooths_quantizes_and_multiplies_in_one_call(on, mode):
     x, smooth = torch.zeros(1, 16).half(), torch.full((16,), 2.0).half()

@@ -67,7 +67,8 @@ def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
     if chip.family == "310P":
         dtype_in("x1", call.x1, torch.int8)
         one_of("output_dtype", out, [torch.int8, float16])
-        absent("here; npu_quant_matmul_dequant has per-token scales", pertoken_scale=token)
+        if token is not None:
+            _check_per_token_on_310p(call, n)
     if any(call.group_sizes or ()) and call.scale.dim() > 1:
         raise NotModelledError("an int8 or int4 matmul with scales by group or block")
     row = out, token is not None
@@ -90,6 +91,20 @@ def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
         absent("unless the output is int8", offset=call.offset)
     dtype_in("offset", call.offset, float32)
     shape_in("offset", call.offset, [1], [n])
+
+
+def _check_per_token_on_310p(call: Arguments, n: int) -> None:
+    """From ops-nn's quant_matmul_checker.cpp and quant_batch_matmul_v3_tiling_arch20.cpp."""
+    dtype_in("bias", call.bias, int32, when="with pertoken_scale, or be added to the output")
+    # CANN converts an ND weight to NZ itself, then applies the rules for NZ.
+    need(1 not in call.x2.shape[-2:], "K and N must both be above 1 with pertoken_scale. Pad x2.")
+    need(
+        call.x1.shape[:-2] == call.x2.shape[:-2],
+        "x1 and x2 must have the same batch sizes with pertoken_scale. Flatten x1 to [M, K].",
+    )
+    if call.scale.shape == (1,):
+        # The host's checks let it through, but the kernel reads N scales whatever was passed.
+        raise NotModelledError(f"one scale for all {n} columns beside pertoken_scale")
 
 
 def _check_w4a8(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:

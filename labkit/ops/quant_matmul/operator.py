@@ -38,10 +38,11 @@ class QuantMatmul(Arguments):
     Otherwise the fixpipe truncates the scale to 19 bits, and saturates. An int32 bias comes
     before the scales and a float bias after. int32 operands hold eight int4 codes each. 950
     adds FP8 and HiFloat8 (x1_dtype=npu.hifloat8), with float, block or MX (E8M0) scales.
+    310P takes a pertoken_scale with float16 output, which saturates, and no float bias.
     """
 
     name = "npu_quant_matmul"
-    evidence = {"310P": Evidence.DOCUMENTED, "A2": Evidence.PRINTED, "950": Evidence.VENDOR_TEST}
+    evidence = {"310P": Evidence.KERNEL, "A2": Evidence.PRINTED, "950": Evidence.VENDOR_TEST}
     roles = Roles(("x1", "pertoken_scale"), ("scale", "pertoken_scale"), ("offset",), "bias", "x2")
 
     def check(self, chip: Chip) -> None:
@@ -50,6 +51,9 @@ class QuantMatmul(Arguments):
     def habits(self, chip: Chip) -> Habits:
         if self.uses_fixpipe:
             return FIXPIPE_HABITS
+        if chip.family == "310P":
+            # quant_batch_matmul_v3_pertoken_arch20.h has one order: (sum * scale) * token scale.
+            return Habits(saturates=chip.saturates)
         float_bias = self.bias is not None and self.bias.is_floating_point()
         lone = self.scale.numel() == 1 and self.pertoken_scale is None and not float_bias
         return Habits(
@@ -62,7 +66,9 @@ class QuantMatmul(Arguments):
             return [SUM_ORDER]
         if self.uses_fixpipe:
             return [fixpipe_freedom(self.out)]
-        return [] if self.pertoken_scale is None else [TILING_ORDER]
+        if self.pertoken_scale is None or chip.family == "310P":
+            return []
+        return [TILING_ORDER]
 
     def code_formats(self) -> dict[str, Format]:
         operands = {"x1": self.left.format, "x2": self.right.format}

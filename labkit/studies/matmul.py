@@ -144,7 +144,6 @@ def _situation(
         clip=settings.clip,
         dtype=settings.dtype,
         chip=backend.chip.name,
-        method=settings.method,
         weight_format=found.weight.format,
         group_size=settings.group_size if settings.recipe in _GROUPED["recipe"] else None,
         outlier_channels=data.has_outlier_channels,
@@ -225,7 +224,7 @@ PRESETS = [
     ),
     Preset(
         "GPTQ",
-        "With four-bit weights, GPTQ gains over 3 dB on tokens that it has not seen.",
+        "On this layer at four bits, GPTQ gains over 3 dB on tokens that it has not seen.",
         {"recipe": "w4a16", "group_size": 64, "method": "gptq-ordered"},
         against={"method": "min-max"},
     ),

@@ -210,8 +210,14 @@ PRESETS = [
     ),
     Preset(
         "SSZ",
-        "Searching for each scale gains over 1 dB with four-bit weights.",
-        {"method": "ssz"},
+        "On this mild layer, searching for each scale gains w4a8 2 dB.",
+        {"method": "ssz", "data": "mild"},
+        against={"method": "min-max"},
+    ),
+    Preset(
+        "SSZ misleads",
+        "SSZ never sees x. Here it clips weights that matter, and w4a8 loses 20 dB.",
+        {"method": "ssz", "data": "outlier-tokens"},
         against={"method": "min-max"},
     ),
     Preset(

@@ -56,7 +56,6 @@ def test_an_outlier_channel_is_named_and_marked_and_the_remedies_are_worked():
 
 REMEDIES = {
     "w8a8-dynamic, in bfloat16": {"recipe": "w8a8-dynamic", "dtype": "bfloat16"},
-    "ssz": {"method": "ssz"},
     "less smoothing": {"smooth": 0.9},
     "Try smoothing": {"smooth": 0.5},
     "or smoothing": {"smooth": 0.5},

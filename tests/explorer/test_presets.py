@@ -107,9 +107,8 @@ CHECKS = {
             "w8a8-dynamic" not in where(r.recipes, r.recipes.unservable)
             and labkit.prepare([[1.0]], "w8a8-dynamic", dtype="float16", chip="A2").unservable
         ),
-        "SSZ": lambda r, p: all(
-            r.each[key] > p.each[key] + 1 for key in ("w4a16_sqnr_db", "w4a8_sqnr_db")
-        ),
+        "SSZ": lambda r, p: round(r.each["w4a8_sqnr_db"] - p.each["w4a8_sqnr_db"]) == 2,
+        "SSZ misleads": lambda r, p: round(r.each["w4a8_sqnr_db"] - p.each["w4a8_sqnr_db"]) == -20,
         "One loud token": lambda r, p: (
             where(r.recipes, r.recipes.ruined_share) == {"w8a8-static"}
             and r.each["w8a8-static_sqnr_db"] > 30

@@ -78,24 +78,26 @@ def test_kinds_dtypes_and_fused_layers():
     assert len(fused_groups(experts)) == 3 and scheme_groups(experts) == {"m.experts": experts}
 
 
-def calls_of(scheme, chip, dtype, fmt=INT8, static=None):
+def calls_of(scheme, chip, dtype, fmt=INT8, static=None, bias=True):
     """The calls that serving makes, and its output for x = 1, codes of 2, scale 0.5 and bias 1."""
     weight = Weight(torch.full((16, 32), 2).char(), fmt, torch.full((16, 1), 0.5), 32, 32)
     backend, calls = labkit.backend(chip), []
     run = backend.run
     backend.run = lambda call, keep=(): calls.append(call) or run(call, keep)
-    layer = QuantizedLinear(scheme, weight, torch.ones(16), static)
+    layer = QuantizedLinear(scheme, weight, torch.ones(16) if bias else None, static)
     y = serve(layer, backend, Placement(chip, dtype))(torch.ones(1, 32))
-    assert y.tolist() == [[33] * 16]
+    assert y.tolist() == [[33 if bias else 32] * 16]
     return calls
 
 
 def test_per_token_w8a8_is_given_the_models_dtype_except_on_310p():
     _, matmul = calls_of(schemes.W8A8_DYNAMIC, "A2", BFLOAT)
     assert matmul.scale.dtype == matmul.bias.dtype == BFLOAT
-    quantize, matmul = calls_of(schemes.W8A8_DYNAMIC, "310P", HALF)
+    quantize, matmul = calls_of(schemes.W8A8_DYNAMIC, "310P", HALF, bias=False)
     assert (quantize.name, matmul.name) == ("npu_dynamic_quant", "npu_quant_matmul")
-    assert (matmul.scale.dtype, matmul.bias.dtype) == (torch.float32, HALF)
+    assert matmul.scale.dtype == torch.float32
+    with pytest.raises(labkit.ContractError, match="bias is float16"):
+        calls_of(schemes.W8A8_DYNAMIC, "310P", HALF)
 
 
 def test_w4a4_asks_for_float16_and_adds_the_bias_afterwards():

@@ -10,7 +10,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import labkit
 from labkit.cli import main
+from labkit.linear.recipes import RECIPES, Options
 from labkit.linear.serving import LoadedLinear
+from labkit.models.calibration import quantize_layers
+from labkit.models.layers import linear_layers
 
 TEXT, WORST = "the quick brown fox jumps over the lazy dog. " * 3, "model.layers.1.self_attn.v_proj"
 
@@ -128,3 +131,22 @@ def test_the_command_reads_a_folder_and_its_export_replays(llama, tokenizer, tmp
 def test_a_folder_that_is_no_model_names_what_it_needs(tmp_path):
     with pytest.raises(labkit.LabError, match=r"needs config\.json"):
         labkit.survey(tmp_path)
+
+
+def test_fused_layers_share_their_factors_and_an_unservable_recipe_says_so(llama, tokenizer):
+    modules, options = linear_layers(llama), Options(torch.bfloat16)
+    with torch.no_grad():
+        layers = quantize_layers(
+            llama,
+            modules,
+            [torch.arange(32)[None]],
+            RECIPES["w8a8-dynamic"],
+            labkit.backend("A2"),
+            options,
+            0.5,
+            False,
+        )
+    q, k, v, out = (layers[f"model.layers.0.self_attn.{p}_proj"].transform.factors for p in "qkvo")
+    assert q.equal(k) and q.equal(v) and not q.equal(out)
+    found = labkit.survey(llama, TEXT, tokenizer=tokenizer, tokens=16, recipe="w4a8", chip="A2")
+    assert "no W4A8_DYNAMIC method for dense layers on A2" in repr(found)

@@ -19,4 +19,6 @@ def test_every_recipe_keeps_its_bits():
 @pytest.mark.parametrize("case", cases.STUDIES, ids=lambda case: cases.key_of(*case))
 def test_every_study_keeps_its_numbers(case):
     stored, found = json.loads(cases.NUMBERS.read_text())[cases.key_of(*case)], cases.numbers(*case)
-    assert {name: found[name] for name in stored} == pytest.approx(stored, rel=1e-5, abs=1e-5)
+    for name, value in stored.items():
+        expected = pytest.approx(value, rel=1e-5, abs=1e-5) if isinstance(value, float) else value
+        assert found[name] == expected, name

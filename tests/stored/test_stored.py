@@ -47,6 +47,11 @@ def test_a_version_1_survey():
     assert (numbers["perplexity_quantized"], numbers["layers_in_float"]) == (21, 2)
 
 
+def test_a_version_2_survey():
+    explorer = labkit.explore("survey", survey=HERE / "survey-v2.json", exclude=1)
+    assert explorer.numbers["layers_in_float"] == 2 and "no W4A8_DYNAMIC method" in repr(explorer)
+
+
 @pytest.mark.parametrize("path", sorted(HERE.glob("capture-*.safetensors")), ids=lambda p: p.stem)
 def test_the_model_matches_every_capture(capsys, path):
     rows = output(capsys, "conform", "--replay", path)["rows"]

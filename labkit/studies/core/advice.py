@@ -22,7 +22,6 @@ class Situation:
     clip: float
     dtype: str
     chip: str
-    method: str
     weight_format: Format
     group_size: int | None  # None where the recipe has no choice of it
     outlier_channels: bool
@@ -36,7 +35,6 @@ def advice(cause: str, now: Situation) -> str:
         return f"x has outlier tokens, so try a scale for each token ({per_token})."
     can_smooth = now.outlier_channels and now.smooth < 0.5
     can_rotate = now.outlier_channels and now.can_rotate and not now.rotate
-    is_int4 = now.weight_format.bits < 8 and now.weight_format.is_integer
     options = {
         "activation rounding": {
             f"a scale for each token ({per_token})": bool(per_token),
@@ -50,7 +48,6 @@ def advice(cause: str, now: Situation) -> str:
         "weight rounding": {
             "a little less smoothing": now.smooth > 0.5,
             "smaller groups": now.group_size is not None and now.group_size > 32,
-            "the ssz method": is_int4 and now.method == "min-max",
             "a recipe with 8-bit weights": now.weight_format.bits < 8,
         },
     }.get(cause, {"float16": now.dtype == "bfloat16"})

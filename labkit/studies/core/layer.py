@@ -262,5 +262,6 @@ def method_words(method: WeightMethod, data: Operands) -> str:
     """What a figure's footer says about the calibration."""
     if not needs_hessian(method):
         return ""
-    half = data.tokens.total // 2
-    return f"; each half of the tokens is judged with GPTQ fitted to the other {half:,} or so"
+    half, depth = data.tokens.total // 2, data.whole_x.values.shape[1]
+    words = f"; each half of the tokens is judged with GPTQ fitted to the other {half:,}"
+    return f"{words}, which is fewer than K, so it may overfit" if half < depth else words

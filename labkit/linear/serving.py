@@ -41,7 +41,7 @@ class LoadedLinear:
         return serving_fault(self.layer, self.placement)
 
     def __repr__(self) -> str:
-        note = f" vllm-ascend could not serve it: {self.unservable}" if self.unservable else ""
+        note = f" The server could not serve it: {self.unservable}" if self.unservable else ""
         return (
             f"<{self.layer.scheme.tag} layer {list(self.layer.shape)}, {self.backend.label}.{note}>"
         )
@@ -95,9 +95,15 @@ def serving_fault(layer: QuantizedLinear, placement: Placement) -> str:
         if placement.kind == "routed expert":
             _check_dtype(model, placement.dtype)
             return scheme_objection(layer.scheme, placement)
-        serve(layer, model, placement)(torch.zeros(1, layer.shape[1]))
+        loaded = serve(layer, model, placement)
     except ContractError as error:
         return str(error)
+    try:
+        loaded(torch.zeros(1, layer.shape[1]))
+    except ContractError as error:
+        return (
+            f"In {dtype_name(placement.dtype)}, vllm-ascend makes a call that is refused. {error}"
+        )
     return ""
 
 

@@ -43,7 +43,7 @@ class Survey:
             f"on {self.tokens:,} tokens."
         )
         return (
-            f"{text} vllm-ascend could not serve it: {self.unservable}" if self.unservable else text
+            f"{text} The server could not serve it: {self.unservable}" if self.unservable else text
         )
 
     def exclude(self, count: int) -> list[str]:

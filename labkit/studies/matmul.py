@@ -101,7 +101,7 @@ def run(context: Context, settings: Settings) -> Matmul:
             + advice(largest, _situation(settings, data, found, backend))
         )
     if found.unservable:
-        summary += f"\nvllm-ascend could not serve this layer: {found.unservable}"
+        summary += f"\nThe server could not serve this layer: {found.unservable}"
     origin = backend.label + method_words(method, data)
     if backend.measured:
         origin += "; the budget's inner steps are modelled"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
-from labkit.explorer.drawing.frames import Frame, Scale, fitted, round_up
+from labkit.explorer.drawing.frames import Frame, Scale, fitted, next_round_number
 from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study, control
@@ -215,7 +215,7 @@ def error_distribution(result: Error, axes: Axes) -> Frame:
 def error_map(result: Error, axes: Axes) -> Frame:
     x, y = result.map.draw(axes, result.map.peaks, "Sampled row" if result.preview else "Row")
     marks.ring(axes, *result.map.where(result.map.peaks.argmax()))
-    top = round_up(result.peak)
+    top = next_round_number(result.peak)
     colour = Scale("Largest |error|", (top / 1e4, top), log=True)
     return Frame("Where the error sits (circle: the largest)", x, y, colour)
 

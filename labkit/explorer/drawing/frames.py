@@ -80,7 +80,7 @@ def fitted(
     finite = flat[np.isfinite(flat)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     width = max(high - low, span, 1e-4 * abs(high)) or 1.0
-    spare, step = (width - (high - low)) / 2, round_up(width / 15)
+    spare, step = (width - (high - low)) / 2, next_round_number(width / 15)
     low, high = low - spare - footroom * width, high + spare + headroom * width
     return math.floor(low / step) * step, math.ceil(high / step) * step
 
@@ -103,7 +103,7 @@ def decades(values: object, most: int = 8) -> Limits:
     return max(low / 1.5, top / 10**most), top
 
 
-def round_up(value: float) -> float:
+def next_round_number(value: float) -> float:
     """The next of 1, 2, 5, 10, 20..."""
     if not 0 < value < math.inf:
         return 1.0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from labkit.diagnosis.compare import Comparison
 from labkit.explorer.drawing import marks
-from labkit.explorer.drawing.frames import Frame, Scale, from_zero, number, round_up
+from labkit.explorer.drawing.frames import Frame, Scale, from_zero, next_round_number, number
 from labkit.explorer.drawing.style import BLUE, GREEN, GREY, INK, RED
 from labkit.explorer.result import Result, Table, measure
 from labkit.studies.core.layer import check_output_size
@@ -95,7 +95,7 @@ def comparison_fields(found: Comparison, rows: Tensor | None = None) -> dict[str
 
 def difference_map(result: Compared, axes: Axes) -> Frame:
     peaks = result.map.peaks
-    top = max(10, round_up(peaks[np.isfinite(peaks)].max(initial=0)))
+    top = max(10, next_round_number(peaks[np.isfinite(peaks)].max(initial=0)))
     x, y = result.map.draw(axes, np.where(peaks > 0, peaks, np.nan))
     if np.count_nonzero(peaks) <= _RINGED:  # a lone cell is easy to miss
         marks.ring(axes, *result.map.where(np.flatnonzero(peaks)))

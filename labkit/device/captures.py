@@ -8,9 +8,9 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
-from labkit.data.calls import read_call, read_tensor, write_call, write_tensor
 from labkit.data.documents import dump_json, parse_json, stamp, stored, write_file
 from labkit.data.readers.safetensors import read_header
+from labkit.diagnosis.calls import read_call, read_tensor, write_call, write_tensor
 from labkit.ops.core.operator import Operator, Stages
 
 VERSION = 1

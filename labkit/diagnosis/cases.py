@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from labkit.data.calls import read_call, read_tensor, write_call, write_tensor
 from labkit.data.documents import dump_json, read_json, stamp, stored, write_file
 from labkit.data.readers.binary import read_bytes
+from labkit.diagnosis.calls import read_call, read_tensor, write_call, write_tensor
 from labkit.diagnosis.causes import FAITHFUL
 from labkit.diagnosis.trial import Trial, read_observed
 from labkit.errors import LabError

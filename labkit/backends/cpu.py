@@ -20,7 +20,9 @@ class CpuBackend(Backend):
         self._reason = reason
 
     def __repr__(self) -> str:
-        return f"<labkit back end: {self.label}{self._reason and '. '}{self._reason}>"
+        if self._reason:
+            return f"<labkit back end: {self.label}. {self._reason}>"
+        return super().__repr__()
 
     def run(self, call: Operator, keep: Collection[str] = ()) -> Stages:
         call.verify(self.chip)

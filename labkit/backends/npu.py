@@ -15,8 +15,10 @@ from labkit.backends.base import Backend, Replay
 from labkit.errors import LabError
 from labkit.metrics import differs
 from labkit.ops.core.chips import chip_of_device
+from labkit.ops.core.cube import stride_order
 from labkit.ops.core.operator import Operator, Stages
 
+_WARM_UP_RUNS = 3
 _SUPPLIERS = {
     "torch_atb": "It comes with CANN's NNAL package: install that and source atb/set_env.sh.",
     "pypto": "Install labkit's pypto extra: LABKIT_EXTRAS=pypto ./lab setup",
@@ -74,13 +76,13 @@ class NpuBackend(Backend):
     def time_us(self, work: Callable[[], object], repeats: int = 20) -> float:
         seconds = []
         with self._npu.device(self.index):
-            for _ in range(repeats + 3):
+            for _ in range(_WARM_UP_RUNS + repeats):
                 self.synchronize()
                 start = time.perf_counter()
                 work()
                 self.synchronize()
                 seconds.append(time.perf_counter() - start)
-        return statistics.median(seconds[3:]) * 1e6
+        return statistics.median(seconds[_WARM_UP_RUNS:]) * 1e6
 
     def profile(self, work: Callable[[], object], folder: str | Path) -> Path:
         profiler, folder = self.torch_npu.profiler, Path(folder)
@@ -134,6 +136,6 @@ def _move(tensor: Tensor, device: str) -> Tensor:
     """Copy to a device, keeping the order of strides: operators read transposition from it."""
     if str(tensor.device) == device:
         return tensor
-    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+    order = stride_order(tensor)
     moved = tensor.detach().permute(order).contiguous().to(device)
     return moved.permute([order.index(axis) for axis in range(tensor.dim())])

@@ -31,9 +31,9 @@ class Dump:
             return self._tensor(record)
         if "value" not in record:
             return UNRECORDED
-        return (
-            read_dtype(record["value"]) if record.get("type") == "torch.dtype" else record["value"]
-        )
+        if record.get("type") == "torch.dtype":
+            return read_dtype(record["value"])
+        return record["value"]
 
     def _tensor(self, record: dict[str, Any]) -> Any:
         what = f"a {record.get('dtype')} {record['shape']} tensor"
@@ -52,23 +52,29 @@ def find_dumps(path: Path) -> list[Path]:
     """Every dump.json at or below a path, steps and ranks in numeric order."""
     if path.is_file():
         return [path]
-    found = [file for depth in range(4) for file in path.glob("*/" * depth + "dump.json")]
-    return sorted(found, key=lambda f: re.sub(r"\d+", lambda n: n[0].zfill(12), str(f)))
+    patterns = ("dump.json", "*/dump.json", "*/*/dump.json", "*/*/*/dump.json")
+    return sorted((file for pattern in patterns for file in path.glob(pattern)), key=_numeric_order)
+
+
+def _numeric_order(file: Path) -> str:
+    """The path with its numbers padded, so that step2 sorts before step10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), str(file))
 
 
 def read_dump(file: Path) -> Dump:
     """Entry by entry, so that a file cut short by a crash gives what it has."""
     text = read_text(file)
-    task, start = re.search(r'"task"\s*:\s*"(\w+)"', text), re.search(r'"data"\s*:\s*\{', text)
+    task = re.search(r'"task"\s*:\s*"(\w+)"', text)
+    start = re.search(r'"data"\s*:\s*\{', text)
     if start is None and task is None:
         raise LabError(f"{file} is neither a labkit case nor an msprobe dump.json.")
-    entries, position, decoder = {}, start.end() if start else len(text), json.JSONDecoder()
+    entries, decoder = {}, json.JSONDecoder()
+    position = start.end() if start else len(text)
     key = re.compile(r'\s*,?\s*"([^"]*)"\s*:\s*')
     while found := key.match(text, position):
         try:
             entries[found[1]], position = decoder.raw_decode(text, found.end())
         except (ValueError, RecursionError):
             break
-    return Dump(
-        file, task[1] if task else "", entries, not text[position:].lstrip().startswith("}")
-    )
+    closed = text[position:].lstrip().startswith("}")
+    return Dump(file, task[1] if task else "", entries, cut_short=not closed)

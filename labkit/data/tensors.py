@@ -14,8 +14,14 @@ from labkit.formats.records import dtype_name
 
 MAX_TENSOR_BYTES = 2**34
 _ALIASES = {
-    **{"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"},
-    **{"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "hif8": "uint8", "hifloat8": "uint8"},
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "hif8": "uint8",
+    "hifloat8": "uint8",
 }
 
 
@@ -54,13 +60,14 @@ def read_dtype(dtype: Any) -> torch.dtype:
 
 def read_shape(shape: Any) -> tuple[int, ...]:
     """From sizes, or text such as "512x4096" or "[512, 4096]". One size may be -1."""
+    refusal = LabError(f"shape is {shape!r}, but must be whole sizes such as 512x4096.")
     try:
         parts = re.split(r"[\s,x×*]+", shape.strip("[]() ,")) if isinstance(shape, str) else shape
         sizes = tuple(int(str(size)) for size in np.atleast_1d(parts))
     except (TypeError, ValueError):
-        sizes = (-2,)
+        raise refusal from None
     if min(sizes, default=0) < -1 or sizes.count(-1) > 1:
-        raise LabError(f"shape is {shape!r}, but must be whole sizes such as 512x4096.")
+        raise refusal
     return sizes
 
 

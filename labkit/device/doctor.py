@@ -80,14 +80,19 @@ def doctor() -> Report:
 
 
 def _release(version: str) -> str:
-    return ".".join(version.partition("+")[0].split(".")[:3]).partition("rc")[0]
+    """2.7.1, from 2.7.1+cpu, 2.7.1.post4 or 2.7.1rc1."""
+    public = version.partition("+")[0]
+    numbers = ".".join(public.split(".")[:3])
+    return numbers.partition("rc")[0]
 
 
 def _set_env_script() -> Path | None:
-    places = (
-        f"{root}/{kit}/set_env.sh" for root in _TOOLKITS for kit in ("cann", "ascend-toolkit")
-    )
-    return next((Path(p) for p in map(os.path.expanduser, places) if os.path.isfile(p)), None)
+    for root in _TOOLKITS:
+        for kit in ("cann", "ascend-toolkit"):
+            script = os.path.expanduser(f"{root}/{kit}/set_env.sh")
+            if os.path.isfile(script):
+                return Path(script)
+    return None
 
 
 def _has_driver() -> bool:

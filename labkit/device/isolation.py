@@ -12,7 +12,8 @@ _FILE = "call.safetensors"
 
 def run_worker(call: Operator, target: str, folder: Path, limit_s: float) -> Outcome:
     """The child works in `folder`, since the vendor's tools write into their working folder."""
-    write_capture(folder / _FILE, Capture("", "", {}, [Row("", call, "", "", {})]))
+    row = Row(name="", call=call, status="", detail="", outputs={})
+    write_capture(folder / _FILE, Capture(chip="", origin="", machine={}, rows=[row]))
     return run_python(["-m", "labkit.device.worker", target, _FILE], limit_s, folder=folder)
 
 

@@ -82,7 +82,9 @@ def _matmuls() -> Iterator[Probe]:
     )
     yield _probe("19-bit scale", matmul, a, b, scale, **half)
     yield _probe("fixpipe overflow", matmul, a, b, scale * 1000, **half)
-    yield _probe("packed offset, fp16 out", matmul, a, b, pack_word(scale, scale * 0 + 5), **half)
+    yield _probe(
+        "packed offset, fp16 out", matmul, a, b, pack_word(scale, torch.full((64,), 5.0)), **half
+    )
     yield _probe(
         "vector overflow", matmul, a, b, scale, pertoken_scale=torch.full((32,), 1e3), **half
     )

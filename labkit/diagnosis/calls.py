@@ -9,6 +9,7 @@ from torch import Tensor
 from labkit.data.tensors import read_dtype
 from labkit.formats.records import dtype_name
 from labkit.ops import make_call
+from labkit.ops.core.cube import stride_order
 from labkit.ops.core.operator import Operator
 
 Put = Callable[[str, Tensor], str]  # stores a contiguous tensor, and says where
@@ -17,9 +18,7 @@ Get = Callable[[str, torch.dtype, list[int]], Tensor]
 
 def write_tensor(name: str, tensor: Tensor, put: Put) -> dict[str, Any]:
     """Tensors are stored in memory order, since operators tell a transposed view by its strides."""
-    order = list(range(tensor.dim()))
-    if not tensor.is_contiguous():
-        order.sort(key=lambda axis: -tensor.stride()[axis])
+    order = list(range(tensor.dim())) if tensor.is_contiguous() else stride_order(tensor)
     stored = tensor.permute(order).clone(memory_format=torch.contiguous_format)
     return {
         "tensor": put(name, stored),

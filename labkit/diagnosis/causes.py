@@ -9,7 +9,7 @@ from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.formats.packing import as_bytes, swap_nibbles
-from labkit.formats.scales import is_word, pack_word, word_offset, word_scale
+from labkit.formats.scales import E8M0_LARGEST, is_word, pack_word, word_offset, word_scale
 from labkit.ops.core.chips import CHIPS, Chip
 from labkit.ops.core.operator import Operator, Stages
 
@@ -103,7 +103,9 @@ def _habits(call: Operator) -> Iterator[Variant]:
     rules = {"divide": "peak / top", "reciprocal": "peak * (1 / top)"}
     for scaling, story in routes.items():
         yield habit("reciprocal", story, scaling=scaling)
-        for rule, formula in rules.items() if "scale" in call.outputs else ():
+        if "scale" not in call.outputs:
+            continue
+        for rule, formula in rules.items():
             yield habit(
                 "reciprocal", f"{story}, with scale = {formula}", scaling=scaling, step_rule=rule
             )
@@ -121,7 +123,9 @@ def _habits(call: Operator) -> Iterator[Variant]:
     yield habit(
         "early-fp16", "stays in float32 where the chip has fp16", {"scale_type": "fp32"}, early=()
     )
-    for kind in ("float32", "float32-serial", "float16-serial") if call.roles.weight else ():
+    if call.roles.weight is None:
+        return
+    for kind in ("float32", "float32-serial", "float16-serial"):
         yield habit(
             "float-accumulator", f"sums in {kind.removesuffix('-serial')}", accumulator=kind
         )
@@ -174,7 +178,8 @@ def _layouts(call: Operator) -> Iterator[Variant]:
 
 def _chips(call: Operator, chip: Chip) -> Iterator[Variant]:
     for other in CHIPS.values():
-        if other.name == other.family != chip.family:
+        stands_for_family = other.name == other.family
+        if stands_for_family and other.family != chip.family:
             try:
                 call.verify(other)
             except LabError:
@@ -192,7 +197,7 @@ def _invert(scale: Tensor | float) -> Tensor | float:
     if is_word(scale):
         return pack_word(word_scale(scale).reciprocal(), word_offset(scale))
     if scale.itemsize == 1:  # E8M0
-        return (254 - scale.view(torch.uint8)).view(scale.dtype)
+        return (E8M0_LARGEST - scale.view(torch.uint8)).view(scale.dtype)
     return scale.float().reciprocal()
 
 

@@ -68,7 +68,8 @@ def compare(observed: Any, golden: Any, *, baseline: Any = None) -> Comparison:
     else:
         wrong = int((steps > 0).sum())
     results, warning = verdicts(y, g, base), ""
-    if wrong and (lenient := [verdict.rule for verdict in results if verdict.passed]):
+    lenient = [verdict.rule for verdict in results if verdict.passed]
+    if wrong and lenient:
         warning = f"Warning: {wrong:,} wrong value(s) still pass: {'; '.join(lenient)}."
     unit = "ULPs" if y.is_floating_point() else "codes"
     sqnr, similarity = sqnr_db(wide_g, wide_y), cosine(wide_y, wide_g)
@@ -80,8 +81,17 @@ def compare(observed: Any, golden: Any, *, baseline: Any = None) -> Comparison:
     failed = sum(not verdict.passed for verdict in results)
     rules = f"{failed or 'none'} of {len(results)} pass rules fail"
     summary = f"{_difference(y, g, steps, unit)}; {rules}. {figures}".strip()
-    mismatches, worst = int((steps > 0).sum()), _worst(y, g, steps)
-    return Comparison(sqnr, similarity, mismatches, unit, steps, results, warning, summary, worst)
+    return Comparison(
+        sqnr_db=sqnr,
+        cosine=similarity,
+        mismatches=int((steps > 0).sum()),
+        unit=unit,
+        steps=steps,
+        verdicts=results,
+        warning=warning,
+        summary=summary,
+        worst=_worst(y, g, steps),
+    )
 
 
 def _difference(y: Tensor, g: Tensor, steps: Tensor, unit: str) -> str:

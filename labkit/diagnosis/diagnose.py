@@ -129,15 +129,18 @@ def examine(trial: Trial, expected: Stages | None = None) -> Diagnosis:
     found = reproducers(trial, expected, wrong) if count(wrong) else []
     # What the vendor leaves unsaid excuses a difference only if no known fault reproduces it.
     freedoms = call.freedoms(chip)
-    if not found and not count(excused := trial.misses(expected, freedoms=freedoms)):
-        reasons = "; ".join(freedom.reason for freedom in freedoms)
-        verdict = f"{count(unequal):,} of {size:,} values differ, as they may: {reasons}."
-        return Diagnosis(verdict, [], trial, excused)
+    if not found:
+        unexcused = trial.misses(expected, freedoms=freedoms)
+        if not count(unexcused):
+            reasons = "; ".join(freedom.reason for freedom in freedoms)
+            verdict = f"{count(unequal):,} of {size:,} values differ, as they may: {reasons}."
+            return Diagnosis(verdict, [], trial, unexcused)
     names = " and ".join(name for name, mask in wrong.items() if mask.any())
     verdict = f"{count(wrong):,} of {size:,} values differ, in {names}."
-    by_cause = {variant.causes: variant for variant in reversed(found)}
-    order = dict.fromkeys(variant.causes for variant in found)
-    findings = [Finding(causes, _evidence(by_cause[causes])) for causes in order]
+    best: dict[tuple[str, ...], Variant] = {}
+    for variant in found:
+        best.setdefault(variant.causes, variant)
+    findings = [Finding(causes, _evidence(variant)) for causes, variant in best.items()]
     return Diagnosis(verdict, findings or [_by_pattern(trial, wrong)], trial, wrong)
 
 

@@ -10,6 +10,7 @@ from labkit.diagnosis.trial import Trial
 
 # How unlikely a pattern must be, for mismatches scattered at random, before it is named.
 _CHANCE = 1e-4
+_LISTED_RUNS = 6
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,10 @@ def float32_sums(trial: Trial, wrong: Tensor) -> bool:
 
 
 def _hull(chosen: Tensor) -> Tensor:
-    return (chosen.cumsum(0) > 0) & (chosen.flip(0).cumsum(0) > 0).flip(0)
+    """Every line from the first chosen one to the last."""
+    from_first = chosen.cumsum(0) > 0
+    up_to_last = (chosen.flip(0).cumsum(0) > 0).flip(0)
+    return from_first & up_to_last
 
 
 def _log_choices(n: int, k: int) -> float:
@@ -117,6 +121,7 @@ def _log_ways(chosen: Tensor) -> float:
 
 
 def _ranges(numbers: Tensor) -> str:
-    groups = numbers.tensor_split((numbers.diff() != 1).nonzero()[:7, 0] + 1)
+    starts = (numbers.diff() != 1).nonzero()[:, 0] + 1
+    groups = numbers.tensor_split(starts[:_LISTED_RUNS])  # the last group holds all the rest
     runs = [f"{int(g[0])}..{int(g[-1])}" if len(g) > 1 else str(int(g[0])) for g in groups]
-    return " ".join(runs[:6]) + (" ..." if len(runs) > 6 else "")
+    return " ".join(runs[:_LISTED_RUNS]) + (" ..." if len(runs) > _LISTED_RUNS else "")

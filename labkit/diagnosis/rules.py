@@ -8,12 +8,22 @@ from torch import Tensor
 
 from labkit.metrics import cosine
 
-# opbase: ops_precision_standard. (small-value threshold, error allowed there, mixed tolerance)
+
+@dataclass(frozen=True)
+class _Precision:
+    """One dtype's row of CANN's standard (opbase: ops_precision_standard)."""
+
+    small_value: float  # goldens below this are judged by their absolute error
+    small_error: float  # the error allowed there
+    tolerance: float  # of the mixed rule
+
+
 _CANN = {
-    torch.float16: (2**-11, 2**-16, 2**-10),
-    torch.bfloat16: (2**-8, 2**-16, 2**-7),
-    torch.float32: (2**-14, 2**-30, 2**-13),
+    torch.float16: _Precision(small_value=2**-11, small_error=2**-16, tolerance=2**-10),
+    torch.bfloat16: _Precision(small_value=2**-8, small_error=2**-16, tolerance=2**-7),
+    torch.float32: _Precision(small_value=2**-14, small_error=2**-30, tolerance=2**-13),
 }
+# Limits on the largest relative error, the mean relative error, and the RMS error.
 _RATIO_LEVELS = {"L0": (10, 2, 2), "L1": (5, 1.5, 1.5), "L2": (2, 1.2, 1.2)}
 
 
@@ -65,7 +75,7 @@ def mixed_tolerance(observed: Tensor, golden: Tensor) -> Verdict:
     """The standard caps the largest error at a constant "or" 32 ulp; either one passes here."""
     y, g = _settled(observed, golden)
     error = (y - g).abs()
-    within = float((error <= _CANN[observed.dtype][2] * (1 + g.abs())).double().mean())
+    within = float((error <= _CANN[observed.dtype].tolerance * (1 + g.abs())).double().mean())
     ulp = torch.finfo(observed.dtype).eps * torch.exp2(g.abs().log2().floor())
     cap = (32 * ulp).clamp(min=0.01 if observed.dtype == torch.float32 else 0.1)
     capped = bool((error <= cap).all() and error.isfinite().all())
@@ -75,14 +85,14 @@ def mixed_tolerance(observed: Tensor, golden: Tensor) -> Verdict:
 
 def ratio_standard(observed: Tensor, golden: Tensor, baseline: Tensor) -> list[Verdict]:
     """Errors against a wider golden, as multiples of those of a baseline at the same width."""
-    threshold, small_error, _ = _CANN[observed.dtype]
+    precision = _CANN[observed.dtype]
 
     def measures(tensor: Tensor) -> tuple[list[float], int]:
         y, g = _settled(tensor, golden)
-        error, small = (y - g).abs(), g.abs() < threshold
+        error, small = (y - g).abs(), g.abs() < precision.small_value
         relative = (error / (g.abs() + 1e-7)).masked_fill(small, 0)
         figures = [relative.max(), relative.mean(), error.square().mean().sqrt()]
-        return [float(f) for f in figures], int((small & ~(error <= small_error)).sum())
+        return [float(f) for f in figures], int((small & ~(error <= precision.small_error)).sum())
 
     (ours, our_small), (theirs, their_small) = measures(observed), measures(baseline)
     ratios = [mine / max(base, 1e-7) for mine, base in zip(ours, theirs, strict=True)]
@@ -91,7 +101,7 @@ def ratio_standard(observed: Tensor, golden: Tensor, baseline: Tensor) -> list[V
     return [
         Verdict(
             f"CANN ratios, {level}",
-            small_passes and all(map(float.__le__, ratios, map(float, limits))),
+            small_passes and all(r <= limit for r, limit in zip(ratios, limits, strict=True)),
             detail,
         )
         for level, limits in _RATIO_LEVELS.items()

@@ -23,11 +23,9 @@ def reproducers(trial: Trial, expected: Stages, wrong: Stages) -> list[Variant]:
     whole_only = [v for v in candidates if small is not trial and v.causes == ("transposed",)]
     singles = distinct(small, [v for v in candidates if v not in whole_only])
     # Variants that agree on a few rows may part on the rest, so the whole gets every survivor.
-    survivors = (
-        singles
-        if small is trial
-        else distinct(trial, _fitting(small, _affordable(small, candidates)))
-    )
+    survivors = singles
+    if small is not trial:
+        survivors = distinct(trial, _fitting(small, _affordable(small, candidates)))
     found = _fitting(trial, [v for v in survivors if v not in whole_only] + whole_only)
     if found or next(iter(small.observed.values())).numel() > _MAX_PAIR_VALUES:
         return found

@@ -33,53 +33,97 @@ class Format:
 @cache
 def signed_int(bits: int) -> Format:
     storage = torch.int8 if bits <= 8 else torch.int32
-    return Format(f"int{bits}", bits, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, storage)
+    half = 2 ** (bits - 1)
+    return Format(name=f"int{bits}", bits=bits, min=-half, max=half - 1, storage=storage)
 
 
-def _signed(
-    name: str, magnitudes: list[float], storage: torch.dtype, rounding: Rounding = "even"
+def _float_format(
+    name: str, values: list[float], storage: torch.dtype, rounding: Rounding = "even"
 ) -> Format:
-    largest = max(value for value in magnitudes if math.isfinite(value))
-    values = [*magnitudes, *(-value for value in magnitudes)]
-    if name == "hif8":
-        values[0x80] = math.nan  # HiFloat8 spends its negative zero on NaN
-    bits = len(magnitudes).bit_length()
-    return Format(name, bits, -largest, largest, storage, tuple(values), rounding)
+    largest = max(value for value in values if math.isfinite(value))
+    return Format(
+        name=name,
+        bits=int(math.log2(len(values))),
+        min=-largest,
+        max=largest,
+        storage=storage,
+        values=tuple(values),
+        rounding=rounding,
+    )
 
 
-def _minifloat(exponent_bits: int, mantissa_bits: int, bias: int, *top: float) -> list[float]:
-    """Magnitudes by code, with the highest codes replaced by `top`."""
+def _minifloat(
+    *,
+    name: str,
+    exponent_bits: int,
+    mantissa_bits: int,
+    bias: int,
+    storage: torch.dtype,
+    top_codes: tuple[float, ...] = (),
+) -> Format:
+    """A sign, an exponent and a mantissa. The highest magnitudes stand for `top_codes`."""
     steps = 2**mantissa_bits
-    magnitudes = [
-        (mantissa / steps + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias)
-        for exponent in range(2**exponent_bits)
-        for mantissa in range(steps)
-    ]
-    return [*magnitudes[: len(magnitudes) - len(top)], *top]
+    magnitudes = [mantissa / steps * 2.0 ** (1 - bias) for mantissa in range(steps)]  # subnormal
+    for exponent in range(1, 2**exponent_bits):
+        magnitudes += [
+            (1 + mantissa / steps) * 2.0 ** (exponent - bias) for mantissa in range(steps)
+        ]
+    if top_codes:
+        magnitudes[-len(top_codes) :] = top_codes
+    return _float_format(name, magnitudes + [-value for value in magnitudes], storage)
 
 
-def _hifloat8(code: int) -> float:
-    """The magnitude of a 7-bit code, whose prefix splits it between exponent and mantissa."""
-    if code < 0x08:
-        return 2.0 ** (code - 23) if code else 0.0
-    if code < 0x10:
-        return 1 + (code & 7) / 8
-    if code == 0x6F:
+# HiFloat8's codes below 0x08 are subnormal, and those up to 0x10 lie in [1, 2).
+_HIF8_ONE, _HIF8_TWO, _HIF8_INF, _HIF8_NAN = 0x08, 0x10, 0x6F, 0x80
+# The two bits after the sign say how wide the exponent's magnitude and the mantissa are.
+_HIF8_WIDTHS = {0b00: (0, 3), 0b01: (1, 3), 0b10: (2, 2), 0b11: (3, 1)}
+
+
+def _hifloat8_magnitude(code: int) -> float:
+    if code == 0:
+        return 0.0
+    if code < _HIF8_ONE:
+        return 2.0 ** (code - 23)
+    if code < _HIF8_TWO:
+        return 1 + (code - _HIF8_ONE) / 8
+    if code == _HIF8_INF:
         return math.inf
-    exponent_bits, mantissa_bits = [(0, 3), (1, 3), (2, 2), (3, 1)][code >> 5]
+    exponent_bits, mantissa_bits = _HIF8_WIDTHS[code >> 5]
     field, mantissa = divmod(code, 2**mantissa_bits)
-    exponent = 2**exponent_bits + field % 2**exponent_bits
-    sign = -1 if field >> exponent_bits & 1 else 1
-    return 2.0 ** (sign * exponent) * (1 + mantissa / 2**mantissa_bits)
+    exponent = 2**exponent_bits + field % 2**exponent_bits  # its leading 1 is not stored
+    if (field >> exponent_bits) & 1:
+        exponent = -exponent
+    return 2.0**exponent * (1 + mantissa / 2**mantissa_bits)
+
+
+def _hifloat8() -> Format:
+    magnitudes = [_hifloat8_magnitude(code) for code in range(128)]
+    values = magnitudes + [-value for value in magnitudes]
+    values[_HIF8_NAN] = math.nan  # in place of negative zero
+    return _float_format("hif8", values, torch.uint8, rounding="away")
 
 
 INT4, INT8, INT32 = signed_int(4), signed_int(8), signed_int(32)
-UINT8 = Format("uint8", 8, 0, 255, torch.uint8)
-E4M3 = _signed("e4m3", _minifloat(4, 3, 7, math.nan), torch.float8_e4m3fn)
-E5M2 = _signed("e5m2", _minifloat(5, 2, 15, math.inf, *[math.nan] * 3), torch.float8_e5m2)
-HIF8 = _signed("hif8", [_hifloat8(code) for code in range(128)], torch.uint8, "away")
-E2M1 = _signed("e2m1", _minifloat(2, 1, 1), torch.uint8)
-E1M2 = _signed("e1m2", _minifloat(1, 2, 1), torch.uint8)
+UINT8 = Format(name="uint8", bits=8, min=0, max=255, storage=torch.uint8)
+E4M3 = _minifloat(
+    name="e4m3",
+    exponent_bits=4,
+    mantissa_bits=3,
+    bias=7,
+    storage=torch.float8_e4m3fn,
+    top_codes=(math.nan,),
+)
+E5M2 = _minifloat(
+    name="e5m2",
+    exponent_bits=5,
+    mantissa_bits=2,
+    bias=15,
+    storage=torch.float8_e5m2,
+    top_codes=(math.inf, math.nan, math.nan, math.nan),
+)
+E2M1 = _minifloat(name="e2m1", exponent_bits=2, mantissa_bits=1, bias=1, storage=torch.uint8)
+E1M2 = _minifloat(name="e1m2", exponent_bits=1, mantissa_bits=2, bias=1, storage=torch.uint8)
+HIF8 = _hifloat8()
 
 FormatName = Literal["int", "e4m3", "e5m2", "hif8", "fp4"]
 

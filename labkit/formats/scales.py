@@ -12,10 +12,25 @@ from labkit.formats.rounding import encode
 ScaleType = Literal["fp32", "19-bit", "19-bit-rounded", "fp16", "bf16", "e8m0"]
 SCALE_BITS = {"fp32": 32, "19-bit": 19, "19-bit-rounded": 19, "fp16": 16, "bf16": 16, "e8m0": 8}
 
+# The fields of a float32, read as an int32.
+MANTISSA_BITS = 23
+MANTISSA_MASK = 0x7FFFFF
+_EXPONENT_MASK = 0xFF  # once shifted down; all ones means inf or NaN
+_SIGN_MASK = -(2**31)
+# The fixpipe drops the low 13 bits of a float32 scale.
+_DROPPED_BITS = 13
+_DROPPED_MASK = 0x1FFF
+
+# The fixpipe's word.
+WORD_DTYPES = (torch.int64, torch.uint64)
 INT9 = signed_int(9)
 OFFSET_SHIFT = 37
 SIGNED_OUTPUT = 1 << 46
-_LOW_13 = 0x1FFF
+_SCALE_MASK = 0xFFFFFFFF
+_OFFSET_MASK = 0x1FF
+_OFFSET_SIGN = 0x100
+
+E8M0_LARGEST, E8M0_NAN = 254, 255
 _E8M0 = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [math.nan], dtype=torch.float32)
 
 
@@ -27,12 +42,20 @@ def store_scale(scale: Tensor, kind: ScaleType) -> Tensor:
         return scale.to(torch.float16 if kind == "fp16" else torch.bfloat16).float()
     bits = scale.view(torch.int32)
     if kind == "e8m0":
-        return e8m0_value(((bits + 0x7FFFFF) >> 23).clamp(0, 254))
+        # Any mantissa but zero carries into the exponent.
+        return e8m0_value(((bits + MANTISSA_MASK) >> MANTISSA_BITS).clamp(0, E8M0_LARGEST))
     if kind == "19-bit-rounded":
-        exponent = bits >> 23 & 0xFF
-        rounded = torch.where(exponent == 0, bits & -(2**31), bits + 0xFFF + (bits >> 13 & 1))
-        bits = torch.where(exponent == 0xFF, bits, rounded)
-    return (bits & ~_LOW_13).view(torch.float32)
+        bits = _carry_to_even(bits)
+    return (bits & ~_DROPPED_MASK).view(torch.float32)
+
+
+def _carry_to_even(bits: Tensor) -> Tensor:
+    """Float32 bits that round to even once cut to 19. Subnormals give zero; inf and NaN stay."""
+    exponent = (bits >> MANTISSA_BITS) & _EXPONENT_MASK
+    is_odd = (bits >> _DROPPED_BITS) & 1
+    just_under_half = _DROPPED_MASK // 2
+    carried = torch.where(exponent == 0, bits & _SIGN_MASK, bits + just_under_half + is_odd)
+    return torch.where(exponent == _EXPONENT_MASK, bits, carried)
 
 
 def e8m0_value(byte: Tensor) -> Tensor:
@@ -42,10 +65,10 @@ def e8m0_value(byte: Tensor) -> Tensor:
 
 def pack_word(scale: Tensor, offset: Tensor | None = None) -> Tensor:
     """int64 words with the bits of a float32 scale in 0..31 and a 9-bit offset in 37..45."""
-    word = scale.view(torch.int32).long() & 0xFFFFFFFF | SIGNED_OUTPUT
+    word = (scale.view(torch.int32).long() & _SCALE_MASK) | SIGNED_OUTPUT
     if offset is None:
         return word
-    return word | (encode(offset, INT9).long() & 0x1FF) << OFFSET_SHIFT
+    return word | ((encode(offset, INT9).long() & _OFFSET_MASK) << OFFSET_SHIFT)
 
 
 def word_scale(word: Tensor) -> Tensor:
@@ -55,12 +78,12 @@ def word_scale(word: Tensor) -> Tensor:
 
 def word_offset(word: Tensor) -> Tensor:
     """The 9-bit offset, as float32."""
-    field = word.view(torch.int64) >> OFFSET_SHIFT & 0x1FF
-    return ((field ^ 0x100) - 0x100).float()
+    field = (word.view(torch.int64) >> OFFSET_SHIFT) & _OFFSET_MASK
+    return ((field ^ _OFFSET_SIGN) - _OFFSET_SIGN).float()  # extends the sign
 
 
 def is_word(scale: Tensor) -> bool:
-    return scale.dtype in (torch.int64, torch.uint64)
+    return scale.dtype in WORD_DTYPES
 
 
 def scale_value(scale: Tensor) -> Tensor:

@@ -32,18 +32,25 @@ def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, 
     """The command and its environment. Jupyter's token and loopback address stay as they are."""
     first = copy_notebooks(folder)[0]
     command = [
-        *(sys.executable, "-m", "jupyterlab"),
+        sys.executable,
+        "-m",
+        "jupyterlab",
         f"--ServerApp.root_dir={folder}",
         f"--LabApp.default_url=/lab/tree/{first.name}",
-        *["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-        *options,
     ]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        command.append("--allow-root")
+    environment = _KEEP_FREED | dict(os.environ)
     # The config turns on labkit.jupyter.saving, so that a saved notebook keeps its figures.
-    paths = {"JUPYTER_CONFIG_PATH": _HERE / "config", "PATH": Path(sys.executable).parent}
-    ahead = {
-        k: os.pathsep.join(filter(None, [str(p), os.environ.get(k)])) for k, p in paths.items()
-    }
-    return command, _KEEP_FREED | dict(os.environ) | ahead
+    environment["JUPYTER_CONFIG_PATH"] = _put_first(_HERE / "config", "JUPYTER_CONFIG_PATH")
+    environment["PATH"] = _put_first(Path(sys.executable).parent, "PATH")
+    return command + options, environment
+
+
+def _put_first(folder: Path, variable: str) -> str:
+    """The search path in an environment variable, with `folder` ahead of it."""
+    rest = os.environ.get(variable)
+    return f"{folder}{os.pathsep}{rest}" if rest else str(folder)
 
 
 def launch(folder: Path, options: list[str]) -> NoReturn:

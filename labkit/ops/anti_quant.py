@@ -13,7 +13,14 @@ from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, St
 from labkit.ops.core.tiling import by_rows
 from labkit.ops.core.vector import factor, to_float
 
-_SOURCES = {torch.int8: INT8, torch.int32: INT4} | {f.storage: f for f in (E4M3, E5M2, HIF8)}
+_SOURCES = {
+    torch.int8: INT8,
+    torch.int32: INT4,
+    torch.float8_e4m3fn: E4M3,
+    torch.float8_e5m2: E5M2,
+    torch.uint8: HIF8,
+}
+_OFFERED = {"310P": [torch.int8], "A2": [torch.int8, torch.int32], "950": list(_SOURCES)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +57,7 @@ class AntiQuant(Operator):
 
     def check(self, chip: Chip) -> None:
         rank_in("x", self.x, 1, 8, no_rows=True)
-        dtype_in("x", self.x, *list(_SOURCES)[: {"310P": 1, "A2": 2, "950": 5}[chip.family]])
+        dtype_in("x", self.x, *_OFFERED[chip.family])
         one_of("dst_dtype", self.out_name, [dtype_name(dtype) for dtype in chip.floats])
         if self.src_dtype is not None:
             named = type_name(self.src_dtype)
@@ -58,8 +65,10 @@ class AntiQuant(Operator):
                 FORMATS.get(named) is self.format or (named, self.format) == ("int32", INT4),
                 f"src_dtype is {named}, but x is read as {self.format.name}. Leave it out.",
             )
-        narrow = chip.family != "310P" and self.format.is_integer
-        dtype_in("scale", self.scale, torch.float32, *([torch.bfloat16] if narrow else []))
+        scales = [torch.float32]
+        if chip.family != "310P" and self.format.is_integer:
+            scales.append(torch.bfloat16)
+        dtype_in("scale", self.scale, *scales)
         shape_in("scale", self.scale, [1], [self.width])
         dtype_in("offset", self.offset, self.scale.dtype, when="like scale")
         shape_in("offset", self.offset, self.scale.shape)

@@ -43,7 +43,12 @@ class AtbLinear(Operator):
     name = "atb_linear"
     # ascend-transformer-boost: ops_infer/linear/linear_operation.cpp and atb_ops_info.ini
     evidence = {"310P": Evidence.KERNEL, "A2": Evidence.KERNEL, "950": Evidence.DOCUMENTED}
-    roles = Roles(("x", "pertoken_scale"), ("deq_scale", "pertoken_scale"), (), "bias", "weight")
+    roles = Roles(
+        rows=("x", "pertoken_scale"),
+        scales=("deq_scale", "pertoken_scale"),
+        bias="bias",
+        weight="weight",
+    )
 
     @property
     def right(self) -> Tensor:
@@ -61,8 +66,9 @@ class AtbLinear(Operator):
         n = product_shape(x.shape, self.right.shape)[-1]
         batch = len(weight) if weight.dim() == 3 else 1
         need(weight.dim() == 2 or batch == len(x), "a 3-D weight must have x's batch size.")
-        for name, tensor in (("deq_scale", self.deq_scale), ("bias", self.bias)):
-            shape_in(name, tensor, [batch, n], *([[n]] if batch == 1 else []))
+        shapes = [[1, n], [n]] if batch == 1 else [[batch, n]]
+        shape_in("deq_scale", self.deq_scale, *shapes)
+        shape_in("bias", self.bias, *shapes)
         if chip.family == "950" and batch > 1:
             absent("with a batched weight", bias=self.bias, deq_scale=self.deq_scale)
         if self.deq_scale is None:
@@ -74,7 +80,8 @@ class AtbLinear(Operator):
         wide = [torch.float32] if chip.family == "A2" and self.bias is None else []
         dtype_in("x", self.x, *chip.floats, *wide, when="when deq_scale is None")
         dtype_in("weight", self.weight, self.x.dtype, when="like x")
-        dtype_in("bias", self.bias, self.x.dtype, *[torch.float32] * (chip.family != "310P"))
+        biases = [self.x.dtype] if chip.family == "310P" else [self.x.dtype, torch.float32]
+        dtype_in("bias", self.bias, *biases)
         one_of("for float x, out_dtype", self.out_dtype, [None, self.x.dtype])
         absent("for float x", pertoken_scale=self.pertoken_scale)
 

@@ -5,11 +5,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from labkit.formats.records import HIF8, Format
+from labkit.formats.sizes import ceil_div, round_up
 from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import dtype_in, need, one_of, rank_in
-from labkit.ops.core.dtypes import FLOAT8, FORMATS, DType, type_name
+from labkit.ops.core.dtypes import FLOAT8, FORMATS, TORCH_INT8, DType, type_name
 from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages
-from labkit.ops.core.tiling import PIECE, Index, by_tiles
+from labkit.ops.core.tiling import Index, block_tile, by_tiles
 from labkit.ops.core.vector import (
     division_freedom,
     factor,
@@ -18,6 +19,7 @@ from labkit.ops.core.vector import (
     quotient,
     to_codes,
     to_steps,
+    top_value,
 )
 
 
@@ -33,7 +35,7 @@ class DynamicBlockQuant(Operator):
     _: KW_ONLY
     min_scale: float = 0.0
     round_mode: str = "rint"
-    dst_type: DType = 1
+    dst_type: DType = TORCH_INT8
     row_block_size: int = 1
     col_block_size: int = 128
     dst_type_max: float = 0.0
@@ -60,7 +62,7 @@ class DynamicBlockQuant(Operator):
 
     def habits(self, chip: Chip) -> Habits:
         if chip.family == "950":
-            return Habits(self.format.rounding)
+            return Habits(rounding=self.format.rounding)
         return Habits(scaling="peak-reciprocal", step_rule="reciprocal")
 
     def freedoms(self, chip: Chip) -> list[Freedom]:
@@ -72,25 +74,28 @@ class DynamicBlockQuant(Operator):
     def model(self, run: Run) -> Stages:
         tall, wide = self.row_block_size, self.col_block_size
         *batch, height, width = self.x.shape
-        scales = torch.empty(*batch, -(-height // tall), -(-width // wide), dtype=torch.float32)
+        scales = torch.empty(
+            *batch, ceil_div(height, tall), ceil_div(width, wide), dtype=torch.float32
+        )
 
         def kernel(index: Index) -> Stages:
             values = self.x[index].float()
             m, n = values.shape
-            blocks = pad(values, (0, -n % wide, 0, -m % tall)).unflatten(1, (-1, wide))
-            ratio, scale = self._scale_blocks(blocks.unflatten(0, (-1, tall)), run)
+            padded = pad(values, (0, round_up(n, wide) - n, 0, round_up(m, tall) - m))
+            blocks = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, tall))
+            ratio, scale = self._scale_blocks(blocks, run)
             top, left = index[-2].start // tall, index[-1].start // wide
             place = slice(top, top + scale.shape[0]), slice(left, left + scale.shape[2])
             scales[index[:-2] + place] = scale[:, 0, :, 0]
             ratio = ratio.flatten(2).flatten(0, 1)[:m, :n]
             return {"ratio": ratio, "y": to_codes(ratio, self.format, run.habits)}
 
-        tile = tall * max(1, PIECE // width // tall), wide * (PIECE // tall // wide)
+        tile = block_tile(width, tall, wide)
         return by_tiles(kernel, self.x.shape, run.keep, tile) | {"scale": scales}
 
     def _scale_blocks(self, blocks: Tensor, run: Run) -> tuple[Tensor, Tensor]:
         habits = run.habits
-        top = (self.format is HIF8 and self.dst_type_max) or self.format.max
+        top = top_value(self.format, self.dst_type_max)
         peak = blocks.abs().amax((1, 3), keepdim=True)
         scale, multiplier = peak_step(peak, top, habits), peak_multiplier(peak, top, habits)
         if self.min_scale > 0:

@@ -5,15 +5,22 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from labkit.formats.records import E1M2, E2M1, Format, Rounding
+from labkit.formats.scales import E8M0_LARGEST, E8M0_NAN, MANTISSA_BITS, MANTISSA_MASK
+from labkit.formats.sizes import round_up
 from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import dtype_in, multiple_of, need, one_of, rank_in
-from labkit.ops.core.dtypes import FLOAT4, FORMATS, DType, type_name
+from labkit.ops.core.dtypes import FLOAT4, FLOAT4_E2M1, FORMATS, DType, type_name
 from labkit.ops.core.operator import Evidence, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import by_rows
 from labkit.ops.core.vector import packed, to_codes
 
 _ROUNDING: dict[str, Rounding] = {"rint": "even", "round": "away", "floor": "floor"}
-_MANTISSA = 0x7FFFFF
+_HALF_MANTISSA = 1 << (MANTISSA_BITS - 1)  # also the bits of the subnormal 2^-127
+_BF16_MANTISSA_BITS = 7
+_BF16_MANTISSA_MASK = 0x7F
+# For scale_alg 2, the bfloat16 mantissa of each dst_type_max: 6 is 1.5 * 4, and 7 is 1.75 * 4.
+# 0 stands for FP4's own 6. A peak with a larger mantissa gets the next scale up.
+_TOP_MANTISSA = {0: 0x40, 6: 0x40, 7: 0x60}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +37,7 @@ class DynamicMxQuant(Operator):
     _: KW_ONLY
     axis: int = -1
     round_mode: str = "rint"
-    dst_type: DType = 296
+    dst_type: DType = FLOAT4_E2M1
     block_size: int = 32
     scale_alg: int | None = 0
     dst_type_max: float = 0.0
@@ -70,7 +77,7 @@ class DynamicMxQuant(Operator):
             multiple_of("for FP4 the last size of input", x.shape[-1], 2)
 
     def habits(self, chip: Chip) -> Habits:
-        return Habits(_ROUNDING[self.round_mode])
+        return Habits(rounding=_ROUNDING[self.round_mode])
 
     def code_formats(self) -> dict[str, Format]:
         return {"y": self.format}
@@ -79,7 +86,7 @@ class DynamicMxQuant(Operator):
         lines, size = self.input.movedim(self.axis, -1), self.block_size
         *outer, length = lines.shape
         if length % size:
-            lines = pad(lines, (0, -length % size))
+            lines = pad(lines, (0, round_up(length, size) - length))
         blocks, multipliers = lines.reshape(-1, size), self._multipliers()
 
         def kernel(rows: slice) -> Stages:
@@ -91,7 +98,7 @@ class DynamicMxQuant(Operator):
             multiplier = multipliers.index_select(0, byte.flatten())[:, None]
             finite = bool(peak.amax() < torch.inf)
             if not finite:
-                byte = byte.where(peak.isfinite(), 255)
+                byte = byte.where(peak.isfinite(), E8M0_NAN)
                 multiplier = multiplier.where(peak.isfinite(), torch.nan)
             ratio = run.habits.hold("product", wide.copy_(blocks[rows]).mul_(multiplier))
             in_range = finite and self.format.storage.is_floating_point and not run.habits.early
@@ -113,7 +120,7 @@ class DynamicMxQuant(Operator):
         """What a block is multiplied by, for each scale byte."""
         byte = torch.arange(256, dtype=torch.int32)
         # 2^(127 - b) has the exponent field 254 - b, or is the subnormal 2^-127.
-        multipliers = ((254 - byte) << 23).clamp_(min=1 << 22).view(torch.float32)
+        multipliers = ((254 - byte) << MANTISSA_BITS).clamp_(min=_HALF_MANTISSA).view(torch.float32)
         if self.scale_alg != 1:
             multipliers[0] = 0.0
         return multipliers
@@ -121,18 +128,20 @@ class DynamicMxQuant(Operator):
     def _scale_byte(self, peak: Tensor) -> Tensor:
         """The int32 scale byte of each block with a finite peak."""
         if not self.scale_alg:
-            return ((peak.view(torch.int32) >> 23) - self.format.max_exponent).clamp_(min=0)
-        if self.scale_alg == 2 and self.dst_type_max in (0, 6, 7):
+            exponent = peak.view(torch.int32) >> MANTISSA_BITS
+            return (exponent - self.format.max_exponent).clamp_(min=0)
+        if self.scale_alg == 2 and self.dst_type_max in _TOP_MANTISSA:
             rounded = peak.bfloat16().float() if self.input.dtype == torch.float16 else peak
-            bits = rounded.view(torch.int32) >> 16
-            over = (bits & 0x7F) > (0x60 if self.dst_type_max == 7 else 0x40)
-            return ((bits >> 7) + over - self.format.max_exponent).clamp_(min=0)
+            bits = rounded.view(torch.int32) >> 16  # cut to bfloat16
+            exponent, mantissa = bits >> _BF16_MANTISSA_BITS, bits & _BF16_MANTISSA_MASK
+            over = mantissa > _TOP_MANTISSA[int(self.dst_type_max)]
+            return (exponent + over - self.format.max_exponent).clamp_(min=0)
         top = self.dst_type_max if self.scale_alg == 2 else self.format.max
         bits = (peak.clamp(min=self.max_low_bound) * (1 / top)).view(torch.int32)
-        exponent, mantissa = bits >> 23, bits & _MANTISSA
-        over = (exponent > 0) & (exponent < 254) & (mantissa > 0)
+        exponent, mantissa = bits >> MANTISSA_BITS, bits & MANTISSA_MASK
+        over = (exponent > 0) & (exponent < E8M0_LARGEST) & (mantissa > 0)
         if self.scale_alg == 1:
-            over |= (exponent == 0) & (mantissa > 1 << 22)
+            over |= (exponent == 0) & (mantissa > _HALF_MANTISSA)
         return (exponent + over).masked_fill_(peak == 0, 0)
 
 

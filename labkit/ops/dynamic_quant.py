@@ -4,7 +4,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from labkit.formats.records import HIF8, INT4, Format
+from labkit.formats.records import INT4, Format
+from labkit.formats.sizes import round_up
 from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import dtype_in, multiple_of, need, one_of, rank_in, shape_in
 from labkit.ops.core.dtypes import FLOAT8, FORMATS, DType, type_name
@@ -18,6 +19,7 @@ from labkit.ops.core.vector import (
     peak_step,
     to_codes,
     to_steps,
+    top_value,
 )
 
 _BUFFER_BYTES = 191 * 1024
@@ -53,7 +55,7 @@ class DynamicQuant(Operator):
 
     @property
     def top(self) -> float:
-        return (self.format is HIF8 and self.dst_type_max) or self.format.max
+        return top_value(self.format, self.dst_type_max)
 
     @property
     def lines(self) -> Tensor:
@@ -98,10 +100,10 @@ class DynamicQuant(Operator):
 
     def habits(self, chip: Chip) -> Habits:
         if chip.family == "950":
-            return Habits(self.format.rounding, step_rule="reciprocal")
+            return Habits(rounding=self.format.rounding, step_rule="reciprocal")
         if chip.family == "310P":
             return Habits(
-                "away",
+                rounding="away",
                 saturates=True,
                 scaling="multiplier",
                 step_rule="reciprocal",
@@ -116,9 +118,12 @@ class DynamicQuant(Operator):
     def _row_fits_buffer(self) -> bool:
         """A2's choice of kernel (dynamic_quant_tiling.cpp), assuming a 192 KiB buffer."""
         width = self.input.shape[-1]
-        cost, multi_row = (13, 16320) if self.smooth_scales is None else (19, 12800)
-        aligned = -(-width // 16) * 16
-        return cost * aligned < _BUFFER_BYTES or (width % 8 == 0 and width <= multi_row)
+        smoothed = self.smooth_scales is not None
+        bytes_per_value = 19 if smoothed else 13
+        widest_multi_row = 12800 if smoothed else 16320
+        if bytes_per_value * round_up(width, 16) < _BUFFER_BYTES:
+            return True
+        return width % 8 == 0 and width <= widest_multi_row
 
     def freedoms(self, chip: Chip) -> list[Freedom]:
         return [division_freedom(chip)] if chip.family == "950" else []

@@ -23,11 +23,12 @@ class DynamicQuantAsymmetric(DynamicQuant):
 
     def habits(self, chip: Chip) -> Habits:
         if chip.family == "950":
-            return Habits(self.format.rounding, step_rule="reciprocal")
+            return Habits(rounding=self.format.rounding, step_rule="reciprocal")
         return Habits(scaling="reciprocal")
 
     def quantize_rows(self, wide: Tensor, run: Run, low: Tensor, high: Tensor) -> Stages:
-        steps = 2 * self.top + self.format.is_integer
+        # An integer format has one more code below zero than above.
+        steps = 2 * self.top + 1 if self.format.is_integer else 2 * self.top
         scale = peak_step(high - low, steps, run.habits)
         if run.chip.family == "A2":
             scale = scale.clamp(min=1e-12)

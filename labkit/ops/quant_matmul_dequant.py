@@ -38,7 +38,9 @@ class QuantMatmulDequant(Operator):
     # Checks from ops-nn: matmul/quant_matmul_dequant. That has no kernel, so the arithmetic is
     # from its grouped twin in ops-transformer: gmm/quant_grouped_matmul_dequant.
     evidence = {"310P": Evidence.KERNEL}
-    roles = Roles(("x", "x_scale"), ("weight_scale", "x_scale"), weight="quantized_weight")
+    roles = Roles(
+        rows=("x", "x_scale"), scales=("weight_scale", "x_scale"), weight="quantized_weight"
+    )
 
     def check(self, chip: Chip) -> None:
         weight, per_tensor = self.quantized_weight, self.quant_mode == "pertensor"

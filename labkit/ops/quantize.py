@@ -57,7 +57,9 @@ class Quantize(Operator):
             one_of("with div_mode=True, dtype", type_name(self.dtype), integers + floats)
             self._check_divide(chip)
         else:
-            integers = ["qint8", "int8"] + ([] if chip.family == "310P" else ["quint4x2", "int32"])
+            integers = ["qint8", "int8"]
+            if chip.family != "310P":
+                integers += ["quint4x2", "int32"]
             one_of("with div_mode=False, dtype", type_name(self.dtype), integers + floats)
             self._check_multiply(chip)
 
@@ -87,7 +89,9 @@ class Quantize(Operator):
             multiple_of("for int4 the last size of x", x.shape[-1], 8)
 
     def habits(self, chip: Chip) -> Habits:
-        return Habits(self.format.rounding, scaling="divide" if self.div_mode else "reciprocal")
+        return Habits(
+            rounding=self.format.rounding, scaling="divide" if self.div_mode else "reciprocal"
+        )
 
     def freedoms(self, chip: Chip) -> list[Freedom]:
         return [division_freedom(chip)] if self.div_mode else []

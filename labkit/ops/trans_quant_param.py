@@ -54,9 +54,9 @@ class TransQuantParam(Operator):
             return {"y": pack_word(kept, offset)}
 
         # Only scales by group, which take no offset, can be large.
-        return (
-            by_rows(kernel, self.scale.shape, run.keep) if offset is None else kernel(slice(None))
-        )
+        if offset is None:
+            return by_rows(kernel, self.scale.shape, run.keep)
+        return kernel(slice(None))
 
 
 OPERATOR = TransQuantParam

@@ -6,7 +6,8 @@ from torch import Tensor
 from labkit.errors import NotModelledError
 from labkit.formats.records import INT4, INT8, Format
 from labkit.formats.rounding import encode, narrow
-from labkit.formats.scales import INT9, is_word, scale_value, word_offset
+from labkit.formats.scales import WORD_DTYPES, is_word, scale_value
+from labkit.formats.sizes import ceil_div
 from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import (
     dtype_in,
@@ -19,7 +20,7 @@ from labkit.ops.core.contract import (
 )
 from labkit.ops.core.cube import SUM_ORDER, Matrix, in_tile, product, tile_shape
 from labkit.ops.core.dtypes import DType
-from labkit.ops.core.epilogue import fixpipe, fixpipe_freedom
+from labkit.ops.core.epilogue import fixpipe, fixpipe_freedom, fixpipe_offset
 from labkit.ops.core.integer import integer_product
 from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import Index, by_tiles
@@ -54,7 +55,13 @@ class WeightQuantBatchMatmul(Operator):
     name = "npu_weight_quant_batchmatmul"
     # ops-nn: matmul/weight_quant_batch_matmul_v2
     evidence = {"310P": Evidence.DOCUMENTED, "A2": Evidence.KERNEL, "950": Evidence.DOCUMENTED}
-    roles = Roles(("x",), ("antiquant_scale",), ("antiquant_offset",), "bias", "weight")
+    roles = Roles(
+        rows=("x",),
+        scales=("antiquant_scale",),
+        offsets=("antiquant_offset",),
+        bias="bias",
+        weight="weight",
+    )
 
     @property
     def matrix(self) -> Matrix:
@@ -66,7 +73,8 @@ class WeightQuantBatchMatmul(Operator):
         rank_in("x", x, 2, 2)
         rank_in("weight", self.weight, 2, 2)
         dtype_in("x", x, *chip.floats)
-        dtype_in("weight", self.weight, torch.int8, *[torch.int32] * (chip.family != "310P"))
+        weights = [torch.int8] if chip.family == "310P" else [torch.int8, torch.int32]
+        dtype_in("weight", self.weight, *weights)
         k, n = x.shape[1], product_shape(x.shape, self.matrix.shape)[1]
         within_width("K", k)
         within_width("N", n)
@@ -76,7 +84,7 @@ class WeightQuantBatchMatmul(Operator):
         )
         dtype_in("antiquant_scale", scale, x.dtype, when="like x")
         dtype_in("antiquant_offset", self.antiquant_offset, x.dtype, when="like x")
-        shapes = [[-(-k // group), n]] if group else [[1], [1, 1], [n], [1, n]]
+        shapes = [[ceil_div(k, group), n]] if group else [[1], [1, 1], [n], [1, n]]
         shape_in("antiquant_scale", scale, *shapes)
         shape_in("antiquant_offset", self.antiquant_offset, scale.shape)
         dtype_in("bias", self.bias, torch.float16 if x.dtype == torch.float16 else torch.float32)
@@ -85,7 +93,7 @@ class WeightQuantBatchMatmul(Operator):
             need(self.quant_offset is None, "quant_offset needs quant_scale.")
             return
         need(chip.family == "A2", "quant_scale (int8 output) needs A2 or A3.")
-        dtype_in("quant_scale", self.quant_scale, torch.float32, torch.int64, torch.uint64)
+        dtype_in("quant_scale", self.quant_scale, torch.float32, *WORD_DTYPES)
         shape_in("quant_scale", self.quant_scale, [1], [n], [1, n])
         dtype_in("quant_offset", self.quant_offset, torch.float32)
         shape_in("quant_offset", self.quant_offset, self.quant_scale.shape)
@@ -108,12 +116,12 @@ class WeightQuantBatchMatmul(Operator):
         """Whether this is the per-channel int8 case of the small-M kernel."""
         (m, k), n = self.x.shape, self.matrix.shape[1]
         plain = self.matrix.format is INT8 and self.quant_scale is None and self.x.is_contiguous()
-        fits = m <= 64 and k % 32 == n % 32 == 0 and k <= 13696 and n <= 32000
+        fits = m <= 64 and k % 32 == 0 and n % 32 == 0 and k <= 13696 and n <= 32000
         return chip.family == "A2" and plain and fits and self.antiquant_scale.numel() == n
 
     def habits(self, chip: Chip) -> Habits:
         if self._splits_x(chip):
-            return Habits("away", rounds_weights=False)
+            return Habits(rounding="away", rounds_weights=False)
         return Habits(saturates=chip.saturates, scale_type="19-bit")
 
     def freedoms(self, chip: Chip) -> list[Freedom]:
@@ -135,7 +143,10 @@ class WeightQuantBatchMatmul(Operator):
 
         def kernel(index: Index) -> Stages:
             x, codes = self.x[index[0]].float(), self.matrix.columns(index)
-            total = (self._split_sum if split else self._sum)(x, codes, index, run.habits)
+            if split:
+                total = self._split_sum(x, codes, index, run.habits)
+            else:
+                total = self._sum(x, codes, index, run.habits)
             return self._finish(total, index, run.habits)
 
         shape = len(self.x), self.matrix.shape[1]
@@ -183,11 +194,9 @@ class WeightQuantBatchMatmul(Operator):
                 "scaled": scaled,
                 "y": to_float(scaled, self.x.dtype, habits),
             }
-        scale, offset = in_tile(self.quant_scale, index), None
-        if is_word(scale):
-            offset = word_offset(scale)
-        elif self.quant_offset is not None:
-            offset = encode(in_tile(self.quant_offset, index), INT9).float()
+        scale = in_tile(self.quant_scale, index)
+        given = None if self.quant_offset is None else in_tile(self.quant_offset, index)
+        offset = fixpipe_offset(scale, given)
         habits = replace(habits, saturates=True)
         return fixpipe(
             total, torch.int8, habits, bias=bias, scale=scale_value(scale), offset=offset

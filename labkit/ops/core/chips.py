@@ -32,11 +32,11 @@ class Chip:
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("310P", "310P", r"Ascend310P.*", saturates=True),
+        Chip(name="310P", family="310P", device_names=r"Ascend310P.*", saturates=True),
         # A plain "Ascend910B", with no digit after it, is a first-generation chip.
-        Chip("A2", "A2", r"Ascend910B\d.*"),
-        Chip("A3", "A2", r"Ascend910_93.*"),
-        Chip("950", "950", r"Ascend950.*"),
+        Chip(name="A2", family="A2", device_names=r"Ascend910B\d.*"),
+        Chip(name="A3", family="A2", device_names=r"Ascend910_93.*"),
+        Chip(name="950", family="950", device_names=r"Ascend950.*"),
     )
 }
 

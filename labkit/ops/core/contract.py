@@ -1,6 +1,7 @@
 """Checks that operators build their contracts from. Each names what came and what may."""
 
 from collections.abc import Collection, Sequence
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -19,9 +20,9 @@ def need(condition: object, message: str) -> None:
 def dtype_in(name: str, tensor: Tensor | None, *allowed: torch.dtype, when: str = "") -> None:
     if tensor is not None and tensor.dtype not in allowed:
         names = " or ".join(dtype_name(dtype) for dtype in dict.fromkeys(allowed))
+        wanted = f"{names} {when}" if when else names
         raise ContractError(
-            f"{name} is {dtype_name(tensor.dtype)}, but must be {names}{when and ' ' + when}. "
-            "Convert it first."
+            f"{name} is {dtype_name(tensor.dtype)}, but must be {wanted}. Convert it first."
         )
 
 
@@ -62,8 +63,7 @@ def product_shape(left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
     """The shape of [..., M, K] @ [..., K, N]."""
     shapes = f"The operands are {list(left)} as [..., M, K] and {list(right)} as [..., K, N]"
     need(left[-1] == right[-2], f"{shapes}, so their K differ. Is the weight transposed?")
-    rank = max(len(left), len(right))
-    first, second = ([1] * (rank - len(shape)) + list(shape[:-2]) for shape in (left, right))
-    pairs = list(zip(first, second, strict=True))
+    # Batch axes line up from the last one.
+    pairs = list(zip_longest(reversed(left[:-2]), reversed(right[:-2]), fillvalue=1))
     need(all(a == b or 1 in (a, b) for a, b in pairs), f"{shapes}; the batches do not broadcast.")
-    return (*map(max, pairs), left[-2], right[-1])
+    return (*map(max, reversed(pairs)), left[-2], right[-1])

@@ -13,6 +13,10 @@ from labkit.ops.core.integer import integer_product
 from labkit.ops.core.operator import Freedom
 from labkit.ops.core.tiling import Index
 
+_MAX_TILE_ROWS = 512
+_MAX_INTEGER_TILE_COLUMNS = 1024
+_MAX_FLOAT_TILE_COLUMNS = 512
+
 SUM_ORDER = Freedom("the order of a float sum is unknown", ({"sum_error": -1}, {"sum_error": 1}))
 
 
@@ -21,6 +25,11 @@ def is_transposed(tensor: Tensor) -> bool:
     if tensor.dim() < 2 or tensor.shape[-2:] == (1, 1):
         return False
     return tensor.stride(-2) == 1 and tensor.stride(-1) == tensor.shape[-2]
+
+
+def stride_order(tensor: Tensor) -> list[int]:
+    """Its axes as they lie in memory, outermost first."""
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,15 +81,23 @@ def in_batch(tensor: Tensor, batch: Index, rank: int = 2) -> Tensor:
 def in_tile(tensor: Tensor, index: Index) -> Tensor:
     """The part of a bias or scale, broadcastable to the output, that one tile needs."""
     positions = index[len(index) - tensor.dim() :]
-    whole = [slice(None) if isinstance(at, slice) else 0 for at in positions]
-    parts = zip(positions, whole, tensor.shape, strict=True)
-    return tensor[tuple(at if size > 1 else every for at, every, size in parts)]
+    part = []
+    for at, size in zip(positions, tensor.shape, strict=True):
+        if size > 1:
+            part.append(at)
+        else:  # it broadcasts along this axis
+            part.append(slice(None) if isinstance(at, slice) else 0)
+    return tensor[tuple(part)]
 
 
 def tile_shape(depth: int, *, integer: bool) -> tuple[int, int]:
     """Output tiles for sums of `depth` products, small enough to keep the operands a few MiB."""
-    lines = (2**22 if integer else 2**20) // depth // 32 * 32
-    return min(max(2 * lines, 32), 512), min(max(lines, 32), 1024 if integer else 512)
+    operand_values = 2**22 if integer else 2**20  # 4 MiB of int8, or of float32
+    widest = _MAX_INTEGER_TILE_COLUMNS if integer else _MAX_FLOAT_TILE_COLUMNS
+    lines = operand_values // depth // 32 * 32
+    rows = min(max(2 * lines, 32), _MAX_TILE_ROWS)
+    columns = min(max(lines, 32), widest)
+    return rows, columns
 
 
 def product(a: Tensor, b: Tensor, habits: Habits) -> Tensor:

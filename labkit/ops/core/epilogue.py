@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from labkit.formats.records import INT8
-from labkit.formats.rounding import round_whole
-from labkit.formats.scales import INT9, store_scale
+from labkit.formats.rounding import encode, round_whole
+from labkit.formats.scales import INT9, is_word, store_scale, word_offset
 from labkit.ops.core.chips import Habits
 from labkit.ops.core.operator import Freedom, Stages
 from labkit.ops.core.vector import nudge, to_codes, to_float
@@ -22,6 +22,13 @@ def fixpipe_freedom(dtype: torch.dtype) -> Freedom:
         return Freedom("the fixpipe's tie rule is unknown", ({"tie_error": -1}, {"tie_error": 1}))
     reason = "the fixpipe may not round its product to float32"
     return Freedom(reason, ({"ulp_error": -1}, {"ulp_error": 1}))
+
+
+def fixpipe_offset(scale: Tensor, offset: Tensor | None) -> Tensor | None:
+    """The 9-bit offset as float32: that of a packed scale, or else `offset` rounded."""
+    if is_word(scale):
+        return word_offset(scale)
+    return None if offset is None else encode(offset, INT9).float()
 
 
 def fixpipe(

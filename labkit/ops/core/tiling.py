@@ -34,6 +34,13 @@ def by_tiles(
     return _join(kernel, tiles, keep, tuple(shape))
 
 
+def block_tile(width: int, tall: int, wide: int) -> tuple[int, int]:
+    """About one piece of a matrix `width` columns wide, in whole blocks of `tall` x `wide`."""
+    blocks_down = max(1, PIECE // width // tall)
+    blocks_across = max(1, PIECE // tall // wide)
+    return blocks_down * tall, blocks_across * wide
+
+
 def spans(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit.formats.packing import pack_nibbles
-from labkit.formats.records import INT4, Format
+from labkit.formats.records import HIF8, INT4, Format
 from labkit.formats.rounding import encode, narrow, round_whole
 from labkit.formats.scales import store_scale
 from labkit.ops.core.chips import Chip, Habits
@@ -57,6 +57,13 @@ def shift(ratio: Tensor, zero_point: Tensor, habits: Habits) -> Tensor:
     if habits.late_offset:
         ratio = round_whole(ratio, habits.rounding)
     return habits.hold("shifted", ratio + zero_point)
+
+
+def top_value(fmt: Format, dst_type_max: float) -> float:
+    """What a dynamic quantizer takes the peak to. Only HiFloat8 heeds dst_type_max."""
+    if fmt is HIF8 and dst_type_max:
+        return dst_type_max
+    return fmt.max
 
 
 def peak_step(peak: Tensor, top: float, habits: Habits) -> Tensor:

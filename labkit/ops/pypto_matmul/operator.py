@@ -8,7 +8,7 @@ from torch import Tensor, bfloat16, float16, float32, int8, int32
 
 from labkit.errors import LabError
 from labkit.formats.records import INT8, dtype_name
-from labkit.formats.scales import word_offset, word_scale
+from labkit.formats.scales import WORD_DTYPES, word_offset, word_scale
 from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import dtype_in, need, product_shape, rank_in, shape_in
 from labkit.ops.core.cube import SUM_ORDER, Matrix, in_batch, in_tile, product, tile_shape
@@ -68,11 +68,9 @@ class PyptoMatmul(Operator):
 
     @property
     def scalar(self) -> float:
-        return (
-            float(self.scale)
-            if isinstance(self.scale, int | float) and abs(self.scale) > 1e-6
-            else 0.0
-        )
+        if isinstance(self.scale, int | float) and abs(self.scale) > 1e-6:
+            return float(self.scale)
+        return 0.0
 
     @property
     def is_scaled(self) -> bool:
@@ -94,13 +92,19 @@ class PyptoMatmul(Operator):
         )
         own_bias = [bfloat16] if a.dtype == bfloat16 and chip.family == "950" else []
         dtype_in("bias", self.bias, *biases, *own_bias)
-        shape_in("bias", self.bias, [1, n], *([[*batch, 1, n], [1, 1, n]] if a.dim() == 3 else []))
+        bias_shapes = [[1, n], [*batch, 1, n], [1, 1, n]] if a.dim() == 3 else [[1, n]]
+        shape_in("bias", self.bias, *bias_shapes)
         when = "(pack it with npu_trans_quant_param)"
-        dtype_in("a scale tensor", words, torch.int64, torch.uint64, when=when)
+        dtype_in("a scale tensor", words, *WORD_DTYPES, when=when)
         spreads = itertools.product(*([size, 1] for size in batch))
         shape_in("scale", words, *([*spread, 1, n] for spread in spreads), [1, n])
-        has = {"bias": self.bias is not None, "scales": words is not None}
-        check_tiles(read_tiles(self.tiles), a.itemsize, a_trans=self.a_trans, **has)
+        check_tiles(
+            read_tiles(self.tiles),
+            a.itemsize,
+            a_trans=self.a_trans,
+            bias=self.bias is not None,
+            scales=words is not None,
+        )
 
     def habits(self, chip: Chip) -> Habits:
         return FIXPIPE_HABITS if self.is_scaled else Habits()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from labkit.errors import ContractError
+from labkit.formats.sizes import round_up
 from labkit.ops.core.contract import need
 
 KIB = 1024
@@ -40,14 +41,16 @@ def read_tiles(tiles: Any) -> Tiles:
 
 def buffers(tiles: Tiles, element_bytes: int, *, bias: bool, scales: bool) -> list[Buffer]:
     unit = 32 if element_bytes == 1 else 16
-    (m0, m1), (k0, k1), (n0, n1) = ([-(-size // unit) * unit for size in pair] for pair in tiles)
+    m0, m1 = (round_up(size, unit) for size in tiles.m)
+    k0, k1 = (round_up(size, unit) for size in tiles.k)
+    n0, n1 = (round_up(size, unit) for size in tiles.n)
     return [
         Buffer("L0A", m0 * k0 * element_bytes, 64 * KIB, "mL0 x kL0"),
         Buffer("L0B", n0 * k0 * element_bytes, 64 * KIB, "nL0 x kL0"),
         Buffer("L0C", m0 * n0 * 4, 128 * KIB, "mL0 x nL0"),
         Buffer("L1", (m1 + n1) * k1 * element_bytes, 512 * KIB, "(mL1 + nL1) x kL1"),
-        Buffer("bias", tiles.n[0] * 4 * bias, KIB, "nL0"),
-        Buffer("scale", tiles.n[0] * 8 * scales, 2 * KIB, "nL0"),
+        Buffer("bias", tiles.n[0] * 4 if bias else 0, KIB, "nL0"),
+        Buffer("scale", tiles.n[0] * 8 if scales else 0, 2 * KIB, "nL0"),
     ]
 
 
@@ -61,7 +64,9 @@ def check_tiles(
             f"tile {axis}L1 is {outer}, but must be a positive multiple of {axis}L0 = {inner}.",
         )
         row = 32 // element_bytes
-        unit = max(16, row) if axis != "m" else row if a_trans else 1
+        unit = max(16, row)
+        if axis == "m":
+            unit = row if a_trans else 1
         need(
             inner % unit == 0,
             f"tile {axis}L0 is {inner}, but must be a multiple of {unit} elements, since the "

@@ -10,7 +10,7 @@ from labkit.errors import ContractError, NotModelledError
 from labkit.formats.records import INT4, INT8, dtype_name
 from labkit.formats.scales import is_word
 from labkit.ops.core.cube import Matrix
-from labkit.ops.core.dtypes import FLOAT4, FLOAT8, DType, type_name
+from labkit.ops.core.dtypes import FLOAT4, FLOAT8, TORCH_INT8, DType, type_name
 from labkit.ops.core.operator import Operator
 
 Form = Literal["integer", "w4a8", "float8", "block", "mx"]
@@ -52,7 +52,8 @@ class Arguments(Operator):
 
     @property
     def form(self) -> Form:
-        if self.x1.dtype in (torch.int8, torch.int32) and self.x1_dtype in (None, torch.int8, 1):
+        plain = self.x1_dtype in (None, torch.int8, TORCH_INT8)
+        if plain and self.x1.dtype in (torch.int8, torch.int32):
             return "w4a8" if (self.left.format, self.right.format) == (INT8, INT4) else "integer"
         if is_e8m0(self.scale, self.scale_dtype):
             return "mx"

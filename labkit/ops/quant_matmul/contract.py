@@ -8,6 +8,8 @@ from torch import Tensor, bfloat16, float16, float32, int32
 
 from labkit.errors import NotModelledError
 from labkit.formats.records import E1M2, E2M1, E4M3, HIF8, INT4, dtype_name
+from labkit.formats.scales import WORD_DTYPES, is_word
+from labkit.formats.sizes import ceil_div
 from labkit.ops.core.chips import Chip
 from labkit.ops.core.contract import (
     absent,
@@ -21,15 +23,15 @@ from labkit.ops.core.contract import (
     within_width,
 )
 from labkit.ops.core.cube import is_transposed
+from labkit.ops.core.dtypes import FLOAT4_E2M1
 from labkit.ops.quant_matmul.arguments import Arguments, is_e8m0
 
-WORDS = (torch.int64, torch.uint64)
 W4A8_GROUP = 256
 
 # (output, has a per-token scale): the dtypes of scale, and of bias
 _INTEGER_ROWS = {
-    (torch.int8, False): ((float32, *WORDS), (int32,)),
-    (float16, False): ((float32, *WORDS), (int32,)),
+    (torch.int8, False): ((float32, *WORD_DTYPES), (int32,)),
+    (float16, False): ((float32, *WORD_DTYPES), (int32,)),
     (int32, False): ((float32, bfloat16), (int32,)),
     (bfloat16, False): ((float32, bfloat16), (int32, bfloat16, float32)),
     (bfloat16, True): ((float32, bfloat16), (int32, bfloat16, float32)),
@@ -40,7 +42,7 @@ _INTEGER_ROWS = {
 def check(call: Arguments, chip: Chip) -> None:
     rank_in("x1", call.x1, 2, 6)
     rank_in("x2", call.x2, 2, 6)
-    fp4_weight = call.x2.dtype == float32 or call.x2_dtype == 296
+    fp4_weight = call.x2.dtype == float32 or call.x2_dtype == FLOAT4_E2M1
     if chip.family == "950" and call.x1.dtype == E4M3.storage and fp4_weight:
         raise NotModelledError("FP8 activations with FP4 weights")
     absent("unless x1 is FP8 and x2 is FP4", y_scale=call.y_scale)
@@ -58,7 +60,12 @@ def check(call: Arguments, chip: Chip) -> None:
         _check_w4a8(call, chip, shape)
     else:
         _check_float(call, chip)
-        {"float8": _check_float8, "block": _check_block, "mx": _check_mx}[call.form](call, shape)
+        if call.form == "float8":
+            _check_float8(call, shape)
+        elif call.form == "block":
+            _check_block(call, shape)
+        else:
+            _check_mx(call, shape)
 
 
 def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
@@ -71,18 +78,20 @@ def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
             _check_per_token_on_310p(call, n)
     if any(call.group_sizes or ()) and call.scale.dim() > 1:
         raise NotModelledError("an int8 or int4 matmul with scales by group or block")
-    row = out, token is not None
-    setting = f"for {dtype_name(out)} output {'with' if row[1] else 'without'} pertoken_scale"
+    per_token = token is not None
+    row = out, per_token
+    setting = f"for {dtype_name(out)} output {'with' if per_token else 'without'} pertoken_scale"
     need(row in _INTEGER_ROWS, f"there is no kernel {setting}. Ask for float16 or bfloat16.")
     scales, biases = _INTEGER_ROWS[row]
-    if chip.family == "950" and row == (bfloat16, False) and call.scale.dtype in WORDS:
-        scales, biases = WORDS, (int32,)
+    if chip.family == "950" and row == (bfloat16, False) and is_word(call.scale):
+        scales, biases = WORD_DTYPES, (int32,)
     if call.left.format is INT4:
-        need(out == float16 or row[1], f"int4 has no kernel {setting}. Ask for float16.")
+        need(out == float16 or per_token, f"int4 has no kernel {setting}. Ask for float16.")
         need(not is_transposed(call.x1) or 1 in call.x1.shape, "an int4 x1 cannot be transposed.")
         rank_in("an int4 x2", call.x2, 2, 2)
     dtype_in("scale", call.scale, *scales, when=setting)
-    shape_in("scale", call.scale, [1], [n], *([[1, n]] if call.scale.dtype in WORDS else []))
+    scale_shapes = [[1], [n], [1, n]] if is_word(call.scale) else [[1], [n]]
+    shape_in("scale", call.scale, *scale_shapes)
     dtype_in("pertoken_scale", token, float32)
     shape_in("pertoken_scale", token, [m])
     dtype_in("bias", call.bias, *biases, when=setting)
@@ -119,7 +128,9 @@ def _check_w4a8(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
         call.pertoken_scale is not None and call.offset is not None,
         "int4 weights need pertoken_scale, and offset = 8 * the column sums of the real weight.",
     )
-    dtype_in("scale", call.scale, *WORDS, when="with int4 weights (use npu_trans_quant_param)")
+    dtype_in(
+        "scale", call.scale, *WORD_DTYPES, when="with int4 weights (use npu_trans_quant_param)"
+    )
     dtype_in("pertoken_scale", call.pertoken_scale, float32)
     dtype_in("offset", call.offset, float32)
     shape_in("offset", call.offset, [n])
@@ -151,7 +162,8 @@ def _check_float(call: Arguments, chip: Chip) -> None:
 
 def _check_float8(call: Arguments, shape: tuple[int, ...]) -> None:
     m, n = shape[-2:]
-    dtype_in("scale", call.scale, float32, *(WORDS if call.pertoken_scale is None else ()))
+    scales = [float32, *WORD_DTYPES] if call.pertoken_scale is None else [float32]
+    dtype_in("scale", call.scale, *scales)
     shape_in("scale", call.scale, [1], [n])
     dtype_in("pertoken_scale", call.pertoken_scale, float32)
     shape_in("pertoken_scale", call.pertoken_scale, [1], [m])
@@ -159,16 +171,18 @@ def _check_float8(call: Arguments, shape: tuple[int, ...]) -> None:
 
 
 def _check_block(call: Arguments, shape: tuple[int, ...]) -> None:
-    if not all(call.group_sizes or (0,)):
+    if not call.group_sizes or 0 in call.group_sizes:
         raise NotModelledError("inferring block sizes that group_sizes leaves out")
     sizes = list(call.group_sizes or ())
     one_of("group_sizes", sizes, [[1, 128, 128], [128, 128, 128]])
-    (m, n), depth = shape[-2:], -(-call.left.shape[-1] // 128)
+    (m, n), depth = shape[-2:], ceil_div(call.left.shape[-1], 128)
     absent("with scales by block", bias=call.bias)
     dtype_in("scale", call.scale, float32)
     dtype_in("pertoken_scale", call.pertoken_scale, float32)
-    shape_in("scale", call.scale, [*call.x2.shape[:-2], depth, -(-n // 128)])
-    shape_in("pertoken_scale", call.pertoken_scale, [*call.x1.shape[:-2], -(-m // sizes[0]), depth])
+    shape_in("scale", call.scale, [*call.x2.shape[:-2], depth, ceil_div(n, 128)])
+    shape_in(
+        "pertoken_scale", call.pertoken_scale, [*call.x1.shape[:-2], ceil_div(m, sizes[0]), depth]
+    )
     _check_same_layout(call, scale_rank=2)
 
 
@@ -183,16 +197,21 @@ def _check_mx(call: Arguments, shape: tuple[int, ...]) -> None:
     sizes = zip(call.group_sizes or (0, 0, 0), (1, 1, 32), strict=True)
     need(all(given in (0, right) for given, right in sizes), "MX needs group_sizes=[1, 1, 32].")
     need(call.left.format is not E2M1 or k > 2, "FP4 operands need K above 2.")
-    shape_in("scale", call.scale, [*call.x2.shape[:-2], -(-k // 64), n, 2])
-    shape_in("pertoken_scale", token, [*call.x1.shape[:-2], m, -(-k // 64), 2])
+    pairs = ceil_div(k, 64)  # scales come in twos, for blocks of 32
+    shape_in("scale", call.scale, [*call.x2.shape[:-2], pairs, n, 2])
+    shape_in("pertoken_scale", token, [*call.x1.shape[:-2], m, pairs, 2])
     _check_bias_shape(call.bias, shape, row=True)
     _check_same_layout(call, scale_rank=3)
 
 
 def _check_bias_shape(bias: Tensor | None, shape: tuple[int, ...], *, row: bool) -> None:
     n = shape[-1]
-    extra = {2: [[1, n]] if row else [], 3: [[shape[0], 1, n]]}.get(len(shape), [])
-    shape_in("bias", bias, [n], *extra)
+    shapes = [[n]]
+    if len(shape) == 2 and row:
+        shapes.append([1, n])
+    if len(shape) == 3:
+        shapes.append([shape[0], 1, n])
+    shape_in("bias", bias, *shapes)
 
 
 def _check_same_layout(call: Arguments, scale_rank: int) -> None:

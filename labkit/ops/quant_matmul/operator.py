@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from labkit.formats.records import Format
-from labkit.formats.rounding import encode
-from labkit.formats.scales import INT9, e8m0_value, is_word, scale_value, word_offset
+from labkit.formats.scales import e8m0_value, scale_value
 from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import product_shape
 from labkit.ops.core.cube import SUM_ORDER, in_batch, in_tile, product, tile_shape
@@ -22,6 +21,7 @@ from labkit.ops.core.epilogue import (
     dequantize,
     fixpipe,
     fixpipe_freedom,
+    fixpipe_offset,
 )
 from labkit.ops.core.operator import Evidence, Freedom, Roles, Run, Stages
 from labkit.ops.core.tiling import Index, by_tiles, spans
@@ -43,7 +43,13 @@ class QuantMatmul(Arguments):
 
     name = "npu_quant_matmul"
     evidence = {"310P": Evidence.KERNEL, "A2": Evidence.PRINTED, "950": Evidence.VENDOR_TEST}
-    roles = Roles(("x1", "pertoken_scale"), ("scale", "pertoken_scale"), ("offset",), "bias", "x2")
+    roles = Roles(
+        rows=("x1", "pertoken_scale"),
+        scales=("scale", "pertoken_scale"),
+        offsets=("offset",),
+        bias="bias",
+        weight="x2",
+    )
 
     def check(self, chip: Chip) -> None:
         contract.check(self, chip)
@@ -76,9 +82,12 @@ class QuantMatmul(Arguments):
 
     def model(self, run: Run) -> Stages:
         form, left = self.form, self.left.shape
-        kernel = {"w4a8": self._w4a8, "block": self._grouped, "mx": self._grouped}.get(
-            form, self._plain
-        )
+        if form == "w4a8":
+            kernel = self._w4a8
+        elif form in ("block", "mx"):
+            kernel = self._grouped
+        else:
+            kernel = self._plain
         tile = tile_shape(left[-1], integer=form in ("integer", "w4a8"))
         shape = product_shape(left, self.right.shape)
         return by_tiles(partial(kernel, habits=run.habits), shape, run.keep, tile)
@@ -90,11 +99,8 @@ class QuantMatmul(Arguments):
         bias = None if self.bias is None else in_tile(self.bias, index)
         if not self.uses_fixpipe:
             return dequantize(total, self.out, habits, scale=scale, token_scale=token, bias=bias)
-        offset = None
-        if is_word(stored):
-            offset = word_offset(stored)
-        elif self.offset is not None:
-            offset = encode(in_tile(self.offset, index), INT9).float()
+        given = None if self.offset is None else in_tile(self.offset, index)
+        offset = fixpipe_offset(stored, given)
         merged = scale if token is None else scale * token
         return fixpipe(total, self.out, habits, bias=bias, scale=merged, offset=offset)
 
@@ -108,15 +114,13 @@ class QuantMatmul(Arguments):
         Each half leaves through the fixpipe as float16. `offset` puts back the 8 taken from
         the low nibble to make it signed. The accumulator shown is the low nibbles'.
         """
-        x, weight, token = (
-            self.left.rows(index),
-            self.right.columns(index),
-            self._token_scale(index),
-        )
+        x, weight = self.left.rows(index), self.right.columns(index)
+        token = self._token_scale(index)
         assert self.offset is not None and token is not None
         scales = torch.atleast_2d(scale_value(self.scale))[:, index[-1]]
         groups = spans(len(weight), len(weight) // len(scales))
-        nibbles = torch.cat([x >> 4, (x & 15) - 8])
+        high_nibbles, low_nibbles = x >> 4, x & 0x0F
+        nibbles = torch.cat([high_nibbles, low_nibbles - 8])
         parts = [product(nibbles[:, group], weight[group], habits) for group in groups]
         scaled = [
             fixpipe(part, torch.float16, habits, scale=scale)["y"]

@@ -1,9 +1,12 @@
 """The NPU back end's wiring, against a stand-in. None of this shows what a chip computes."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import labkit
+from labkit.backends.npu import NpuBackend
 from labkit.data.profiles import read_profile
 from labkit.explorer.view import View
 from labkit.ops.pypto_matmul import operator as pypto_operator
@@ -148,6 +151,25 @@ def test_the_chips_study_shows_a_device_that_departs(stand_in, monkeypatch):
 
 def test_the_timing_study_times_three_ways_at_each_size(stand_in, monkeypatch):
     monkeypatch.setattr("labkit.studies.timing._TOKENS", (1, 4))
-    explorer = labkit.explore("timing", k=256, n=256)
-    assert explorer.numbers["speed_up"] > 0
-    assert [call[0] for call in stand_in.calls].count("npu_quant_matmul") > 2 * 2 * 20
+    launched = []
+
+    def time_us(self, work):
+        """12 us for torch's float matmul, and 2 us for each of the vendor's operators."""
+        stand_in.calls.clear()
+        work()
+        launched.append([name for name, _, _ in stand_in.calls])
+        return 2 * len(stand_in.calls) or 12
+
+    monkeypatch.setattr(NpuBackend, "time_us", time_us)
+    assert labkit.explore("timing", k=256, n=256).numbers["speed_up"] == 3
+    assert launched == [[], ["npu_quant_matmul"], ["npu_quantize", "npu_quant_matmul"]] * 2
+
+
+def test_a_time_is_the_median_after_warming_up_and_waits_for_the_device(stand_in, monkeypatch):
+    clock, costs = [0], iter([9, 9, 9, 1, 7, 2])
+
+    def finish():
+        clock[0] += next(costs)
+
+    monkeypatch.setattr("labkit.backends.npu.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert labkit.backend("npu").time_us(lambda: stand_in.queue.append(finish), repeats=3) == 2e6

@@ -142,6 +142,17 @@ def rarer_forms():
     ]
 
 
+@pytest.mark.parametrize("form", rarer_forms(), ids=lambda form: form[0])
+def test_some_chip_takes_each_rarer_form(form):
+    """Otherwise `exercise` would pass over it in silence."""
+    taken = []
+    for chip in CHIPS.values():
+        with suppress(labkit.ContractError):
+            make_call(*form).verify(chip)
+            taken.append(chip)
+    assert taken
+
+
 def exercise(npu):
     """Make every kind of call that labkit makes on this device."""
     cases = [make(np.random.default_rng(0)) for make, _ in KERNELS.values()]

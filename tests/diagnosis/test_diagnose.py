@@ -1,7 +1,6 @@
-"""Worked diagnoses, saved cases, and msprobe's dumps."""
+"""Worked diagnoses, and saved cases."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from labkit.diagnosis.cases import read_case
 from labkit.diagnosis.diagnose import examine
 from labkit.diagnosis.patterns import region
 from tests.support.kernels import KERNELS
-from tests.support.needs import reference
 
 ONE = torch.ones(1)
 
@@ -142,29 +140,3 @@ def test_a_case_of_any_operator_gives_its_diagnosis_again(tmp_path, capsys, name
     found = labkit.diagnose(case.operator, case.args, case.kwargs, case.outputs(fault), case.chip)
     assert fault in report(found.save(tmp_path), capsys)[1]["causes"]
     assert labkit.explore("faults", case=tmp_path).numbers["mismatches"] > 0
-
-
-def test_the_first_operator_that_departs_is_reported(capsys, tmp_path):
-    # The dump's stand-in arithmetic divides by absmax / 127, which A2 does not.
-    dump = reference("samples/msprobe_standin_npu_tensor")
-    code, found = report(dump, capsys, "--save", str(tmp_path))
-    assert (code, found["first_departure"]) == (1, "NPU.npu_dynamic_quant.0.forward")
-    assert [row["matches"] for row in found["replayed"] if "matmul" in row["name"]] == [True, True]
-    assert "reciprocal" in found["causes"] and (tmp_path / "case.json").exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "note"), [("tensor", "No quantized operator"), ("statistics", "statistics only")]
-)
-def test_dumps_with_nothing_to_replay_say_why(capsys, name, note):
-    code, found = report(reference(f"samples/msprobe_float_{name}"), capsys)
-    assert (code, found["matches"]) == (0, None) and note in " ".join(found["notes"])
-
-
-def test_a_missing_weight_and_a_dump_cut_short_are_reported(tmp_path, capsys):
-    copy = shutil.copytree(reference("samples/msprobe_standin_npu_tensor"), tmp_path / "dump")
-    next(copy.rglob("NPU.npu_quant_matmul.0.forward.input.1.pt")).unlink()
-    file = next(copy.rglob("dump.json"))
-    file.write_text(file.read_text().partition('"NPU.npu_quant_matmul.1')[0] + '"NPU.np')
-    found = report(copy, capsys)[1]
-    assert "is missing" in found["skipped"][0]["reason"] and "cut short" in found["notes"][0]

@@ -12,10 +12,16 @@ from labkit.ops import operators
 from tests.support.kernels import KERNELS
 
 ROUNDS = 3
+DRAWS = 60  # some faults change the output of one draw in seven
+# Its short int4 sums stay below 2048, where float16 is exact.
+HARMLESS = {("quant_matmul_int4_per_token", "float-accumulator")}
 
 
 def planted(case, fault, random):
     """The outputs with one fault. Two of the faults are about places, not arithmetic."""
+    if fault == "tie-rule" and case.operator in ("npu_dynamic_quant", "npu_quant_matmul_dequant"):
+        # A random peak gives no tie on which the rules differ. The kernel shares this memory.
+        case.args[0][0, :2] = torch.tensor([127, 0.5])
     if fault not in ("region", "unexplained", "transposed output"):
         return case.outputs(fault)
     y, *rest = case.outputs()
@@ -49,7 +55,9 @@ def test_the_planted_cause_comes_first_or_tied_in_95_percent_of_cases():
     tried, missed = Counter(), Counter()
     for name, (make, faults) in KERNELS.items():
         for fault in (*faults, "region", "unexplained", "transposed output"):
-            for seed in range(ROUNDS):
+            for seed in range(DRAWS):
+                if tried[name, fault] == ROUNDS:
+                    break
                 random = np.random.default_rng([seed, len(fault)])
                 case = make(random)
                 observed = planted(case, fault, random)
@@ -59,6 +67,7 @@ def test_the_planted_cause_comes_first_or_tied_in_95_percent_of_cases():
                 tried[name, fault] += 1
                 # Findings tie, since each alone reproduces the output. A pair does not count.
                 missed[name, fault] += (fault.split()[0],) not in [f.causes for f in found.findings]
-    print(f"{missed.total()} missed of {tried.total()}: {+missed}")
+    planned = {(name, fault) for name, (_, faults) in KERNELS.items() for fault in faults}
+    assert planned - set(tried) == HARMLESS, "these faults never changed an output"
     assert missed.total() <= 0.05 * tried.total(), +missed
     assert [pair for pair in tried if missed[pair] == tried[pair] > 2] == []

@@ -13,7 +13,6 @@ import torch
 from safetensors.torch import save_file
 
 import labkit
-from tests.support.needs import reference
 
 X = torch.tensor([[1.5, -2.0, 0.25], [1000.0, 5.0, -0.125]])
 
@@ -171,8 +170,10 @@ def test_no_code_in_a_file_is_run(tmp_path, save):
     assert not (tmp_path / "ran").exists()
 
 
-def test_every_tensor_of_the_sample_dumps_loads():
-    files = list(reference("samples").rglob("*.pt"))
-    assert files and all(
-        labkit.load(file).equal(torch.load(file, weights_only=True)) for file in files
-    )
+@pytest.mark.parametrize(
+    "dtype", [torch.int8, torch.int32, torch.int64, torch.bfloat16, torch.half]
+)
+def test_a_saved_view_keeps_its_dtype_and_values(tmp_path, dtype):
+    torch.save(torch.arange(-3, 3).to(dtype).view(3, 2)[1:].T, tmp_path / "x.pt")
+    found = labkit.load(tmp_path / "x.pt")
+    assert (found.dtype, found.tolist()) == (dtype, [[-1, 1], [0, 2]])

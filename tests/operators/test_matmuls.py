@@ -124,6 +124,13 @@ def test_int4_weights_with_int8_activations(a2, groups):
     assert (y - expected).norm() < 2e-3 * expected.norm()
 
 
+@pytest.fixture(params=["whole", "in tiles"])
+def tile_size(request, monkeypatch):
+    if request.param == "in tiles":
+        monkeypatch.setattr("labkit.ops.quant_matmul.operator.tile_shape", lambda *_, **__: (2, 4))
+
+
+@pytest.mark.usefixtures("tile_size")
 def test_fp8_with_token_and_block_scales(on):
     a, b = (torch.randn(s).to(torch.float8_e4m3fn) for s in ((5, 200), (200, 130)))
     wide = {"output_dtype": torch.float32}
@@ -143,6 +150,7 @@ def test_fp8_with_token_and_block_scales(on):
 
 @pytest.mark.parametrize("depth", [20, 64, 70])
 @pytest.mark.parametrize("dtype", [24, 296])
+@pytest.mark.usefixtures("tile_size")
 def test_the_mx_matmul_multiplies_what_its_codes_stand_for(on, dtype, depth):
     npu = on("950")
     (a, a_scale), (b, b_scale) = (

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 import labkit
-from labkit.ops.core import tiling
+from labkit.ops.core import cube, tiling
 from labkit.ops.core.chips import chip_named
 from labkit.ops.dynamic_mx_quant import DynamicMxQuant
 from tests.support.kernels import KERNELS
@@ -22,19 +22,50 @@ def row(*values, width=0, dtype=torch.float16):
     return torch.tensor([[*values] + [0] * (width - len(values))], dtype=dtype)
 
 
+def assert_equals_its_kernel(name, seed):
+    make, _ = KERNELS[name]
+    case = make(np.random.default_rng(seed))
+    found = getattr(labkit.backend(case.chip), case.operator)(*case.args, **case.kwargs)
+    if found is None:  # it wrote into its last argument
+        found = case.args[-1]
+    outputs = found if isinstance(found, tuple) else (found,)
+    # The order of a float sum is free, so those get float16's usual tolerance.
+    exact = {} if name.startswith("weight_quant") else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(outputs, case.outputs(), **exact)
+
+
 @pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("piece", [2**19, 256])
-def test_the_model_has_the_bits_of_an_independent_kernel(name, piece, monkeypatch):
-    monkeypatch.setattr(tiling, "PIECE", piece)
+def test_the_model_has_the_bits_of_an_independent_kernel(name):
     for seed in range(5):
-        case = KERNELS[name][0](np.random.default_rng(seed))
-        found = getattr(labkit.backend(case.chip), case.operator)(*case.args, **case.kwargs)
-        found = (
-            (case.args[-1],) if found is None else found if isinstance(found, tuple) else (found,)
-        )
-        # The order of a float sum is free, so those get float16's usual tolerance.
-        exact = {} if name.startswith("weight_quant") else {"rtol": 0, "atol": 0}
-        torch.testing.assert_close(found, case.outputs(), **exact)
+        assert_equals_its_kernel(name, seed)
+
+
+# npu_trans_quant_param does not split a scale that has offsets.
+@pytest.mark.parametrize("name", [name for name in KERNELS if name != "trans_quant_param"])
+def test_the_bits_are_the_same_in_small_pieces(name, monkeypatch):
+    counts, join = [], tiling._join
+
+    def counting_join(kernel, pieces, *rest):
+        pieces = list(pieces)
+        counts.append(len(pieces))
+        return join(kernel, pieces, *rest)
+
+    monkeypatch.setattr(tiling, "_join", counting_join)
+    monkeypatch.setattr(tiling, "PIECE", 64)
+    monkeypatch.setattr(cube, "_MAX_TILE_ROWS", 5)
+    monkeypatch.setattr(cube, "_MAX_INTEGER_TILE_COLUMNS", 8)
+    monkeypatch.setattr(cube, "_MAX_FLOAT_TILE_COLUMNS", 8)
+    last_counts = []
+    for seed in range(5):
+        assert_equals_its_kernel(name, seed)
+        last_counts.append(counts[-1])  # a fused operator's matmul comes last
+    assert max(last_counts) > 1, "this operator never read the sizes patched above"
+
+
+def test_scales_by_group_are_packed_in_pieces(monkeypatch):
+    monkeypatch.setattr(tiling, "PIECE", 2)
+    words = labkit.backend("A2").npu_trans_quant_param(torch.tensor([[1.0, 2.0], [0.5, 4.0]]))
+    assert (words - 2**46).tolist() == [[0x3F800000, 0x40000000], [0x3F000000, 0x40800000]]
 
 
 @pytest.mark.npu

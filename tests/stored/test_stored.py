@@ -55,7 +55,7 @@ def test_a_version_2_survey():
 @pytest.mark.parametrize("path", sorted(HERE.glob("capture-*.safetensors")), ids=lambda p: p.stem)
 def test_the_model_matches_every_capture(capsys, path):
     rows = output(capsys, "conform", "--replay", path)["rows"]
-    assert rows and [row for row in rows if row["result"] == "differs"] == []
+    assert rows and [row for row in rows if row["result"] != "matches"] == []
 
 
 def test_a_file_from_a_later_release_asks_for_an_upgrade(tmp_path, capsys):

@@ -29,7 +29,7 @@ def is_transposed(tensor: Tensor) -> bool:
 
 def stride_order(tensor: Tensor) -> list[int]:
     """Its axes as they lie in memory, outermost first."""
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
 
 
 @dataclass(frozen=True, eq=False)

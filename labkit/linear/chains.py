@@ -210,7 +210,7 @@ def microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
     scale = loading.place(pairs.transpose(0, 1))
     bias = None if layer.bias is None else layer.bias.to(loading.bias_dtype)
     quantizer: dict[str, Any] = {"dst_type": REQUESTS[fmt], "scale_alg": loading.mx_scale_alg}
-    options = _declared(fmt) | {
+    options: dict[str, Any] = _declared(fmt) | {
         "scale_dtype": FLOAT8_E8M0,
         "pertoken_scale_dtype": FLOAT8_E8M0,
         "bias": loading.place(bias, torch.float32),

@@ -154,7 +154,7 @@ def _check_dtype(backend: Backend, dtype: torch.dtype) -> None:
 
 
 def _deq_scale_problem(layer: QuantizedLinear, placement: Placement) -> str:
-    stored, dtype = layer.static and layer.static.deq_scale, placement.dtype
+    stored, dtype = layer.static.deq_scale if layer.static else None, placement.dtype
     wanted = torch.int64 if dtype == torch.float16 else torch.float32
     if stored is None or stored.dtype == wanted:
         return ""

@@ -40,7 +40,7 @@ def quantize_layers(
     needs_stats = bool(smooth) or recipe.scheme.is_static
     plain = dict.fromkeys(modules, Transform())
     before = _gather(model, modules, windows, plain) if needs_stats else {}
-    transforms = {}
+    transforms: dict[str, Transform] = {}
     for group in fused_groups(modules, model_type(model)).values():
         reached = [name for name in group if name in before or not needs_stats]
         if reached:

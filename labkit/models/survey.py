@@ -15,6 +15,7 @@ from labkit.data.samples import BUNDLED
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
+from labkit.formats.sizes import ceil_div
 from labkit.linear.recipes import Options, default_dtype, recipe_named
 from labkit.linear.serving import LoadedLinear
 from labkit.metrics import decibels, energy
@@ -66,7 +67,7 @@ def survey(
         layers = quantize_layers(model, modules, seen, chosen, backend, options, smooth, rotate)
         totals, sqnr_db, inputs = _judge(model, modules, layers, judged)
         fallback = _fallback(
-            model, modules, layers, judged[: -(-CURVE_TOKENS // window)], list(sqnr_db)
+            model, modules, layers, judged[: ceil_div(CURVE_TOKENS, window)], list(sqnr_db)
         )
     means = totals / sum(ids.shape[1] - 1 for ids in judged)
     settings = {"recipe": recipe, "smooth": smooth, "rotate": rotate}

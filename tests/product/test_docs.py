@@ -6,6 +6,7 @@ import labkit
 from labkit.diagnosis.causes import FIXES
 from labkit.linear.recipes import RECIPES
 from labkit.studies import study_named, study_names
+from scripts import server_table
 from scripts.operator_table import PAGE, table
 from tests.support.needs import ROOT
 
@@ -16,6 +17,10 @@ def page(name):
 
 def test_the_operator_table_is_the_codes():
     assert table() in PAGE.read_text(encoding="utf-8"), "run scripts/operator_table.py"
+
+
+def test_the_servers_table_is_the_codes():
+    assert server_table.rows() in page("serving"), "paste what scripts/server_table.py prints"
 
 
 def test_every_study_setting_recipe_and_cause_is_documented():

@@ -72,7 +72,7 @@ def quantize_weight(
     Every method starts from the min-max scales, which put each peak on `top`. GPTQ needs the
     `hessian_of` the activations that this weight will multiply, after any transform.
     """
-    depth = weight.shape[1]
+    weight, depth = weight.detach(), weight.shape[1]
     _check_method(method, fmt, hessian, depth)
     size = min(group_size or depth, depth)
     groups = _in_groups(weight, size)

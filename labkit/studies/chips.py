@@ -76,15 +76,18 @@ def run(context: Context, settings: Settings) -> Chips:
     base = here.chip.name if settings.against == "auto" else settings.against
     golden = context.backend(base).run(call)["y"]
     backends = {f"{name} model": context.backend(name) for name in CHIPS}
+    if here.measured:
+        backends["device"] = here
     codes, refusals = {}, {}
-    for name, backend in (backends | ({"device": here} if here.measured else {})).items():
+    for name, backend in backends.items():
         try:
             codes[name], refusals[name] = backend.run(call)["y"], ""
         except ContractError as error:
             refusals[name] = str(error)
     unequal = {name: found != golden for name, found in codes.items()}
     counts = {name: round(sample.sum(mask.sum(1))) for name, mask in unequal.items()}
-    rows, columns = torch.stack(list(unequal.values())).any(0).nonzero()[:_EXPORTED].T
+    unequal_anywhere = torch.stack(list(unequal.values())).any(0)
+    rows, columns = unequal_anywhere.nonzero()[:_EXPORTED].T
     differing = [f"the {name} in {count:,}" for name, count in counts.items() if count]
     sentences = [
         f"Of {data.values.numel():,} codes, these differ from the {base} model: "

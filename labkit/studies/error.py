@@ -120,11 +120,11 @@ def run(context: Context, settings: Settings) -> Error:
     )
     context.progress_of_whole(0.8)
     # The margin keeps a peak that the scale's rounding puts just outside the grid from counting.
-    inside = int(
-        values.below(real[[0, -1]] + real.abs().max() * torch.tensor([-1e-6, 1e-6])).diff()
-    )
+    margin = real.abs().max() * torch.tensor([-1e-6, 1e-6])
+    inside = int(values.below(real[[0, -1]] + margin).diff())
     flushed = sample.sum(((copy == 0) & (x != 0)).sum(1, dtype=torch.int32))
-    size, best = data.values.numel(), len(_CLIPS) - 1 - int(sweep.sqnr_db[::-1].argmax())
+    size = data.values.numel()
+    best = np.flatnonzero(sweep.sqnr_db == sweep.sqnr_db.max())[-1]  # of equals, the least clipping
     sqnr_db, clipped = decibels(values.energy, sample.sum(noise)), 1 - inside / size
     kind = f"asymmetric {fmt.name}" if fmt.is_integer and not settings.symmetric else fmt.name
     return Error(

@@ -81,17 +81,13 @@ def run(context: Context, settings: Settings) -> Diagnosed:
         trial = _plant(
             settings.fault, _call(settings.fault, x.values[:_ROWS], weight.values[:_ROWS])
         )
-        title, data = (
-            f"A planted fault in {trial.call.name}: {settings.fault}",
-            f"the first {_ROWS} rows of {label}",
-        )
+        title = f"A planted fault in {trial.call.name}: {settings.fault}"
+        data = f"the first {_ROWS} rows of {label}"
         origin = "modelled on the CPU as Ascend A2, with and without the fault"
     found, golden = examine(trial), FAITHFUL.compute(trial.call, trial.chip)
     # Show the first output that differs, with packed codes decoded.
-    name = next(
-        (n for n, t in trial.observed.items() if differs(t, golden[n]).any()),
-        next(iter(trial.observed)),
-    )
+    wrong = [name for name, output in trial.observed.items() if differs(output, golden[name]).any()]
+    name = wrong[0] if wrong else next(iter(trial.observed))
     pair = [trial.observed[name], golden[name]]
     if (fmt := trial.call.code_formats().get(name)) and fmt.bits == 4:
         pair = [

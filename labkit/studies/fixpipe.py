@@ -117,19 +117,17 @@ def run(context: Context, settings: Settings) -> Fixpipe:
     call: Operator = QuantMatmul(a, b.T, words, bias=bias, output_dtype=out)
     if settings.relu:  # only PyPTO offers it
         call = PyptoMatmul(a, b, out, b_trans=True, bias=bias[None], scale=words[None], relu=True)
-    stages = backend.run(call, [*STEPS][:-1])
+    stages = backend.run(call, list(STEPS)[:-1])
     sums, y, kept = stages["rectified"], stages["y"], word_scale(words)
 
-    def is_wrong(sums: Tensor, scale: Tensor, saturate: bool) -> Tensor:
+    def is_wrong(sums: Tensor, scale: Tensor, *, saturate: bool) -> Tensor:
         product = sums.float() * scale
         if out == torch.int8:
             return differs(encode(product.round() + offset, INT8), y)
         return differs(narrow(product, out, saturate=saturate), y)
 
-    upstream, bits = (
-        is_wrong(sums.half(), scale, False),
-        torch.frexp(sums.float()).exponent.view(-1),
-    )
+    upstream = is_wrong(sums.half(), scale, saturate=False)
+    bits = torch.frexp(sums.float()).exponent.view(-1)
     counts = bits.bincount()
 
     def by_size(wrong: Tensor) -> np.ndarray:
@@ -162,12 +160,12 @@ def run(context: Context, settings: Settings) -> Fixpipe:
             largest_sum=traced(stages["accumulator"].argmax()),
             smallest_sum=traced(stages["accumulator"].argmin()),
         ),
-        stage=_histogram(stages[[*STEPS][settings.step - 1]]),
+        stage=_histogram(stages[list(STEPS)[settings.step - 1]]),
         golden=Goldens(
             magnitude_bits=counts.nonzero()[:, 0].numpy(),
-            cast_first_only_percent=by_size(is_wrong(sums.half(), kept, True)),
-            full_scale_only_percent=by_size(is_wrong(sums, scale, True)),
-            no_saturation_only_percent=by_size(is_wrong(sums, kept, False)),
+            cast_first_only_percent=by_size(is_wrong(sums.half(), kept, saturate=True)),
+            full_scale_only_percent=by_size(is_wrong(sums, scale, saturate=True)),
+            no_saturation_only_percent=by_size(is_wrong(sums, kept, saturate=False)),
             upstream_percent=by_size(upstream),
         ),
     )
@@ -180,7 +178,8 @@ def _share(mask: Tensor) -> float:
 def _codes(context: Context, settings: Settings) -> tuple[Tensor, Tensor, str, str]:
     if not context.inputs:
         top, shape = settings.largest, (2, _ROWS, settings.depth)
-        a, b = torch.from_numpy(np.random.RandomState(0).randint(-top, top + 1, shape).astype("i1"))
+        drawn = np.random.RandomState(0).randint(-top, top + 1, shape)
+        a, b = torch.from_numpy(drawn.astype(np.int8))
         return a, b, f"random int8 codes up to {top}, {_ROWS}x{settings.depth}x{_ROWS}", ""
     x, weight, label = layer_tensors(context, DataSettings())
     codes, limit = [], None if context.whole else _PREVIEW_ROWS

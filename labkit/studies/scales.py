@@ -15,7 +15,7 @@ from labkit.explorer.study import Preset, Study, control
 from labkit.quant.blocks import Calibration
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor
 from labkit.studies.core.formats import FormatSettings, format_and_backend, origin
-from labkit.studies.core.scaling import BLOCK, MX_GROUP, Granularity, Scaler, Scheme, Storage
+from labkit.studies.core.scaling import BLOCK, MX_GROUP, Granularity, Scaler, Scaling, Storage
 from labkit.studies.core.tokens import Accuracy
 
 _SPREAD_BINS, _WIDEST_SPREAD = 48, 24  # the spread is in powers of two
@@ -88,7 +88,7 @@ def run(context: Context, settings: Settings) -> Scales:
         stands_in = is_mx and setting != "granularity"
         if stands_in:
             base = settings.changed({"granularity": "group", "group_size": MX_GROUP})
-        found = [scaler.outcome(_scheme(base.model_copy(update={setting: o}))) for o in options]
+        found = [scaler.outcome(_scaling(base.model_copy(update={setting: o}))) for o in options]
         return Choices(
             choice=[names.get(option, option) for option in options],
             chosen=[option == getattr(settings, setting) and not stands_in for option in options],
@@ -97,7 +97,7 @@ def run(context: Context, settings: Settings) -> Scales:
             operator=[outcome.operator or "none (modelled)" for outcome in found],
         )
 
-    now = scaler.outcome(_scheme(settings))
+    now = scaler.outcome(_scaling(settings))
     health = now.health()
     per = names.get(settings.granularity, settings.granularity)
     how = "the MX rule" if is_mx else f"{settings.calibration}, {settings.storage}"
@@ -121,13 +121,13 @@ def run(context: Context, settings: Settings) -> Scales:
     )
 
 
-def _scheme(settings: Settings) -> Scheme:
+def _scaling(settings: Settings) -> Scaling:
     """Settings that play no part are left out, so that moving them recomputes nothing."""
     if settings.granularity == "mx":
-        return Scheme("mx")
+        return Scaling("mx")
     size = settings.group_size if settings.granularity == "group" else 0
     percent = settings.percentile if settings.calibration == "percentile" else 100
-    return Scheme(settings.granularity, size, settings.calibration, percent, settings.storage)
+    return Scaling(settings.granularity, size, settings.calibration, percent, settings.storage)
 
 
 def _spread(scales: np.ndarray) -> Spread:
@@ -169,6 +169,7 @@ def storage_cost(result: Scales, axes: Axes) -> Frame:
     table = result.storage
     exact = table.sqnr_db[table.choice.index("fp32")]
     losses = [0.0 if value == exact else exact - value for value in table.sqnr_db]
+    # Adding 0.0 turns a negative zero into a plain one.
     notes = [f"{round(loss, 3) + 0.0:.3f}".replace("-", "−") for loss in losses]
     lengths = np.maximum(losses, 0)
     y = marks.bars(axes, table.choice, lengths, notes, table.colours)

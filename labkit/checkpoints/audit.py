@@ -1,143 +1,167 @@
 """Check a checkpoint for what would make a served model fail to load, or talk nonsense."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from labkit.backends import backend
+from labkit.checkpoints.completeness import check_completeness
+from labkit.checkpoints.decoding import MisfitError, decode_layer
 from labkit.checkpoints.folder import Folder, read_folder
-from labkit.checkpoints.reader import Checkpoint
-from labkit.checkpoints.serving import deq_scale_problem, serve
-from labkit.checkpoints.stored import StoredLayer
-from labkit.checkpoints.structure import Finding, check_structure
+from labkit.checkpoints.layouts import Layout
+from labkit.checkpoints.reader import natural_order, used_parts
+from labkit.checkpoints.report import Coverage, Finding, Report
+from labkit.checkpoints.structure import check_structure
+from labkit.checkpoints.values import check_layer, check_tensor, is_readable
+from labkit.data.readers.safetensors import Shards
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError, NotModelledError
-from labkit.formats.records import INT32
-from labkit.formats.scales import e8m0_value, is_word, scale_value
+from labkit.formats.records import dtype_name
+from labkit.linear.layer import QuantizedLinear
+from labkit.linear.server import ATTENTION_TYPES, REVISION, Placement, objection
+from labkit.linear.serving import serving_fault
 from labkit.ops.core.chips import chip_named
 from labkit.progress import progress_bar
-from labkit.recipes.core.layer import Options
 
-_ORDER = ("error", "warning", "note")
+_EXPERTS = "the operators of {} layer(s) of routed experts: npu_grouped_matmul is not modelled"
 
 
-def audit(
-    folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any = None
-) -> list[Finding]:
-    """Findings, errors first, each with a severity, a layer and a message. Reads a layer at a time.
+def audit(folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any = None) -> Report:
+    """A list of findings, errors first, each with a severity, a layer and a message.
 
-    `dtype` is what it will be served in; the default is the config's. With no `chip`, integer
-    layers are checked for A2, and FP8 and MX layers for 950.
+    Its `checked` and `not_checked` say how far it went. Every tensor is read, a layer at a time.
+    `dtype` is what it will be served in; the default is the config's. With no `chip`, a layer is
+    checked for A2, or else for the chip that its scheme needs.
     """
-    index = read_folder(folder)
-    checkpoint, findings = Checkpoint(index), list(check_structure(index))
-    chip = chip and chip_named(chip).name
-    serving = Options(index.dtype if dtype is None else read_dtype(dtype)).dtype
-    refusals: dict[object, Finding | None] = {}
-    for name in progress_bar(checkpoint.layers, "Auditing", unit="layer"):
-        scheme = index.scheme(name)[1]
-        if scheme is None or not set(scheme.required) <= set(index.layers[name]):
-            continue  # check_structure has reported it
-        try:
-            layer = checkpoint.layer(name)
-            problems = [*_scales(layer)] or [*_quant_bias(layer), *_offsets(layer)]
-            if wrong_type := deq_scale_problem(layer, serving, chip):
-                problems.append(Finding("error", name, wrong_type))
-            # The contract depends on shapes and dtypes alone, so try one layer of each kind.
-            kind = scheme, *sorted((k, t.shape, str(t.dtype)) for k, t in layer.tensors.items())
-            if kind not in refusals and not problems:
-                refusals[kind] = _refusal(layer, chip or scheme.home_chip, serving)
-        except LabError as error:
-            findings.append(Finding(_severity(error), name, str(error)))
-            continue
-        findings += problems
-        if refusal := refusals.get(kind):
-            findings.append(Finding(refusal.severity, name, refusal.message))
-    findings += _caveats(index, checkpoint.layers, chip)
-    return sorted(findings, key=lambda finding: _ORDER.index(finding.severity))
+    index, coverage = read_folder(folder), Coverage()
+    serving = index.dtype if dtype is None else read_dtype(dtype)
+    if serving not in (torch.float16, torch.bfloat16):
+        raise LabError(f"dtype is {dtype_name(serving)}, but must be float16 or bfloat16.")
+    walk = _Walk(index, chip_named(chip).name if chip else None, serving)
+    coverage.checked.append("the shards, and the tags against the tensors and within fused layers")
+    findings = [*check_structure(index), *check_completeness(index, coverage), *walk.findings()]
+    walk.describe(coverage)
+    return Report(sorted(findings, key=lambda finding: natural_order(finding.layer)), coverage)
 
 
-def _severity(error: LabError) -> Any:
-    return "warning" if isinstance(error, NotModelledError) else "error"
+@dataclass
+class _Walk:
+    """One pass over the tensors, which counts what it checks and what it cannot."""
 
+    folder: Folder
+    chip: str | None
+    dtype: torch.dtype
+    tensors_read: int = 0
+    asked: Counter[str] = field(default_factory=Counter)  # layers put to the table, by chip
+    contracts: int = 0  # layers put to the operators' contracts
+    skipped: Counter[str] = field(default_factory=Counter)  # phrases with a place for the count
+    # A contract depends on shapes and dtypes alone, so one layer of each kind is tried.
+    refusals: dict[object, str | None] = field(default_factory=dict)
+    noted: set[str] = field(default_factory=set)
 
-def _scales(layer: StoredLayer) -> Iterator[Finding]:
-    assert layer.scheme is not None
-    for part in sorted(layer.tensors.keys() & {"input_scale", "deq_scale", "weight_scale"}):
-        stored = layer.tensors[part].reshape(-1)
-        scale = e8m0_value(stored.view(torch.uint8)) if layer.scheme.is_mx else scale_value(stored)
-        if len(bad := (~(scale.isfinite() & (scale > 0))).nonzero()[:, 0]):
-            yield Finding(
-                "error",
-                layer.name,
-                f"{part} has {len(bad)} zero, negative or non-finite value(s); [{int(bad[0])}] is "
-                f"{float(scale[bad[0]]):g}. Calibrate again on other text, or exclude the layer.",
+    def findings(self) -> Iterator[Finding]:
+        layers = self.folder.layers
+        last_user = {e.file: name for name, parts in layers.items() for e in parts.values()}
+        with Shards() as shards:
+            for name, parts in progress_bar(layers.items(), "Auditing", unit="layer"):
+                try:
+                    yield from self._layer(name, {p: shards.view(e) for p, e in parts.items()})
+                except LabError as error:
+                    self.skipped["{} layer(s) that could not be read"] += 1
+                    yield Finding("error", name, str(error))
+                for file in {entry.file for entry in parts.values()}:
+                    if last_user[file] == name:
+                        shards.close(file)
+
+    def describe(self, coverage: Coverage) -> None:
+        dtype = dtype_name(self.dtype)
+        coverage.checked.append(f"the values of {self.tensors_read:,} tensor(s), for {dtype}")
+        for chip, count in self.asked.items():
+            coverage.checked.append(
+                f"{count:,} quantized layer(s) against the methods that vllm-ascend {REVISION} "
+                f"has on {chip}"
             )
-    for part in sorted(layer.tensors.keys() & {"bias", "input_offset", "weight_offset"}):
-        if not layer.tensors[part].isfinite().all():
-            yield Finding("error", layer.name, f"{part} is not finite. Export the layer again.")
-
-
-def _quant_bias(layer: StoredLayer) -> Iterator[Finding]:
-    if "quant_bias" not in layer.tensors:
-        return
-    n = layer.shape[0]
-    stored, deq_scale = layer.vector("quant_bias", n).double(), layer.vector("deq_scale", n)
-    folded = (torch.zeros(n) if layer.bias is None else layer.bias).double() / deq_scale
-    correction = layer.input_parameters[1].double() * layer.codes.sum(1, dtype=torch.int32)
-    expected = folded - correction
-    # The exporter rounds bias / deq_scale to the model's dtype, and the rest to float32.
-    half = is_word(layer.tensors["deq_scale"])
-    allowed = 1 + folded.abs() * (2**-10 if half else 2**-7) + correction.abs() * 2**-22
-    if len(bad := ((stored - expected).abs() > allowed).nonzero()[:, 0]):
-        at = int(bad[0])
-        cause = "It does not belong to these scales and weights. Export the layer again."
-        if abs(stored[at]) >= INT32.max:
-            cause = (
-                "bias / deq_scale overflowed in the exporter. Export in bfloat16, or exclude it."
+        if self.contracts:
+            coverage.checked.append(
+                f"{self.contracts:,} layer(s) against the modelled contracts of their operators"
             )
-        yield Finding(
-            "error",
-            layer.name,
-            f"quant_bias is wrong in {len(bad)} channel(s): [{at}] is {stored[at]:.0f}, but its "
-            f"bias and offset give {expected[at]:.0f}. {cause}",
+        for phrase, count in self.skipped.items():
+            coverage.not_checked.append(phrase.replace("{}", f"{count:,}", 1))
+        if self.folder.damage:
+            coverage.not_checked.append("the tensors of the missing or damaged shards")
+        if any(self.folder.description.get(key) for key in ATTENTION_TYPES):
+            coverage.not_checked.append("the operators that run the quantized attention or cache")
+        coverage.not_checked.append(
+            "the model's accuracy, and splitting it across devices; no server or device was run"
         )
 
+    def _layer(self, name: str, tensors: dict[str, Tensor]) -> Iterator[Finding]:
+        layout = self.folder.layouts.get(name)
+        bad_values = [
+            finding
+            for part, tensor in tensors.items()
+            for finding in check_tensor(f"{name}.{part}", tensor, self.dtype)
+        ]
+        yield from bad_values
+        decoded: set[str] = set()
+        if layout is not None:
+            placement = self.folder.placement(name, self.chip, self.dtype)
+            refusal = objection(layout.method, placement, self.folder.source)
+            self.asked[placement.chip] += 1
+            used = {part: tensors[part] for part in used_parts(layout).intersection(tensors)}
+            layer = yield from self._decode(name, layout, used)
+            if layer is not None:
+                decoded = set(used)
+                if not bad_values:
+                    yield from check_layer(name, layer, used.get("scale_bias"), placement)
+                refusal = refusal or self._refusal(layer, placement, used)
+            if refusal:
+                # Layers refused in the same words share a fault, whatever their sizes.
+                yield Finding("error", name, refusal, layout.tag + re.sub(r"\d+", "", refusal))
+            elif not self.chip and placement.chip != "A2" and layout.tag not in self.noted:
+                self.noted.add(layout.tag)
+                message = f"{layout.tag} layers need {placement.chip}, and were checked for it."
+                yield Finding("note", name, message)
+        for part, tensor in tensors.items():
+            if part in decoded or is_readable(tensor):
+                self.tensors_read += 1
+            else:
+                self.skipped["the values of {} integer tensor(s) outside any decoded layer"] += 1
 
-def _offsets(layer: StoredLayer) -> Iterator[Finding]:
-    assert layer.scheme is not None
-    if layer.scheme.activations == "static":
-        offset = float(layer.input_parameters[1])
-        if offset not in range(-128, 128):
-            cause = f"input_offset is {offset:g}, but it is loaded as an int8."
-            yield Finding("error", layer.name, f"{cause} Calibrate again, or export symmetric.")
-    if layer.weight.zero_point is not None:
-        cause = "vllm-ascend ignores this layer's weight_offset, which is not zero."
-        if layer.scheme.activations == "float":
-            cause = (
-                "The file subtracts weight_offset, but the operator adds it, and vllm-ascend's "
-                "W8A16 method does not change its sign."
-            )
-        yield Finding("warning", layer.name, f"{cause} Export symmetric weights.")
+    def _decode(
+        self, name: str, layout: Layout, tensors: dict[str, Tensor]
+    ) -> Generator[Finding, None, QuantizedLinear | None]:
+        try:
+            if tensors.keys() >= set(layout.required):  # or else check_structure has reported it
+                return decode_layer(name, layout, tensors)
+        except MisfitError as error:
+            yield Finding("error", name, str(error), f"misfit {error.part}")
+        except NotModelledError:
+            message = f"This form of {layout.tag} is not modelled, so its codes were not checked."
+            yield Finding("warning", name, message)
+        self.skipped[f"the codes and operators of {{}} {layout.tag} layer(s), not decoded"] += 1
+        return None
 
-
-def _refusal(layer: StoredLayer, chip: str, dtype: torch.dtype) -> Finding | None:
-    try:
-        serve(layer, backend(chip), dtype)(torch.zeros(1, layer.shape[1]))
-    except LabError as error:
-        fix = "Serve it in another dtype or on another chip, or exclude the layer."
-        return Finding(_severity(error), layer.name, f"{chip} cannot run it: {error} {fix}")
-    return None
-
-
-def _caveats(index: Folder, layers: dict[str, str], chip: str | None) -> Iterator[Finding]:
-    """What holds for every layer of a scheme, said once, at the first of them."""
-    first = {tag: name for name, tag in reversed(layers.items()) if "expert" not in name}
-    for tag, name in first.items():
-        scheme = index.scheme(name)[1]
-        if scheme and scheme.caveat:
-            yield Finding("warning", name, f"{scheme.caveat}. Export these layers another way.")
-        if scheme and chip is None and scheme.home_chip != "A2":
-            yield Finding("note", name, f"{tag} layers need 950, and were checked for it.")
+    def _refusal(
+        self, layer: QuantizedLinear, placement: Placement, tensors: dict[str, Tensor]
+    ) -> str:
+        forms = frozenset((part, t.shape, t.dtype) for part, t in tensors.items())
+        kind = layer.scheme, placement, forms
+        if kind not in self.refusals:
+            try:
+                self.refusals[kind] = serving_fault(layer, placement)
+            except NotModelledError:
+                self.refusals[kind] = None
+        refusal = self.refusals[kind]
+        if placement.kind == "routed expert":
+            self.skipped[_EXPERTS] += 1
+        elif refusal is None:
+            self.skipped[f"the operators of {{}} {layer.scheme.tag} layer(s): not modelled"] += 1
+        else:
+            self.contracts += 1
+        return f"It cannot be served on {placement.chip}. {refusal}" if refusal else ""

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import torch
 from safetensors.torch import save
 from torch import Tensor
 
@@ -13,16 +12,18 @@ from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 from labkit.formats.records import INT8, dtype_name
 from labkit.formats.rounding import encode
+from labkit.linear.recipes import Options, recipe_named
 from labkit.quant.transform import channel_stats
 from labkit.quant.weights import quantize_weight
-from labkit.recipes.core.layer import Options
-from labkit.recipes.w8a8_static import fold_bias, input_parameters
 
 _MARK = "labkit_example"
 
 
 def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16") -> Path:
-    """Write three real layers in msModelSlim's layout: W8A8, W8A8_DYNAMIC and asymmetric W8A16."""
+    """Write three real layers in msModelSlim's layout: W8A8, W8A8_DYNAMIC and asymmetric W8A16.
+
+    They are not a whole model, and the audit rejects the last, which would be served as nonsense.
+    """
     path, options = Path(folder).expanduser(), Options(read_dtype(dtype), asymmetric=True)
     config = path / "config.json"
     if path.is_dir() and any(path.iterdir()) and not is_example(path):
@@ -51,17 +52,9 @@ def is_example(folder: Path, dtype: str = "") -> bool:
 
 def _static(x: Tensor, weight: Tensor, options: Options) -> dict[str, Tensor]:
     stored = quantize_weight(weight, INT8, options.dtype)
-    scale, offset = input_parameters(channel_stats(x), options)
-    deq_scale = scale * stored.scale[:, 0]
-    return {
-        "weight": stored.codes,
-        "input_scale": scale,
-        "input_offset": offset,
-        "quant_bias": fold_bias(stored.codes, offset, deq_scale, None),
-        "deq_scale": deq_scale.view(torch.int32).long()
-        if options.dtype == torch.float16
-        else deq_scale,
-    }
+    static = recipe_named("w8a8-static").layer(stored, None, channel_stats(x), options).static
+    assert static is not None
+    return {"weight": stored.codes, **vars(static)}
 
 
 def _dynamic(weight: Tensor, options: Options) -> dict[str, Tensor]:

@@ -1,90 +1,127 @@
 """The index of a checkpoint folder: its config, its tags, and the headers of its shards."""
 
 import os
+import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from labkit.checkpoints.schemes import (
-    ASCEND_V1,
-    FLOAT,
-    PARAMETERS,
-    Scheme,
-    compressed_group,
-    compressed_scheme,
-)
-from labkit.data.documents import existing, read_json, well_formed
+from labkit.checkpoints.compressed import Compression, read_compression
+from labkit.checkpoints.layouts import ASCEND_V1, FLOAT, FLOAT_TYPES, FP8_BLOCKS, PARAMETERS, Layout
+from labkit.data.documents import existing, read_json
 from labkit.data.readers.safetensors import Entry, read_header, shard_map, sibling_shards
 from labkit.errors import LabError
+from labkit.linear.scheme import FP8_BLOCK_SIZE, Source
+from labkit.linear.server import Placement, kind_of, offered, serving_dtype
+
+DESCRIPTION = "quant_model_description.json"
+# Matrices that the server does not load as a quantized Linear: embeddings, heads and routers.
+_NOT_LINEAR = re.compile(r"embed|(^|\.)(wte|wpe|lm_head|gate|router|shared_expert_gate)(\.|$)")
+Parts = dict[str, Entry]  # by the last part of each tensor's name
 
 
 @dataclass(frozen=True, eq=False)
 class Folder:
     path: Path
     config: dict[str, Any]
-    description: dict[str, str] | None  # AscendV1's tag for each tensor
-    layers: dict[str, dict[str, Entry]]  # by layer, then by the last part of the tensor's name
+    source: Source
+    description: dict[str, Any]  # AscendV1's tag for each tensor, and its settings
+    compression: Compression | None
+    layers: dict[str, Parts]
     lost: dict[str, Path]  # tensors that the index lists and their shard does not give
     damage: dict[Path, str]  # shards that are missing or unreadable
 
     @property
     def dtype(self) -> torch.dtype:
-        """What a server runs it in. vLLM takes a float32 model down to 16 bits."""
-        named = self.config.get("dtype") or self.config.get("torch_dtype")
-        return torch.bfloat16 if named == "bfloat16" else torch.float16
+        return serving_dtype(self.config)
 
-    def scheme(self, layer: str) -> tuple[str | None, Scheme | None]:
-        """The layer's tag (None if it has none), and its scheme if quantized and modelled."""
-        if self.description is not None:
-            tag = self.description.get(f"{layer}.weight")
-            return tag, ASCEND_V1.get(tag or "")
-        parts = self.layers.get(layer, {})
-        weight = parts.get("weight") or parts.get("weight_packed")
-        # The file does not say which modules are Linear, so go by what the others look like.
-        other = (
-            weight is None
-            or len(weight.shape) != 2
-            or "embed" in layer
-            or layer.endswith(("wte", "wpe"))
-        )
-        if other and not PARAMETERS.intersection(parts):
-            return FLOAT, None
-        with well_formed(f"quantization_config in {self.path / 'config.json'}"):
-            group = compressed_group(self.config["quantization_config"], layer)
-            return (
-                (FLOAT, None)
-                if group is None
-                else compressed_scheme(group, "weight_packed" in parts)
-            )
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type") or "")
+
+    def setting(self, key: str) -> Any:
+        """From the config. A multimodal model nests that of its language model."""
+        nested = self.config.get("text_config")
+        return nested[key] if isinstance(nested, dict) and key in nested else self.config.get(key)
+
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        """Those of the quantized layers."""
+        found = {name: self._layout(name, parts) for name, parts in self.layers.items()}
+        return {name: layout for name, layout in found.items() if layout is not None}
+
+    def tag(self, layer: str) -> str | None:
+        """None where the description leaves the layer out."""
+        if layer in self.layouts:
+            return self.layouts[layer].tag
+        is_listed = self.source != "msmodelslim" or f"{layer}.weight" in self.description
+        return FLOAT if is_listed else None
+
+    def placement(self, layer: str, chip: str | None, dtype: torch.dtype) -> Placement:
+        """Without a chip, on the first that has a method for the layer."""
+        layout, kind = self.layouts[layer], kind_of(layer)
+        beside = self._routed_methods.get(layer.partition("shared_expert")[0], "")
+        home = layout.scheme.home_chip if layout.scheme else "A2"
+        chips = [chip] if chip else [home, "950", "310P"]
+        places = [Placement(name, dtype, kind, self.model_type, beside) for name in chips]
+        return next((p for p in places if layout.method in offered(p, self.source)), places[0])
+
+    @cached_property
+    def _routed_methods(self) -> dict[str, str]:
+        """By the prefix that routed experts have in common with the shared ones beside them."""
+        return {
+            name.rpartition("experts")[0]: layout.method
+            for name, layout in self.layouts.items()
+            if kind_of(name) == "routed expert"
+        }
+
+    def _layout(self, layer: str, parts: Parts) -> Layout | None:
+        if self.source == "msmodelslim":
+            tag = str(self.description.get(f"{layer}.weight", FLOAT))
+            return None if tag == FLOAT else ASCEND_V1.get(tag, Layout(tag, tag))
+        weight = weight_of(parts)
+        is_float = weight is None or weight.dtype in FLOAT_TYPES
+        looks_float = is_float and not PARAMETERS.intersection(parts)
+        if self.compression is None:
+            return None if looks_float or weight is None else self._fp8_layout(weight, parts)
+        # The file does not say which modules are Linear, so go by their shapes and names.
+        if looks_float and (weight is None or len(weight.shape) != 2 or _NOT_LINEAR.search(layer)):
+            return None
+        return self.compression.layout(layer, "weight_packed" in parts)
+
+    def _fp8_layout(self, weight: Entry, parts: Parts) -> Layout:
+        if self.config_of_quantization.get("weight_block_size") != [FP8_BLOCK_SIZE] * 2:
+            return Layout("FP8 (not in blocks of 128)", "FP8")
+        if weight.dtype in ("I8", "U8"):
+            return Layout("FP8 (packed FP4)", "FP8")
+        return FP8_BLOCKS["scale" if "scale" in parts else "weight_scale_inv"]
+
+    @property
+    def config_of_quantization(self) -> dict[str, Any]:
+        return _declared(self.config)
+
+
+def weight_of(parts: Parts) -> Entry | None:
+    return parts.get("weight") or parts.get("weight_packed")
 
 
 def read_folder(path: str | os.PathLike[str]) -> Folder:
     folder = existing(path)
     folder = folder if folder.is_dir() else folder.parent
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    if isinstance(config.get("text_config"), dict):  # a multimodal model nests its language model
-        config |= config["text_config"]
-    description = None
-    if described := sorted(folder.glob("quant_model_description*.json")):
-        items = read_json(described[0]).items()
-        description = {key: tag for key, tag in items if "." in key and isinstance(tag, str)}
-    elif not _is_compressed(config):
-        raise LabError(
-            f"{folder} is not a quantized checkpoint: it has no quant_model_description.json, and "
-            "no compressed-tensors quantization_config in config.json."
-        )
-    stem = "model" if description is None else "quant_model_weight"
-    indexes = sorted(folder.glob(f"{stem}*.safetensors.index.json"))
-    listed = shard_map(indexes[0]) if indexes else {}
-    files = sorted(set(listed.values())) or sibling_shards(
-        sorted(folder.glob(f"{stem}*.safetensors"))
-    )
-    layers: dict[str, dict[str, Entry]] = {}
+    declared = _declared(config)
+    source, description = _source(folder, declared)
+    compression = None
+    if source == "compressed-tensors":
+        compression = read_compression(declared, folder / "config.json")
+    files, listed = _shards(folder, source)
+    layers: dict[str, Parts] = {}
     damage: dict[Path, str] = {}
     found: set[str] = set()
-    for file in files or [folder / f"{stem}{'s' * (description is not None)}.safetensors"]:
+    for file in files:
         try:
             if not file.is_file():
                 raise LabError(f"The shard {file.name} is missing. Download or copy it again.")
@@ -97,9 +134,47 @@ def read_folder(path: str | os.PathLike[str]) -> Folder:
             layer, _, part = name.rpartition(".")
             layers.setdefault(layer, {})[part] = entry
     lost = {name: shard for name, shard in listed.items() if name not in found}
-    return Folder(folder, config, description, layers, lost, damage)
+    return Folder(folder, config, source, description, compression, layers, lost, damage)
 
 
-def _is_compressed(config: dict[str, Any]) -> bool:
-    declared = config.get("quantization_config")
-    return isinstance(declared, dict) and declared.get("quant_method") == "compressed-tensors"
+def _declared(config: dict[str, Any]) -> dict[str, Any]:
+    for level in (config, config.get("text_config")):
+        if isinstance(level, dict) and isinstance(level.get("quantization_config"), dict):
+            return dict(level["quantization_config"])
+    return {}
+
+
+def _source(folder: Path, declared: dict[str, Any]) -> tuple[Source, dict[str, Any]]:
+    """Whose format the folder is in, and the description if that is msModelSlim's."""
+    method = declared.get("quant_method")
+    # The server prefers tags in config.json to those in a file.
+    if method in (None, "ascend") and any(key.endswith(".weight") for key in declared):
+        return "msmodelslim", declared
+    if described := sorted(folder.glob("quant_model_description*.json")):
+        return "msmodelslim", read_json(described[0])
+    if method in ("compressed-tensors", "fp8"):
+        return method, {}
+    if method not in (None, "ascend"):
+        raise LabError(
+            f"{folder} is quantized with {method}, which labkit does not read. It reads "
+            "msModelSlim AscendV1, compressed-tensors and fp8 checkpoints."
+        )
+    raise LabError(
+        f"{folder} is not a quantized checkpoint: it has no {DESCRIPTION}, and no "
+        "quantization_config in config.json that gives a method or tags."
+    )
+
+
+def _shards(folder: Path, source: Source) -> tuple[list[Path], dict[str, Path]]:
+    """The files that should be there, and the index's shard for each tensor."""
+    stems = ["quant_model_weight", "model"] if source == "msmodelslim" else ["model"]
+    for stem in stems:
+        if indexes := sorted(folder.glob(f"{stem}*.safetensors.index.json")):
+            listed = shard_map(indexes[0])
+            if listed:
+                return sorted(set(listed.values())), listed
+        if files := sorted(folder.glob(f"{stem}*.safetensors")):
+            return sibling_shards(files), {}
+    if source == "msmodelslim":
+        return [folder / "quant_model_weights.safetensors"], {}
+    return [folder / "model.safetensors"], {}

@@ -1,29 +1,23 @@
-"""Audit checks that need only the headers: shards, tags, and shapes against the config."""
+"""Audit checks that need only the headers: shards, and tags against tensors and each other."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal
 
-from labkit.checkpoints.folder import Folder
-from labkit.checkpoints.schemes import FLOAT, FLOAT_TYPES, PARAMETERS
-from labkit.data.documents import well_formed
-from labkit.quant.fusion import fused_groups
+from labkit.checkpoints.folder import DESCRIPTION, Folder, weight_of
+from labkit.checkpoints.layouts import FLOAT_TYPES, PARAMETERS
+from labkit.checkpoints.reader import used_parts
+from labkit.checkpoints.report import Finding
+from labkit.linear.fusion import scheme_groups
+from labkit.linear.server import ATTENTION_TYPES
 
-_PROJECTION = re.compile(
-    r"(?:language_model\.)?model\.(?:language_model\.)?layers\.\d+\."
-    r"(?:self_attn|mlp(\.experts\.\d+)?)\.(q|k|v|o|gate|up|down)_proj"
-)
-
-
-@dataclass(frozen=True)
-class Finding:
-    severity: Literal["error", "warning", "note"]
-    layer: str  # or the file, for a finding about a whole file
-    message: str  # the cause, then the fix
-
-    def __repr__(self) -> str:
-        return f"{self.severity}: {self.layer}: {self.message}"
+# The server looks these up in the description, and stops if one is not there.
+_LOOKED_UP = re.compile(r"model\.(layers\.\d+\..*_proj|embed_tokens)$")
+# The setting without which the server has nowhere to load each of these tensors.
+_ATTENTION_TENSORS = {
+    "kv_cache_type": re.compile(r"\.kv_cache_scale$"),
+    "fa_quant_type": re.compile(r"\.fa_[qkv]\.scale$"),
+}
 
 
 def check_structure(folder: Folder) -> Iterator[Finding]:
@@ -31,103 +25,126 @@ def check_structure(folder: Folder) -> Iterator[Finding]:
     for layer in folder.layers:
         yield from _tags(folder, layer)
     yield from _fused(folder)
-    with well_formed(folder.path / "config.json"):
-        yield from _shapes(folder)
+    if folder.source == "msmodelslim":
+        yield from _description(folder)
+        yield from _attention_types(folder)
+        yield from _kv_cache(folder)
 
 
 def _files(folder: Folder) -> Iterator[Finding]:
+    held: dict[object, set[str]] = {}
+    for name, shard in folder.lost.items():
+        held.setdefault(shard, set()).add(name.rpartition(".")[0])
     for shard, problem in folder.damage.items():
-        held = sorted({name.rpartition(".")[0] for name, s in folder.lost.items() if s == shard})
-        extent = f" It holds {len(held)} layers, such as {held[0]}." if held else ""
-        yield Finding("error", shard.name, problem + extent)
+        if shard in held:
+            problem += f" It holds {len(held[shard])} layers, such as {min(held[shard])}."
+        yield Finding("error", shard.name, problem)
     if not folder.config:
         yield Finding("error", "config.json", "It is missing. Copy it from the float model.")
-    absent = {name for name, shard in folder.lost.items() if shard not in folder.damage}
-    for name in folder.description or () if not folder.damage else ():
-        layer, _, part = name.rpartition(".")
-        tied = layer == "lm_head" and folder.config.get("tie_word_embeddings")
-        if part not in folder.layers.get(layer, {}) and part != "quant_type" and not tied:
-            absent.add(name)
-    for name in sorted(absent):
+    for name in sorted(listed_but_absent(folder)):
         layer, _, part = name.rpartition(".")
         yield Finding("error", layer, f"{part} is listed, but no shard holds it. Export it again.")
 
 
+def listed_but_absent(folder: Folder) -> set[str]:
+    """Tensors that the index or the description lists, and that no damaged shard explains."""
+    absent = {name for name, shard in folder.lost.items() if shard not in folder.damage}
+    if folder.damage:
+        return absent
+    for name, tag in folder.description.items():
+        layer, _, part = name.rpartition(".")
+        is_tensor = layer and isinstance(tag, str) and part != "quant_type"
+        is_tied = layer.endswith("lm_head") and folder.setting("tie_word_embeddings")
+        if is_tensor and not is_tied and part not in folder.layers.get(layer, {}):
+            absent.add(name)
+    return absent
+
+
 def _tags(folder: Folder, layer: str) -> Iterator[Finding]:
-    parts, (tag, scheme) = folder.layers[layer], folder.scheme(layer)
-    where = "quantization_config" if folder.description is None else "the description"
+    parts, tag, layout = folder.layers[layer], folder.tag(layer), folder.layouts.get(layer)
+    where = "the description" if folder.source == "msmodelslim" else "quantization_config"
     state = f"{where} does not list it" if tag is None else f"{where} marks it {tag}"
-    stray = PARAMETERS.intersection(parts)
-    if scheme is not None:
-        stray -= {*scheme.required, *scheme.optional, "weight_scale_second", "weight_offset_second"}
-        unlisted = [p for p in scheme.required if f"{layer}.{p}" not in (folder.description or ())]
-        if (missing := [part for part in unlisted if part not in parts]) and not folder.damage:
+    stray, weight = PARAMETERS.intersection(parts), parts.get("weight")
+    if layout is not None:
+        if layout.scheme is None:
+            return
+        stray -= used_parts(layout)
+        tags = {part: folder.description.get(f"{layer}.{part}") for part in layout.required}
+        missing = [part for part, listed in tags.items() if not listed and part not in parts]
+        if missing and not folder.damage:
             fix = "Export it again, or mark it as float."
             yield Finding("error", layer, f"It lacks {', '.join(missing)}, yet {state}. {fix}")
-        tags = {p: (folder.description or {}).get(f"{layer}.{p}", tag) for p in scheme.required}
-        if others := [f"{part} is {other}" for part, other in tags.items() if other != tag]:
+        if others := [f"{p} is {other}" for p, other in tags.items() if other not in (tag, None)]:
             yield Finding("error", layer, f"Its weight is {tag} but {others[0]}. Use one tag.")
-    elif tag not in (None, FLOAT):
-        yield Finding("warning", layer, f"{tag} is not modelled, so its values were not checked.")
-        return
-    elif "weight" in parts and parts["weight"].dtype not in FLOAT_TYPES:
-        cause = (
-            f"Its weight is {parts['weight'].dtype}, but {state}, so codes would load as values."
-        )
+    elif weight and weight.dtype not in FLOAT_TYPES:
+        cause = f"Its weight is {weight.dtype}, but {state}, so codes would load as values."
         yield Finding("error", layer, f"{cause} Tag it with its scheme, or export it again.")
         return
-    elif tag is None and "weight" in parts and not stray:
-        yield Finding("warning", layer, f"It is float, but {state}. Add it there as FLOAT.")
-    if stray and not (folder.damage and "weight" not in parts):
+    elif weight and len(weight.shape) == 2 and tag is None and not stray:
+        message = f"It is float, but {state}. Add it there as FLOAT."
+        yield Finding("error" if _LOOKED_UP.search(layer) else "warning", layer, message)
+    if stray and (weight_of(parts) or not folder.damage):
         cause = f"Nothing uses its {', '.join(sorted(stray))}, since {state}."
         yield Finding("error", layer, f"{cause} Correct the tag, or export it again.")
 
 
 def _fused(folder: Folder) -> Iterator[Finding]:
-    for fused, members in fused_groups(sorted(folder.layers)).items():
-        tags = {name: folder.scheme(name)[0] for name in members}
-        if len(set(tags.values()) - {None}) > 1:
-            mix = ", ".join(f"{name} is {tag}" for name, tag in tags.items())
-            odd = min(tags, key=lambda name: list(tags.values()).count(tags[name]))
-            cause = (
-                f"The fused {fused.rpartition('.')[2]} has mixed tags ({mix}), so loading fails."
-            )
-            yield Finding("error", odd, f"{cause} Quantize or exclude them together.")
-
-
-def _shapes(folder: Folder) -> Iterator[Finding]:
-    config = folder.config
-    for layer, parts in folder.layers.items():
-        found, scheme = _PROJECTION.fullmatch(layer), folder.scheme(layer)[1]
-        weight = parts.get("weight") or parts.get("weight_packed")
-        if found is None or weight is None or "hidden_size" not in config:
+    listed = [
+        name for name, parts in folder.layers.items() if weight_of(parts) and folder.tag(name)
+    ]
+    for fused, members in scheme_groups(sorted(listed), folder.model_type).items():
+        counts = Counter(folder.tag(name) for name in members)
+        if len(counts) == 1:
             continue
-        wanted = _expected(config, found[2], expert=bool(found[1]))
-        if wanted and scheme and scheme.packed_along:
-            axis, per = "NK".index(scheme.packed_along), 8 if "weight_packed" in parts else 2
-            wanted[axis] = -(-wanted[axis] // per)
-        if wanted and list(weight.shape) != wanted:
-            cause = f"Its weight's shape is {list(weight.shape)}, but config.json implies {wanted}."
-            yield Finding("error", layer, f"{cause} Use the config that it was exported with.")
-    stored = {int(n) for layer in folder.layers for n in re.findall(r"layers\.(\d+)\.", layer)}
-    if stored and not folder.damage:
-        for block in sorted(set(range(min(config.get("num_hidden_layers", 0), 999))) - stored):
-            message = "config.json counts this block, but no shard holds it. Export it again."
-            yield Finding("error", f"model.layers.{block}", message)
+        odd = min(members, key=lambda name: counts[folder.tag(name)])
+        other = next(name for name in members if folder.tag(name) != folder.tag(odd))
+        whole = fused.rpartition(".")[2]
+        message = (
+            f"The fused {whole} has mixed tags ({odd} is {folder.tag(odd)}, {other} is "
+            f"{folder.tag(other)}), so loading fails. Quantize or exclude them together."
+        )
+        yield Finding("error", odd, message, f"mixed {whole}")
 
 
-def _expected(config: dict[str, Any], projection: str, *, expert: bool) -> list[int] | None:
-    """[N, K] in a Llama-like model, or None where the config does not settle it."""
-    hidden, heads = config["hidden_size"], config.get("num_attention_heads")
-    if projection in ("gate", "up", "down"):
-        inner = (expert and config.get("moe_intermediate_size")) or config.get("intermediate_size")
-        if not isinstance(inner, int):
-            return None
-        return [hidden, inner] if projection == "down" else [inner, hidden]
-    # Latent and gated attention have other shapes.
-    if not heads or config.keys() & {"kv_lora_rank", "attn_output_gate", "linear_key_head_dim"}:
-        return None
-    size = config.get("head_dim") or hidden // heads
-    if projection in ("k", "v"):
-        return [(config.get("num_key_value_heads") or heads) * size, hidden]
-    return [heads * size, hidden] if projection == "q" else [hidden, heads * size]
+def _description(folder: Folder) -> Iterator[Finding]:
+    declared = folder.config_of_quantization
+    if declared.get("quant_method") not in (None, "ascend"):
+        cause = f"Its quant_method is {declared['quant_method']}, but the tags are msModelSlim's."
+        yield Finding("warning", "config.json", f"{cause} Remove its quantization_config.")
+    elif declared != folder.description and not (folder.path / DESCRIPTION).exists():
+        yield Finding(
+            "warning", DESCRIPTION, "vllm-ascend reads the description by this name. Rename it."
+        )
+
+
+def _attention_types(folder: Folder) -> Iterator[Finding]:
+    for key, known in ATTENTION_TYPES.items():
+        if (value := folder.description.get(key)) and value not in known:
+            cause = f"{key} is {value}, but vllm-ascend has only {', '.join(known)}."
+            yield Finding("error", DESCRIPTION, f"{cause} Export it with that, or without.")
+    for key, pattern in _ATTENTION_TENSORS.items():
+        if folder.description.get(key):
+            continue
+        for layer, parts in folder.layers.items():
+            for part in (part for part, entry in parts.items() if pattern.search(entry.name)):
+                cause = f"It has a {part}, but the description has no {key}, so loading fails."
+                fix = f'Add "{key}": "{ATTENTION_TYPES[key][0]}", or export it again.'
+                yield Finding("error", layer, f"{cause} {fix}")
+
+
+def _kv_cache(folder: Folder) -> Iterator[Finding]:
+    """Keys and values each need a scale for every channel."""
+    scaled = [name for name, parts in folder.layers.items() if "kv_cache_scale" in parts]
+    attentions = {name.rpartition(".")[0] for name in scaled if name.endswith(("k_proj", "v_proj"))}
+    for layer in sorted(f"{parent}.{end}" for parent in attentions for end in ("k_proj", "v_proj")):
+        parts, layout = folder.layers.get(layer, {}), folder.layouts.get(layer)
+        weight, scale = parts.get("weight"), parts.get("kv_cache_scale")
+        if weight is None or not weight.shape or folder.damage:
+            continue
+        channels = weight.shape[0] * 2 if layout and layout.packed_along == "N" else weight.shape[0]
+        if scale is None and f"{layer}.kv_cache_scale" not in folder.description:
+            cause = "It lacks kv_cache_scale, which keys and values both need."
+            yield Finding("error", layer, f"{cause} Export it again.")
+        elif scale is not None and scale.count not in (1, channels):
+            cause = f"kv_cache_scale holds {scale.count} values, for {channels} channels."
+            yield Finding("error", layer, f"{cause} Export it again.")

@@ -112,10 +112,8 @@ def audit(args: Namespace) -> Reply:
     """Check a quantized checkpoint for what would break or mislead a server."""
     from labkit.checkpoints.audit import audit
 
-    findings = audit(args.folder, chip=args.chip, dtype=args.dtype)
-    errors = sum(finding.severity == "error" for finding in findings)
-    lines = [*map(repr, findings), f"{errors} error(s), {len(findings) - errors} other finding(s)."]
-    return Reply("\n".join(lines), {"findings": list(map(asdict, findings))}, int(errors > 0))
+    report = audit(args.folder, chip=args.chip, dtype=args.dtype)
+    return Reply(repr(report), report.to_dict(), 1 if report.errors else 0)
 
 
 def survey(args: Namespace) -> Reply:

@@ -64,8 +64,8 @@ def build_parser() -> ArgumentParser:
     add("--save", type=Path, metavar="FOLDER", help="write the first departure as a case")
 
     add = command(commands.audit)
-    add("folder", type=Path, help="an AscendV1 or compressed-tensors export")
-    add("--chip", help=f"{_CHIPS}; default: A2, or 950 for FP8 and MX layers")
+    add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
+    add("--chip", help=f"{_CHIPS}; default: A2, or the chip that a scheme needs")
     add("--dtype", help="what it will be served in; default: the config's")
 
     add = command(commands.survey)

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
 from labkit.checkpoints.example import is_example
-from labkit.checkpoints.reader import Checkpoint, open_checkpoint
-from labkit.checkpoints.serving import ServableLayer, differences, serve
+from labkit.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint
 from labkit.data.samples import LAYERS, synthetic
 from labkit.data.tensors import describe, read_dtype
 from labkit.errors import LabError
@@ -23,6 +21,8 @@ from labkit.explorer.drawing.style import BLUE, RED
 from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Preset, Study, StudySettings, UnmetError, control
 from labkit.formats.records import dtype_name
+from labkit.linear.budget import serving_budget
+from labkit.linear.serving import run_anyway, serve, serving_fault
 from labkit.metrics import decibels, energy
 from labkit.studies.core.data import ChipChoice, chip_control, finite_rows
 from labkit.studies.core.layer import check_output_size
@@ -54,11 +54,11 @@ class Served(Accuracy):
 
 def _checkpoint(context: Context) -> Checkpoint:
     if "folder" not in context.inputs:
-        raise UnmetError("Give folder: an msModelSlim AscendV1 or compressed-tensors export.")
+        raise UnmetError("Give folder: an AscendV1, compressed-tensors or FP8 export.")
     return context.cached("index", None, lambda: open_checkpoint(context.inputs["folder"].value))
 
 
-def _layer(context: Context, settings: Settings) -> ServableLayer:
+def _layer(context: Context, settings: Settings) -> StoredLayer:
     checkpoint = _checkpoint(context)
     name = settings.layer or next(iter(checkpoint.layers), "")
     if not name:
@@ -77,13 +77,23 @@ def run(context: Context, settings: Settings) -> Served:
     layer = _layer(context, settings)
     name, folder = layer.name, context.inputs["folder"].label
     tag = _checkpoint(context).layers.get(name)
-    backend = context.backend(settings.chip, layer.scheme.home_chip if layer.scheme else "A2")
     dtype = layer.dtype if settings.dtype == "config" else read_dtype(settings.dtype)
-    served = serve(layer, backend, dtype)
+    backend = context.backend(settings.chip, layer.placement(None, dtype).chip)
+    quantized, placement = layer.quantized, layer.placement(backend.chip.name, dtype)
+    warning, verb, calls = "", "served", "vllm-ascend's chain of operators"
+    if fault := serving_fault(quantized, placement):
+        warning = f"vllm-ascend could not serve this layer: {fault} "
+        verb, calls = "run anyway", "the nearest calls that the operators accept"
+        served = run_anyway(quantized, backend, dtype)
+    else:
+        served = serve(quantized, backend, placement)
+    if placement.kind == "routed expert":
+        calls = "dense calls in place of the server's grouped matmul"
     x, source = _activations(context, layer)
     check_output_size(len(x), layer.shape[0])
-    meant, terms = differences(layer, served, x)
-    error, signal = sum(terms.values(), torch.zeros(())), energy(meant)
+    budget = serving_budget(served, layer.rows(x))
+    meant, terms, error = budget.reference, budget.terms, budget.error
+    signal = energy(meant)
     if not error.isfinite().all():
         raise LabError(f"{name} gives NaN or inf in {dtype_name(dtype)}. Run `labkit audit`.")
     sizes = {term: 100 * math.sqrt(energy(part) / (signal or 1)) for term, part in terms.items()}
@@ -91,11 +101,12 @@ def run(context: Context, settings: Settings) -> Served:
     signals, noises = meant.square(), error.square()
     by_channel = line_sqnr_db(signals.sum(0), noises.sum(0)).numpy()
     health = token_health(signals.sum(1), noises.sum(1))
-    origin = f"{backend.label}, through vllm-ascend's chain of operators"
+    origin = f"{backend.label}, through {calls}"
     return Served(
         title=f"Served against meant: {name}",
-        summary=f"This {tag} layer, served in {dtype_name(dtype)}, has {db_text(sqnr_db)} against "
-        f"what its exporter meant. {health.sentence()} The largest cause is the {largest}.",
+        summary=f"{warning}This {tag} layer, {verb} in {dtype_name(dtype)}, has "
+        f"{db_text(sqnr_db)} against what its exporter meant. {health.sentence()} "
+        f"The largest cause is the {largest}.",
         origin=f"{origin}; the split by cause is modelled" if backend.measured else origin,
         data=f"{folder}, with {source}",
         sqnr_db=sqnr_db,
@@ -111,12 +122,12 @@ def choices(context: Context) -> dict[str, list[str]]:
     return {"layer": list(_checkpoint(context).layers)}
 
 
-def _activations(context: Context, layer: ServableLayer) -> tuple[Tensor, str]:
+def _activations(context: Context, layer: StoredLayer) -> tuple[Tensor, str]:
     if given := context.inputs.get("x"):
         return finite_rows(given.value, "x"), f"{given.label} ({describe(given.value)})"
     x = synthetic("normal", (_TOKENS, layer.shape[1])).float()
-    if layer.scheme and layer.scheme.activations == "static":
-        x *= 32 * layer.input_parameters[0]  # four deviations then fill the calibrated range
+    if static := layer.quantized.static:
+        x *= 32 * static.input_scale  # four deviations then fill the calibrated range
     return x, f"synthetic normal x ({describe(x)})"
 
 

@@ -1,9 +1,11 @@
 """Safetensors files, single or sharded, read one tensor at a time."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -27,14 +29,44 @@ class Entry:
     shape: tuple[int, ...]
     size: int  # bytes
 
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
     def load(self) -> Tensor:
-        check_size([self.size], 1, self.file)
+        with Shards() as shards:
+            return shards.copy(self)
+
+
+class Shards:
+    """Reads many entries, opening each file once, since opening parses the whole header."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+
+    def __enter__(self) -> "Shards":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for path in list(self._files):
+            self.close(path)
+
+    def close(self, path: Path) -> None:
+        if file := self._files.pop(path, None):
+            file.__exit__(None, None, None)
+
+    def view(self, entry: Entry) -> Tensor:
+        """Mapped from the file. Do not keep it: it crashes the process if that is rewritten."""
         try:
-            with safe_open(self.file, "pt") as file:
-                # A copy, since a mapped tensor crashes the process if its file is rewritten.
-                return file.get_tensor(self.name).clone()
+            if entry.file not in self._files:
+                self._files[entry.file] = safe_open(entry.file, "pt")
+            return self._files[entry.file].get_tensor(entry.name)
         except (SafetensorError, OSError, RuntimeError) as error:
-            raise LabError(f"{self.file} is damaged ({error}). Copy it again.") from None
+            raise LabError(f"{entry.file} is damaged ({error}). Copy it again.") from None
+
+    def copy(self, entry: Entry) -> Tensor:
+        check_size([entry.size], 1, entry.file)
+        return self.view(entry).clone()
 
 
 def recognises(head: bytes) -> bool:

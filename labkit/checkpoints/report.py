@@ -1,0 +1,103 @@
+"""What an audit found, what it checked, and what it could not."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any, Literal, get_args
+
+Severity = Literal["error", "warning", "note"]
+_COLOURS = {"error": "#d03b3b", "warning": "#b07400", "note": "inherit"}
+_CELL = "text-align: left; vertical-align: top"
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    layer: str  # or the file, for a finding about a whole file
+    message: str  # the cause, then the fix
+    # Names a fault whose message differs from layer to layer, so that it can be shown once.
+    fault: str = field(default="", compare=False)
+
+    def __repr__(self) -> str:
+        return f"{self.severity}: {self.layer}: {self.message}"
+
+
+@dataclass
+class Coverage:
+    """Phrases for the end of the report, which each check adds to."""
+
+    checked: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+
+class Report(list[Finding]):
+    """A finding for each layer, errors first. It shows a shared fault once, with a count."""
+
+    def __init__(self, findings: Iterable[Finding], coverage: Coverage) -> None:
+        order = get_args(Severity)
+        super().__init__(sorted(findings, key=lambda finding: order.index(finding.severity)))
+        self.checked, self.not_checked = coverage.checked, coverage.not_checked
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self if finding.severity == "error"]
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = [
+            {"severity": finding.severity, "layer": finding.layer, "message": finding.message}
+            for finding in self
+        ]
+        return {"findings": findings, "checked": self.checked, "not_checked": self.not_checked}
+
+    def __repr__(self) -> str:
+        lines = []
+        for first, count in self._faults():
+            where = first.layer if count == 1 else f"{count:,} layers, such as {first.layer}"
+            lines.append(f"{first.severity}: {where}: {first.message}")
+        lines.append(self._verdict())
+        for title, phrases in self._ending():
+            lines += [f"{title}:", *(f"  - {phrase}" for phrase in phrases)]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        rows = [
+            _row(
+                "td",
+                f'<b style="color: {_COLOURS[first.severity]}">{first.severity}</b>',
+                f"{count:,}",
+                f"<code>{escape(first.layer)}</code>",
+                escape(first.message),
+            )
+            for first, count in self._faults()
+        ]
+        head = _row("th", "Severity", "Layers", "First layer", "Cause and fix")
+        parts = [f"<p><b>{self._verdict()}</b></p>"]
+        if rows:
+            parts.append(f'<table style="table-layout: auto">{head}{"".join(rows)}</table>')
+        for title, phrases in self._ending():
+            items = "".join(f"<li>{escape(phrase)}</li>" for phrase in phrases)
+            parts.append(f"<p><b>{title}</b></p><ul>{items}</ul>")
+        # The classes keep Jupyter from reading a name with dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _faults(self) -> list[tuple[Finding, int]]:
+        """The first finding of each fault, and how many there are."""
+        groups: dict[tuple[str, str], list[Finding]] = {}
+        for finding in self:
+            key = finding.severity, finding.fault or finding.message
+            groups.setdefault(key, []).append(finding)
+        return [(group[0], len(group)) for group in groups.values()]
+
+    def _verdict(self) -> str:
+        errors = len(self.errors)
+        return f"{errors:,} error(s), {len(self) - errors:,} other finding(s) in what was checked."
+
+    def _ending(self) -> list[tuple[str, list[str]]]:
+        return [("Checked", self.checked), ("Not checked", self.not_checked)]
+
+
+def _row(cell: str, *contents: str) -> str:
+    return "<tr>" + "".join(f'<{cell} style="{_CELL}">{c}</{cell}>' for c in contents) + "</tr>"

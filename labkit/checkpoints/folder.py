@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,9 @@ class Folder:
         beside = self._routed_methods.get(layer.partition("shared_expert")[0], "")
         home = layout.scheme.home_chip if layout.scheme else "A2"
         chips = [chip] if chip else [home, "950", "310P"]
-        places = [Placement(name, dtype, kind, self.model_type, beside) for name in chips]
-        return next((p for p in places if layout.method in offered(p, self.source)), places[0])
+        places = [Placement(name, dtype, kind, self.model_type) for name in chips]
+        place = next((p for p in places if layout.method in offered(p, self.source)), places[0])
+        return replace(place, routed_tag=beside)
 
     @cached_property
     def _routed_methods(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from labkit.formats.scales import scale_value
 from labkit.linear.serving import LoadedLinear
 from labkit.ops.core.operator import Stages
 
@@ -79,6 +80,11 @@ def serving_budget(loaded: LoadedLinear, x: Tensor) -> Budget:
     meant_bias = served_bias = _or_zero(layer.meant_bias())
     if is_static and layer.static is not None:
         served_bias = _or_zero(layer.folded_bias(), meant_bias)
+        if layer.static.quant_bias is not None and layer.static.deq_scale is not None:
+            # A quant_bias near the end of int32 makes the sum wrap round.
+            added = trace["biased"].double() - trace["accumulator"].double()
+            wrapped = added - layer.static.quant_bias
+            served_bias = served_bias + wrapped * scale_value(layer.static.deq_scale)
         # The matmul reads the codes by the exporter's scale, whatever reciprocal made them.
         codes = trace["x_codes"].double()
         trace["x_seen"] = (codes - layer.static.input_offset) * layer.static.input_scale

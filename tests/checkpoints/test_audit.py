@@ -219,9 +219,11 @@ def test_the_explorer_first_says_that_a_layer_cannot_be_served(tmp_path):
     assert "no W4A8_DYNAMIC method for dense layers" in result.summary and result.sqnr_db > 40
 
 
-def test_the_explorer_blames_a_wrong_quant_bias(tmp_path):
-    parts = static(bias=torch.zeros(16), quant_bias=full(-(2**20), 16).int())
-    explorer = labkit.explore("checkpoint", folder=ascend(tmp_path, {"p": ("W8A8", parts)}))
+@pytest.mark.parametrize("stored", [-(2**20), -(2**31)])  # with the second, the sums wrap round
+def test_the_explorer_blames_a_wrong_quant_bias(tmp_path, stored):
+    parts = static(bias=torch.zeros(16), quant_bias=full(stored, 16).int())
+    folder = ascend(tmp_path, {"p": ("W8A8", parts)})
+    explorer = labkit.explore("checkpoint", folder=folder, x=-torch.ones(4, 32))
     assert explorer.numbers["largest_cause"] == "quant_bias"
 
 

@@ -43,7 +43,7 @@ def implied_parameters(config: dict[str, Any]) -> list[Shapes]:
 
 def _build(transformers: Any, settings: dict[str, Any]) -> Any:
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    named = [getattr(transformers, name, None) for name in config.architectures or []]
+    named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or []]
     own = [model for model in named if getattr(model, "config_class", None) is type(config)]
     with torch.device("meta"):
         if own:

@@ -82,7 +82,7 @@ def run(context: Context, settings: Settings) -> Served:
     quantized, placement = layer.quantized, layer.placement(backend.chip.name, dtype)
     warning, verb, calls = "", "served", "vllm-ascend's chain of operators"
     if fault := serving_fault(quantized, placement):
-        warning = f"vllm-ascend could not serve this layer: {fault} "
+        warning = f"vllm-ascend could not serve this layer. {fault} "
         verb, calls = "run anyway", "the nearest calls that the operators accept"
         served = run_anyway(quantized, backend, dtype)
     else:

@@ -101,9 +101,9 @@ def serving_fault(layer: QuantizedLinear, placement: Placement) -> str:
     try:
         loaded(torch.zeros(1, layer.shape[1]))
     except ContractError as error:
-        return (
-            f"In {dtype_name(placement.dtype)}, vllm-ascend makes a call that is refused. {error}"
-        )
+        # The operator's advice is for whoever writes the call, so it is quoted.
+        dtype = dtype_name(placement.dtype)
+        return f'In {dtype}, vllm-ascend makes a call that the chip refuses: "{error}"'
     return ""
 
 

@@ -1,4 +1,4 @@
-"""Previews of large tensors: a weighted sample of rows or blocks, always with the largest ones."""
+"""Previews of large tensors: a weighted sample of rows or blocks, always with the largest."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,1 +1,0 @@
-"""What recipes share: the layer that they make, common chains, and the error budget."""

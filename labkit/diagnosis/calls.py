@@ -10,7 +10,8 @@ from labkit.data.tensors import read_dtype
 from labkit.formats.records import dtype_name
 from labkit.ops import make_call
 from labkit.ops.core.cube import stride_order
-from labkit.ops.core.operator import Operator
+from labkit.ops.core.layouts import ND, format_of, tagged
+from labkit.ops.core.operator import Operator, is_tensor_list
 
 Put = Callable[[str, Tensor], str]  # stores a contiguous tensor, and says where
 Get = Callable[[str, torch.dtype, list[int]], Tensor]
@@ -20,18 +21,21 @@ def write_tensor(name: str, tensor: Tensor, put: Put) -> dict[str, Any]:
     """Tensors are stored in memory order, since operators tell a transposed view by its strides."""
     order = list(range(tensor.dim())) if tensor.is_contiguous() else stride_order(tensor)
     stored = tensor.permute(order).clone(memory_format=torch.contiguous_format)
-    return {
+    entry = {
         "tensor": put(name, stored),
         "dtype": dtype_name(tensor.dtype),
         "shape": list(stored.shape),
         "permute": [order.index(axis) for axis in range(tensor.dim())],
     }
+    return entry if format_of(tensor) == ND else entry | {"acl_format": format_of(tensor)}
 
 
 def read_tensor(entry: dict[str, Any], get: Get) -> Tensor:
     tensor = get(entry["tensor"], read_dtype(entry["dtype"]), entry["shape"])
     if sorted(entry["permute"]) != list(range(tensor.dim())):
         raise ValueError(f"permute is {entry['permute']}")
+    if "acl_format" in entry:
+        tensor = tagged(tensor.clone(), int(entry["acl_format"]))  # a file's tensors share storage
     return tensor.permute(entry["permute"])
 
 
@@ -39,6 +43,8 @@ def write_call(call: Operator, put: Put) -> dict[str, Any]:
     def write(name: str, value: Any) -> dict[str, Any]:
         if isinstance(value, Tensor):
             return write_tensor(name, value, put)
+        if is_tensor_list(value):
+            return {"list": [write(f"{name}.{index}", item) for index, item in enumerate(value)]}
         return {"dtype": dtype_name(value)} if isinstance(value, torch.dtype) else {"value": value}
 
     arguments = {name: write(name, value) for name, value in call.arguments().items()}
@@ -49,6 +55,8 @@ def read_call(document: dict[str, Any], get: Get) -> Operator:
     def read(entry: dict[str, Any]) -> Any:
         if "tensor" in entry:
             return read_tensor(entry, get)
+        if "list" in entry:
+            return [read(item) for item in entry["list"]]
         return read_dtype(entry["dtype"]) if "dtype" in entry else entry["value"]
 
     arguments = {name: read(entry) for name, entry in document["arguments"].items()}

@@ -23,7 +23,7 @@ from labkit.linear.recipes import RECIPES
 from labkit.ops import make_call, operators
 from labkit.ops.core.chips import CHIPS
 from labkit.studies import study_named
-from tests.support.kernels import KERNELS
+from tests.support.kernels.core import KERNELS
 from tests.support.needs import tool
 
 NAMES = [name for name in operators() if "npu_" in name]

@@ -11,7 +11,7 @@ from labkit.cli import main
 from labkit.diagnosis.cases import read_case
 from labkit.diagnosis.diagnose import examine
 from labkit.diagnosis.patterns import region
-from tests.support.kernels import KERNELS
+from tests.support.kernels.core import KERNELS
 
 ONE = torch.ones(1)
 

@@ -9,7 +9,7 @@ import torch
 import labkit
 from labkit.diagnosis.causes import FIXES
 from labkit.ops import operators
-from tests.support.kernels import KERNELS
+from tests.support.kernels.core import KERNELS
 
 ROUNDS = 3
 DRAWS = 60  # some faults change the output of one draw in seven

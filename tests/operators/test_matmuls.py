@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import labkit
-from tests.support import kernels
+from tests.support.kernels import core as kernels
 
 HALF = {"output_dtype": torch.float16}
 ONE = torch.ones(1)

@@ -13,7 +13,7 @@ import labkit
 from labkit.ops.core import cube, tiling
 from labkit.ops.core.chips import chip_named
 from labkit.ops.dynamic_mx_quant import DynamicMxQuant
-from tests.support.kernels import KERNELS
+from tests.support.kernels.core import KERNELS
 
 ONE = torch.ones(1)
 

@@ -1,11 +1,12 @@
 """The base of every operator. A class is the operator; an instance is one call of it."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import Enum
 from functools import cache
-from typing import Any, ClassVar, Protocol, TypeVar, get_args
+from types import UnionType
+from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -36,6 +37,7 @@ class Roles:
     offsets: tuple[str, ...] = ()
     bias: str | None = None
     weight: str | None = None
+    groups: str | None = None  # the group list
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,19 @@ class Vendor(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """Subclasses declare the vendor's arguments as fields, in the vendor's order."""
+    """Subclasses declare the vendor's arguments as fields, in the vendor's order.
+
+    A list of tensors is declared as Sequence[Tensor].
+    """
 
     name: ClassVar[str]
-    outputs: ClassVar[tuple[str, ...]] = ("y",)
     evidence: ClassVar[Mapping[Family, Evidence]]  # a family left out does not offer it
     roles: ClassVar[Roles] = Roles()
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The stages that the call returns. The first is "y"; how many may depend on the call."""
+        return ("y",)
 
     def check(self, chip: Chip) -> None:
         """Raise ContractError for what the chip refuses, or NotModelledError."""
@@ -101,7 +110,7 @@ class Operator:
             default = parameters[name].default
             if default is inspect.Parameter.empty:
                 args.append(value)
-            elif isinstance(value, Tensor) or value != default:
+            elif isinstance(value, Tensor) or is_tensor_list(value) or value != default:
                 kwargs[name] = value
         return getattr(vendor.torch_npu, self.name)(*args, **kwargs)
 
@@ -120,10 +129,18 @@ class Operator:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def tensors(self) -> Stages:
-        return {key: value for key, value in self.arguments().items() if isinstance(value, Tensor)}
+        """Every tensor by its argument's name. Those of a list are "x.0", "x.1" and so on."""
+        found = {}
+        for name, value in self.arguments().items():
+            if isinstance(value, Tensor):
+                found[name] = value
+            elif is_tensor_list(value):
+                found |= {f"{name}.{index}": tensor for index, tensor in enumerate(value)}
+        return found
 
     def map_tensors(self: Call, change: Callable[[Tensor], Tensor]) -> Call:
-        return replace(self, **{name: change(value) for name, value in self.tensors().items()})
+        changed = {name: map_argument(change, value) for name, value in self.arguments().items()}
+        return replace(self, **changed)
 
     def verify(self, chip: Chip) -> None:
         """Check the argument types and the contract, naming the operator and chip on failure."""
@@ -145,8 +162,24 @@ class Operator:
             return self.model(run)
 
 
+def is_tensor_list(value: object) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value)
+
+
+def map_argument(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `change` to a tensor, or to each of a list. Any other argument stays as it is."""
+    if is_tensor_list(value):
+        return [map_argument(change, item) for item in value]
+    return change(value) if isinstance(value, Tensor) else value
+
+
 def _check_type(name: str, value: Any, annotation: Any) -> None:
-    kinds = tuple(getattr(k, "__origin__", k) for k in get_args(annotation) or (annotation,))
+    options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    if Sequence[Tensor] in options and value is not None:
+        if isinstance(value, list | tuple) and all(isinstance(item, Tensor) for item in value):
+            return
+        raise ContractError(f"{name} must be a list of tensors. Pass a single one as [{name}].")
+    kinds = tuple(get_origin(option) or option for option in options)
     if isinstance(value, kinds) or (float in kinds and isinstance(value, int)):
         return
     wanted = " or ".join("None" if kind is type(None) else kind.__name__ for kind in kinds)

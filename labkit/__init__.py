@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from labkit.linear.prepare import prepare
     from labkit.models.capture import capture
     from labkit.models.survey import survey
+    from labkit.virtual.start import emulate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "compare",
     "diagnose",
     "doctor",
+    "emulate",
     "example_checkpoint",
     "explore",
     "load",
@@ -51,6 +53,7 @@ _HOMES = {
     "example_checkpoint": "checkpoints.example",
     "diagnose": "diagnosis.diagnose",
     "doctor": "device.doctor",
+    "emulate": "virtual.start",
     "explore": "jupyter.entry",
     "load": "data.files",
     "open_checkpoint": "checkpoints.reader",

@@ -16,3 +16,7 @@ class NotModelledError(LabError):
         super().__init__(
             f"{form} is not modelled. The chip may accept it: call torch_npu directly on a device."
         )
+
+
+class NoSuchModelError(NotModelledError, AttributeError):
+    """A name of the vendor's that labkit lacks. `hasattr` is false for it."""

@@ -1,5 +1,6 @@
 """A function for each command. Each imports what it needs, so that --help is instant."""
 
+import sys
 import time
 from argparse import Namespace
 from dataclasses import asdict, dataclass, replace
@@ -57,6 +58,18 @@ def run(args: Namespace) -> Reply:
             for row in zip(*table.values(), strict=True)
         ]
     return Reply("\n".join([*lines, *(f"Wrote {file}" for file in files)]), document)
+
+
+def emulate(args: Namespace) -> Reply:
+    """Run a torch_npu script, or a module such as pytest, on a chip's model."""
+    from labkit.virtual.script import run_as_main
+    from labkit.virtual.start import emulate
+
+    if not args.module:
+        existing(args.target)
+    emulate(args.chip, devices=args.devices, trace=args.trace)
+    print(f"labkit: a virtual Ascend {args.chip}. Every result is modelled.", file=sys.stderr)
+    sys.exit(run_as_main(args.target, args.arguments, module=args.module))
 
 
 def profile(args: Namespace) -> Reply:

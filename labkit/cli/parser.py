@@ -1,6 +1,6 @@
 """The commands' arguments."""
 
-from argparse import ArgumentParser
+from argparse import REMAINDER, ArgumentParser
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ def build_parser() -> ArgumentParser:
             action.__name__, help=text, description=text, allow_abbrev=False
         )
         sub.set_defaults(action=action)
-        if action is not commands.lab:
+        if action not in (commands.lab, commands.emulate):
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub.add_argument
 
@@ -46,6 +46,14 @@ def build_parser() -> ArgumentParser:
         help="run at each of these values; give it twice for two settings",
     )  # fmt: skip
     add("--out", type=Path, help=_FIGURE)
+
+    add = command(commands.emulate)
+    add("--chip", default="A2", help=f"{_CHIPS}; default: A2")
+    add("--devices", type=int, default=1, metavar="N", help="how many NPUs; default: 1")
+    add("--trace", type=Path, metavar="FOLDER", help="save each quantized call as a case")
+    add("-m", dest="module", action="store_true", help="run a module, such as pytest")
+    add("target", metavar="SCRIPT|MODULE")
+    add("arguments", nargs=REMAINDER, metavar="ARG", help="passed on")
 
     add = command(commands.profile)
     add("path", type=Path, help="a profiler's folder or CSV")

@@ -32,6 +32,7 @@ class QuantizePerTensor(Operator):
     # ascend-transformer-boost: kernels/elewise/simple_broadcast, aclnn_ascend_quant_runner.cpp
     evidence = {"310P": Evidence.KERNEL, "A2": Evidence.KERNEL, "950": Evidence.KERNEL}
     roles = Roles(rows=("x", "y"), scales=("scale",), offsets=("zero_point",))
+    written = ("y",)
 
     def check(self, chip: Chip) -> None:
         x, count = self.x, self.scale.numel()

@@ -28,7 +28,7 @@ def assert_equals_its_kernel(name, seed):
     found = getattr(labkit.backend(case.chip), case.operator)(*case.args, **case.kwargs)
     if found is None:  # it wrote into its last argument
         found = case.args[-1]
-    outputs = found if isinstance(found, tuple) else (found,)
+    outputs = tuple(found) if isinstance(found, tuple | list) else (found,)
     # The order of a float sum is free, so those get float16's usual tolerance.
     exact = {} if name.startswith("weight_quant") else {"rtol": 0, "atol": 0}
     torch.testing.assert_close(outputs, case.outputs(), **exact)

@@ -75,6 +75,7 @@ class Operator:
     name: ClassVar[str]
     evidence: ClassVar[Mapping[Family, Evidence]]  # a family left out does not offer it
     roles: ClassVar[Roles] = Roles()
+    written: ClassVar[tuple[str, ...]] = ()  # the arguments that `deliver` overwrites
 
     @property
     def outputs(self) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""torch_npu.testing: the vendor's test helpers, with its rules for comparing."""

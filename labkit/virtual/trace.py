@@ -1,0 +1,29 @@
+"""Save each quantized call of a script as a case."""
+
+import warnings
+from pathlib import Path
+
+from labkit.diagnosis.cases import write_case
+from labkit.diagnosis.trial import Trial
+from labkit.errors import LabError
+from labkit.ops.core.operator import Operator, Stages
+from labkit.virtual.machine import machine
+
+MAX_CASES = 1000
+
+
+class Tracer:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.calls = folder.expanduser().absolute(), 0
+        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
+            raise LabError(f"{folder} exists and is not an empty folder. Trace into a new one.")
+
+    def __call__(self, call: Operator, outputs: Stages) -> None:
+        if call.name.endswith("_cast"):
+            return
+        self.calls += 1
+        if self.calls <= MAX_CASES:
+            folder = self.folder / f"{self.calls:04}-{call.name.lstrip('_')}"
+            write_case(folder, Trial(call, machine.chip, outputs), causes=[])
+        elif self.calls == MAX_CASES + 1:
+            warnings.warn(f"The trace stops here, at {MAX_CASES} calls.", stacklevel=1)

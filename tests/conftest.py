@@ -1,12 +1,10 @@
 import os
-import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
 import labkit
-from tests.support.needs import STAND_IN
 
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -43,19 +41,3 @@ def on(request):
 @pytest.fixture
 def a2(on):
     return on("A2")
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    """A torch_npu that proves labkit's wiring, and nothing about a chip."""
-    if "torch_npu" in sys.modules:
-        pytest.skip("the real torch_npu is loaded")
-    monkeypatch.syspath_prepend(STAND_IN)
-    monkeypatch.setenv("PYTHONPATH", str(STAND_IN))
-    monkeypatch.setattr(torch, "npu", None, raising=False)
-    monkeypatch.setattr(torch.Tensor, "to", torch.Tensor.to)
-    import torch_npu
-
-    yield torch_npu
-    for name in ("torch_npu", "torch_atb"):
-        sys.modules.pop(name, None)

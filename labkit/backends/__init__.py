@@ -36,7 +36,8 @@ def backend(name: str | None = None, *, token_scale_first: bool = False) -> Back
 def choose_backend(name: str | None, home_chip: str = "A2") -> Backend:
     """The back end named. With none named: the NPU, or else the model of `home_chip`."""
     chosen = backend(name)
-    return chosen if chosen.measured or name not in (None, "auto") else backend(home_chip)
+    fell_back = name in (None, "auto") and isinstance(chosen, CpuBackend)
+    return backend(home_chip) if fell_back else chosen
 
 
 def _default_device() -> int:

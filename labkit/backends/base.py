@@ -4,13 +4,15 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from labkit.errors import NoSuchModelError
 from labkit.ops import make_call, operators
 from labkit.ops.core import dtypes
 from labkit.ops.core.chips import Chip
+from labkit.ops.core.layouts import format_of
 from labkit.ops.core.operator import Operator, Stages
 
 
@@ -19,7 +21,7 @@ class Replay:
     """A captured graph, replayed on fresh inputs."""
 
     matches_eager: list[bool]  # one for each set of inputs
-    eager_us: float
+    eager_us: float  # both are NaN on a virtual NPU
     replay_us: float
 
 
@@ -41,9 +43,10 @@ class Backend:
         for name, operator in operators().items():
             setattr(self, name, self._function(operator))
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith(("npu_", "_npu_")):
+            raise NoSuchModelError(name)
+        raise AttributeError(f"A back end has no {name!r}.")
 
     def __repr__(self) -> str:
         return f"<labkit back end: {self.label}>"
@@ -55,6 +58,10 @@ class Backend:
     def place(self, tensor: Tensor) -> Tensor:
         """The tensor where this back end computes, so that later calls need not copy it."""
         raise NotImplementedError
+
+    def get_npu_format(self, tensor: Tensor) -> int:
+        """2 for ND, or 29 for a tensor that npu_format_cast has made NZ."""
+        return format_of(tensor)
 
     def time_us(self, work: Callable[[], object], repeats: int = 20) -> float:
         """The median time of `work` on the device, launch included."""

@@ -1,10 +1,11 @@
-"""A real device, through torch_npu. No part of this file has yet run on hardware."""
+"""A device, real or virtual, through torch_npu. No part of this file has yet run on hardware."""
 
 import importlib
 import os
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
+from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from labkit.errors import LabError
 from labkit.metrics import differs
 from labkit.ops.core.chips import chip_of_device
 from labkit.ops.core.cube import stride_order
+from labkit.ops.core.layouts import NZ, format_of, tagged
 from labkit.ops.core.operator import Operator, Stages
 
 _WARM_UP_RUNS = 3
@@ -27,8 +29,6 @@ _SUPPLIERS = {
 
 class NpuBackend(Backend):
     """Results come back on the CPU when every input was there, and otherwise stay on the device."""
-
-    measured = True
 
     def __init__(self, index: int) -> None:
         try:
@@ -48,7 +48,9 @@ class NpuBackend(Backend):
             raise LabError(f"No NPU npu:{index}: {count} are visible. See `labkit doctor`.")
         super().__init__(chip_of_device(name))
         self.index = index
-        self.label = f"measured on {name} (npu:{index})"
+        self.measured = not getattr(torch_npu, "labkit_virtual", False)
+        origin = "measured on" if self.measured else "modelled on a virtual"
+        self.label = f"{origin} {name} (npu:{index})"
 
     def load(self, module: str) -> Any:
         try:
@@ -60,20 +62,27 @@ class NpuBackend(Backend):
         self._npu.synchronize()
 
     def place(self, tensor: Tensor) -> Tensor:
-        return _move(tensor, f"npu:{self.index}")
+        return self._move(tensor, f"npu:{self.index}")
+
+    def get_npu_format(self, tensor: Tensor) -> int:
+        return format_of(tensor) if tensor.is_cpu else int(self.torch_npu.get_npu_format(tensor))
 
     def run(self, call: Operator, keep: Collection[str] = ()) -> Stages:
-        call.verify(self.chip)
+        call.map_tensors(lambda t: tagged(t, self.get_npu_format(t))).verify(self.chip)
         index = call.device_index(self.index)
         from_host = all(tensor.is_cpu for tensor in call.tensors().values())
         with self._npu.device(index):
-            results = call.map_tensors(lambda t: _move(t, f"npu:{index}")).launch(self)
+            results = call.map_tensors(lambda t: self._move(t, f"npu:{index}")).launch(self)
             results = (results,) if isinstance(results, Tensor) else results
-            measured = [tensor.cpu() if from_host else tensor for tensor in results]
-        inner = call.map_tensors(lambda t: _move(t, "cpu")).compute(self.chip, keep) if keep else {}
+            measured = [self._move(tensor, "cpu") if from_host else tensor for tensor in results]
+        inner = {}
+        if keep:
+            inner = call.map_tensors(lambda t: self._move(t, "cpu")).compute(self.chip, keep)
         return inner | dict(zip(call.outputs, measured, strict=True))
 
     def time_us(self, work: Callable[[], object], repeats: int = 20) -> float:
+        if not self.measured:
+            raise LabError("Timing needs an Ascend NPU. A virtual one has no times to give.")
         seconds = []
         with self._npu.device(self.index):
             for _ in range(_WARM_UP_RUNS + repeats):
@@ -129,13 +138,16 @@ class NpuBackend(Backend):
                 self.synchronize()
                 replayed, eager = output.cpu(), work(*map(self.place, fresh)).cpu()
                 matches.append(not differs(replayed, eager).any())
+        if not self.measured:
+            return Replay(matches, nan, nan)
         return Replay(matches, self.time_us(lambda: work(*fixed)), self.time_us(graph.replay))
 
-
-def _move(tensor: Tensor, device: str) -> Tensor:
-    """Copy to a device, keeping the order of strides: operators read transposition from it."""
-    if str(tensor.device) == device:
-        return tensor
-    order = stride_order(tensor)
-    moved = tensor.detach().permute(order).contiguous().to(device)
-    return moved.permute([order.index(axis) for axis in range(tensor.dim())])
+    def _move(self, tensor: Tensor, device: str) -> Tensor:
+        """Copy to a device. Operators read the order of strides, and NZ, so both are kept."""
+        if str(tensor.device) == device:
+            return tensor
+        order = stride_order(tensor)
+        moved = tensor.detach().permute(order).contiguous().to(device)
+        if self.get_npu_format(tensor) == NZ:
+            moved = tagged(moved, NZ) if moved.is_cpu else self.torch_npu.npu_format_cast(moved, NZ)
+        return moved.permute([order.index(axis) for axis in range(tensor.dim())])

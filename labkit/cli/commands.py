@@ -67,7 +67,7 @@ def emulate(args: Namespace) -> Reply:
 
     if not args.module:
         existing(args.target)
-    emulate(args.chip, devices=args.devices, trace=args.trace)
+    emulate(args.chip, devices=args.devices, trace=args.trace, older_quantize=args.older_quantize)
     print(f"labkit: a virtual Ascend {args.chip}. Every result is modelled.", file=sys.stderr)
     sys.exit(run_as_main(args.target, args.arguments, module=args.module))
 

@@ -51,6 +51,7 @@ def build_parser() -> ArgumentParser:
     add("--chip", default="A2", help=f"{_CHIPS}; default: A2")
     add("--devices", type=int, default=1, metavar="N", help="how many NPUs; default: 1")
     add("--trace", type=Path, metavar="FOLDER", help="save each quantized call as a case")
+    add("--older-quantize", action="store_true", help="npu_quantize of torch_npu 2.7.1 to 2.9.0")
     add("-m", dest="module", action="store_true", help="run a module, such as pytest")
     add("target", metavar="SCRIPT|MODULE")
     add("arguments", nargs=REMAINDER, metavar="ARG", help="passed on")

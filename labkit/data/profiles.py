@@ -125,6 +125,8 @@ def _read_table(file: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
         )
         for _, cells in zip(range(20), reader, strict=False):
             header = plain(cells)
+            if "origin" in header and not set(header) & set(_TIMES):
+                raise LabError("it is from a virtual NPU, which lists operators and has no times.")
             if set(header) & set(_TYPES) and set(header) & set(_TIMES):
                 rows = ((reader.line_num, row) for row in reader if row != cells)
                 return header, [(line, row) for line, row in rows if "".join(row).strip(" \t\x1a")]

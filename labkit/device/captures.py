@@ -13,7 +13,7 @@ from labkit.data.readers.safetensors import read_header
 from labkit.diagnosis.calls import read_call, read_tensor, write_call, write_tensor
 from labkit.ops.core.operator import Operator, Stages
 
-VERSION = 1
+VERSION = 2  # adds lists of tensors, and memory formats
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,11 @@ class Outcome:
     detail: str = ""  # the signal, or the last line of the error
 
 
+def virtual_launcher() -> list[str]:
+    """Python's arguments that give a child this process's virtual NPU. Empty without one."""
+    return getattr(sys.modules.get("torch_npu"), "labkit_launcher", list)()
+
+
 def run_python(
     arguments: list[str], limit_s: float, *, folder: Path | None = None, **environment: str
 ) -> Outcome:

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from labkit.device.child import run_python
+from labkit.device.child import run_python, virtual_launcher
 
 _TOOLKITS = ("/usr/local/Ascend", "~/Ascend")
 _LIMIT_S = 120
@@ -57,6 +57,10 @@ def versions() -> dict[str, str | None]:
 def doctor() -> Report:
     """Check the install. torch_npu is loaded in a child process, where a crash does no harm."""
     found, model = versions(), "modelled on the CPU as Ascend A2"
+    if virtual_launcher():
+        from labkit.backends import backend
+
+        return Report(found, [], backend().label, [])
     torch, torch_npu = found["torch"] or "none", found["torch_npu"]
     if torch_npu is None:
         problem = f"This Ascend host has no torch_npu. Install the release for torch {torch}."

@@ -4,7 +4,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from labkit.device.captures import Capture, Row, read_capture, write_capture
-from labkit.device.child import Outcome, run_python
+from labkit.device.child import Outcome, run_python, virtual_launcher
 from labkit.ops.core.operator import Operator
 
 _FILE = "call.safetensors"
@@ -14,7 +14,8 @@ def run_worker(call: Operator, target: str, folder: Path, limit_s: float) -> Out
     """The child works in `folder`, since the vendor's tools write into their working folder."""
     row = Row(name="", call=call, status="", detail="", outputs={})
     write_capture(folder / _FILE, Capture(chip="", origin="", machine={}, rows=[row]))
-    return run_python(["-m", "labkit.device.worker", target, _FILE], limit_s, folder=folder)
+    arguments = [*virtual_launcher(), "-m", "labkit.device.worker", target, _FILE]
+    return run_python(arguments, limit_s, folder=folder)
 
 
 def run_isolated(name: str, call: Operator, target: str, limit_s: float) -> Row:

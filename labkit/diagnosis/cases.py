@@ -15,10 +15,11 @@ from labkit.errors import LabError
 from labkit.formats.packing import as_bytes
 from labkit.ops.core.chips import chip_named
 
-VERSION = 1
+VERSION = 2  # adds lists of tensors, memory formats and "observed_is"
+_GIVEN = "the case's"
 
 
-def write_case(folder: Path, trial: Trial, causes: list[str]) -> Path:
+def write_case(folder: Path, trial: Trial, causes: list[str], observed_is: str = _GIVEN) -> Path:
     folder = folder.expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LabError(f"{folder} already exists and is not an empty folder. Choose a new name.")
@@ -31,6 +32,7 @@ def write_case(folder: Path, trial: Trial, causes: list[str]) -> Path:
     rows = None if trial.rows is None else trial.rows.tolist()
     document = stamp("case", VERSION) | write_call(trial.call, partial(put, "input/"))
     document |= {"chip": trial.chip.name, "golden_is": "modelled", "rows": rows, "causes": causes}
+    document["observed_is"] = observed_is
     for kind, tensors in outputs.items():
         store = partial(put, f"output/{kind}_")
         document[kind] = {k: write_tensor(k, v.contiguous(), store) for k, v in tensors.items()}
@@ -57,6 +59,12 @@ def read_case(path: Path, chip: str | None = None) -> Trial:
     expected = FAITHFUL.compute(call, target)
     numbers = None if rows is None else _row_numbers(rows, expected["y"], file)
     return Trial(call, target, read_observed(call, outputs, expected), numbers)
+
+
+def observed_origin(path: Path) -> str:
+    """Where the case's observed output came from."""
+    file = path / "case.json" if path.is_dir() else path
+    return str(read_json(file).get("observed_is", _GIVEN))
 
 
 def _row_numbers(rows: object, y: Tensor, file: Path) -> Tensor:

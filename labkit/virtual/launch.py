@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
 from labkit.errors import LabError, NotModelledError
 from labkit.ops import make_call
 from labkit.ops.core.operator import Stages
+from labkit.ops.quantize import Quantize
 from labkit.virtual.machine import RefusalError, machine
 from labkit.virtual.tensor import DeviceTensor, common_device, on_host
-from labkit.virtual.recording import tensors_in
-
-import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 
 def launch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -21,6 +20,8 @@ def launch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         asked = make_call(name, args, kwargs)
         call = asked.map_tensors(on_host)
         call.verify(chip)
+        if machine.older_quantize and isinstance(call, Quantize):
+            call.check_older_release()
     except NotModelledError:
         raise  # not a RuntimeError, or a test that expects the chip to refuse would pass
     except LabError as error:

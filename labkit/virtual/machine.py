@@ -23,6 +23,7 @@ class Machine:
     chip: Chip = CHIPS["A2"]
     devices: int = 1
     device: int = 0  # the current one
+    older_quantize: bool = False  # hold npu_quantize to the rule of the older releases
     synchronized: int = 0  # how often the host has waited for the device
     recording: Recording | None = None
     # Told of every launch, by name and inputs; and of every modelled call, with its outputs.

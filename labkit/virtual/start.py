@@ -22,12 +22,17 @@ MAX_DEVICES = 16
 
 
 def emulate(
-    chip: str = "A2", *, devices: int = 1, trace: str | os.PathLike[str] | None = None
+    chip: str = "A2",
+    *,
+    devices: int = 1,
+    trace: str | os.PathLike[str] | None = None,
+    older_quantize: bool = False,
 ) -> None:
     """From here on `import torch_npu`, `.npu()` and `device="npu"` work, on that chip's model.
 
     Call it again to change the chip; tensors stay where they are. With `trace`, each quantized
-    call is saved as a case in that folder. Only a new process is free of the virtual NPU again.
+    call is saved as a case in that folder. `older_quantize` makes npu_quantize as strict as in
+    torch_npu 2.7.1 to 2.9.0. Only a new process is free of the virtual NPU again.
     """
     target = chip_named(chip)
     if devices not in range(1, MAX_DEVICES + 1):
@@ -38,6 +43,7 @@ def emulate(
         register_device()
         _offer_modules()
     machine.chip, machine.devices, machine.device = target, devices, 0
+    machine.older_quantize = older_quantize
     machine.tracers[:] = tracers
 
 

@@ -12,6 +12,7 @@ from labkit.virtual.recording import tensors_in
 
 _aten = torch.ops.aten
 _COPIES = (_aten.copy_, _aten._to_copy)
+_PRODUCTS = (_aten.mm.default, _aten.bmm.default, _aten.addmm.default, _aten.baddbmm.default)
 _TAKE_HOST_INDICES = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
 
 
@@ -86,7 +87,9 @@ def common_device(name: str, tensors: Sequence[Tensor]) -> int:
             f"{' and '.join(devices)}. Move them with .to(device)."
         )
     if not isinstance(tensors[0], DeviceTensor):
-        raise RefusalError(f"{name} runs on the NPU, but its tensors are on {devices[0]}. Use .npu().")
+        raise RefusalError(
+            f"{name} runs on the NPU, but its tensors are on {devices[0]}. Use .npu()."
+        )
     return tensors[0].device.index
 
 
@@ -103,7 +106,7 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     only_reshapes = torch.Tag.inplace_view in func.tags
     results = machine.launch(
         func._schema.name,
-        lambda: func(*host_args, **host_kwargs),
+        lambda: _compute(func, host_args, host_kwargs),
         inputs=tensors_in((host_args, host_kwargs)),
         written=[] if only_reshapes else [on_host(tensor) for tensor in changed],
     )
@@ -119,6 +122,14 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return result if index is None else DeviceTensor(result, index)
 
     return tree_map_only(Tensor, place, results)
+
+
+def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    dtypes = {tensor.dtype for tensor in tensors_in(args)}
+    if func in _PRODUCTS and dtypes in ({torch.float16}, {torch.bfloat16}):
+        # The cube unit sums in float32. Most CPUs are also far faster at that.
+        return func(*tree_map_only(Tensor, Tensor.float, args), **kwargs).to(*dtypes)
+    return func(*args, **kwargs)
 
 
 def _operand(func: Any) -> Any:

@@ -24,6 +24,7 @@ class Tracer:
         self.calls += 1
         if self.calls <= MAX_CASES:
             folder = self.folder / f"{self.calls:04}-{call.name.lstrip('_')}"
-            write_case(folder, Trial(call, machine.chip, outputs), causes=[])
+            origin = f"modelled on a virtual Ascend {machine.chip.name}"
+            write_case(folder, Trial(call, machine.chip, outputs), [], origin)
         elif self.calls == MAX_CASES + 1:
             warnings.warn(f"The trace stops here, at {MAX_CASES} calls.", stacklevel=1)

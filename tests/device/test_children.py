@@ -1,6 +1,7 @@
 """Whatever can crash runs in a child: conformance probes, the doctor's check, and PyPTO."""
 
 import json
+import os
 from importlib import import_module
 
 import pytest
@@ -16,7 +17,7 @@ from labkit.ops import operators
 from labkit.ops.core.chips import CHIPS
 from labkit.ops.pypto_matmul.operator import PyptoMatmul
 from labkit.studies import study_named
-from tests.support.needs import tool
+from tests.support.needs import ROOT, tool
 
 doctor = import_module("labkit.device.doctor")
 
@@ -36,47 +37,57 @@ def test_every_operator_has_a_probe_on_each_chip_that_offers_it():
         assert {probe.call.name for probe in probes() if runs(probe.call, chip)} == offered
 
 
+# What a child does first, in place of a faulty device.
+FAULTS = {
+    "wrong": "from labkit.ops.core.operator import Operator as O; right = O.compute\n"
+    "O.compute = lambda call, chip, keep: right(call, chip, keep, rounding='away')",
+    "crash": "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)",
+    "hang": "import time; time.sleep(600)",
+}
+# The little of torch_npu that the doctor asks for.
+TORCH_NPU = """
+import os, types, torch
+count = int("ASCEND_RT_VISIBLE_DEVICES" not in os.environ)
+torch.npu = types.SimpleNamespace(
+    is_available=lambda: count, device_count=lambda: count, get_device_name=lambda _: "Ascend910B4"
+)
+"""
+
+
 @pytest.mark.parametrize(
     ("fault", "result", "detail"),
     [
-        ("", "matches", "equal"),
         ("wrong", "differs", "Every mismatch is a tie"),
         ("crash", "crashed", "Segmentation fault"),
         ("hang", "timed out", "no result after 1 s"),
     ],
 )
 def test_a_crashing_child_is_a_row_and_the_capture_replays(
-    stand_in, monkeypatch, tmp_path, capsys, fault, result, detail
+    monkeypatch, tmp_path, capsys, fault, result, detail
 ):
-    monkeypatch.setenv("STAND_IN_FAULT", fault)
+    (tmp_path / "sitecustomize.py").write_text(FAULTS[fault])
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (tmp_path, ROOT))))
     out, limit = str(tmp_path / "capture.safetensors"), "1" if fault == "hang" else "120"
-    code = main(
-        ["conform", "--only", "npu_dynamic_quant: ties", "--timeout", limit, "--out", out, "--json"]
-    )
+    options = ["--only", "npu_dynamic_quant: ties", "--timeout", limit, "--out", out, "--json"]
+    assert main(["conform", "--backend", "A2", *options]) == 1
     report = json.loads(capsys.readouterr().out)
     (row,) = report["rows"]
-    assert (code, row["result"], report["chip"]) == (int(bool(fault)), result, "A2")
+    assert (row["result"], report["chip"]) == (result, "A2")
     assert detail in row["detail"] and report["machine"]["torch"]
-    monkeypatch.setenv("STAND_IN_DEVICES", "")
-    assert main(["conform", "--replay", out, "--json"]) == code
+    assert main(["conform", "--replay", out, "--json"]) == 1
     assert json.loads(capsys.readouterr().out) == report
-    assert main(["conform", "--backend", "A2", "--out", out]) == 2
-
-
-def test_conform_without_a_device_writes_nothing(stand_in, monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv("STAND_IN_DEVICES", "")
-    monkeypatch.chdir(tmp_path)
-    assert main(["conform"]) == 2
-    assert "No NPU" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
 @pytest.fixture
-def host(stand_in, monkeypatch, tmp_path):
+def host(monkeypatch, tmp_path):
     """An Ascend host with matching versions and no CANN."""
     versions = {"torch": "2.7.1+cpu", "torch_npu": "2.7.1.post4"}
+    (tmp_path / "torch_npu.py").write_text(TORCH_NPU)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(doctor, "versions", lambda: versions)
     monkeypatch.setattr(doctor, "_TOOLKITS", (str(tmp_path),))
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
+    monkeypatch.delenv("ASCEND_RT_VISIBLE_DEVICES", raising=False)
     return versions
 
 
@@ -88,7 +99,6 @@ def test_the_doctor_finds_a_device_and_mismatched_versions(host):
 
 
 def test_the_doctor_names_the_variable_that_hides_the_devices(host, monkeypatch):
-    monkeypatch.setenv("STAND_IN_DEVICES", "")
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "9")
     (problem,) = labkit.doctor().problems
     assert "ASCEND_RT_VISIBLE_DEVICES='9'" in problem
@@ -101,7 +111,6 @@ def test_the_doctor_tells_missing_cann_from_cann_not_sourced(
     host, monkeypatch, tmp_path, installed, advice
 ):
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     if installed:
         (tmp_path / "cann").mkdir()
         (tmp_path / "cann" / "set_env.sh").touch()

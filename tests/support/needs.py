@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-STAND_IN = ROOT / "tests" / "support" / "stand_in"
 
 
 def reference(path):

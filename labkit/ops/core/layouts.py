@@ -1,9 +1,29 @@
 """A tensor's memory format on the device. The model keeps it as a tag, and moves no data."""
 
+from enum import IntEnum
+
 from torch import Tensor
 
-ND = 2
-NZ = 29  # FRACTAL_NZ: the cube unit's tiles
+
+class AclFormat(IntEnum):
+    """torch_npu.Format."""
+
+    UNDEFINED = -1
+    NCHW = 0
+    NHWC = 1
+    ND = 2
+    NC1HWC0 = 3
+    FRACTAL_Z = 4
+    NDHWC = 27
+    FRACTAL_NZ = 29
+    NCDHW = 30
+    NDC1HWC0 = 32
+    FRACTAL_Z_3D = 33
+
+
+ND = AclFormat.ND.value
+NZ = AclFormat.FRACTAL_NZ.value  # the cube unit's tiles
+PLAIN = (AclFormat.NCHW, AclFormat.NHWC, AclFormat.ND, AclFormat.NCDHW)  # row-major, by any name
 
 _TAG = "labkit_npu_format"
 

@@ -2,19 +2,30 @@
 
 import inspect
 from collections.abc import Callable
-from enum import IntEnum
+from types import SimpleNamespace
 from typing import Any
-
-from torch import Tensor
 
 from labkit.errors import NoSuchModelError, NotModelledError
 from labkit.ops import operators
 from labkit.ops.core import dtypes, layouts
 from labkit.virtual.launch import launch
-from labkit.virtual.tensor import common_device, on_host
+from labkit.virtual.machine import machine
 from labkit.virtual.torch_npu import npu, profiler
+from labkit.virtual.torch_npu.casts import (
+    get_npu_format,
+    npu_dtype_cast,
+    npu_format_cast,
+    npu_format_cast_,
+)
 
-__all__ = ["npu", "profiler"]
+__all__ = [
+    "get_npu_format",
+    "npu",
+    "npu_dtype_cast",
+    "npu_format_cast",
+    "npu_format_cast_",
+    "profiler",
+]
 __version__ = "2.14.0+labkit.virtual"  # the release whose schemas the operators have
 labkit_virtual = True
 
@@ -25,23 +36,14 @@ float4_e2m1fn_x2 = dtypes.FLOAT4_E2M1
 float4_e1m2fn_x2 = dtypes.FLOAT4_E1M2
 
 
-class Format(IntEnum):
-    UNDEFINED = -1
-    NCHW = 0
-    NHWC = 1
-    ND = layouts.ND
-    NC1HWC0 = 3
-    FRACTAL_Z = 4
-    NDHWC = 27
-    FRACTAL_NZ = layouts.NZ
-    NCDHW = 30
-    NDC1HWC0 = 32
-    FRACTAL_Z_3D = 33
+Format = layouts.AclFormat
+_C = SimpleNamespace(_npu_getOption=npu.get_option)
 
 
-def get_npu_format(tensor: Tensor) -> Format:
-    common_device("get_npu_format", [tensor])
-    return Format(layouts.format_of(on_host(tensor)))
+def labkit_launcher() -> list[str]:
+    """Python's arguments that start a child on the same virtual host."""
+    options = ["--chip", machine.chip.name, "--devices", str(machine.devices)]
+    return ["-m", "labkit", "emulate", *options, *["--older-quantize"] * machine.older_quantize]
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

@@ -42,7 +42,7 @@ def schedule(
     )
 
 
-class profile:  # noqa: N801 (the vendor's name)
+class profile:
     def __init__(
         self,
         *,
@@ -52,6 +52,7 @@ class profile:  # noqa: N801 (the vendor's name)
     ) -> None:
         self.step_num = 0
         self.rows: list[dict[str, Any]] = []
+        self._handed = False  # the rows belong to a cycle that has ended
         self._schedule = schedule or (lambda _: ProfilerAction.RECORD)
         self._on_trace_ready = on_trace_ready
 
@@ -83,8 +84,6 @@ class profile:  # noqa: N801 (the vendor's name)
             for order, row in enumerate(self.rows)
         ]
         Path(path).write_text(json.dumps(events), encoding="utf-8")
-
-    _handed = False  # the rows belong to a cycle that has ended
 
     @property
     def _recording(self) -> bool:

@@ -37,6 +37,12 @@ Device = torch.device | str | int | None
 config = SimpleNamespace(allow_internal_format=True)
 
 
+def get_option(name: str) -> bytes | None:
+    if name != "ALLOW_INTERNAL_FORMAT":
+        return None
+    return b"enable" if config.allow_internal_format else b"disable"
+
+
 def is_available() -> bool:
     return True
 

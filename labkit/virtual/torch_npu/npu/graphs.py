@@ -24,7 +24,7 @@ class NPUGraph:
             raise RefusalError("Another capture has not ended. Call its capture_end() first.")
         if streams.current_stream() is streams.default_stream():
             raise RefusalError(
-                "NPU graphs must be captured on a non-default stream. Use `with torch.npu.graph(g)`."
+                "NPU graphs must be captured on a non-default stream. Use torch.npu.graph()."
             )
         self._stream = streams.current_stream()
         machine.recording = self._recording = Recording()

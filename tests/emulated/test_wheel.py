@@ -10,11 +10,14 @@ import os
 import re
 import zipfile
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch_npu
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import labkit
 from labkit.device.probes import probes
@@ -92,6 +95,9 @@ def vendor(wheel, schemas):
         "get_cann_version": lambda *_: "9.1.0",
     }
     exec(compile(ast.Module(kept, []), "meta", "exec"), scope)
+    # It has a schema to fit, but no meta function.
+    scope["format_cast"] = lambda x, acl_format, **_: torch.empty(x.shape, dtype=x.dtype)
+    functions["npu_format_cast"] = "format_cast"
     library = torch.library.Library("wheel", "DEF")
     for name, schema in schemas.items():
         library.define(schema)
@@ -174,39 +180,30 @@ def exercise(npu):
             step()
 
 
-def test_every_call_fits_its_schema_and_its_meta_function(vendor, stand_in, monkeypatch):
-    def on_meta(value):
-        if not isinstance(value, torch.Tensor):
-            return value
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+def test_every_call_fits_its_schema_and_its_meta_function(vendor, monkeypatch):
+    def on_meta(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
     def layout(outputs):
-        return [
-            (list(t.shape), t.dtype)
-            for t in (outputs if isinstance(outputs, tuple) else [outputs])
-            if t is not None
-        ]
+        return [(list(t.shape), t.dtype) for t in tree_leaves(outputs) if t is not None]
 
-    found, seen = set(), set()
-    for chip, device, number in (
-        ("310P", "Ascend310P3", 202),
-        ("A2", "Ascend910B4", 224),
-        ("950", "Ascend950PR", 260),
-    ):
-        monkeypatch.setenv("STAND_IN_DEVICES", device)
+    def recorded(name, function, *args, **kwargs):
+        outputs = function(*args, **kwargs)
+        calls.append((name, tree_map_only(torch.Tensor, on_meta, (args, kwargs)), layout(outputs)))
+        return outputs
+
+    for name in NAMES:
+        monkeypatch.setattr(torch_npu, name, partial(recorded, name, getattr(torch_npu, name)))
+    found, seen, calls = set(), set(), []
+    for chip, number in (("310P", 202), ("A2", 224), ("950", 260)):
+        labkit.emulate(chip)
         vendor.scope["get_soc_version"] = lambda number=number: number
-        stand_in.calls.clear()
+        calls.clear()
         exercise(labkit.backend("npu"))
-        for name, args, kwargs in stand_in.calls:
+        for name, (args, kwargs), ours in calls:
             seen.add(name)
-            call = make_call(name, args, kwargs)
-            ours = layout(call.deliver(call.compute(CHIPS[chip])))
             try:
-                theirs = layout(
-                    getattr(vendor.ops, name)(
-                        *map(on_meta, args), **{k: on_meta(v) for k, v in kwargs.items()}
-                    )
-                )
+                theirs = layout(getattr(vendor.ops, name)(*args, **kwargs))
             except (RuntimeError, ValueError) as error:
                 theirs = str(error)
             if ours != theirs:

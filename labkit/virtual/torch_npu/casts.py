@@ -1,0 +1,44 @@
+"""The casts, which unlike the other operators have overloads and gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.ops.core.layouts import PLAIN, AclFormat, format_of, tagged
+from labkit.virtual.launch import launch
+from labkit.virtual.tensor import common_device, on_host
+from labkit.virtual.torch_npu import npu
+
+
+class _PassGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, cast: Callable[[Tensor], Tensor]) -> Tensor:
+        return cast(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient, None  # autograd gives it the input's dtype
+
+
+def get_npu_format(tensor: Tensor) -> AclFormat:
+    common_device("get_npu_format", [tensor])
+    return AclFormat(format_of(on_host(tensor)))
+
+
+def npu_dtype_cast(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _PassGradient.apply(self, lambda x: launch("npu_dtype_cast", (x, *args), kwargs))
+
+
+def npu_format_cast(self: Tensor, acl_format: int | Tensor, **kwargs: Any) -> Tensor:
+    """To a format, or to that of another tensor."""
+    wanted = get_npu_format(acl_format) if isinstance(acl_format, Tensor) else acl_format
+    if wanted not in PLAIN and not npu.config.allow_internal_format:
+        wanted = AclFormat.ND
+    return _PassGradient.apply(self, lambda x: launch("npu_format_cast", (x, wanted), kwargs))
+
+
+def npu_format_cast_(self: Tensor, acl_format: int, **kwargs: Any) -> Tensor:
+    tagged(on_host(self), get_npu_format(npu_format_cast(self, acl_format, **kwargs)))
+    return self

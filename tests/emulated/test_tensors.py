@@ -1,0 +1,138 @@
+"""What scripts do with tensors and modules on a device."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch_npu
+
+import labkit
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.arange(3.0).npu(),
+        lambda: torch.arange(3.0).to("npu:0"),
+        lambda: torch.arange(3.0, device="npu"),
+        lambda: torch.tensor([0.0, 1, 2], device="npu"),
+        lambda: torch.ones(3, device="npu").cumsum(0) - 1,
+        lambda: torch.linspace(0, 2, 3, device="npu"),
+        lambda: copy.deepcopy(torch.arange(3.0).npu()),
+    ],
+)
+def test_every_way_onto_the_device(make):
+    x = make()
+    assert (str(x.device), x.is_npu, x.tolist()) == ("npu:0", True, [0, 1, 2])
+    assert type(x.cpu()) is torch.Tensor
+
+
+def test_a_tensor_prints_as_on_a_device():
+    assert repr(torch.tensor([0.5, 1.5]).half().npu()) == (
+        "tensor([0.5000, 1.5000], device='npu:0', dtype=torch.float16)"
+    )
+    assert f"{torch.tensor(0.25).npu():.1%}" == "25.0%"
+
+
+def test_views_share_their_memory():
+    x = torch.zeros(2, 2, device="npu")
+    x.T[0].add_(1)
+    x[x == 0] = 5
+    assert x.tolist() == [[1, 5], [1, 5]]
+
+
+def test_a_module_moves_runs_and_learns():
+    layer = torch.nn.Linear(2, 1, bias=False).npu().half()
+    torch.nn.init.constant_(layer.weight, 2)
+    y = layer(torch.tensor([[3.0, 4.0]]).half().npu())
+    y.sum().backward()
+    torch.optim.SGD(layer.parameters(), lr=0.5).step()
+    assert (y.item(), layer.weight.tolist(), layer.weight.is_npu) == (14, [[0.5, 0]], True)
+    assert layer.cpu().weight.is_cpu
+
+
+def test_a_language_model_gives_the_logits_of_the_cpu():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=9, num_hidden_layers=1, **sizes))
+    tokens = torch.tensor([[1, 5, 3]])
+    with torch.no_grad():
+        expected = model(tokens).logits
+    model.npu()
+    with torch.inference_mode():
+        torch.testing.assert_close(model(tokens.npu()).logits.cpu(), expected)
+
+
+def test_a_saved_tensor_opens_with_and_without_the_device(tmp_path):
+    path = tmp_path / "x.pt"
+    torch.save({"x": torch.arange(3).npu()}, path)
+    assert torch.load(path)["x"].is_npu
+    assert torch.load(path, map_location="npu:1")["x"].device.index == 1
+    assert labkit.load(path)["x"].tolist() == [0, 1, 2]
+    script = f"import torch; print(torch.load({str(path)!r}, map_location='cpu')['x'])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == (
+        "tensor([0, 1, 2])\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: x + x.cpu(), "cpu and npu:0"),
+        (lambda x: x @ x.to("npu:1"), "npu:0 and npu:1"),
+        (lambda x: x.to("npu:2"), "There is no npu:2"),
+        (lambda x: torch_npu.npu_dynamic_quant(x.cpu()), r"Use \.npu\(\)"),
+        (lambda x: torch_npu.npu_dynamic_quant(x.float()), "must be float16"),
+    ],
+)
+def test_a_refusal_is_a_runtime_error_and_a_contract_error(mistake, message):
+    with pytest.raises(RuntimeError, match=message) as raised:
+        mistake(torch.ones(2, 2).half().npu())
+    assert isinstance(raised.value, labkit.ContractError)
+
+
+def test_numpy_needs_the_host_but_a_host_scalar_mixes():
+    x = torch.ones(2).npu() * torch.tensor(3.0)
+    with pytest.raises(TypeError, match="npu:0"):
+        x.numpy()
+    assert x.cpu().numpy().tolist() == [3, 3]
+
+
+def test_an_operator_without_a_model_says_so_by_name():
+    for owner in (torch_npu, labkit.backend(), labkit.backend("A2")):
+        with pytest.raises(labkit.LabError, match="npu_rotary_mul is not modelled") as raised:
+            owner.npu_rotary_mul(torch.ones(1).npu())
+        assert not isinstance(raised.value, RuntimeError)
+
+
+def test_the_chip_decides_the_name_and_the_contract():
+    x = torch.ones(2, 32, dtype=torch.bfloat16).npu()
+    with pytest.raises(RuntimeError, match="does not offer"):
+        torch_npu.npu_dynamic_mx_quant(x, dst_type=torch.float8_e4m3fn)
+    labkit.emulate("950")
+    assert (torch.npu.get_device_name(0), torch.npu.device_count()) == ("Ascend950PR", 1)
+    # Each 1 becomes 256 under a scale of 2^-8, whose E8M0 code is 119.
+    codes, scales = torch.ops.npu.npu_dynamic_mx_quant(x, dst_type=torch.float8_e4m3fn)
+    assert (codes.float().unique().item(), scales[0, 0, 0].item()) == (256, 119)
+
+
+def test_set_device_chooses_where_new_tensors_go():
+    torch_npu.npu.set_device("npu:1")
+    assert torch.ones(1, device="npu").device.index == torch.ones(1).npu().device.index == 1
+
+
+def test_nz_is_a_tag_that_views_and_parameters_keep():
+    weight = torch_npu.npu_format_cast(torch.ones(32, 32).char().npu(), 29)
+    kept = (weight.T, torch.nn.Parameter(weight, requires_grad=False))
+    assert [torch_npu.get_npu_format(t) for t in kept] == [torch_npu.Format.FRACTAL_NZ] * 2
+    assert torch_npu.get_npu_format(weight.cpu().npu()) == 2
+    assert torch_npu.get_npu_format(torch_npu.npu_format_cast_(weight, 2)) == 2
+
+
+def test_a_gradient_passes_through_a_cast():
+    x = torch.ones(2, device="npu", requires_grad=True)
+    (torch_npu.npu_dtype_cast(x, torch.half) * 3).sum().backward()
+    assert (x.grad.dtype, x.grad.tolist()) == (torch.float32, [3, 3])

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 from torch import Tensor
 
 from labkit.errors import ContractError
+from labkit.ops.core.contract import need
 
 TOTALS, COUNTS, PAIRS = 0, 1, 2  # the values of group_list_type
 
@@ -25,8 +26,25 @@ def group_rows(
             f"{max(ends)} and starts {entries[:8]}. The chip would not check this. "
             "Check which kind of group list the call names."
         )
+    if kind == PAIRS:
+        _check_pairs(entries, name)
     return [
         (expert, slice(start, end))
         for expert, (start, end) in zip(experts, spans, strict=True)
         if end > start
     ]
+
+
+def _check_pairs(pairs: list[list[int]], name: str) -> None:
+    for expert, size in pairs:
+        need(
+            size == 0 or 0 <= expert < len(pairs),
+            f"{name} names expert {expert}, but there are {len(pairs)}. Pairs are [expert, rows].",
+        )
+    # GMMGroupMSparseProcess, in ops-transformer's grouped_matmul.h
+    for (_, before), (expert, size) in pairwise(pairs):
+        need(
+            before or not size,
+            f"{name} has expert {expert} after an empty group, where the kernel stops reading. "
+            "Move the empty groups to the end.",
+        )

@@ -1,16 +1,23 @@
-"""The arguments of npu_grouped_matmul, and each expert's share of them."""
+"""The arguments of npu_grouped_matmul, and the form of the operator that they select."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from labkit.formats.records import INT4, INT8
 from labkit.ops.core.contract import one_of
+from labkit.ops.core.cube import Matrix
 from labkit.ops.core.dtypes import DType, type_name
-from labkit.ops.core.groups import TOTALS, group_rows
+from labkit.ops.core.groups import TOTALS
 from labkit.ops.core.operator import Operator
+from labkit.ops.quant_matmul.arguments import is_e8m0, operand
 
+Form = Literal["float", "w8a8", "w4a8", "w4a4", "weight-only", "float8", "mx"]
+NO_GROUPS, ALONG_M, ALONG_K = -1, 0, 2  # the values of group_type
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _OUTPUTS = ("int8", "int32", "float16", "bfloat16", "float32")
 
 
@@ -55,23 +62,46 @@ class Arguments(Operator):
     def stacked(self) -> bool:
         return len(self.weight) == 1 and self.weight[0].dim() == 3
 
+    @property
+    def shared(self) -> bool:
+        """Whether group_list cuts one x into the experts' inputs."""
+        return len(self.x) == 1 and self.group_list is not None
+
+    @property
+    def list_kind(self) -> int:
+        """The overload for a list of ints does not pass group_list_type on."""
+        return (self.group_list_type or TOTALS) if isinstance(self.group_list, Tensor) else TOTALS
+
+    def left(self, x: Tensor) -> Matrix:
+        return _matrix("x", x, self.x_dtype)
+
+    def right(self, weight: Tensor) -> Matrix:
+        return _matrix("weight", weight, self.weight_dtype)
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """K and N of the first weight."""
+        k, n = self.right(self.weight[0]).shape[-2:]
+        return k, n
+
+    @property
+    def form(self) -> Form:
+        left, right = self.left(self.x[0]).format, self.right(self.weight[0]).format
+        if left is None:
+            return "float" if right is None else "weight-only"
+        if left is INT8:
+            return "w4a8" if right is INT4 else "w8a8"
+        if left is INT4:
+            return "w4a4"
+        return "mx" if self.scale and is_e8m0(self.scale[0], self.scale_dtype) else "float8"
+
     def each(self, tensors: Sequence[Tensor] | None) -> list[Tensor]:
         """A weight, bias or scale, expert by expert."""
         if not tensors:
             return []
         return list(tensors[0]) if self.stacked else list(tensors)
 
-    def groups(self) -> list[tuple[int, Tensor, slice]]:
-        """Each expert with its input, and where that lies among the rows of all of x."""
-        if len(self.x) == 1 and self.group_list is not None:
-            # The overload for a list of ints does not pass group_list_type on.
-            kind = self.group_list_type if isinstance(self.group_list, Tensor) else TOTALS
-            found = group_rows(self.group_list, kind or TOTALS, len(self.x[0]))
-            return [(expert, self.x[0][rows], rows) for expert, rows in found]
-        groups, start = [], 0
-        for expert, x in enumerate(self.x):
-            flat = x.flatten(0, -2)
-            if len(flat):
-                groups.append((expert, flat, slice(start, start + len(flat))))
-            start += len(flat)
-        return groups
+
+def _matrix(name: str, tensor: Tensor, declared: DType | None) -> Matrix:
+    plain = declared is None or type_name(declared) == type_name(tensor.dtype)
+    return Matrix(tensor) if plain and tensor.dtype in _FLOATS else operand(name, tensor, declared)

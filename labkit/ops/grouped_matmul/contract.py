@@ -1,104 +1,169 @@
-"""What npu_grouped_matmul accepts. From op-plugin's GroupedMatmulKernelNpuOpApi.cpp."""
+"""How npu_grouped_matmul may be grouped and laid out, whatever its form.
+
+From op-plugin's GroupedMatmulKernelNpuOpApi.cpp and ops-transformer's aclnn_grouped_matmul.cpp.
+"""
 
 import torch
-from torch import Tensor, bfloat16, float16, float32, int8, int32
+from torch import Tensor
 
 from labkit.errors import NotModelledError
-from labkit.formats.scales import WORD_DTYPES
-from labkit.ops.core.contract import dtype_in, need, one_of, rank_in, shape_in
-from labkit.ops.core.groups import COUNTS, PAIRS, TOTALS
-from labkit.ops.grouped_matmul.arguments import Arguments
-
-_NOT_MODELLED = (
-    "offset",
-    "antiquant_scale",
-    "antiquant_offset",
-    "activation_input",
-    "activation_quant_scale",
-    "activation_quant_offset",
-    "act_type",
-    "x_dtype",
-    "weight_dtype",
-    "scale_dtype",
-    "per_token_scale_dtype",
+from labkit.formats.records import E4M3, INT4
+from labkit.ops.core.chips import Chip
+from labkit.ops.core.contract import (
+    dtype_in,
+    multiple_of,
+    need,
+    one_of,
+    product_shape,
+    rank_in,
+    shape_in,
+    within_width,
 )
-_SCALES = {int8: WORD_DTYPES, float16: (float32,), bfloat16: (bfloat16, float32)}
+from labkit.ops.core.cube import is_transposed
+from labkit.ops.core.groups import COUNTS, PAIRS, TOTALS
+from labkit.ops.core.layouts import NZ, format_of
+from labkit.ops.grouped_matmul.arguments import ALONG_K, ALONG_M, NO_GROUPS, Arguments
+
+_MAX_GROUPS = 1024
+_NZ_ROWS, _NZ_BYTES = 16, 32  # one tile
 
 
-def check(call: Arguments) -> None:
+def check(call: Arguments, chip: Chip) -> None:
     need(bool(call.x and call.weight), "x and weight must each hold at least one tensor.")
     one_of("split_item", call.split_item or 0, [0, 1, 2, 3])
-    if not isinstance(call.group_list, list):
+    if isinstance(call.group_list, list):
+        one_of("with a list of ints as group_list, group_type", call.group_type, [None, ALONG_M])
+    else:
         need(call.group_type is not None, "Requires manual passing group_type: 0 groups rows.")
-        need(call.group_type in (-1, 0, 2), "The group type must be -1, 0 or 2.")
-    if call.group_type == 2:
-        raise NotModelledError("groups along K (group_type=2)")
-    for name in _NOT_MODELLED:
-        if getattr(call, name):
-            raise NotModelledError(f"a grouped matmul with {name}")
-    _check_shapes(call)
-    _check_dtypes(call)
-
-
-def _check_shapes(call: Arguments) -> None:
-    weights = call.each(call.weight)
-    need(bool(weights), "weight must hold at least one expert.")
-    shared = len(call.x) == 1 and call.group_list is not None
+        known = call.group_type in (NO_GROUPS, ALONG_M, ALONG_K)
+        need(known, f"The group type must be -1, 0 or 2, but is {call.group_type}.")
     for x in call.x:
-        rank_in("x", x, 2, 2 if shared or call.joined else 6)
-    if shared:
-        _check_group_list(call, len(weights))
+        rank_in("x", x, 2, 2 if call.shared or call.joined else 6, no_rows=True)
+        dtype_in("every x", x, call.x[0].dtype)
+    for weight in call.weight:
+        rank_in("weight", weight, 2, 3 if len(call.weight) == 1 else 2)
+        dtype_in("every weight", weight, call.weight[0].dtype)
+    _refuse_unmodelled(call, chip)
+    if chip.family == "310P":
+        _check_310p(call)
+    if call.group_type == ALONG_K:
+        _check_along_k(call, chip)
     else:
-        need(len(call.x) == len(weights), "pass one x for each weight, or one x and group_list.")
-    for expert, weight in enumerate(weights):
-        rank_in("each expert's weight", weight, 2, 2)
-        n = weights[0].shape[1] if call.joined else weight.shape[1]
-        shape_in("each expert's weight", weight, [call.x[0 if shared else expert].shape[-1], n])
-        if not weight.numel():
-            raise NotModelledError("a weight with no values")
-    for name, given in (("bias", call.bias), ("scale", call.scale)):
-        if given:
-            rank_in(name, given[0], 1 + call.stacked, 1 + call.stacked)
-            need(len(call.each(given)) == len(weights), f"pass one {name} for each expert.")
-            for part, weight in zip(call.each(given), weights, strict=True):
-                shape_in(f"each expert's {name}", part, [weight.shape[1]])
-    if call.per_token_scale:
-        single = len(call.x) == len(call.per_token_scale) == 1
-        need(single, "per_token_scale needs a single x, and must be a single tensor.")
-        shape_in("per_token_scale", call.per_token_scale[0], [call.x[0].shape[:-1].numel()])
+        _check_lists(call, chip)
+        _check_sizes(call, chip)
+    if format_of(call.weight[0]) == NZ and chip.family == "A2":
+        _check_nz(call)
 
 
-def _check_group_list(call: Arguments, experts: int) -> None:
-    entries, kind = call.group_list, call.group_list_type or TOTALS
-    one_of("group_list_type", kind, [TOTALS, COUNTS, PAIRS])
-    if isinstance(entries, Tensor):
-        dtype_in("group_list", entries, torch.int64)
-        shape_in("group_list", entries, [experts, 2] if kind == PAIRS else [experts])
-        need(call.joined or kind == TOTALS, "split_item 0 and 1 need group_list_type=0.")
+def _refuse_unmodelled(call: Arguments, chip: Chip) -> None:
+    for name in ("activation_input", "activation_quant_scale", "activation_quant_offset"):
+        need(not getattr(call, name), f"{name} is reserved. Leave it out.")
+    one_of("act_type", call.act_type or 0, [0] if chip.family == "310P" else [0, 1, 2, 4, 5])
+    if call.act_type:
+        raise NotModelledError("a grouped matmul with act_type")
+    mx_weights = bool(call.antiquant_scale and call.antiquant_scale[0].itemsize == 1)
+    narrow_weights = call.x[0].dtype == E4M3.storage and call.weight[0].itemsize == 4
+    if chip.family == "950" and (mx_weights or narrow_weights):
+        raise NotModelledError("FP4 weights with 16-bit or FP8 activations")
+
+
+def _check_310p(call: Arguments) -> None:
+    dtype_in("x", call.x[0], torch.float16)
+    dtype_in("weight", call.weight[0], torch.float16)
+    need(
+        call.stacked and isinstance(call.group_list, Tensor) and call.group_type == ALONG_M,
+        "310P takes one x, one weight [E, K, N], group_type=0 and a tensor as group_list.",
+    )
+    multiple_of("N", call.sizes[1], 16)
+
+
+def _check_along_k(call: Arguments, chip: Chip) -> None:
+    if not call.joined or (chip.family == "950" and call.form != "float"):
+        raise NotModelledError("groups along K with several outputs or quantized operands")
+    single = call.shared and len(call.weight) == 1 and not call.stacked
+    need(
+        single and call.form == "float" and not call.bias,
+        "group_type=2 takes one float x [M, K], one weight [K, N], a group_list and no bias.",
+    )
+    x, weight = call.x[0], call.weight[0]
+    product_shape(x.shape, weight.shape)
+    need(
+        (is_transposed(x) or 1 in x.shape) and (not is_transposed(weight) or 1 in weight.shape),
+        "with group_type=2, x must be a transposed view, and weight must not be one.",
+    )
+    assert isinstance(call.group_list, Tensor)
+    rank_in("group_list", call.group_list, 1, 1)
+    _check_group_list(call, chip, len(call.group_list))
+
+
+def _check_lists(call: Arguments, chip: Chip) -> None:
+    count = len(call.each(call.weight))
+    if isinstance(call.group_list, list):
+        simple = not (call.stacked or call.per_token_scale) and call.x[0].dtype != torch.float32
+        need(
+            simple and call.out == call.x[0].dtype and call.weight[0].dtype != torch.int32,
+            "a list of ints as group_list needs a list of 2-D weights, no float32 or int4, no "
+            "per_token_scale, and an output like x. Pass an int64 tensor and group_type=0.",
+        )
+    elif call.group_type == NO_GROUPS:
+        apart = not (call.joined or call.stacked) and call.group_list is None
+        need(apart, "group_type=-1 needs 2-D weights, split_item 0 or 1, and no group_list.")
     else:
-        valid = len(entries or ()) == experts and all(isinstance(n, int) for n in entries or ())
-        need(valid, f"group_list must hold {experts} ints, one for each expert.")
+        need(call.joined, "group_type=0 gives one output. Pass split_item=2.")
+        need(call.stacked or count > 1, "a single weight must be [E, K, N]. Pass weight[None].")
+    need(
+        call.shared or (len(call.x) == count and not call.stacked),
+        f"x holds {len(call.x)} tensors for {count} experts. Pass one x and a group_list, or one "
+        "x for each 2-D weight.",
+    )
+    if call.group_list is not None:
+        _check_group_list(call, chip, count)
 
 
-def _check_dtypes(call: Arguments) -> None:
-    dtype = call.x[0].dtype
-    if dtype not in (int8, float16, bfloat16, float32) or call.weight[0].dtype != dtype:
-        raise NotModelledError(f"{dtype} activations with {call.weight[0].dtype} weights")
-    for tensor in (*call.x, *call.weight):
-        dtype_in("every x and weight", tensor, dtype)
-    for bias in call.bias or ():
-        if dtype == int8 and bias.is_floating_point():
-            raise NotModelledError("a float bias with int8 operands")
-        dtype_in("bias", bias, {int8: int32, float16: float16}.get(dtype, float32))
-    if dtype != int8:
-        need(not (call.scale or call.per_token_scale), "float operands take no scales.")
-        one_of("with float operands, output_dtype", call.out, [dtype])
+def _check_group_list(call: Arguments, chip: Chip, count: int) -> None:
+    entries, kind = call.group_list, call.list_kind
+    need(count <= _MAX_GROUPS, f"there are {count} groups, over {_MAX_GROUPS}. Split the call.")
+    if isinstance(entries, list):
+        valid = len(entries) == count and all(isinstance(entry, int) for entry in entries)
+        need(valid, f"group_list must hold {count} ints, one for each expert.")
         return
-    one_of("with int8 operands, output_dtype", call.out, [int32, *_SCALES])
-    for token in call.per_token_scale or ():
-        need(call.out.is_floating_point, "per_token_scale needs float16 or bfloat16 output.")
-        dtype_in("per_token_scale", token, float32)
-    if call.out != int32:
-        need(bool(call.scale), "int8 operands need a scale, or output_dtype=torch.int32.")
-        for scale in call.scale or ():
-            dtype_in("scale", scale, *_SCALES[call.out], when=f"for {call.out} output")
+    one_of("group_list_type", kind, [TOTALS, COUNTS, PAIRS])
+    need(
+        kind != PAIRS or (chip.family == "A2" and call.form == "w8a8"),
+        "group_list_type=2 needs W8A8 on A2 or A3. Pass counts, with group_list_type=1.",
+    )
+    dtype_in("group_list", entries, torch.int64)
+    shape_in("group_list", entries, [count, 2] if kind == PAIRS else [count])
+
+
+def _check_sizes(call: Arguments, chip: Chip) -> None:
+    first = call.right(call.weight[0])
+    # The adapter sizes separate outputs by the stored width.
+    need(call.joined or first.per_element == 1, "4-bit weights need split_item=2.")
+    for number, stored in enumerate(call.weight):
+        x, weight = call.left(call.x[0 if call.shared else number]), call.right(stored)
+        need(
+            not is_transposed(x.data) or 1 in x.data.shape[-2:],
+            "x is a transposed view, which needs group_type=2. Pass x.contiguous().",
+        )
+        product_shape(x.shape[-2:], weight.shape[-2:])
+        n, same = weight.shape[-1], first.shape[-1]
+        need(n == same or not call.joined, f"weight {number} has N = {n}, but one output {same}.")
+        if chip.family != "950":
+            within_width("K", x.shape[-1])
+            within_width("N", 0 if is_transposed(stored) else n)
+
+
+def _check_nz(call: Arguments) -> None:
+    """TransWeightToNz and ParamsWeightNzDtype."""
+    need(
+        call.form != "weight-only" and call.out not in (torch.int8, torch.float32),
+        "an NZ weight goes with neither weight-only calls nor int8 or float32 output. Keep it ND.",
+    )
+    for stored in call.weight:
+        weight = call.right(stored)
+        outer, inner = ("N", "K") if is_transposed(stored) else ("K", "N")
+        sizes = dict(zip("KN", weight.shape[-2:], strict=True))
+        across = 2 * _NZ_BYTES if weight.format is INT4 else _NZ_BYTES // stored.itemsize
+        multiple_of(f"with an NZ weight, {outer}", sizes[outer], _NZ_ROWS)
+        multiple_of(f"with an NZ weight, {inner}", sizes[inner], across)

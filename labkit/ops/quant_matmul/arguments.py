@@ -37,11 +37,11 @@ class Arguments(Operator):
 
     @property
     def left(self) -> Matrix:
-        return _operand("x1", self.x1, self.x1_dtype)
+        return operand("x1", self.x1, self.x1_dtype)
 
     @property
     def right(self) -> Matrix:
-        return _operand("x2", self.x2, self.x2_dtype)
+        return operand("x2", self.x2, self.x2_dtype)
 
     @property
     def out(self) -> torch.dtype:
@@ -79,7 +79,7 @@ def is_e8m0(scale: Tensor, declared: DType | None) -> bool:
     return type_name(scale.dtype if declared is None else declared) == "float8_e8m0fnu"
 
 
-def _operand(name: str, tensor: Tensor, declared: DType | None) -> Matrix:
+def operand(name: str, tensor: Tensor, declared: DType | None) -> Matrix:
     kind = type_name(tensor.dtype if declared is None else declared)
     if kind == "int4":
         raise NotModelledError(f"{name}_dtype=int4 (two to a byte, not eight to an int32)")

@@ -89,7 +89,12 @@ def test_an_integer_bias_comes_before_both_scales_and_a_float_one_after(chip, dt
 
 @pytest.mark.parametrize(
     ("changes", "expected"),
-    [({}, 9), ({"rows": 2}, 17), ({"tuning_config": [2]}, 17), ({"rows": 2, "groups": 2}, 9)],
+    [
+        ({}, 9),
+        ({"rows": 2}, 17),
+        ({"rows": 2, "tuning_config": [1]}, 9),
+        ({"rows": 2, "groups": 2}, 9),
+    ],
 )
 def test_w4a8_by_channel_ignores_the_bias_once_an_expert_has_many_rows(changes, expected):
     # As nibbles, 17 is 1 * 16 + (1 - 8), and only the bias puts the 8 back.
@@ -188,6 +193,7 @@ ONES = torch.ones(3, 1)
         (w4a8(bias=None), "needs bias"),
         (w4a8(scale=torch.ones(1, 8).long()), r"must be \[1, 1, 8\]"),
         (w4a8(groups=3), "must divide K"),
+        (w4a8(tuning_config=[2]), r"an int in 0\.\.1"),
     ],
 )
 def test_refusals(call, message):

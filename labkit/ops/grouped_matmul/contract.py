@@ -43,6 +43,10 @@ def check(call: Arguments, chip: Chip) -> None:
     for weight in call.weight:
         rank_in("weight", weight, 2, 3 if len(call.weight) == 1 else 2)
         dtype_in("every weight", weight, call.weight[0].dtype)
+    if call.tuning_config:
+        expected, rows = call.tuning_config[0], max(len(x) for x in call.x)
+        valid = isinstance(expected, int) and 0 <= expected <= rows
+        need(valid, f"tuning_config starts with {expected!r}, but must be an int in 0..{rows}.")
     _refuse_unmodelled(call, chip)
     if chip.family == "310P":
         _check_310p(call)

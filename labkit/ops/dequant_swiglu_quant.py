@@ -101,7 +101,7 @@ class DequantSwigluQuant(Operator):
         if self.group_index is not None:
             dtype_in("group_index", self.group_index, torch.int64)
             if self.group_index.dim() == 2:
-                raise NotModelledError("a group_index of pairs is not modelled. Pass counts.")
+                raise NotModelledError("a group_index of pairs")
             rank_in("group_index", self.group_index, 1, 1)
         if chip.family == "950":
             self._check_950(chip)
@@ -114,13 +114,12 @@ class DequantSwigluQuant(Operator):
 
     def _check_a2(self) -> None:
         if self.dst_type is not None and type_name(self.dst_type) != "int8":
-            raise NotModelledError("this chip ignores dst_type and gives int8. Leave it out.")
+            raise NotModelledError("a dst_type other than int8, which this chip ignores,")
         if self.group_index is None:
             dtype_in("quant_scale", self.quant_scale, torch.float32, when="without group_index")
             if self.swiglu_mode != _PLAIN:
                 raise NotModelledError(
-                    "without group_index, the published kernels never read swiglu_mode. "
-                    f"Pass group_index=torch.tensor([{self.height}])."
+                    "swiglu_mode without group_index, which the published kernels never read,"
                 )
             return
         dtype_in("x", self.x, torch.int32, torch.bfloat16, when="with group_index")
@@ -141,9 +140,7 @@ class DequantSwigluQuant(Operator):
         axis = -1 if self.activate_dim is None else self.activate_dim
         one_of("activate_dim", axis, range(-self.x.dim(), self.x.dim()))
         if kind in FLOAT4 or axis not in (-1, self.x.dim() - 1):
-            raise NotModelledError(
-                "FP4 codes and an activate_dim before the last are not modelled."
-            )
+            raise NotModelledError("an FP4 dst_type, or an activate_dim before the last,")
         one_of(f"for {kind}, round_mode", self.round_mode or 0, [1 if self.format is HIF8 else 0])
         if self.gating(chip).limit is not None:
             one_of("swiglu_mode", self.swiglu_mode, [_PLAIN, _INTERLEAVED])

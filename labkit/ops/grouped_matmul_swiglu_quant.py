@@ -39,6 +39,7 @@ class GroupedMatmulSwigluQuant(Operator):
         rows=("x", "x_scale"),
         scales=("weight_scale", "x_scale", "scale"),
         bias="bias",
+        weight="weight",
         groups="group_list",
     )
 

@@ -17,7 +17,7 @@ from labkit.ops.core.tiling import by_rows
 from labkit.ops.core.vector import factor, peak_multiplier, peak_step, to_codes, to_steps
 
 # 8 ulp: 1 each for exp and the divisions, and the rest for the roundings that they can flip.
-# Ascend C gives 1 ulp for 950's exp and division. A2 is assumed to be as good.
+# Ascend C names 950's exp instruction PRECISION_1ULP. A2's is assumed to be as good.
 RELATIVE_BOUND = 2.0**-20
 _STEEPEST_SLOPE = 1.1  # of x * sigmoid(x)
 

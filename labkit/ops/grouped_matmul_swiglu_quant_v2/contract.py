@@ -1,4 +1,4 @@
-"""What npu_grouped_matmul_swiglu_quant_v2 accepts, from its adapter, its page and gmm_dsq_base.h."""
+"""What the operator accepts, from its adapter, its manual page and gmm_dsq_base.h."""
 
 import math
 
@@ -62,7 +62,7 @@ def _check_a2(call: Arguments) -> None:
     dtype_in("weight", weight, torch.int8, torch.int32)
     dtype_in("x", call.x, torch.int8, weight.dtype)
     if is_transposed(weight):
-        raise NotModelledError("a transposed weight is not modelled on this chip. Pass [E, K, N].")
+        raise NotModelledError("a transposed weight")
     four_bits = call.weight_format is INT4
     sizes = [("N", call.columns, _MAX_COLUMNS)]
     sizes += [("K", call.left.shape[1], _MAX_INT4_DEPTH if four_bits else _MAX_DEPTH)]
@@ -104,7 +104,7 @@ def _check_950(call: Arguments) -> None:
     one_of("quant_mode", call.quant_mode or 0, [0, MX])
     one_of("like quant_mode, dequant_mode", call.dequant_mode or 0, [call.quant_mode or 0])
     if call.x_kind in _FP8 and call.weight_kind in FLOAT4:
-        raise NotModelledError("an FP8 x with an FP4 weight is not modelled.")
+        raise NotModelledError("an FP8 x with an FP4 weight")
     for name, tensor in (("x", call.x), ("weight", call.weight[0])):
         need(tensor.itemsize == 1, f"{name} is {type_name(tensor.dtype)}, but must be 8 bits wide.")
         named = getattr(call, f"{name}_dtype")
@@ -135,7 +135,7 @@ def _check_mx(call: Arguments) -> None:
     named = type_name(call.x_scale_dtype or call.x_scale.dtype)
     one_of("for MX, x_scale_dtype", named, ["float8_e8m0fnu"])
     if call.weight_kind in FLOAT4 and call.weight[0].dim() != 3:
-        raise NotModelledError("FP4 weights are modelled only as one tensor [E, K, N].")
+        raise NotModelledError("an FP4 weight that is not one tensor [E, K, N]")
     multiple_of("for MX, N", call.columns, 128)
     pairs = math.ceil(call.left.shape[1] / 64)
     experts = [] if call.weight[0].dim() == 2 else [len(call.group_list)]
@@ -167,7 +167,7 @@ def _check_weights(call: Arguments) -> None:
         tiles = [experts, columns // per_tile, depth // TILE_ROWS]
         shape_in("weight", first, [*tiles, TILE_ROWS, TILE_BYTES // first.itemsize])
         if not first.is_contiguous():
-            raise NotModelledError("a 5-D weight must be contiguous here. Call .contiguous().")
+            raise NotModelledError("a 5-D weight that is not contiguous")
         return
     wanted = [depth, columns] if listed else [experts, depth, columns]
     for weight in call.weight:

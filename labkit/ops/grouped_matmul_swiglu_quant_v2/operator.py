@@ -46,7 +46,12 @@ class GroupedMatmulSwigluQuantV2(Arguments):
     name = "npu_grouped_matmul_swiglu_quant_v2"
     outputs = ("y", "scale")
     evidence = {"A2": Evidence.KERNEL, "950": Evidence.KERNEL}
-    roles = Roles(rows=("x", "x_scale"), scales=("x_scale", "scale"), groups="group_list")
+    roles = Roles(
+        rows=("x", "x_scale"),
+        scales=("weight_scale", "x_scale", "scale"),
+        weight="weight",
+        groups="group_list",
+    )
 
     @property
     def format(self) -> Format:

@@ -97,7 +97,7 @@ def read_observed(call: Operator, observed: Any, expected: Stages) -> Stages:
     return {
         name: _conform(as_tensor(value, f"observed {name}"), expected[name], name, call)
         for name, value in zip(call.outputs, given, strict=False)
-        if value is not None
+        if value is not None and name not in call.unwritten
     }
 
 

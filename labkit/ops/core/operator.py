@@ -82,6 +82,11 @@ class Operator:
         """The stages that the call returns. The first is "y"; how many may depend on the call."""
         return ("y",)
 
+    @property
+    def unwritten(self) -> tuple[str, ...]:
+        """The outputs that a device allocates but never fills. A diagnosis leaves them out."""
+        return ()
+
     def check(self, chip: Chip) -> None:
         """Raise ContractError for what the chip refuses, or NotModelledError."""
         raise NotImplementedError

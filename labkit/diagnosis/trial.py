@@ -92,12 +92,16 @@ def read_observed(call: Operator, observed: Any, expected: Stages) -> Stages:
         isinstance(observed, list) and all(o is None or hasattr(o, "shape") for o in observed)
     )
     given = list(observed) if several else [observed]
-    if len(given) > len(call.outputs) or all(value is None for value in given):
+    named = {
+        name: value
+        for name, value in zip(call.outputs, given, strict=False)
+        if value is not None and name not in call.unwritten
+    }
+    if len(given) > len(call.outputs) or not named:
         raise LabError(f"{call.name} returns ({', '.join(call.outputs)}). Pass those as observed.")
     return {
         name: _conform(as_tensor(value, f"observed {name}"), expected[name], name, call)
-        for name, value in zip(call.outputs, given, strict=False)
-        if value is not None and name not in call.unwritten
+        for name, value in named.items()
     }
 
 

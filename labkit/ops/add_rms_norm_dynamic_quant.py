@@ -65,7 +65,8 @@ class AddRmsNormDynamicQuant(Operator):
         rank_in("gamma", self.gamma, 1, 1)
         dtype_in("x1", self.x1, *chip.floats)
         self.norm.check()
-        need(self.epsilon >= 0, f"epsilon is {self.epsilon}, but must be 0 or more.")
+        if chip.family == "A2":
+            need(self.epsilon > 0, f"epsilon is {self.epsilon}, but must be above 0.")
         for name in ("smooth_scale1", "smooth_scale2"):
             dtype_in(name, getattr(self, name), self.x1.dtype, when="like x1")
             shape_in(name, getattr(self, name), self.gamma.shape)

@@ -82,14 +82,18 @@ class AddRmsNormQuant(Operator):
         rank_in("x1", self.x1, 1, 8, no_rows=True)
         rank_in("gamma", self.gamma, 1, self.x1.dim())
         self._check_dtypes(chip)
-        if self._is_per_tensor(chip):
+        if not newest and self._is_per_tensor():
             raise NotModelledError(
                 "one scale for the whole tensor is not modelled. Repeat it to gamma's shape."
             )
         self.norm.check()
-        for name in ("scales1", "zero_points1", "scales2", "zero_points2"):
-            shape_in(name, getattr(self, name), self.gamma.shape)
         width = self.gamma.numel()
+        # 950 compares only the count and the last size.
+        alike = self.scales1.numel() == width and self.scales1.shape[-1:] == self.gamma.shape[-1:]
+        if not (newest and alike):
+            shape_in("scales1", self.scales1, self.gamma.shape)
+        for name in ("zero_points1", "scales2", "zero_points2"):
+            shape_in(name, getattr(self, name), self.scales1.shape)
         if chip.family == "310P":
             need(width >= 32, f"gamma has {width} values, but needs at least 32.")
         if newest and self.scales2 is None and self.zero_points2 is not None:
@@ -111,12 +115,12 @@ class AddRmsNormQuant(Operator):
         dtype_in("zero_points1", self.zero_points1, *allowed[scale], *narrow, when=when)
         dtype_in("zero_points2", self.zero_points2, *allowed[scale], when=when)
 
-    def _is_per_tensor(self, chip: Chip) -> bool:
+    def _is_per_tensor(self) -> bool:
         """Whether it goes to the kernel for one scale (CheckSupportV2)."""
         if self.scales1.shape != (1,) or self.gamma.shape == (1,):
             return False
         complete = self.beta is not None and self.zero_points1 is not None
-        return chip.family == "950" or (complete and self.div_mode and self.scales2 is None)
+        return complete and self.div_mode and self.scales2 is None
 
     def habits(self, chip: Chip) -> Habits:
         early: tuple[str, ...] = ()

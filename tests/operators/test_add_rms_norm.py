@@ -5,7 +5,10 @@ import pytest
 import torch
 
 import labkit
-from labkit.errors import ContractError, NotModelledError
+from labkit.diagnosis.trial import Trial, count
+from labkit.errors import ContractError, LabError, NotModelledError
+from labkit.ops import make_call
+from labkit.ops.core.chips import chip_named
 from tests.support.kernels import norms
 
 STATIC, DYNAMIC = "npu_add_rms_norm_quant", "npu_add_rms_norm_dynamic_quant"
@@ -102,6 +105,8 @@ def test_a_diagnosis_ignores_what_a_device_leaves_unwritten():
     assert labkit.diagnose(DYNAMIC, worked(), {}, observed, "A2").matches
     found = labkit.diagnose(DYNAMIC, worked(), {}, (y + 1, *observed[1:]), "A2")
     assert not found.matches
+    with pytest.raises(LabError, match="Pass those as observed"):
+        labkit.diagnose(DYNAMIC, worked(), {}, (None, observed[1]), "A2")
     y = tiled(1, -7, dtype=torch.int8)
     assert labkit.diagnose(STATIC, (*worked(), torch.ones(32), None), {}, (y, y), "A2").matches
 
@@ -115,12 +120,14 @@ def test_a_serial_float32_sum_is_right_and_a_coarse_root_is_not(chip, make, erro
         return np.float32(1 + error) / np.sqrt(mean + np.float32(1e-6))
 
     random = np.random.default_rng(0)
-    shapes = [(128, 2048)] * 2 + [2048] * 2 if right else [(16, 256)] * 2 + [256] * 2
+    shapes = (128, 2048), (128, 2048), 2048, 2048
     arrays = [random.standard_normal(shape).astype(np.float16) for shape in shapes]
     case = make(random, chip, inverse_rms=inverse_rms, arrays=arrays)
-    found = labkit.diagnose(case.operator, case.args, case.kwargs, case.outputs(), chip)
-    assert found.matches == right
-    assert "differ" in repr(found), "the bound was never needed"
+    call = make_call(case.operator, case.args, case.kwargs)
+    trial = Trial(call, chip_named(chip), dict(zip(call.outputs, case.outputs(), strict=True)))
+    expected = call.compute(trial.chip)
+    assert count(trial.misses(expected)), "the bound was never needed"
+    assert (count(trial.misses(expected, freedoms=trial.freedoms)) == 0) == right
 
 
 @pytest.mark.parametrize(
@@ -139,7 +146,7 @@ def test_a_serial_float32_sum_is_right_and_a_coarse_root_is_not(chip, make, erro
         ("A2", DYNAMIC, {"smooth_scale2": vector(1)}, "needs smooth_scale1"),
         ("950", DYNAMIC, {"smooth_scale2": vector(1), "output_mask": [True, False]}, "be True"),
         ("A2", DYNAMIC, {"y_dtype": torch.float8_e4m3fn}, "y_dtype"),
-        ("A2", DYNAMIC, {"epsilon": -1.0}, "epsilon"),
+        ("A2", DYNAMIC, {"epsilon": 0.0}, "epsilon"),
     ],
 )
 def test_refusals(chip, operator, changes, words):

@@ -93,6 +93,13 @@ def test_dynamic_int4_and_fp8(on):
     assert y[0, :2].tolist() == [64, -448]
 
 
+def test_950_equals_an_independent_kernel():
+    random = np.random.default_rng(0)
+    for case in (norms.static(random, "950"), norms.dynamic(random, "950", top=7)):
+        found = getattr(labkit.backend("950"), case.operator)(*case.args, **case.kwargs)
+        torch.testing.assert_close(found, case.outputs(), rtol=0, atol=0)
+
+
 def test_no_rows(a2):
     y, _, _, scale, _ = a2.npu_add_rms_norm_dynamic_quant(*worked(rows=0))
     assert (y.shape, scale.shape) == ((0, 32), (0,))

@@ -81,16 +81,6 @@ def add_rms_norm_quant(random):
     return static(random, "A2")
 
 
-@kernel("truncation")
-def add_rms_norm_quant_950(random):
-    return static(random, "950")
-
-
 @kernel("truncation", *BIAS, "early-fp16")
 def add_rms_norm_dynamic_quant(random):
     return dynamic(random, "A2")
-
-
-@kernel("truncation")
-def add_rms_norm_dynamic_quant_950_int4(random):
-    return dynamic(random, "950", top=7)

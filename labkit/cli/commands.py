@@ -101,24 +101,24 @@ def conform(args: Namespace) -> Reply:
 
 
 def diagnose(args: Namespace) -> Reply:
-    """Explain a saved case, or find the first operator of an msprobe dump that departs."""
+    """Explain a saved case, or replay a folder of cases or an msprobe dump."""
     from labkit.diagnosis.cases import read_case
     from labkit.diagnosis.diagnose import Diagnosis, examine
-    from labkit.diagnosis.dumps import is_case, replay_dumps
-    from labkit.ops.core.chips import chip_named
+    from labkit.diagnosis.dumps import is_case, replay_all
 
     path = existing(args.path)
     first: Diagnosis | None
+    complete = True
     if is_case(path):
         found = examine(read_case(path, args.chip))
         first, text, document = None if found.matches else found, repr(found), found.to_dict()
     else:
-        report = replay_dumps(path, chip_named(args.chip or "A2"))
+        report = replay_all(path, args.chip)
         first = report.replayed.get(report.first_departure or "")
-        text, document = str(report), report.to_dict()
+        text, document, complete = str(report), report.to_dict(), report.complete
     if first and args.save:
         text += f"\nWrote {first.save(args.save)}"
-    return Reply(text, document, int(first is not None))
+    return Reply(text, document, int(first is not None or not complete))
 
 
 def audit(args: Namespace) -> Reply:

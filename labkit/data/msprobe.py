@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from labkit.data.documents import read_text
 from labkit.data.files import load
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 
-UNRECORDED = object()  # msprobe writes {} for some arguments, such as dst_type=torch.int8
+# msprobe writes {} for a torch dtype, unless its keyword is dtype or output_dtype.
+UNRECORDED = object()
+_NZ = (
+    "msprobe saves no weight in NZ layout. Serve with VLLM_ASCEND_ENABLE_NZ=0 and dump again; "
+    "W8A8 experts, and weights on 310P, stay NZ even then."
+)
 
 
 @dataclass(frozen=True)
@@ -32,20 +39,47 @@ class Dump:
         if "value" not in record:
             return UNRECORDED
         if record.get("type") == "torch.dtype":
-            return read_dtype(record["value"])
+            return _dtype(str(record["value"]))
         return record["value"]
+
+    def outputs(self, entry: dict[str, Any]) -> list[Any]:
+        """A call's results. An operator that returns a list has it as its only one."""
+        found = self.value(entry.get("output", []))
+        return found[0] if len(found) == 1 and isinstance(found[0], list) else found
 
     def _tensor(self, record: dict[str, Any]) -> Any:
         what = f"a {record.get('dtype')} {record['shape']} tensor"
+        if 0 in record["shape"]:  # it has no memory, so msprobe writes no file
+            return torch.empty(record["shape"], dtype=read_dtype(record["dtype"]))
         if not record.get("data_name"):
             if self.task == "statistics":
                 raise LabError('the dump holds statistics only. Dump again with task "tensor".')
-            raise LabError(f"{what} is missing: msprobe does not save a weight in NZ layout.")
+            raise LabError(f"{what} is missing: {_NZ}")
         # dump_data_dir is a path on the machine that made the dump, so look beside the JSON.
         file = self.file.parent / "dump_tensor_data" / Path(record["data_name"]).name
-        if not file.is_file():
-            raise LabError(f"{what} is missing: there is no {file.name}. Copy the whole dump.")
-        return load(file)
+        if file.is_file():
+            return load(file)
+        # An NZ tensor is given a file name too, but no statistics.
+        cause = f"Otherwise, {_NZ}" if record.get("Max") is None else ""
+        raise LabError(
+            f"{what} is missing: there is no {file.name}. Copy the whole dump, if this is a "
+            f"part. {cause}".strip()
+        )
+
+
+def _dtype(text: str) -> torch.dtype | int | None:
+    """msprobe writes str() of whatever was passed, and torch_npu's own dtypes are numbers."""
+    if text == "None":
+        return None
+    return int(text) if text.isdecimal() else read_dtype(text)
+
+
+def npu_operator(key: str) -> str | None:
+    """The operator of an entry such as NPU.npu_quant_matmul.0.forward, unless it is torch's own."""
+    kind, _, rest = key.partition(".")
+    name = re.sub(r"\.\d+\.(forward|backward)$", "", rest)
+    is_npu = kind in ("NPU", "MindSpeed") or (kind != "Module" and "npu_" in name)
+    return name if is_npu else None
 
 
 def find_dumps(path: Path) -> list[Path]:

@@ -1,40 +1,85 @@
-"""Replay each quantized operator of an msprobe dump from its dumped inputs."""
+"""Replay many calls: those of an msprobe dump, or a folder of cases."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from labkit.data.documents import read_head, well_formed
-from labkit.data.msprobe import UNRECORDED, Dump, find_dumps, read_dump
-from labkit.diagnosis.diagnose import Diagnosis, diagnose_call
+from labkit.data.msprobe import UNRECORDED, Dump, find_dumps, npu_operator, read_dump
+from labkit.diagnosis.cases import read_case
+from labkit.diagnosis.diagnose import Diagnosis, diagnose_call, examine
+from labkit.diagnosis.restoring import blank_unwritten, first_accepted, layouts
 from labkit.errors import LabError
 from labkit.ops import make_call, operators
-from labkit.ops.core.chips import Chip
+from labkit.ops.core.chips import Chip, chip_named
+from labkit.ops.core.dtypes import FLOAT4_E2M1, FLOAT8_E8M0, DType
+from labkit.ops.core.operator import Operator
+
+_OUTPUT_DTYPES = ("dtype", "dst_type", "dst_dtype", "output_dtype")
 
 
 @dataclass
-class DumpReport:
+class Report:
     replayed: dict[str, Diagnosis] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
     notes: list[str] = field(default_factory=list)
+    cut_short: bool = False
+    first_departure: str | None = None
 
     @property
-    def first_departure(self) -> str | None:
-        return next((name for name, result in self.replayed.items() if not result.matches), None)
+    def complete(self) -> bool:
+        return not self.skipped and not self.cut_short
+
+    @property
+    def matches(self) -> bool | None:
+        """None where nothing departs, but there is too little to call it a match."""
+        if self.first_departure:
+            return False
+        return True if self.replayed and self.complete else None
+
+    @property
+    def summary(self) -> str:
+        departing = sum(not result.matches for result in self.replayed.values())
+        verdict = {True: "A match", False: "No match", None: "Not shown to match"}[self.matches]
+        return (
+            f"{verdict}. Calls that match: {len(self.replayed) - departing}; "
+            f"that depart: {departing}; not replayed: {len(self.skipped)}."
+        )
+
+    def add(self, name: str, replay: Callable[[], Diagnosis]) -> None:
+        try:
+            result = replay()
+        except LabError as error:
+            self.skipped[name] = str(error)
+            return
+        # Only the first departure keeps its tensors, so memory does not grow with the dump.
+        if result.matches or self.first_departure:
+            self.replayed[name] = result.without_tensors()
+        else:
+            self.replayed[name], self.first_departure = result, name
 
     def __str__(self) -> str:
-        lines = [f"{'matches' if d.matches else 'DEPARTS'}  {k}" for k, d in self.replayed.items()]
+        lines = [
+            f"matches  {name}" if result.matches else f"DEPARTS  {name}: {', '.join(result.causes)}"
+            for name, result in self.replayed.items()
+        ]
         lines += [f"not replayed  {name}: {reason}" for name, reason in self.skipped.items()]
         if first := self.first_departure:
             lines += [f"First to depart: {first}", repr(self.replayed[first])]
-        return "\n".join(lines + self.notes)
+        return "\n".join([*lines, *self.notes, self.summary])
 
     def to_dict(self) -> dict[str, Any]:
         first = self.first_departure
         return {
-            "matches": first is None if self.replayed else None,
+            "matches": self.matches,
+            "complete": self.complete,
+            "summary": self.summary,
             "first_departure": first,
             "causes": self.replayed[first].causes if first else [],
             "replayed": [{"name": name} | d.to_dict() for name, d in self.replayed.items()],
@@ -47,55 +92,101 @@ def is_case(path: Path) -> bool:
     return (path / "case.json").is_file() if path.is_dir() else b"labkit-case" in read_head(path)
 
 
-def replay_dumps(path: Path, chip: Chip) -> DumpReport:
-    files, report = find_dumps(path), DumpReport()
-    if not files:
-        raise LabError(f"{path} holds no case.json and no msprobe dump.json. Name one of those.")
+def replay_all(path: Path, chip: str | None) -> Report:
+    """Every case directly below a path, and every dump at or below it."""
+    target, report = chip_named(chip or "A2"), Report()
+    files = find_dumps(path)
+    cases = [case.parent for case in path.glob("*/case.json")]
+    if not files and not cases:
+        raise LabError(
+            f"{path} holds no case.json, no folders of cases and no msprobe dump.json. "
+            "Name one of those."
+        )
+    # A case that was not written to its end has its inputs, but no case.json.
+    for folder in sorted({*cases, *(inputs.parent for inputs in path.glob("*/input"))}):
+        report.add(folder.name, partial(_replay_case, folder, chip))
     for file in files:
-        dump = read_dump(file)
         prefix = f"{file.parent.relative_to(path)}/" if len(files) > 1 else ""
-        for key, entry in dump.entries.items():
-            kind, _, rest = key.partition(".")
-            name = rest.partition(".")[0]
-            if kind == "Module" or not key.endswith("forward") or "quant" not in name:
-                continue
-            try:
-                result = _replay(dump, name, entry, chip)
-            except LabError as error:
-                report.skipped[prefix + key] = str(error)
-                continue
-            # Only the first departure keeps its tensors, so memory does not grow with the dump.
-            keep = not result.matches and report.first_departure is None
-            report.replayed[prefix + key] = result if keep else result.without_tensors()
-        if dump.cut_short:
-            report.notes.append(f"{file} is cut short after {len(dump.entries)} entries.")
-        if dump.task == "statistics":
-            report.notes.append(f'{file} holds statistics only. Dump again with task "tensor".')
+        _replay_dump(read_dump(file), prefix, target, report)
     if not report.replayed and not report.skipped:
-        report.notes.append("No quantized operator is in the dump; that takes level L1 or mix.")
+        report.notes.append(
+            "No quantized operator is in the dump, nor any other of torch_npu's; that takes "
+            "level L1 or mix."
+        )
     return report
 
 
-def _replay(dump: Dump, name: str, entry: dict[str, Any], chip: Chip) -> Diagnosis:
+def _replay_case(folder: Path, chip: str | None) -> Diagnosis:
+    if not is_case(folder):
+        raise LabError("it has no case.json; the run may have stopped there.")
+    return examine(read_case(folder, chip))
+
+
+def _replay_dump(dump: Dump, prefix: str, chip: Chip, report: Report) -> None:
+    def replay(key: str, name: str) -> Diagnosis:
+        call, outputs = _read_call(dump, key, name)
+        call = first_accepted(_readings(call, outputs[0]), chip)
+        observed, unwritten = blank_unwritten(call, outputs)
+        if unwritten:
+            report.notes.append(f"{prefix}{key}: {unwritten} rows in no group were not compared.")
+        return diagnose_call(call, chip, observed)
+
+    others = 0
+    for key in dump.entries:
+        if name := npu_operator(key):
+            report.add(prefix + key, partial(replay, key, name))
+        elif not key.startswith("Module."):
+            others += 1
+    if others:
+        report.notes.append(f"{dump.file}: calls of torch's own operators, left out: {others}.")
+    if dump.cut_short:
+        report.cut_short = True
+        report.notes.append(f"{dump.file} is cut short after {len(dump.entries)} entries.")
+    if dump.task == "statistics":
+        report.notes.append(f'{dump.file} holds statistics only. Dump again with task "tensor".')
+
+
+def _read_call(dump: Dump, key: str, name: str) -> tuple[Operator, list[Any]]:
     if name not in operators():
         raise LabError(f"{name} is not modelled.")
-    with well_formed("Its entry"):
-        if "output" not in entry:
-            raise LabError("the dump has no output for it; the run may have stopped there.")
-        outputs = dump.value(entry["output"])
-        named = dict(
-            zip(operators()[name].signature().parameters, entry["input_args"], strict=False)
-        )
-        records = named | entry.get("input_kwargs", {})
-        arguments = {key: dump.value(record) for key, record in records.items()}
-    if name == "_npu_quantize_per_tensor":
+    if not key.endswith("forward"):
+        raise LabError("only forward calls are modelled.")
+    if operators()[name].written:
         raise LabError(
             "it writes its result into an argument, which msprobe saves before the call."
         )
-    for key in [key for key, value in arguments.items() if value is UNRECORDED]:
-        if key not in ("dtype", "dst_type", "dst_dtype", "output_dtype") or not outputs:
-            raise LabError(f"msprobe did not record its argument {key}.")
-        # The output's dtype tells which was asked for.
-        packs = outputs[0].dtype == torch.int32 and key == "dst_type"
-        arguments[key] = torch.quint4x2 if packs else outputs[0].dtype
-    return diagnose_call(make_call(name, (), arguments), chip, tuple(outputs))
+    entry = dump.entries[key]
+    with well_formed("Its entry"):
+        if "input_args" not in entry:
+            raise LabError('the dump has no inputs for it. Dump again with data_mode ["all"].')
+        outputs = dump.outputs(entry)
+        if not outputs or not isinstance(outputs[0], Tensor):
+            raise LabError("the dump has no output for it; the run may have stopped there.")
+        kwargs = {k: dump.value(record) for k, record in entry.get("input_kwargs", {}).items()}
+        return make_call(name, dump.value(entry["input_args"]), kwargs), outputs
+
+
+def _readings(call: Operator, y: Tensor) -> Iterator[Operator]:
+    """The calls that would leave this record."""
+    lost = [name for name, value in call.arguments().items() if value is UNRECORDED]
+    for dtypes in itertools.product(*(_dtypes_for(name, call, y) for name in lost)):
+        yield from layouts(replace(call, **dict(zip(lost, dtypes, strict=True))))
+
+
+def _dtypes_for(name: str, call: Operator, y: Tensor) -> list[DType | None]:
+    """What a torch dtype that msprobe did not record can have been, going by the tensors."""
+    tensors = call.tensors()
+    first = next(iter(tensors.values()), y)
+    if name in _OUTPUT_DTYPES:
+        packs = y.shape[-1:] != first.shape[-1:]
+        packed: dict[torch.dtype, DType] = {torch.int32: torch.quint4x2, torch.uint8: FLOAT4_E2M1}
+        return [packed[y.dtype], y.dtype] if packs and y.dtype in packed else [y.dtype]
+    if name == "src_dtype":
+        return [torch.quint4x2 if first.dtype == torch.int32 else first.dtype]
+    owner = name.removesuffix("_dtype")
+    tensor = tensors.get(owner, tensors.get(f"{owner}.0"))
+    if tensor is not None and tensor.dtype != torch.uint8:
+        return [None]
+    if tensor is not None and owner.endswith("scale"):
+        return [FLOAT8_E8M0]
+    raise LabError(f"msprobe did not record its argument {name}.")

@@ -1,0 +1,78 @@
+"""Restore what is lost when a call's tensors go through files: strides, and unwritten rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from labkit.errors import LabError, NotModelledError
+from labkit.ops.core.chips import Chip
+from labkit.ops.core.groups import TOTALS, group_rows
+from labkit.ops.core.operator import Operator, map_argument
+from labkit.ops.grouped_matmul.operator import GroupedMatmul
+
+
+def layouts(call: Operator) -> Iterator[Operator]:
+    """The call as saved, then with its weight as a transposed view, then its scale too.
+
+    Shapes and values stay. Strides decide along which axis four-bit codes are packed, and only
+    one of the two axes gives the K of the activations.
+    """
+    yield call
+    if call.roles.weight is None:
+        return
+    call = _with_view(call, call.roles.weight, -2)
+    yield call
+    for scale in call.roles.scales[:1]:
+        yield _with_view(call, scale, -2)
+        yield _with_view(call, scale, -3)  # MX scales are [K / 64, N, 2]
+
+
+def first_accepted(calls: Iterable[Operator], chip: Chip) -> Operator:
+    """The first of these readings of one call that the chip takes."""
+    errors = []
+    for call in calls:
+        try:
+            call.verify(chip)
+        except LabError as error:
+            errors.append(error)
+        else:
+            return call
+    raise next((error for error in errors if isinstance(error, NotModelledError)), errors[0])
+
+
+def blank_unwritten(
+    call: Operator, outputs: Sequence[Tensor | None]
+) -> tuple[tuple[Tensor | None, ...], int]:
+    """The outputs with zeros, as in the model, in rows that the chip leaves as it found them.
+
+    Also returns how many rows those are.
+    """
+    y = outputs[0] if outputs else None
+    if not (isinstance(call, GroupedMatmul) and call.joined) or y is None:
+        return tuple(outputs), 0
+    height = len(call.x[0])
+    cuts_rows = len(call.x) == 1 and call.group_type != 2  # 2 makes its groups along K
+    if call.group_list is None or not cuts_rows or y.shape[:1] != (height,):
+        return tuple(outputs), 0
+    kind = call.group_list_type if isinstance(call.group_list, Tensor) else TOTALS
+    unwritten = torch.ones(height, dtype=torch.bool)
+    for _, rows in group_rows(call.group_list, kind or TOTALS, height):
+        unwritten[rows] = False
+    blanked = y.clone()
+    blanked[unwritten] = 0
+    return (blanked, *outputs[1:]), int(unwritten.sum())
+
+
+def _with_view(call: Operator, name: str, axis: int) -> Operator:
+    return replace(call, **{name: map_argument(partial(_view, axis=axis), getattr(call, name))})
+
+
+def _view(tensor: Tensor, axis: int) -> Tensor:
+    if tensor.dim() < -axis:
+        return tensor
+    bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # torch cannot copy FP4
+    stored = bits.transpose(axis, axis + 1).clone(memory_format=torch.contiguous_format)
+    return stored.view(tensor.dtype).transpose(axis, axis + 1)

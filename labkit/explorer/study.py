@@ -95,6 +95,8 @@ class Study:
     suits_presets: Callable[[Context], bool] = lambda context: not context.inputs
     # Menus that depend on the inputs, by setting.
     choices: Callable[[Context], dict[str, list[str]]] | None = None
+    # For a form: the inputs that it takes now, each with a hint. Otherwise it takes all.
+    slots: Callable[[Context, Any], dict[str, str]] | None = None
     # The study, with its inputs and settings, that opens below this one.
     link: Callable[[Context, Any], tuple[str, dict[str, Any]] | None] | None = None
     # What it read from its paths, as text and tensors. A replay checks that this is unchanged.

@@ -7,8 +7,8 @@ from nbclient import NotebookClient
 from tests.support.needs import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-# Explorers that wait for a device, an extra or a download, and so may show no picture.
-MAY_WAIT = ('"timing"', '"profile"', '"simulation"', '"survey"')
+# Explorers that wait for a device, an extra, a download or files, and so may show no picture.
+MAY_WAIT = ('"diagnose"', '"timing"', '"profile"', '"simulation"', '"survey"')
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -101,7 +101,7 @@ class Explorer(w.VBox):
         """Free its widgets, tensors and caches."""
         if self._state is not None:
             self._display.picture.value = b""
-            self._slots.show({})
+            self._slots.release()
             self._state, self._link_key, self._start = None, None, {}
             close_parts(self)
             self.children = ()
@@ -150,12 +150,15 @@ class Explorer(w.VBox):
         reveal(self._sweeper, bool(study.settings.model_fields))
         reveal(self._slots, bool(study.tensors or study.paths))
         buttons = w.HBox(list(self._buttons.values())).add_class("labkit-fill")
-        tools = w.VBox([buttons, self._downloads, self._sweeper, self._slots])
+        tools = [buttons, self._downloads, self._sweeper]
         parts = [self._presets, self._controls, display.messages, display.figure]
-        return [
-            w.VBox([*parts, tools.add_class("labkit-tools")]).add_class("labkit-desk"),
-            self._linked,
-        ]
+        if study.slots:  # a form is read from top to bottom
+            self._slots.selected_index = 0
+            parts.insert(2, self._slots)
+        else:
+            tools.append(self._slots)
+        desk = w.VBox([*parts, w.VBox(tools).add_class("labkit-tools")])
+        return [desk.add_class("labkit-form" if study.slots else "labkit-desk"), self._linked]
 
     def _moved(self, name: str, value: Any) -> None:
         with self._reporting():
@@ -220,7 +223,7 @@ class Explorer(w.VBox):
         view = self._view
         with DRAWING:
             self._controls.show(view, moving)
-        self._slots.show(view.context.inputs)
+        self._slots.show(view)
         self._display.show_code(view.code)
         self._presets.show(None)
         self._buttons["pin"].description = "Unpin" if view.pinned else "Pin"
@@ -237,6 +240,8 @@ class Explorer(w.VBox):
 
     def _go_stale(self, markup: str) -> None:
         self._display.go_stale(markup)
+        if self._view.study.slots:  # even dimmed, it would name a cause for other files
+            reveal(self._display.picture, False)
         self._downloads.disabled = True
         self._open_link()
 

@@ -1,6 +1,6 @@
 """ "Your own files": a slot for each of a study's inputs, which shows what it holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from html import escape
 from pathlib import Path
@@ -12,7 +12,8 @@ from torch import Tensor
 from labkit.data.tensors import describe
 from labkit.explorer.inputs import FILE_OPTIONS, Given, given_path, given_tensor
 from labkit.explorer.study import Study
-from labkit.explorer.widgets.parts import Reporting, button, note, text_field
+from labkit.explorer.view import View
+from labkit.explorer.widgets.parts import Reporting, button, note, reveal, text_field
 from labkit.explorer.widgets.uploads import Upload
 
 _HINTS = {"name": "if the file has several", "dtype": "for raw .bin", "shape": "such as 512x4096"}
@@ -20,15 +21,27 @@ _HINTS = {"name": "if the file has several", "dtype": "for raw .bin", "shape": "
 
 class Slots(w.Accordion):
     def __init__(self, study: Study, on_inputs: Callable[..., None], reporting: Reporting) -> None:
-        self.by_name = {
-            name: Slot(name, name in study.tensors, on_inputs, reporting)
-            for name in (*study.paths, *study.tensors)
-        }
-        super().__init__([w.VBox(list(self.by_name.values()))], titles=["Your own files"])
+        self._study, self._on_inputs, self._reporting = study, on_inputs, reporting
+        self.by_name: dict[str, Slot] = {}  # each is made when it is first shown
+        self._box = w.VBox().add_class("labkit-slots")
+        super().__init__([self._box], titles=["Your own files"])
 
-    def show(self, inputs: Mapping[str, Given]) -> None:
+    def show(self, view: View) -> None:
+        study = self._study
+        hints = dict.fromkeys((*study.paths, *study.tensors), "")
+        if study.slots:
+            hints = study.slots(view.context, view.settings)
+        for name in hints.keys() - self.by_name.keys():
+            self.by_name[name] = Slot(name, name in study.tensors, self._on_inputs, self._reporting)
         for name, slot in self.by_name.items():
-            slot.show(inputs.get(name))
+            slot.show(view.context.inputs.get(name), hints.get(name, ""))
+            reveal(slot, name in hints)
+        # Hidden slots stay among the children, so that closing finds them.
+        self._box.children = [self.by_name[name] for name in dict.fromkeys([*hints, *self.by_name])]
+
+    def release(self) -> None:
+        for slot in self.by_name.values():
+            slot.show(None)
 
 
 class Slot(w.VBox):
@@ -56,12 +69,13 @@ class Slot(w.VBox):
         super().__init__([self.holds, self.path, fields, buttons.add_class("labkit-fill")])
         self.add_class("labkit-slot").add_class(f"labkit-slot-{name}")
 
-    def show(self, given: Given | None) -> None:
+    def show(self, given: Given | None, hint: str = "") -> None:
         self._given, text = given, "empty"
         if given is not None:
             is_tensor = isinstance(given.value, Tensor)
             text = f"{given.label} ({describe(given.value)})" if is_tensor else given.label
-        self.holds.value = f"<b>{self._name}</b>: {escape(text)}"
+        hint = f" ({hint})" if hint else ""
+        self.holds.value = f"<b>{self._name}</b>{hint}: {escape(text)}"
         self.clear.disabled = self.transpose.disabled = given is None
 
     def _forget_options(self, _: Any) -> None:

@@ -1,0 +1,156 @@
+"""Why does my output differ? A form for an operator, its input files and what was observed."""
+
+import inspect
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from labkit.data.tensors import describe
+from labkit.diagnosis.arguments import (
+    arguments_text,
+    assemble,
+    other_arguments,
+    read_arguments,
+    tensor_arguments,
+)
+from labkit.diagnosis.causes import FAITHFUL
+from labkit.diagnosis.compare import Comparison, compare
+from labkit.diagnosis.diagnose import Diagnosis, diagnose_call
+from labkit.diagnosis.restoring import blank_unwritten, first_accepted, layouts
+from labkit.diagnosis.trial import Trial, read_observed
+from labkit.errors import ContractError, LabError
+from labkit.explorer.context import Context
+from labkit.explorer.result import measure
+from labkit.explorer.study import Study, StudySettings, UnmetError, control
+from labkit.metrics import differs
+from labkit.ops import operators
+from labkit.ops.core.chips import CHIPS, Chip
+from labkit.ops.core.operator import Operator, map_argument
+from labkit.studies.core.comparison import PANELS, Compared, comparison_fields
+
+_OPERATORS, _CHIPS = tuple(sorted(operators())), tuple(CHIPS)
+_OBSERVED = ("observed", *(f"observed_{number}" for number in range(2, 9)))
+_TENSORS = {name: None for kind in operators().values() for name in tensor_arguments(kind)}
+
+
+class Settings(StudySettings):
+    operator: Literal[_OPERATORS] = control(  # type: ignore[valid-type]
+        "npu_quant_matmul", "Operator", "The operator that your kernel stands for"
+    )
+    chip: Literal[_CHIPS] = control(  # type: ignore[valid-type]
+        "A2", "Chip", "The chip whose model gives the golden"
+    )
+    arguments: str = control(
+        "", "Arguments", "Those that are not tensors, such as output_dtype=float16"
+    )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Explained(Compared):
+    causes: str = measure("Causes")
+    matches: bool
+    output: str  # the one that is shown
+
+
+def slots(context: Context, settings: Settings) -> dict[str, str]:
+    operator = operators()[settings.operator]
+    outputs = operator.outputs if isinstance(operator.outputs, tuple) else ("y",)
+    with suppress(LabError):  # running the study reports the same fault
+        outputs = _call(context, settings).outputs
+    needs = tensor_arguments(operator)
+    hints = {name: "required" if needed else "optional" for name, needed in needs.items()}
+    return hints | {slot: f"output {name}" for slot, name in zip(_OBSERVED, outputs, strict=False)}
+
+
+def run(context: Context, settings: Settings) -> Explained:
+    inputs, chip = context.inputs, CHIPS[settings.chip]
+    call = _call(context, settings)
+    if "observed" not in inputs:
+        raise UnmetError(f"Give observed, the output to explain. {arguments_text(type(call))}")
+    used = slots(context, settings)
+    outputs = [inputs[slot].value if slot in inputs else None for slot in used if slot in _OBSERVED]
+    accepted = _accepted(call, chip)
+    observed, unwritten = blank_unwritten(accepted, outputs)
+    found = diagnose_call(accepted, chip, observed)
+    shown, comparison = _compared(accepted, chip, observed)
+
+    notes = [comparison.warning]
+    compared = [name for name, seen in zip(call.outputs, outputs, strict=False) if seen is not None]
+    if absent := [name for name in call.outputs if name not in compared]:
+        notes.append(f"Outputs not given, and so not compared: {', '.join(absent)}.")
+    if unwritten:
+        notes.append(f"{unwritten} rows in no group were not compared.")
+    if accepted is not call:
+        notes.append(f"{call.roles.weight} is read as a transposed view, as the chip needs it.")
+    if unused := [name for name in inputs if name not in used]:
+        notes.append(f"Not used by this operator: {', '.join(unused)}.")
+    labels = [f"{inputs[k].label} ({describe(inputs[k].value)})" for k in used if k in inputs]
+    return Explained(
+        title=f"Your output {shown} of {call.name}",
+        summary=" ".join(filter(None, [_headline(found), *notes])),
+        origin=f"the golden is modelled on the CPU as Ascend {chip.name}; the output is yours",
+        data=", ".join(labels),
+        causes=" ".join(found.causes),
+        matches=found.matches,
+        output=shown,
+        **comparison_fields(comparison),
+    )
+
+
+def _call(context: Context, settings: Settings) -> Operator:
+    operator, inputs = operators()[settings.operator], context.inputs
+    typed, needs = read_arguments(operator, settings.arguments), tensor_arguments(operator)
+    missing = [name for name, needed in needs.items() if needed and name not in inputs]
+    missing += [
+        f"{name} in Arguments"
+        for name, default in other_arguments(operator).items()
+        if default is inspect.Parameter.empty and name not in typed
+    ]
+    if missing:
+        missing += ["observed"] * ("observed" not in inputs)
+        raise UnmetError(f"Give {', '.join(missing)}. {arguments_text(operator)}")
+    return assemble(operator, {name: inputs[name].value for name in needs if name in inputs}, typed)
+
+
+def _accepted(call: Operator, chip: Chip) -> Operator:
+    try:
+        return first_accepted(layouts(call), chip)
+    except ContractError as error:
+        if weight := call.roles.weight:
+            turned = replace(call, **{weight: map_argument(_turn, getattr(call, weight))})
+            with suppress(LabError):
+                first_accepted(layouts(turned), chip)
+                error.args = (f"{error} It fits if you press Transpose under {weight}.",)
+        raise
+
+
+def _turn(tensor: Tensor) -> Tensor:
+    return tensor.mT if tensor.dim() > 1 else tensor
+
+
+def _headline(found: Diagnosis) -> str:
+    if found.matches:
+        return f"It matches: {found.verdict}"
+    causes = " or ".join(" + ".join(finding.causes) for finding in found.findings)
+    return f"Diagnosis: {causes}. {found.findings[0].evidence} {found.findings[0].fix}"
+
+
+def _compared(
+    call: Operator, chip: Chip, observed: tuple[Tensor | None, ...]
+) -> tuple[str, Comparison]:
+    """The first output that differs, against its golden, with packed codes decoded."""
+    golden = FAITHFUL.compute(call, chip)
+    trial = Trial(call, chip, read_observed(call, observed, golden))
+    wrong = [name for name, output in trial.observed.items() if differs(output, golden[name]).any()]
+    name = wrong[0] if wrong else "y"
+    pair = [trial.observed[name], golden[name]]
+    if (fmt := call.code_formats().get(name)) and fmt.bits == 4:
+        dtype = torch.int8 if fmt.is_integer else torch.half
+        pair = [trial.values(name, tensor).to(dtype) for tensor in pair]
+    return name, compare(*pair)
+
+
+STUDY = Study("diagnose", Settings, run, PANELS, (*_TENSORS, *_OBSERVED), slots=slots)

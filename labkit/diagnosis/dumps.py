@@ -14,7 +14,7 @@ from labkit.data.documents import read_head, well_formed
 from labkit.data.msprobe import UNRECORDED, Dump, find_dumps, npu_operator, read_dump
 from labkit.diagnosis.cases import read_case
 from labkit.diagnosis.diagnose import Diagnosis, diagnose_call, examine
-from labkit.diagnosis.restoring import blank_unwritten, first_accepted, layouts
+from labkit.diagnosis.restoring import first_accepted, layouts
 from labkit.errors import LabError
 from labkit.ops import make_call, operators
 from labkit.ops.core.chips import Chip, chip_named
@@ -123,18 +123,10 @@ def _replay_case(folder: Path, chip: str | None) -> Diagnosis:
 
 
 def _replay_dump(dump: Dump, prefix: str, chip: Chip, report: Report) -> None:
-    def replay(key: str, name: str) -> Diagnosis:
-        call, outputs = _read_call(dump, key, name)
-        call = first_accepted(_readings(call, outputs[0]), chip)
-        observed, unwritten = blank_unwritten(call, outputs)
-        if unwritten:
-            report.notes.append(f"{prefix}{key}: {unwritten} rows in no group were not compared.")
-        return diagnose_call(call, chip, observed)
-
     others = 0
     for key in dump.entries:
         if name := npu_operator(key):
-            report.add(prefix + key, partial(replay, key, name))
+            report.add(prefix + key, partial(_replay_entry, dump, key, name, chip))
         elif not key.startswith("Module."):
             others += 1
     if others:
@@ -144,6 +136,11 @@ def _replay_dump(dump: Dump, prefix: str, chip: Chip, report: Report) -> None:
         report.notes.append(f"{dump.file} is cut short after {len(dump.entries)} entries.")
     if dump.task == "statistics":
         report.notes.append(f'{dump.file} holds statistics only. Dump again with task "tensor".')
+
+
+def _replay_entry(dump: Dump, key: str, name: str, chip: Chip) -> Diagnosis:
+    call, outputs = _read_call(dump, key, name)
+    return diagnose_call(first_accepted(_readings(call, outputs[0]), chip), chip, tuple(outputs))
 
 
 def _read_call(dump: Dump, key: str, name: str) -> tuple[Operator, list[Any]]:

@@ -1,6 +1,6 @@
-"""Restore what is lost when a call's tensors go through files: strides, and unwritten rows."""
+"""Restore the strides that a call's tensors lose when they go through files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -9,9 +9,7 @@ from torch import Tensor
 
 from labkit.errors import LabError, NotModelledError
 from labkit.ops.core.chips import Chip
-from labkit.ops.core.groups import TOTALS, group_rows
 from labkit.ops.core.operator import Operator, map_argument
-from labkit.ops.grouped_matmul.operator import GroupedMatmul
 
 
 def layouts(call: Operator) -> Iterator[Operator]:
@@ -41,29 +39,6 @@ def first_accepted(calls: Iterable[Operator], chip: Chip) -> Operator:
         else:
             return call
     raise next((error for error in errors if isinstance(error, NotModelledError)), errors[0])
-
-
-def blank_unwritten(
-    call: Operator, outputs: Sequence[Tensor | None]
-) -> tuple[tuple[Tensor | None, ...], int]:
-    """The outputs with zeros, as in the model, in rows that the chip leaves as it found them.
-
-    Also returns how many rows those are.
-    """
-    y = outputs[0] if outputs else None
-    if not (isinstance(call, GroupedMatmul) and call.joined) or y is None:
-        return tuple(outputs), 0
-    height = len(call.x[0])
-    cuts_rows = len(call.x) == 1 and call.group_type != 2  # 2 makes its groups along K
-    if call.group_list is None or not cuts_rows or y.shape[:1] != (height,):
-        return tuple(outputs), 0
-    kind = call.group_list_type if isinstance(call.group_list, Tensor) else TOTALS
-    unwritten = torch.ones(height, dtype=torch.bool)
-    for _, rows in group_rows(call.group_list, kind or TOTALS, height):
-        unwritten[rows] = False
-    blanked = y.clone()
-    blanked[unwritten] = 0
-    return (blanked, *outputs[1:]), int(unwritten.sum())
 
 
 def _with_view(call: Operator, name: str, axis: int) -> Operator:

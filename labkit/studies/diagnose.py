@@ -19,7 +19,7 @@ from labkit.diagnosis.arguments import (
 from labkit.diagnosis.causes import FAITHFUL
 from labkit.diagnosis.compare import Comparison, compare
 from labkit.diagnosis.diagnose import Diagnosis, diagnose_call
-from labkit.diagnosis.restoring import blank_unwritten, first_accepted, layouts
+from labkit.diagnosis.restoring import first_accepted, layouts
 from labkit.diagnosis.trial import Trial, read_observed
 from labkit.errors import ContractError, LabError
 from labkit.explorer.context import Context
@@ -71,18 +71,15 @@ def run(context: Context, settings: Settings) -> Explained:
     if "observed" not in inputs:
         raise UnmetError(f"Give observed, the output to explain. {arguments_text(type(call))}")
     used = slots(context, settings)
-    outputs = [inputs[slot].value if slot in inputs else None for slot in used if slot in _OBSERVED]
+    observed = tuple(inputs[k].value if k in inputs else None for k in used if k in _OBSERVED)
     accepted = _accepted(call, chip)
-    observed, unwritten = blank_unwritten(accepted, outputs)
     found = diagnose_call(accepted, chip, observed)
     shown, comparison = _compared(accepted, chip, observed)
 
     notes = [comparison.warning]
-    compared = [name for name, seen in zip(call.outputs, outputs, strict=False) if seen is not None]
+    compared = [name for name, y in zip(call.outputs, observed, strict=False) if y is not None]
     if absent := [name for name in call.outputs if name not in compared]:
         notes.append(f"Outputs not given, and so not compared: {', '.join(absent)}.")
-    if unwritten:
-        notes.append(f"{unwritten} rows in no group were not compared.")
     if accepted is not call:
         notes.append(f"{call.roles.weight} is read as a transposed view, as the chip needs it.")
     if unused := [name for name in inputs if name not in used]:
@@ -135,7 +132,8 @@ def _headline(found: Diagnosis) -> str:
     if found.matches:
         return f"It matches: {found.verdict}"
     causes = " or ".join(" + ".join(finding.causes) for finding in found.findings)
-    return f"Diagnosis: {causes}. {found.findings[0].evidence} {found.findings[0].fix}"
+    best = found.findings[0]
+    return f"Diagnosis: {causes}. {found.verdict} {best.evidence} {best.fix}"
 
 
 def _compared(

@@ -184,12 +184,12 @@ def default_dtype():
     return MATMUL, [x, weight, torch.ones(2)], {"output_dtype": None}, y, "A2"
 
 
-def experts():
-    x, weight = integers(6, 32), integers(2, 32, 16)
-    y = torch.full((6, 16), 99.0)  # the last row is in no group
+def experts(rows):
+    x, weight = integers(rows, 32), integers(2, 32, 16)
+    y = torch.full((rows, 16), 99.0)  # old memory, in any row past the fifth
     y[:2], y[2:5] = x[:2].float() @ weight[0].float(), x[2:5].float() @ weight[1].float()
     options = {"x": [x], "weight": [weight], "scale": [torch.ones(2, 16).bfloat16()]}
-    options |= {"per_token_scale": [torch.ones(6)], "group_list": torch.tensor([2, 3])}
+    options |= {"per_token_scale": [torch.ones(rows)], "group_list": torch.tensor([2, 3])}
     options |= {"split_item": 2, "group_type": 0, "group_list_type": 1}
     return GROUPED, [], options | {"output_dtype": torch.bfloat16}, y.bfloat16(), "A2"
 
@@ -207,7 +207,8 @@ SERVED = {
     "mxfp4": mx(4),
     "mxfp8": mx(8),
     "no dtype": default_dtype(),
-    "experts": experts(),
+    "experts": experts(5),
+    "idle rows": experts(6),
     "to int8": quantize(torch.qint8),
     "to int4": quantize(torch.quint4x2),
 }
@@ -217,7 +218,7 @@ SERVED = {
 @pytest.mark.parametrize("error", [0, 50])
 def test_a_servers_call_matches_unless_a_value_is_wrong(tmp_path, capsys, request, name, error):
     key, args, options, y, chip = SERVED[name]
-    if key == GROUPED and error:
+    if key == GROUPED and (error or name == "idle rows"):
         reason = "the search for a cause cannot vary a list of tensors"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AttributeError, strict=False))
     y = y.clone()

@@ -87,6 +87,21 @@ def test_a_later_output_is_compared_or_named_as_left_out():
     assert (both.matches, both.output, both.mismatches) == (False, "scale", 1)
 
 
+def test_a_packed_weight_stored_as_n_by_k_is_transposed(tmp_path):
+    # Along K, x is sixteen 1s, and the weight has rows of 2s and of -1s by turns.
+    weight = torch.tensor([[0x22222222] * 2, [-1] * 2] * 4, dtype=torch.int32)
+    form = labkit.explore(
+        "diagnose",
+        arguments="output_dtype=float16",
+        x1=torch.full((2, 2), 0x11111111, dtype=torch.int32),
+        scale=torch.ones(8),
+        observed=torch.tensor([[32, -16] * 4] * 2).half(),
+    )
+    fill(form, "x2", weight.numpy(), tmp_path).transpose.click()
+    assert form.numbers["matches"] and "transposed view" in repr(form)
+    form.close()
+
+
 def test_stacked_experts_fill_a_list():
     x, weight = torch.ones(3, 2).half(), torch.tensor([1, 2]).reshape(2, 1, 1).expand(2, 2, 4)
     found = result(

@@ -7,7 +7,7 @@ from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import E4M3, E5M2, HIF8, INT4, INT8, Format, dtype_name
 from labkit.formats.rounding import decode
 from labkit.ops.core.chips import Chip
-from labkit.ops.core.contract import dtype_in, need, one_of, rank_in, shape_in
+from labkit.ops.core.contract import dtype_in, nd_only, need, one_of, rank_in, shape_in
 from labkit.ops.core.dtypes import FORMATS, DType, type_name
 from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import by_rows
@@ -56,6 +56,7 @@ class AntiQuant(Operator):
         return "float16" if self.dst_dtype is None else type_name(self.dst_dtype)
 
     def check(self, chip: Chip) -> None:
+        nd_only(self.tensors())
         rank_in("x", self.x, 1, 8, no_rows=True)
         dtype_in("x", self.x, *_OFFERED[chip.family])
         one_of("dst_dtype", self.out_name, [dtype_name(dtype) for dtype in chip.floats])

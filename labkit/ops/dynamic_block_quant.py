@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from labkit.formats.records import HIF8, Format
 from labkit.formats.sizes import ceil_div, round_up
 from labkit.ops.core.chips import Chip, Habits
-from labkit.ops.core.contract import dtype_in, need, one_of, rank_in
+from labkit.ops.core.contract import dtype_in, nd_only, need, one_of, rank_in
 from labkit.ops.core.dtypes import FLOAT8, FORMATS, TORCH_INT8, DType, type_name
 from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import Index, block_tile, by_tiles
@@ -51,6 +51,7 @@ class DynamicBlockQuant(Operator):
 
     def check(self, chip: Chip) -> None:
         newest = chip.family == "950"
+        nd_only(self.tensors())
         rank_in("x", self.x, 2, 3)
         dtype_in("x", self.x, *chip.floats, *([torch.float32] if newest else []))
         one_of("dst_type", type_name(self.dst_type), ["int8", *(FLOAT8 if newest else [])])

@@ -8,7 +8,7 @@ from labkit.formats.records import E1M2, E2M1, Format, Rounding
 from labkit.formats.scales import E8M0_LARGEST, E8M0_NAN, MANTISSA_BITS, MANTISSA_MASK
 from labkit.formats.sizes import round_up
 from labkit.ops.core.chips import Chip, Habits
-from labkit.ops.core.contract import dtype_in, multiple_of, need, one_of, rank_in
+from labkit.ops.core.contract import dtype_in, multiple_of, nd_only, need, one_of, rank_in
 from labkit.ops.core.dtypes import FLOAT4, FLOAT4_E2M1, FORMATS, DType, type_name
 from labkit.ops.core.operator import Evidence, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import by_rows
@@ -54,6 +54,7 @@ class DynamicMxQuant(Operator):
 
     def check(self, chip: Chip) -> None:
         x, algorithm = self.input, self.scale_alg or 0
+        nd_only(self.tensors())
         rank_in("input", x, 1, 7)
         dtype_in("input", x, *chip.floats, torch.float32)
         one_of("axis", self.axis, range(-x.dim(), x.dim()))

@@ -7,7 +7,7 @@ from torch import Tensor
 from labkit.formats.records import INT4, Format
 from labkit.formats.sizes import round_up
 from labkit.ops.core.chips import Chip, Habits
-from labkit.ops.core.contract import dtype_in, multiple_of, need, one_of, rank_in, shape_in
+from labkit.ops.core.contract import dtype_in, multiple_of, nd_only, need, one_of, rank_in, shape_in
 from labkit.ops.core.dtypes import FLOAT8, FORMATS, DType, type_name
 from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import by_rows
@@ -64,6 +64,7 @@ class DynamicQuant(Operator):
 
     def check(self, chip: Chip) -> None:
         x, newest = self.input, chip.family == "950"
+        nd_only(self.tensors())
         rank_in("input", x, 2, 8, no_rows=self.quant_mode == "pertoken")
         dtype_in("input", x, *chip.floats)
         if self.dst_type is not None:

@@ -7,7 +7,16 @@ from labkit.formats.records import INT8
 from labkit.formats.rounding import narrow
 from labkit.formats.scales import is_word, scale_value
 from labkit.ops.core.chips import Chip, Habits
-from labkit.ops.core.contract import absent, dtype_in, multiple_of, need, one_of, rank_in, shape_in
+from labkit.ops.core.contract import (
+    absent,
+    dtype_in,
+    multiple_of,
+    nd_only,
+    need,
+    one_of,
+    rank_in,
+    shape_in,
+)
 from labkit.ops.core.cube import in_tile, product, tile_shape
 from labkit.ops.core.epilogue import dequantize
 from labkit.ops.core.operator import Evidence, Operator, Roles, Run, Stages
@@ -46,6 +55,7 @@ class QuantMatmulDequant(Operator):
         weight, per_tensor = self.quantized_weight, self.quant_mode == "pertensor"
         absent("here: the operator does not implement it", bias=self.bias, x_offset=self.x_offset)
         one_of("quant_mode", self.quant_mode or "pertoken", ["pertoken", "pertensor"])
+        nd_only(self.tensors())
         rank_in("x", self.x, 2, 2)
         rank_in("quantized_weight", weight, 2, 2)
         dtype_in("x", self.x, torch.float16)

@@ -1,17 +1,31 @@
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from labkit.formats.records import INT4, INT32, Format
+from labkit.errors import NotModelledError
+from labkit.formats.records import INT4, INT8, INT32, UINT8, Format
 from labkit.ops.core.chips import Chip, Habits
-from labkit.ops.core.contract import dtype_in, multiple_of, need, one_of, rank_in, shape_in
+from labkit.ops.core.contract import (
+    dtype_in,
+    is_nz,
+    multiple_of,
+    nd_only,
+    need,
+    one_of,
+    rank_in,
+    shape_in,
+)
 from labkit.ops.core.cube import in_tile
 from labkit.ops.core.dtypes import FLOAT8, FORMATS, DType, type_name
-from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages
+from labkit.ops.core.layouts import NZ, tagged
+from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages, Vendor
 from labkit.ops.core.tiling import Index, by_tiles
 from labkit.ops.core.vector import division_freedom, factor, packed, shift, to_codes, to_steps
+
+_Q_TYPES = {INT8: torch.qint8, UINT8: torch.quint8, INT32: torch.qint32, INT4: torch.quint4x2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +79,7 @@ class Quantize(Operator):
 
     def _check_divide(self, chip: Chip) -> None:
         x, zero = self.self, self.zero_points
+        nd_only(self.tensors())
         floats = {"310P": [], "A2": [torch.bfloat16], "950": [torch.bfloat16, torch.float32]}
         dtype_in("zero_points", zero, torch.int8, torch.uint8, torch.int32, *floats[chip.family])
         if torch.bfloat16 in (self.scales.dtype, None if zero is None else zero.dtype):
@@ -87,6 +102,44 @@ class Quantize(Operator):
         shape_in("zero_points", self.zero_points, self.scales.shape)
         if self.format is INT4:
             multiple_of("for int4 the last size of x", x.shape[-1], 8)
+        if any(map(is_nz, self.tensors().values())) and not self._packs_nz_weight(chip):
+            raise NotModelledError("NZ layout, other than to pack a float32 [E, K, N] as int4,")
+
+    def _packs_nz_weight(self, chip: Chip) -> bool:
+        """The one form with an NZ input that torch_npu's page describes."""
+        x = self.self
+        weight = is_nz(x) and x.dtype == torch.float32 and x.dim() == 3 and x.shape[1] % 256 == 0
+        unscaled = self.zero_points is None and bool((self.scales == 1).all())
+        return chip.family == "A2" and self.format is INT4 and weight and unscaled
+
+    def check_older_release(self) -> None:
+        """Refuse a verified call that torch_npu 2.7.1, 2.8.0 and 2.9.0 cannot make.
+
+        Until their late post releases they divide in op-plugin's aclops/QuantizeKernelNpu.cpp,
+        which asks the kernel for int8 and allocates int32 unless the dtype is a q-type.
+        """
+        if not self.div_mode:
+            return
+        x, older = self.self, "in older releases of torch_npu,"
+        one_of(f"{older} dtype", type_name(self.dtype), ["qint8", "quint8", "qint32"])
+        one_of(f"{older} axis", self.axis, range(-x.dim(), x.dim()))
+        size = x.shape[self.axis]
+        need(
+            len(self.scales) == size,
+            f"{older} scales needs one value for each of the {size} indices of axis {self.axis}, "
+            f"but has {len(self.scales)}. Repeat it, and zero_points too.",
+        )
+
+    def launch(self, vendor: Vendor) -> Any:
+        """Send the same call in a form that older releases take too."""
+        call = replace(self, dtype=_Q_TYPES.get(self.format, self.dtype))
+        if self.div_mode and self.scales.numel() == 1:
+            size, zero = self.self.shape[-1], self.zero_points
+            zeros = None if zero is None else zero.repeat(size)
+            call = replace(
+                call, scales=self.scales.repeat(size), zero_points=zeros, axis=self.scale_axis
+            )
+        return Operator.launch(call, vendor)
 
     def habits(self, chip: Chip) -> Habits:
         return Habits(
@@ -126,7 +179,8 @@ class Quantize(Operator):
             return {"ratio": ratio, "y": to_codes(ratio, self.format, habits)}
 
         stages = {k: v.reshape(shape) for k, v in by_tiles(kernel, x.shape, run.keep).items()}
-        return stages | {"y": packed(stages["y"], self.format)}
+        y = packed(stages["y"], self.format)
+        return stages | {"y": tagged(y, NZ) if is_nz(self.self) else y}
 
 
 OPERATOR = Quantize

@@ -6,7 +6,7 @@ from torch import Tensor
 from labkit.formats.rounding import round_whole
 from labkit.formats.scales import pack_word, store_scale
 from labkit.ops.core.chips import Chip, Habits
-from labkit.ops.core.contract import dtype_in, need, one_of, rank_in, shape_in
+from labkit.ops.core.contract import dtype_in, nd_only, need, one_of, rank_in, shape_in
 from labkit.ops.core.operator import Evidence, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import by_rows
 
@@ -33,7 +33,14 @@ class TransQuantParam(Operator):
         one_of("round_mode", self.round_mode or 0, [0, 1])
         dtype_in("scale", scale, torch.float32)
         dtype_in("offset", offset, torch.float32)
+        nd_only(self.tensors())
         rank_in("scale", scale, 1, 2)
+        # aclnn_trans_quant_param_v2.cpp
+        need(
+            chip.family == "950" or scale.dim() == 1 or len(scale) == 1,
+            f"scale has shape {list(scale.shape)}, but several rows need 950. "
+            "Flatten it, and reshape the result.",
+        )
         if offset is None:
             return
         rank_in("offset", offset, 1, 2)

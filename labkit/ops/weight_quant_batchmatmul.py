@@ -10,7 +10,11 @@ from labkit.formats.scales import WORD_DTYPES, is_word, scale_value
 from labkit.formats.sizes import ceil_div
 from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import (
+    TO_ND,
     dtype_in,
+    is_nz,
+    multiple_of,
+    nd_only,
     need,
     one_of,
     product_shape,
@@ -18,7 +22,7 @@ from labkit.ops.core.contract import (
     shape_in,
     within_width,
 )
-from labkit.ops.core.cube import SUM_ORDER, Matrix, in_tile, product, tile_shape
+from labkit.ops.core.cube import SUM_ORDER, Matrix, in_tile, is_transposed, product, tile_shape
 from labkit.ops.core.dtypes import DType
 from labkit.ops.core.epilogue import fixpipe, fixpipe_freedom, fixpipe_offset
 from labkit.ops.core.integer import integer_product
@@ -76,8 +80,11 @@ class WeightQuantBatchMatmul(Operator):
         weights = [torch.int8] if chip.family == "310P" else [torch.int8, torch.int32]
         dtype_in("weight", self.weight, *weights)
         k, n = x.shape[1], product_shape(x.shape, self.matrix.shape)[1]
-        within_width("K", k)
-        within_width("N", n)
+        # 950's kernel for an NZ int8 weight keeps the limits of the older chips.
+        older = chip.family != "950" or (is_nz(self.weight) and self.matrix.format is INT8)
+        if older:
+            within_width("K", k)
+            within_width("N", n)
         need(
             group == 0 or group in range(32, k, 32),
             f"antiquant_group_size is {group}, but must be 0 or a multiple of 32 below K = {k}.",
@@ -87,8 +94,13 @@ class WeightQuantBatchMatmul(Operator):
         shapes = [[ceil_div(k, group), n]] if group else [[1], [1, 1], [n], [1, n]]
         shape_in("antiquant_scale", scale, *shapes)
         shape_in("antiquant_offset", self.antiquant_offset, scale.shape)
-        dtype_in("bias", self.bias, torch.float16 if x.dtype == torch.float16 else torch.float32)
+        wide = [torch.float32] if older else [torch.float32, torch.bfloat16]
+        dtype_in("bias", self.bias, *([x.dtype] if x.dtype == torch.float16 else wide))
         shape_in("bias", self.bias, [n], [1, n])
+        self._check_transposes(chip)
+        nd_only(self.tensors(), but=["weight"])
+        if is_nz(self.weight):
+            self._check_nz(chip)
         if self.quant_scale is None:
             need(self.quant_offset is None, "quant_offset needs quant_scale.")
             return
@@ -98,6 +110,47 @@ class WeightQuantBatchMatmul(Operator):
         dtype_in("quant_offset", self.quant_offset, torch.float32)
         shape_in("quant_offset", self.quant_offset, self.quant_scale.shape)
 
+    def _check_transposes(self, chip: Chip) -> None:
+        """ContiguousCheck and CheckContiguous, in aclnn_weight_quant_batch_matmul_v2.cpp."""
+        if is_transposed(self.x) and not self.x.is_contiguous():
+            need(chip.family != "950", "x is a transposed view. Call .contiguous().")
+            within_width("with x transposed, M", len(self.x))
+        for name in ("antiquant_scale", "antiquant_offset"):
+            tensor = getattr(self, name)
+            if tensor is None or tensor.dim() < 2 or tensor.numel() == 1:
+                continue
+            if not is_transposed(self.weight):
+                need(
+                    tensor.is_contiguous() or not is_transposed(tensor),
+                    f"{name} is a transposed view, but weight is not. Call .contiguous().",
+                )
+            elif chip.family == "950":
+                need(
+                    is_transposed(tensor),
+                    f"weight is a transposed view, so a 2-D {name} must be one too. "
+                    "Store it with N first, and pass its .T.",
+                )
+
+    def _check_nz(self, chip: Chip) -> None:
+        """CheckValForWeightInt4Nz and its int8 twin; for int8 on A2, CANN's page."""
+        group, flipped = self.antiquant_group_size, is_transposed(self.weight)
+        need(self.quant_scale is None, f"with quant_scale, weight cannot be NZ. {TO_ND}")
+        need(self.antiquant_scale.numel() > 1, f"with one scale, weight cannot be NZ. {TO_ND}")
+        if self.matrix.format is INT8:
+            need(not group, f"with scales by group, an int8 weight cannot be NZ. {TO_ND}")
+        elif chip.family == "950":
+            need(not flipped, "an NZ int4 weight cannot be transposed. Pack it as [K, N].")
+        elif not group:
+            need(flipped, "per channel, an NZ int4 weight must be the .T of a packed [N, K].")
+        else:
+            need(
+                not flipped and not is_transposed(self.x),
+                "with an NZ int4 weight in groups, neither x nor weight can be a transposed view.",
+            )
+            one_of("with an NZ weight, antiquant_group_size", group, [64, 128])
+            multiple_of("with an NZ weight, K", self.x.shape[1], group)
+            multiple_of("with an NZ weight, N", self.matrix.shape[1], 64)
+
     def _refuse_unmodelled(self, chip: Chip) -> None:
         one_of("inner_precise", self.inner_precise, [0, 1])
         floats = self.weight_dtype is not None or self.weight.is_floating_point()
@@ -105,6 +158,8 @@ class WeightQuantBatchMatmul(Operator):
             "inner_precise=1": self.inner_precise == 1,
             "an int64 antiquant_scale": is_word(self.antiquant_scale) and chip.family == "A2",
             "weight_dtype, or an FP8 or FP4 weight,": floats and chip.family == "950",
+            # CANN reads it as [N, K], while the adapter takes it for [K, N].
+            "an NZ weight": is_nz(self.weight) and chip.family == "310P",
             "a batched call": max(self.x.dim(), self.weight.dim()) > 2 and chip.family == "310P",
         }
         for form, asked in forms.items():

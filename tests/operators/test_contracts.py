@@ -53,6 +53,7 @@ REFUSED = [
     ("A2", "npu_quantize", (X, ONE, None, torch.quint4x2), {}, "div_mode=True"),
     ("A2", "npu_anti_quant", (A.byte(), ONE), {}, "int8 or int32"),
     ("A2", "npu_trans_quant_param", (ONE, None, 2), {}, "round_mode"),
+    ("A2", "npu_trans_quant_param", (X.float(),), {}, "several rows need 950"),
     (
         "A2",
         "npu_weight_quant_batchmatmul",

@@ -114,7 +114,7 @@ def test_int4_weights_with_int8_activations(a2, groups):
     y = a2.npu_quant_matmul(
         x,
         torch.from_numpy(kernels.nibbles(weight.numpy())),
-        a2.npu_trans_quant_param(scale if groups else scale[0]),
+        a2.npu_trans_quant_param(scale.flatten()).reshape(scale.shape).squeeze(0),
         offset=8 * real.sum(0),
         pertoken_scale=token[:, None] if groups else token,
         group_sizes=[0, 0, 256] if groups else None,

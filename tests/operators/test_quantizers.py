@@ -64,7 +64,7 @@ def test_the_bits_are_the_same_in_small_pieces(name, monkeypatch):
 
 def test_scales_by_group_are_packed_in_pieces(monkeypatch):
     monkeypatch.setattr(tiling, "PIECE", 2)
-    words = labkit.backend("A2").npu_trans_quant_param(torch.tensor([[1.0, 2.0], [0.5, 4.0]]))
+    words = labkit.backend("950").npu_trans_quant_param(torch.tensor([[1.0, 2.0], [0.5, 4.0]]))
     assert (words - 2**46).tolist() == [[0x3F800000, 0x40000000], [0x3F000000, 0x40800000]]
 
 

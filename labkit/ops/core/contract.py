@@ -1,6 +1,6 @@
 """Checks that operators build their contracts from. Each names what came and what may."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 
 import torch
@@ -8,8 +8,10 @@ from torch import Tensor
 
 from labkit.errors import ContractError
 from labkit.formats.records import dtype_name
+from labkit.ops.core.layouts import NZ, format_of
 
 MAX_WIDTH = 65535
+TO_ND = "Convert it with npu_format_cast(tensor, 2)."
 
 
 def need(condition: object, message: str) -> None:
@@ -53,6 +55,16 @@ def multiple_of(what: str, size: int, step: int) -> None:
 def absent(when: str, **arguments: object) -> None:
     for name, value in arguments.items():
         need(value is None, f"{name} must be None {when}.")
+
+
+def is_nz(tensor: Tensor) -> bool:
+    return format_of(tensor) == NZ
+
+
+def nd_only(tensors: Mapping[str, Tensor], *, but: Collection[str] = ()) -> None:
+    """Refuse NZ layout, except in the arguments that `but` names."""
+    for name, tensor in tensors.items():
+        need(name in but or not is_nz(tensor), f"{name} is in NZ layout, but must be ND. {TO_ND}")
 
 
 def within_width(what: str, size: int) -> None:

@@ -1,6 +1,7 @@
 """What each form of npu_quant_matmul accepts.
 
-From aclnnQuantMatmulV4.md and V5.md in ops-nn, and op-plugin's QuantMatmulKernelNpuOpApi.cpp.
+From quant_matmul_checker.cpp and aclnn_quant_matmul_v5.cpp in ops-nn, their pages, and op-plugin's
+QuantMatmulKernelNpuOpApi.cpp.
 """
 
 import torch
@@ -14,6 +15,7 @@ from labkit.ops.core.chips import Chip
 from labkit.ops.core.contract import (
     absent,
     dtype_in,
+    is_nz,
     multiple_of,
     need,
     one_of,
@@ -24,6 +26,7 @@ from labkit.ops.core.contract import (
 )
 from labkit.ops.core.cube import is_transposed
 from labkit.ops.core.dtypes import FLOAT4_E2M1
+from labkit.ops.quant_matmul import nz
 from labkit.ops.quant_matmul.arguments import Arguments, is_e8m0
 
 W4A8_GROUP = 256
@@ -40,17 +43,20 @@ _INTEGER_ROWS = {
 
 
 def check(call: Arguments, chip: Chip) -> None:
-    rank_in("x1", call.x1, 2, 6)
+    newest = chip.family == "950"
+    if newest and call.x2.shape[-1:] == (0,) and not is_nz(call.x2):
+        raise NotModelledError("a weight with no columns")
+    rank_in("x1", call.x1, 2, 6, no_rows=newest and 0 not in call.x1.shape[:-2])
     rank_in("x2", call.x2, 2, 6)
     fp4_weight = call.x2.dtype == float32 or call.x2_dtype == FLOAT4_E2M1
-    if chip.family == "950" and call.x1.dtype == E4M3.storage and fp4_weight:
+    if newest and call.x1.dtype == E4M3.storage and fp4_weight:
         raise NotModelledError("FP8 activations with FP4 weights")
     absent("unless x1 is FP8 and x2 is FP4", y_scale=call.y_scale)
     shape = product_shape(call.left.shape, call.right.shape)
     if call.group_sizes:
         valid = len(call.group_sizes) == 3 and all(0 <= s <= 65535 for s in call.group_sizes)
         need(valid, f"group_sizes is {call.group_sizes}, but must be three sizes in 0..65535.")
-    if chip.family != "950" or call.form == "integer":
+    if _limits_width(call, chip):
         for name, matrix in (("x1", call.left), ("x2", call.right)):
             inner = matrix.shape[-2 if is_transposed(matrix.data) else -1]
             within_width(f"the last stored size of {name}", inner)
@@ -66,6 +72,17 @@ def check(call: Arguments, chip: Chip) -> None:
             _check_block(call, shape)
         else:
             _check_mx(call, shape)
+    if newest and call.form in ("integer", "float8"):
+        need(not any(call.group_sizes or ()), "group_sizes needs scales by block. Leave it out.")
+    nz.check(call, chip)
+
+
+def _limits_width(call: Arguments, chip: Chip) -> bool:
+    """CheckShapeInBoundary, in quant_batch_matmul_v3_tiling.cpp and its twin for 950."""
+    int8 = call.x1.dtype == call.x2.dtype == torch.int8
+    if chip.family == "A2" and int8 and call.pertoken_scale is not None:
+        return False
+    return chip.family != "950"
 
 
 def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
@@ -74,6 +91,9 @@ def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
     if chip.family == "310P":
         dtype_in("x1", call.x1, torch.int8)
         one_of("output_dtype", out, [torch.int8, float16])
+        # CANN converts an ND weight to NZ itself, then applies the rules for NZ.
+        narrow = 1 in call.x2.shape[-2:] and not is_nz(call.x2)
+        need(not narrow, f"x2 is {list(call.x2.shape)}, but K and N must be above 1. Pad it.")
         if token is not None:
             _check_per_token_on_310p(call, n)
     if any(call.group_sizes or ()) and call.scale.dim() > 1:
@@ -89,13 +109,16 @@ def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
         need(out == float16 or per_token, f"int4 has no kernel {setting}. Ask for float16.")
         need(not is_transposed(call.x1) or 1 in call.x1.shape, "an int4 x1 cannot be transposed.")
         rank_in("an int4 x2", call.x2, 2, 2)
+        shape_in("with int4 operands, bias", call.bias, [n])
     dtype_in("scale", call.scale, *scales, when=setting)
-    scale_shapes = [[1], [n], [1, n]] if is_word(call.scale) else [[1], [n]]
+    scale_shapes = [[1], [n]]
+    if is_word(call.scale) and is_nz(call.x2) and call.x2.dim() == 2 and chip.family != "950":
+        scale_shapes.append([1, n])  # the entry point for NZ has checks of its own
     shape_in("scale", call.scale, *scale_shapes)
     dtype_in("pertoken_scale", token, float32)
     shape_in("pertoken_scale", token, [m])
     dtype_in("bias", call.bias, *biases, when=setting)
-    _check_bias_shape(call.bias, shape, row=chip.family == "950")
+    _check_bias_shape(call.bias, shape)
     if out != torch.int8:
         absent("unless the output is int8", offset=call.offset)
     dtype_in("offset", call.offset, float32)
@@ -105,8 +128,6 @@ def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
 def _check_per_token_on_310p(call: Arguments, n: int) -> None:
     """From ops-nn's quant_matmul_checker.cpp and quant_batch_matmul_v3_tiling_arch20.cpp."""
     dtype_in("bias", call.bias, int32, when="with pertoken_scale, or be added to the output")
-    # CANN converts an ND weight to NZ itself, then applies the rules for NZ.
-    need(1 not in call.x2.shape[-2:], "K and N must both be above 1 with pertoken_scale. Pad x2.")
     need(
         call.x1.shape[:-2] == call.x2.shape[:-2],
         "x1 and x2 must have the same batch sizes with pertoken_scale. Flatten x1 to [M, K].",
@@ -167,7 +188,7 @@ def _check_float8(call: Arguments, shape: tuple[int, ...]) -> None:
     shape_in("scale", call.scale, [1], [n])
     dtype_in("pertoken_scale", call.pertoken_scale, float32)
     shape_in("pertoken_scale", call.pertoken_scale, [1], [m])
-    _check_bias_shape(call.bias, shape, row=True)
+    _check_bias_shape(call.bias, shape)
 
 
 def _check_block(call: Arguments, shape: tuple[int, ...]) -> None:
@@ -200,15 +221,14 @@ def _check_mx(call: Arguments, shape: tuple[int, ...]) -> None:
     pairs = ceil_div(k, 64)  # scales come in twos, for blocks of 32
     shape_in("scale", call.scale, [*call.x2.shape[:-2], pairs, n, 2])
     shape_in("pertoken_scale", token, [*call.x1.shape[:-2], m, pairs, 2])
-    _check_bias_shape(call.bias, shape, row=True)
+    _check_bias_shape(call.bias, shape)
     _check_same_layout(call, scale_rank=3)
 
 
-def _check_bias_shape(bias: Tensor | None, shape: tuple[int, ...], *, row: bool) -> None:
+def _check_bias_shape(bias: Tensor | None, shape: tuple[int, ...]) -> None:
+    """CANN's page also lists [1, N] for 950, but its checker refuses that."""
     n = shape[-1]
     shapes = [[n]]
-    if len(shape) == 2 and row:
-        shapes.append([1, n])
     if len(shape) == 3:
         shapes.append([shape[0], 1, n])
     shape_in("bias", bias, *shapes)

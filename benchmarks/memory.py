@@ -43,6 +43,7 @@ def example(name: str, m: int) -> tuple[Operator, str]:
     }
     options = {"atb_linear": {"out_dtype": torch.bfloat16}, "pypto_matmul": {"scale": 1e-4}}
     chip = {"npu_quant_matmul_dequant": "310P", "npu_dynamic_mx_quant": "950"}.get(name, "A2")
+    chip = "950" if name == "npu_trans_quant_param" else chip  # for scales with several rows
     return make_call(name, arguments.get(name, (x,)), options.get(name, {})), chip
 
 

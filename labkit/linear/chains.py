@@ -188,7 +188,7 @@ def weight_only(layer: QuantizedLinear, loading: Loading) -> Forward:
 
     def forward(x: Tensor, trace: bool) -> Stages:
         call = WeightQuantBatchMatmul(
-            x, codes, scale, offset, bias=bias, antiquant_group_size=group
+            x.contiguous(), codes, scale, offset, bias=bias, antiquant_group_size=group
         )
         stages = loading.backend.run(call, _kept(trace))
         return stages | {"x_seen": x.cpu().double()} if trace else stages

@@ -9,6 +9,7 @@ from labkit.ops.core.chips import Chip, Habits
 from labkit.ops.core.contract import (
     absent,
     dtype_in,
+    nd_only,
     need,
     one_of,
     product_shape,
@@ -67,14 +68,22 @@ class AtbLinear(Operator):
         batch = len(weight) if weight.dim() == 3 else 1
         need(weight.dim() == 2 or batch == len(x), "a 3-D weight must have x's batch size.")
         shapes = [[1, n], [n]] if batch == 1 else [[batch, n]]
-        shape_in("deq_scale", self.deq_scale, *shapes)
+        per_token = self.pertoken_scale is not None
+        shape_in("deq_scale", self.deq_scale, *([[n]] if per_token else shapes))
         shape_in("bias", self.bias, *shapes)
-        if chip.family == "950" and batch > 1:
+        if chip.family == "950" and batch > 1 and not per_token:
             absent("with a batched weight", bias=self.bias, deq_scale=self.deq_scale)
         if self.deq_scale is None:
             self._check_float(chip)
         else:
             self._check_integer(chip)
+        nd_only(self.tensors(), but=["weight"] if self._takes_nz else [])
+
+    @property
+    def _takes_nz(self) -> bool:
+        """Whether this call's row of atb_ops_info.ini has a twin with an NZ weight."""
+        wide_bias = self.bias is not None and self.bias.dtype == torch.float32
+        return self.x.dtype != torch.float32 and not wide_bias and self.pertoken_scale is None
 
     def _check_float(self, chip: Chip) -> None:
         wide = [torch.float32] if chip.family == "A2" and self.bias is None else []
@@ -101,6 +110,10 @@ class AtbLinear(Operator):
         dtype_in("bias", self.bias, torch.int32)
         if self.pertoken_scale is not None:
             absent("with pertoken_scale", bias=self.bias)
+            need(
+                self.x.dim() == self.weight.dim(),
+                "with pertoken_scale, a 3-D x needs a 3-D weight. Flatten x to [M, K].",
+            )
             dtype_in("pertoken_scale", self.pertoken_scale, torch.float32)
             shape_in("pertoken_scale", self.pertoken_scale, self.x.shape[-2:-1])
 

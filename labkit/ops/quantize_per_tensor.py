@@ -7,7 +7,7 @@ from torch import Tensor
 from labkit.formats.records import INT8
 from labkit.formats.scales import ScaleType
 from labkit.ops.core.chips import Chip, Habits
-from labkit.ops.core.contract import dtype_in, multiple_of, rank_in, shape_in
+from labkit.ops.core.contract import dtype_in, multiple_of, nd_only, rank_in, shape_in
 from labkit.ops.core.cube import in_tile
 from labkit.ops.core.operator import Evidence, Freedom, Operator, Roles, Run, Stages, Vendor
 from labkit.ops.core.tiling import Index, by_tiles
@@ -36,6 +36,7 @@ class QuantizePerTensor(Operator):
 
     def check(self, chip: Chip) -> None:
         x, count = self.x, self.scale.numel()
+        nd_only(self.tensors())
         rank_in("x", x, 1, 8, no_rows=True)
         dtype_in("x", x, *chip.floats)
         dtype_in("scale", self.scale, x.dtype, when="like x")

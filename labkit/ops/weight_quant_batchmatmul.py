@@ -132,11 +132,13 @@ class WeightQuantBatchMatmul(Operator):
                 )
 
     def _check_nz(self, chip: Chip) -> None:
-        """CheckValForWeightInt4Nz and its int8 twin; for int8 on A2, CANN's page."""
+        """CheckValForWeightInt4Nz and its int8 twin, and the tiling's CheckNzSupportedScenarios."""
         group, flipped = self.antiquant_group_size, is_transposed(self.weight)
         need(self.quant_scale is None, f"with quant_scale, weight cannot be NZ. {TO_ND}")
         need(self.antiquant_scale.numel() > 1, f"with one scale, weight cannot be NZ. {TO_ND}")
         if self.matrix.format is INT8:
+            if group and chip.family == "A2":  # the checks pass it, but CANN's page rules it out
+                raise NotModelledError("an NZ int8 weight with scales by group")
             need(not group, f"with scales by group, an int8 weight cannot be NZ. {TO_ND}")
         elif chip.family == "950":
             need(not flipped, "an NZ int4 weight cannot be transposed. Pack it as [K, N].")

@@ -7,7 +7,7 @@ import labkit
 from labkit.errors import NotModelledError
 from labkit.ops.core.layouts import NZ, tagged
 
-QUANT, WEIGHT_ONLY = "npu_quant_matmul", "npu_weight_quant_batchmatmul"
+QUANT, WEIGHT_ONLY, ATB = "npu_quant_matmul", "npu_weight_quant_batchmatmul", "atb_linear"
 HALF = {"output_dtype": torch.half}
 
 
@@ -37,6 +37,7 @@ A4, B4, B4_T, B_T = nibbles(2, 256), nibbles(256, 64), nibbles(64, 256).T, codes
 WORDS = torch.full((64,), 0x3F800000)
 WIDE, X_BF16, EACH_BF16 = codes(2, 65536), X.bfloat16(), EACH.bfloat16()
 TOKEN = {"pertoken_scale": torch.ones(2), **HALF}
+ATB_TOKEN = {"pertoken_scale": torch.ones(2), "out_dtype": torch.half}
 W4A8 = {"offset": 8 * 256 * EACH, **TOKEN}
 
 
@@ -59,6 +60,9 @@ TAKEN = [
     ("950", WEIGHT_ONLY, (X, B_T, halves(64, 2).T), groups(128), 256),
     ("950", WEIGHT_ONLY, (X, nz(B4), halves(64)), {}, 256),
     ("A2", WEIGHT_ONLY, (X, nz(B), halves(64)), {}, 256),
+    ("A2", ATB, (A, nz(B_T.T), EACH), {"out_dtype": torch.bfloat16}, 256),
+    ("A2", ATB, (codes(3, 2, 256), codes(3, 64, 256), EACH), ATB_TOKEN, 256),
+    ("950", ATB, (codes(3, 2, 256), codes(3, 64, 256), EACH), ATB_TOKEN, 256),
     ("A2", WEIGHT_ONLY, (X, nz(B4_T), halves(64)), {}, 256),
     ("A2", WEIGHT_ONLY, (X, nz(B4), halves(2, 64)), groups(128), 256),
 ]
@@ -97,6 +101,10 @@ REFUSED = [
     ("A2", WEIGHT_ONLY, (X, nz(B4), halves(64)), {}, "per channel"),
     ("A2", WEIGHT_ONLY, (X, nz(B4), halves(8, 64)), groups(32), "64 or 128"),
     ("A2", WEIGHT_ONLY, (X, nz(nibbles(256, 32)), halves(2, 32)), groups(128), "N is 32"),
+    ("A2", ATB, (A, nz(B_T.T), EACH), ATB_TOKEN, "weight is in NZ layout"),
+    ("A2", ATB, (X, nz(halves(64, 256)), None), {"out_dtype": None, "bias": EACH}, "NZ layout"),
+    ("A2", ATB, (A[None], B_T.T, EACH), ATB_TOKEN, "needs a 3-D weight"),
+    ("A2", ATB, (A, B_T.T, EACH[None]), ATB_TOKEN, "deq_scale has shape"),
     ("310P", "npu_quant_matmul_dequant", (X, nz(codes(64, 256)), EACH), {}, "NZ layout"),
 ]
 
@@ -123,3 +131,8 @@ def test_950_multiplies_no_rows(on, convert, options):
 def test_310p_reads_an_nz_weight_its_own_way():
     with pytest.raises(NotModelledError, match="an NZ weight"):
         labkit.backend("310P").npu_weight_quant_batchmatmul(X, nz(B), halves(64))
+
+
+def test_a_weight_only_layer_takes_a_transposed_input_on_950():
+    layer = labkit.prepare(torch.full((64, 256), 127.0), "w8a16", dtype=torch.half, chip="950")
+    assert layer(halves(256, 2).T).unique().tolist() == [127 * 256]

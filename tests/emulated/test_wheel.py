@@ -39,10 +39,6 @@ DISAGREEMENTS = {
         "int8 x int4 with a scale per channel is in CANN's aclnnQuantMatmulV5, but the meta "
         "function knows only groups of 256"
     ),
-    r"npu_quantize \[\(\[16, 256\], torch.int32": (
-        "with div_mode=False the adapter takes torch.int32 for packed int4, and the meta function "
-        "ignores div_mode"
-    ),
     "npu_quant_matmul_dequant the weight_scale dtype": "CANN's host checks also take int64",
     r"npu_dynamic_quant \[\(\[256, 32\]": (
         "for per-channel int4 the meta function builds the codes' shape from the scale's"

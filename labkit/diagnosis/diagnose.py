@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor
 from labkit.data.tensors import as_tensor
 from labkit.diagnosis.cases import write_case
 from labkit.diagnosis.causes import FAITHFUL, FIXES, Variant
+from labkit.diagnosis.groups import first_unwritten, misread_groups
 from labkit.diagnosis.patterns import float32_sums, region
-from labkit.diagnosis.search import reproducers
+from labkit.diagnosis.search import reproducers, with_any_width, with_likely_width
 from labkit.diagnosis.trial import Trial, count, failing_rows, read_observed
 from labkit.errors import LabError
 from labkit.ops import make_call
@@ -23,7 +24,7 @@ from labkit.ops.core.operator import Operator, Stages
 
 @dataclass(frozen=True)
 class Finding:
-    causes: tuple[str, ...]  # one id, or two that are needed together
+    causes: tuple[str, ...]  # one id, or several that are needed together
     evidence: str
 
     @property
@@ -98,12 +99,14 @@ def diagnose(
 ) -> Diagnosis:
     """Hold `observed` against the CPU model of operator(*args, **kwargs) on `chip`.
 
-    For an operator with several outputs, pass them as a tuple; later ones may be left out.
+    For an operator with several outputs, pass a tuple or list; later ones may be left out.
     """
     if not isinstance(args, list | tuple):
         raise LabError("args must be a tuple or list of the positional arguments, such as (x,).")
 
     def host(value: Any) -> Any:
+        if isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) for item in value):
+            return [host(item) for item in value]
         return as_tensor(value, "an argument") if getattr(value, "ndim", 0) else value
 
     named = {key: host(value) for key, value in (kwargs or {}).items()}
@@ -118,8 +121,26 @@ def diagnose_call(call: Operator, chip: Chip, observed: Any) -> Diagnosis:
 
 
 def examine(trial: Trial, expected: Stages | None = None) -> Diagnosis:
+    expected = expected or FAITHFUL.compute(trial.call, trial.chip)
+    end = first_unwritten(trial.call, expected)
+    if end is None:
+        return _examine_written(trial, expected)
+    wrong = trial.misses(expected, freedoms=trial.freedoms)
+    # Anything may lie past the last group, but it may also show how the list was read.
+    is_filled = any(mask[end:].any() for mask in wrong.values())
+    if is_filled and (found := with_any_width(trial, list(misread_groups(trial.call)))):
+        return Diagnosis(_differences(wrong), _findings(found), trial, wrong)
+    observed = {name: output.clone() for name, output in trial.observed.items()}
+    for output in observed.values():
+        output[end:] = 0
+    result = _examine_written(replace(trial, observed=observed), expected)
+    first = end if trial.rows is None else int(trial.rows[end])
+    note = f"Rows from {first} on are in no group, so they went unchecked and count as equal."
+    return replace(result, verdict=f"{result.verdict} {note}")
+
+
+def _examine_written(trial: Trial, expected: Stages) -> Diagnosis:
     call, chip = trial.call, trial.chip
-    expected = expected or FAITHFUL.compute(call, chip)
     unequal = trial.misses(expected)
     size = sum(mask.numel() for mask in unequal.values())
     if not count(unequal):
@@ -135,28 +156,60 @@ def examine(trial: Trial, expected: Stages | None = None) -> Diagnosis:
             reasons = "; ".join(freedom.reason for freedom in freedoms)
             verdict = f"{count(unequal):,} of {size:,} values differ, as they may: {reasons}."
             return Diagnosis(verdict, [], trial, unexcused)
+    findings = _findings(found) or [_by_pattern(trial, expected, wrong)]
+    return Diagnosis(_differences(wrong), findings, trial, wrong)
+
+
+def _differences(wrong: Stages) -> str:
+    size = sum(mask.numel() for mask in wrong.values())
     names = " and ".join(name for name, mask in wrong.items() if mask.any())
-    verdict = f"{count(wrong):,} of {size:,} values differ, in {names}."
+    return f"{count(wrong):,} of {size:,} values differ, in {names}."
+
+
+def _findings(found: list[Variant]) -> list[Finding]:
+    """One for each set of causes, unless a part of that set is enough."""
     best: dict[tuple[str, ...], Variant] = {}
     for variant in found:
         best.setdefault(variant.causes, variant)
-    findings = [Finding(causes, _evidence(variant)) for causes, variant in best.items()]
-    return Diagnosis(verdict, findings or [_by_pattern(trial, wrong)], trial, wrong)
+    return [
+        Finding(causes, _evidence(variant))
+        for causes, variant in best.items()
+        if not any(set(fewer) < set(causes) for fewer in best)
+    ]
 
 
 def _evidence(variant: Variant) -> str:
-    text = f"A model that {variant.story} reproduces the whole output."
+    text = f"A model that {variant.story} reproduces the whole output"
+    if variant.is_rough:
+        return f"{text} up to rounding, though not bit for bit. Diagnose it again once fixed."
     only_ties = variant.causes == ("tie-rule",) and "rounding" in variant.habits
-    return f"Every mismatch is a tie. {text}" if only_ties else text
+    return f"Every mismatch is a tie. {text}." if only_ties else f"{text}."
 
 
-def _by_pattern(trial: Trial, wrong: Stages) -> Finding:
-    name, mask = next((name, mask) for name, mask in wrong.items() if mask.any())
-    if float32_sums(trial, mask):
+def _by_pattern(trial: Trial, expected: Stages, wrong: Stages) -> Finding:
+    if "y" in wrong and float32_sums(trial, wrong["y"]):
         evidence = "Only sums past 2^24 differ, slightly, and each is a float32 value."
         return Finding(("float-accumulator",), evidence)
-    # One bad word spoils eight int4 codes in a row, which must not pass for a pattern.
-    stored = mask.reshape(*trial.observed[name].shape, -1).any(-1)
-    if region(stored) and (where := region(mask, trial.rows)):
+    if where := _region(trial, wrong):
         return Finding(("region",), f"No change of arithmetic reproduces it, but {where}.")
+    width = with_likely_width(trial, FAITHFUL, expected)
+    left = trial.misses(width.compute(trial.call, trial.chip), width, trial.freedoms)
+    if width is not FAITHFUL and (where := _region(trial, left)):
+        return Finding(("region", *width.causes), f"Against a model that {width.story}, {where}.")
     return Finding(("unexplained",), "No known fault, or pair of faults, reproduces this output.")
+
+
+def _region(trial: Trial, wrong: Stages) -> str | None:
+    """Where the mismatches of the first wrong output lie, if they form a pattern."""
+    for name, mask in wrong.items():
+        if not mask.any():
+            continue
+        output = trial.observed[name]
+        blank = not trial.values(name, output)[mask].any()
+        # One bad word spoils eight int4 codes in a row, which must not pass for a pattern.
+        stored = mask.reshape(*output.shape, -1).any(-1)
+        where = region(stored, blank=blank) and region(mask, trial.rows, blank=blank)
+        if where and name != "y":
+            where = f"in {name}, {where}"
+        return f"{where}, and each of them is 0" if where and blank else where
+    return None

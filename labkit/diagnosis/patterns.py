@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from labkit.diagnosis.causes import activations, held
 from labkit.diagnosis.trial import Trial
 
 # How unlikely a pattern must be, for mismatches scattered at random, before it is named.
@@ -36,28 +37,29 @@ class _Area:
         return (", plus " if self.is_union else ", ").join(parts)
 
 
-def region(wrong: Tensor, held: Tensor | None = None) -> str | None:
+def region(wrong: Tensor, kept: Tensor | None = None, *, blank: bool = False) -> str | None:
     """Describe the rows, columns or tile that hold every mismatch, if chance cannot explain it.
 
-    For an output that was cut, `held` numbers its first axis as the whole call does.
+    For an output that was cut, `kept` numbers its first axis as the whole call does.
+    `blank` says that every mismatch is a zero. Only then may the region be most of the output.
     """
     mask = torch.atleast_2d(wrong).flatten(0, -2)
-    if (area := _least_likely(mask)) is None:
+    if (area := _least_likely(mask, blank)) is None:
         return None
     height, width = mask.shape
     rows, columns = torch.arange(height), torch.arange(width)
     whole = f"{height} x {width}"
-    if held is not None:
-        whole = f"a case that holds the call's rows {_ranges(held)}"
+    if kept is not None:
+        whole = f"a case that holds the call's rows {_ranges(kept)}"
         if wrong.dim() == 1:
-            columns = held
+            columns = kept
         else:
-            lines = height // len(held)  # more than one if the output has a third axis
-            rows = held[rows // lines] * lines + rows % lines
+            lines = height // len(kept)  # more than one if the output has a third axis
+            rows = kept[rows // lines] * lines + rows % lines
     return f"all {int(mask.sum()):,} mismatches lie in {area.describe(rows, columns)} of {whole}"
 
 
-def _least_likely(mask: Tensor) -> _Area | None:
+def _least_likely(mask: Tensor, blank: bool) -> _Area | None:
     rows, columns = mask.any(1), mask.any(0)
     candidates = [
         _Area(rows, None),
@@ -72,7 +74,8 @@ def _least_likely(mask: Tensor) -> _Area | None:
         cells = area.cells(mask)
         size = int(cells.sum())
         largest = (0.75 if area.is_union else 0.5) * mask.numel()
-        if (mask & ~cells).any() or size > largest or total < 0.3 * size:
+        is_unwritten = blank and total >= 0.9 * size
+        if (mask & ~cells).any() or (size > largest and not is_unwritten) or total < 0.3 * size:
             continue
         chance = _log_choices(size, total) - _log_choices(mask.numel(), total)
         chance += sum(_log_ways(lines) for lines in (area.rows, area.columns) if lines is not None)
@@ -90,9 +93,11 @@ def float32_sums(trial: Trial, wrong: Tensor) -> bool:
     if observed is None or observed.dtype != torch.int32 or call.roles.weight is None:
         return False
     stages = call.compute(trial.chip, ["accumulator"])
+    if "accumulator" not in stages or stages["y"].dtype != torch.int32:
+        return False
     exact = stages["accumulator"][wrong].double()
     seen = observed[wrong].double() - (stages["y"][wrong] - exact)
-    depth = max(getattr(call, call.roles.rows[0]).shape[-2:])
+    depth = max(held(call, activations(call))[0].shape[-2:])
     plausible = (exact.abs() > 2**24) & ((seen - exact).abs() <= depth * 2**-24 * exact.abs())
     # One even number proves nothing, so ask for enough to rule out chance.
     enough = len(seen) >= -math.log2(_CHANCE)

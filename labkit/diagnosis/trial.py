@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from labkit.data.tensors import as_tensor
-from labkit.diagnosis.causes import FAITHFUL, Variant
+from labkit.diagnosis.causes import FAITHFUL, Variant, activations, each, held
+from labkit.diagnosis.faults.layouts import NZ_SIDE
+from labkit.diagnosis.groups import cut_groups
 from labkit.errors import LabError
 from labkit.formats.codes import code_values
 from labkit.formats.records import dtype_name
+from labkit.formats.sizes import ceil_div
 from labkit.metrics import differs
 from labkit.ops.core.chips import Chip
 from labkit.ops.core.operator import Freedom, Operator, Stages
+
+_HALVES = (torch.float16, torch.bfloat16)
+_ROUNDING_SHARE = 2**-6  # two steps of bfloat16, the coarsest float that an intermediate is held in
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,32 +56,59 @@ class Trial:
                 wrong[name] &= ~((low[name] <= value) & (value <= high[name]))
         return wrong
 
+    def far(self, result: Stages) -> Stages:
+        """Where each observed output is farther from a result than any rounding explains."""
+        found = {}
+        for name, output in self.observed.items():
+            # Whether overflow saturates is a matter of rounding, too.
+            pair = [
+                t.nan_to_num(torch.nan) if t.dtype in _HALVES else t for t in (output, result[name])
+            ]
+            seen, value = (self.values(name, tensor).double() for tensor in pair)
+            size = value.abs().nan_to_num(0.0, 0.0)
+            slack = _ROUNDING_SHARE * (size + size.mean()) + (not result[name].is_floating_point())
+            found[name] = differs(seen, value) & ~((seen - value).abs() <= slack)
+        return found
+
     @property
+    def size(self) -> int:
+        return sum(output.numel() for output in self.observed.values())
+
+    @cached_property
     def freedoms(self) -> list[Freedom]:
         return [freedom for freedom in self.call.freedoms(self.chip) if freedom.documented]
 
     def cut(self, rows: Tensor, expected: Stages) -> "Trial | None":
         """The same trial on some rows, or None where rows do not stand alone."""
-        total, tensors = len(expected["y"]), self.call.tensors()
+        total = len(expected["y"])
         names = [
-            n for n in self.call.roles.rows if n in tensors and tensors[n].shape[:1] == (total,)
+            name
+            for name in self.call.roles.rows
+            if [tensor.shape[:1] for tensor in held(self.call, name)] == [(total,)]
         ]
         aligned = all(output.shape[:1] == (total,) for output in expected.values())
-        if expected["y"].dim() != 2 or not aligned or self.call.roles.rows[:1] != tuple(names[:1]):
+        if expected["y"].dim() != 2 or not aligned or activations(self.call) not in names:
             return None
-        call = replace(self.call, **{name: tensors[name][rows] for name in names})
+        take = each(lambda tensor: tensor[rows])
+        parts = {name: take(getattr(self.call, name)) for name in names}
+        golden = {name: whole[rows] for name, whole in expected.items()}
+        for groups in cut_groups(self.call, rows):
+            call = replace(self.call, **parts, **groups)
+            if self._gives(call, golden):
+                observed = {name: whole[rows] for name, whole in self.observed.items()}
+                numbers = rows if self.rows is None else self.rows[rows]
+                return Trial(call, self.chip, observed, numbers)
+        return None
+
+    def _gives(self, call: Operator, golden: Stages) -> bool:
         try:
             call.verify(self.chip)
+            result = FAITHFUL.compute(call, self.chip)
         except LabError:
-            return None
-        result = FAITHFUL.compute(call, self.chip)
-        control = Trial(call, self.chip, {name: whole[rows] for name, whole in expected.items()})
-        if any(result[name].shape != part.shape for name, part in control.observed.items()):
-            return None
-        if count(control.misses(result, freedoms=self.freedoms)):
-            return None
-        observed = {name: whole[rows] for name, whole in self.observed.items()}
-        return Trial(call, self.chip, observed, rows if self.rows is None else self.rows[rows])
+            return False
+        if any(result[name].shape != part.shape for name, part in golden.items()):
+            return False
+        return not count(Trial(call, self.chip, golden).misses(result, freedoms=self.freedoms))
 
 
 def count(wrong: Stages) -> int:
@@ -106,6 +140,8 @@ def read_observed(call: Operator, observed: Any, expected: Stages) -> Stages:
 
 
 def _conform(tensor: Tensor, model: Tensor, name: str, call: Operator) -> Tensor:
+    if _is_fractal(tensor, model):
+        tensor = tensor.flatten(-4)[..., : model.shape[-2:].numel()].reshape(model.shape)
     # Squeezed, flat and transposed outputs all hold their values in some order of the model's.
     fits = tensor.squeeze().shape == model.squeeze().shape or tensor.shape == (model.numel(),)
     if not (fits or (model.dim() > 1 and tensor.shape == model.mT.shape)):
@@ -116,6 +152,8 @@ def _conform(tensor: Tensor, model: Tensor, name: str, call: Operator) -> Tensor
     tensor = tensor.reshape(model.shape)
     if tensor.itemsize == model.itemsize and (model.itemsize == 1 or tensor.dtype == torch.uint64):
         return tensor.view(model.dtype)
+    if model.is_floating_point() and tensor.dtype not in (torch.float32, torch.float64):
+        return tensor  # only a wider float is a golden to round; another dtype is evidence
     converted = tensor.to(model.dtype)
     fmt = call.code_formats().get(name)
     if model.is_floating_point() or not differs(converted, tensor).any():
@@ -123,3 +161,12 @@ def _conform(tensor: Tensor, model: Tensor, name: str, call: Operator) -> Tensor
     if fmt is not None and (fmt.bits == 4 or not fmt.is_integer):
         raise LabError(f"observed {name} must hold stored codes, as {dtype_name(model.dtype)}.")
     return tensor
+
+
+def _is_fractal(tensor: Tensor, model: Tensor) -> bool:
+    """Whether it has the shape of the model's output in NZ: [..., strips, tiles, 16, width]."""
+    if model.dim() < 2 or tensor.dim() != model.dim() + 2 or tensor.shape[-1] < NZ_SIDE:
+        return False
+    *batch, rows, columns = model.shape
+    tiles = ceil_div(columns, tensor.shape[-1]), ceil_div(rows, NZ_SIDE), NZ_SIDE
+    return tensor.shape[:-1] == (*batch, *tiles)

@@ -86,7 +86,7 @@ class AntiQuant(Operator):
 
         def kernel(rows: slice) -> Stages:
             codes = unpack_nibbles(x[rows], INT4) if self.format is INT4 else x[rows]
-            values = decode(codes, self.format)
+            values = decode(habits.read(0, codes), self.format)
             if self.offset is not None:
                 values = habits.hold("sum", values + self.offset.float())
             scaled = values * scale

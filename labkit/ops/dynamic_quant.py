@@ -47,7 +47,7 @@ class DynamicQuant(Operator):
     outputs: ClassVar[tuple[str, ...]] = ("y", "scale")
     # ops-nn: quant/dynamic_quant
     evidence = {"310P": Evidence.KERNEL, "A2": Evidence.PRINTED, "950": Evidence.KERNEL}
-    roles = Roles(rows=("input",), scales=("scale",))
+    roles = Roles(rows=("input",), scales=("scale", "smooth_scales"), groups="group_index")
 
     @property
     def format(self) -> Format:
@@ -174,7 +174,9 @@ class DynamicQuant(Operator):
         peak = torch.maximum(low.abs(), high.abs())
         scale = peak_step(peak, self.top, habits)
         multiplier = peak_multiplier(peak, self.top, habits)
-        if multiplier is None:
+        if habits.scaling == "unit":
+            ratio = habits.hold("product", habits.hold("product", wide / peak) * self.top)
+        elif multiplier is None:
             ratio = to_steps(wide, scale, habits)
         else:
             ratio = habits.hold("product", wide.mul_(factor(multiplier, habits)))

@@ -19,7 +19,12 @@ class DynamicQuantAsymmetric(DynamicQuant):
     name = "npu_dynamic_quant_asymmetric"
     outputs = ("y", "scale", "offset")
     evidence = {"A2": Evidence.KERNEL, "950": Evidence.KERNEL}
-    roles = Roles(rows=("input",), scales=("scale",), offsets=("offset",))
+    roles = Roles(
+        rows=("input",),
+        scales=("scale", "smooth_scales"),
+        groups="group_index",
+        offsets=("offset",),
+    )
 
     def habits(self, chip: Chip) -> Habits:
         if chip.family == "950":

@@ -48,7 +48,9 @@ class QuantMatmulDequant(Operator):
     # from its grouped twin in ops-transformer: gmm/quant_grouped_matmul_dequant.
     evidence = {"310P": Evidence.KERNEL}
     roles = Roles(
-        rows=("x", "x_scale"), scales=("weight_scale", "x_scale"), weight="quantized_weight"
+        rows=("x", "x_scale"),
+        scales=("weight_scale", "x_scale", "smooth_scale"),
+        weight="quantized_weight",
     )
 
     def check(self, chip: Chip) -> None:

@@ -61,7 +61,7 @@ class WeightQuantBatchMatmul(Operator):
     evidence = {"310P": Evidence.DOCUMENTED, "A2": Evidence.KERNEL, "950": Evidence.DOCUMENTED}
     roles = Roles(
         rows=("x",),
-        scales=("antiquant_scale",),
+        scales=("antiquant_scale", "quant_scale"),
         offsets=("antiquant_offset",),
         bias="bias",
         weight="weight",
@@ -197,6 +197,7 @@ class WeightQuantBatchMatmul(Operator):
 
     def model(self, run: Run) -> Stages:
         split = self._splits_x(run.chip) and not run.habits.rounds_weights
+        split = split and not any(run.habits.unsigned)
 
         def kernel(index: Index) -> Stages:
             x, codes = self.x[index[0]].float(), self.matrix.columns(index)
@@ -217,7 +218,7 @@ class WeightQuantBatchMatmul(Operator):
         return rows.repeat_interleave(self.antiquant_group_size, 0)[: self.x.shape[1]]
 
     def _sum(self, x: Tensor, codes: Tensor, index: Index, habits: Habits) -> Tensor:
-        weight, dtype = codes.float(), self.x.dtype
+        weight, dtype = habits.read(1, codes).float(), self.x.dtype
         if self.antiquant_offset is not None:
             weight += self._per_weight(self.antiquant_offset, index)
             if dtype == torch.float16 and habits.rounds_weights:

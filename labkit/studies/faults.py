@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from labkit.diagnosis.cases import read_case
-from labkit.diagnosis.causes import FAITHFUL, FIXES, variants
+from labkit.diagnosis.causes import FAITHFUL, FIXES
 from labkit.diagnosis.compare import compare
 from labkit.diagnosis.diagnose import examine
+from labkit.diagnosis.faults import variants
 from labkit.diagnosis.search import distinct
 from labkit.diagnosis.trial import Trial
 from labkit.errors import LabError
@@ -22,6 +23,7 @@ from labkit.metrics import differs
 from labkit.ops.core.chips import CHIPS
 from labkit.ops.core.operator import Operator
 from labkit.ops.dynamic_quant import DynamicQuant
+from labkit.ops.grouped_matmul.operator import GroupedMatmul
 from labkit.ops.quant_matmul.operator import QuantMatmul
 from labkit.ops.quantize import Quantize
 from labkit.quant.weights import quantize_weight
@@ -38,6 +40,16 @@ _MATMUL = (
     "bias-twice",
     "transposed",
     "region",
+    "output-dtype",
+    "scale-missing",
+    "scale-twice",
+    "scale-axis",
+    "narrow-accumulator",
+    "signedness",
+    "relu",
+    "k-tile",
+    "layout",
+    "group-list",
 )
 
 _FAULTS = ("none", *FIXES)
@@ -125,9 +137,24 @@ def _call(fault: str, x: Tensor, weight: Tensor) -> Operator:
         return quantize
     stored = quantize_weight(weight, INT8, torch.float32)
     codes = replace(quantize, zero_points=None).compute(CHIPS["A2"])["y"]
+    if fault == "group-list":
+        return _grouped(codes, stored.codes.T, step * stored.scale[:, 0])
     bias = torch.linspace(-2000, 2000, len(weight)).int()
     return QuantMatmul(
         codes, stored.codes.T, step * stored.scale[:, 0], bias=bias, output_dtype=torch.float16
+    )
+
+
+def _grouped(x: Tensor, weight: Tensor, scale: Tensor) -> Operator:
+    """Three experts, which hold the weight's channels in three orders."""
+    return GroupedMatmul(
+        [x],
+        [weight.roll(expert, 1) for expert in range(3)],
+        scale=[scale.roll(expert) for expert in range(3)],
+        group_list=torch.tensor([len(x) // 4, len(x) // 2, len(x)]),
+        split_item=2,
+        group_type=0,
+        output_dtype=torch.float16,
     )
 
 
@@ -141,7 +168,8 @@ def _plant(fault: str, call: Operator) -> Trial:
     elif fault == "unexplained":
         y ^= (torch.rand(y.shape, generator=torch.Generator().manual_seed(0)) < 0.01).to(y.dtype)
     elif fault != "none":
-        for variant in distinct(clean, [v for v in variants(call, chip) if v.causes == (fault,)]):
+        chosen = [v for v in variants(call, chip, clean.observed) if v.causes == (fault,)]
+        for variant in distinct(clean, chosen):
             trial = Trial(call, chip, variant.compute(call, chip))
             if any(
                 mask.any()

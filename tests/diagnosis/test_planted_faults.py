@@ -9,6 +9,7 @@ import torch
 import labkit
 from labkit.diagnosis.causes import FIXES
 from labkit.ops import operators
+from tests.diagnosis.test_kernel_faults import MATMUL_FAULTS
 from tests.support.kernels.core import KERNELS
 
 ROUNDS = 3
@@ -40,7 +41,11 @@ def planted(case, fault, random):
 def test_the_kernels_cover_every_operator_and_cause():
     made = [(make(np.random.default_rng(0)), faults) for make, faults in KERNELS.values()]
     assert {case.operator for case, _ in made} == set(operators())
-    assert {f for _, faults in made for f in faults} | {"region", "unexplained"} == set(FIXES)
+    planned = {fault for _, faults in made for fault in faults}
+    assert planned | {"unexplained"} | {cause for cause, _ in MATMUL_FAULTS.values()} | {
+        "output-dtype",
+        "group-list",
+    } == set(FIXES)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -65,7 +65,10 @@ class Habits:
     saturates: bool = False  # float overflow gives the largest finite value
 
     # With step s, peak a and largest code Q: v/s, v*(1/s), v*(Q/a), v*((1/a)*Q), or wrongly v*s.
-    scaling: Literal["divide", "reciprocal", "multiplier", "peak-reciprocal", "inverted"] = "divide"
+    # "unit" is (v/a)*Q.
+    scaling: Literal[
+        "divide", "reciprocal", "multiplier", "peak-reciprocal", "inverted", "unit"
+    ] = "divide"
     # The step that a dynamic quantizer returns: a/Q, a*(1/Q), or 1/(Q/a).
     step_rule: Literal["divide", "reciprocal", "inverse-multiplier"] = "divide"
     scale_type: ScaleType = "fp32"  # what the factor is held in when it is applied
@@ -73,6 +76,9 @@ class Habits:
     early: tuple[str, ...] = ()  # which of "sum", "product" and "shifted" are held in 16 bits
     early_dtype: torch.dtype = torch.float16
     accumulator: Literal["wide", "float32", "float32-serial", "float16-serial"] = "wide"
+    sum_dtype: torch.dtype = torch.int32  # an integer sum wraps around in it
+    unsigned: tuple[int, int] = (0, 0)  # if not 0, x's or the weight's codes are so many plain bits
+    relu: bool = False  # the fixpipe rectifies, unasked
     token_scale_first: bool = False  # (p*s)*v, not (v*s)*p
     rounds_weights: bool = True  # weight-only matmul: dequantize to 16 bits first
 
@@ -80,6 +86,11 @@ class Habits:
     ulp_error: int = 0  # an inexact quotient or fixpipe product
     tie_error: int = 0  # a fixpipe value at or just beside a half
     sum_error: int = 0  # a float sum in an unknown order
+
+    def read(self, operand: int, codes: Tensor) -> Tensor:
+        """The integer codes of x (0) or of the weight (1), as this kernel takes them."""
+        bits = self.unsigned[operand]
+        return codes.short() % 2**bits if bits else codes
 
     def hold(self, stage: str, value: Tensor) -> Tensor:
         """A float32 value, rounded to 16 bits if this kernel holds that stage so."""

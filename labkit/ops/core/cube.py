@@ -106,8 +106,10 @@ def product(a: Tensor, b: Tensor, habits: Habits) -> Tensor:
     if habits.accumulator != "wide":
         total = _narrow_product(a.float(), b.float(), habits)
         return total.int() if integer and total.isfinite().all() else total
+    if integer and any(habits.unsigned):
+        return (habits.read(0, a).double() @ habits.read(1, b).double()).long().int()
     if integer:
-        return integer_product(a, b)
+        return integer_product(a, b).to(habits.sum_dtype).int()
     total = a @ b
     if habits.sum_error:
         # K roundings bound the error by K u sum|ab|. Independent ones pass 8 sqrt(K) u sum|ab|

@@ -43,7 +43,7 @@ def fixpipe(
 ) -> Stages:
     """Bias, ReLU, scale and conversion, as a tile leaves the cube unit."""
     biased = accumulator if bias is None else accumulator + bias
-    rectified = biased.clamp(min=0) if relu else biased
+    rectified = biased.clamp(min=0) if relu or habits.relu else biased
     stages = {"accumulator": accumulator, "biased": biased, "rectified": rectified}
     if dtype == torch.int32:
         return stages | {"scaled": rectified, "y": rectified.int()}

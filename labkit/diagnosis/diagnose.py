@@ -169,7 +169,8 @@ def _differences(wrong: Stages) -> str:
 def _findings(found: list[Variant]) -> list[Finding]:
     """One for each set of causes, unless a part of that set is enough."""
     best: dict[tuple[str, ...], Variant] = {}
-    for variant in found:
+    # An output's dtype is plain to see, so it comes before a rounding that gives the same values.
+    for variant in sorted(found, key=lambda variant: "output-dtype" not in variant.causes):
         best.setdefault(variant.causes, variant)
     return [
         Finding(causes, _evidence(variant))

@@ -102,6 +102,8 @@ class DynamicBlockQuant(Operator):
         if self.min_scale > 0:
             capped = scale.minimum(quotient(1.0, self.min_scale))
             scale = capped.where(scale.isfinite(), scale) if run.chip.family == "950" else capped
+        if habits.scaling == "unit":
+            return habits.hold("product", habits.hold("product", blocks / peak) * top), scale
         if multiplier is None:
             return to_steps(blocks, scale, habits), scale
         multiplier = factor(multiplier.clamp(min=self.min_scale), habits)

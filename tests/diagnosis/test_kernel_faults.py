@@ -240,6 +240,12 @@ def test_a_bare_cast_in_a_dynamic_quantizer(hidden, dtype, with_scale):
     assert found.causes == ["truncation", "early-fp16" if dtype == torch.half else "reciprocal"]
 
 
+def test_a_bare_cast_in_a_block_quantizer(hidden):
+    x = hidden[:16, :128]
+    codes = (x / x.abs().amax(-1, keepdim=True) * 127).to(torch.int8)
+    assert causes_of("npu_dynamic_block_quant", (x,), {}, codes) == [("truncation", "early-fp16")]
+
+
 def test_one_scale_for_all_tokens(hidden):
     x = hidden[:40, :256]
     codes = (x.float() * (127 / x.float().abs().max())).round().to(torch.int8)

@@ -96,7 +96,7 @@ def half_quantizers(call: Operator) -> Iterator[Variant]:
     """A dynamic quantizer written in torch stays in its input's 16 bits at every step."""
     if "scale" not in call.outputs:
         return
-    formulas = {"unit": "x / peak * top", "divide": "x / scale", "multiplier": "x * (top / peak)"}
+    formulas = {"divide": "x / scale", "multiplier": "x * (top / peak)", "unit": "x / peak * top"}
     for kind, dtype in _HALVES.items():
         narrowed = (("scale", partial(_held_in, dtype)),)
         yield Variant(

@@ -47,7 +47,7 @@ def factor(value: Tensor, habits: Habits) -> Tensor:
 
 def to_steps(values: Tensor, step: Tensor, habits: Habits) -> Tensor:
     """values / step, by this kernel's route."""
-    if habits.scaling == "divide":
+    if habits.scaling in ("divide", "unit"):  # "unit" needs the peak; without one, it divides
         return habits.hold("product", divide(values, factor(step, habits), habits))
     multiplier = step if habits.scaling == "inverted" else step.reciprocal()
     return habits.hold("product", values * factor(multiplier, habits))

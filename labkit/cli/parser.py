@@ -15,7 +15,7 @@ def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         "labkit",
         description="Quantization error, scales and matmul accuracy, as Ascend NPUs compute them.",
-        epilog="Exit codes: 0 fine, 1 a mismatch or an error finding, 2 bad input.",
+        epilog="Exit codes: 0 fine, 1 a mismatch, an error or a call not replayed, 2 bad input.",
     )
     parser.add_argument("--version", action="version", version=f"labkit {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -68,7 +68,7 @@ def build_parser() -> ArgumentParser:
     add("--replay", type=Path, metavar="CAPTURE", help="judge a capture; needs no device")
 
     add = command(commands.diagnose)
-    add("path", type=Path, help="a saved case, or an msprobe dump")
+    add("path", type=Path, help="a saved case, a folder of cases, or an msprobe dump")
     add("--chip", help=f"{_CHIPS}; default: the case's, or A2")
     add("--save", type=Path, metavar="FOLDER", help="write the first departure as a case")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from labkit.data.documents import existing, read_head
-from labkit.data.readers import Shelf, arrays, binary, pickles, safetensors, text
+from labkit.data.readers import Shelf, arrays, binary, cases, pickles, safetensors, text
 from labkit.data.tensors import fit_shape, read_dtype, read_shape
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
@@ -23,8 +23,9 @@ def load(
     """One tensor, on the CPU. `name` chooses it where the file holds several.
 
     Reads safetensors (a file, an index or a folder of shards), torch's files (nested keys are
-    joined with dots), .npy and .npz, ATB's .bin, CSV or text, and raw bytes given `dtype` and
-    `shape`. For the other formats those two convert and reshape. No code in a file is run.
+    joined with dots), .npy and .npz, ATB's .bin, CSV or text, a case's folder, and raw bytes
+    given `dtype` and `shape`. For the other formats those two convert and reshape.
+    No code in a file is run.
     """
     found = existing(path)
     dtype = None if dtype is None else read_dtype(dtype)
@@ -42,6 +43,8 @@ def open_shelf(
     path: Path, dtype: torch.dtype | None = None, shape: tuple[int, ...] | None = None
 ) -> Shelf:
     """The tensors in a file, by name, not yet read."""
+    if cases.recognises(path):
+        return cases.read(path)
     if path.is_dir():
         return safetensors.read_folder(path)
     head = read_head(path)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from labkit.data.documents import dump_json, read_json, stamp, stored, write_file
-from labkit.data.readers.binary import read_bytes
+from labkit.data.readers.cases import VERSION, case_file, read_part
 from labkit.diagnosis.calls import read_call, read_tensor, write_call, write_tensor
 from labkit.diagnosis.causes import FAITHFUL
 from labkit.diagnosis.trial import Trial, read_observed
@@ -15,7 +15,6 @@ from labkit.errors import LabError
 from labkit.formats.packing import as_bytes
 from labkit.ops.core.chips import chip_named
 
-VERSION = 2  # adds lists of tensors, memory formats and "observed_is"
 _GIVEN = "the case's"
 
 
@@ -42,13 +41,8 @@ def write_case(folder: Path, trial: Trial, causes: list[str], observed_is: str =
 
 def read_case(path: Path, chip: str | None = None) -> Trial:
     """From a case's folder or its case.json, on its own chip unless another is named."""
-    file = path / "case.json" if path.is_dir() else path
-
-    def get(name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise LabError(f"{file} names {name}, which is outside the case's folder.")
-        return read_bytes(file.parent / name, 0, dtype, tuple(shape))
-
+    file = case_file(path)
+    get = partial(read_part, file)
     document = read_json(file)
     with stored(document, "case", VERSION, file):
         call, target = read_call(document, get), chip_named(chip or document["chip"])
@@ -63,8 +57,7 @@ def read_case(path: Path, chip: str | None = None) -> Trial:
 
 def observed_origin(path: Path) -> str:
     """Where the case's observed output came from."""
-    file = path / "case.json" if path.is_dir() else path
-    return str(read_json(file).get("observed_is", _GIVEN))
+    return str(read_json(case_file(path)).get("observed_is", _GIVEN))
 
 
 def _row_numbers(rows: object, y: Tensor, file: Path) -> Tensor:

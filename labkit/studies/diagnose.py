@@ -2,10 +2,9 @@
 
 import inspect
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from labkit.data.tensors import describe
@@ -17,19 +16,17 @@ from labkit.diagnosis.arguments import (
     tensor_arguments,
 )
 from labkit.diagnosis.causes import FAITHFUL
-from labkit.diagnosis.compare import Comparison, compare
-from labkit.diagnosis.diagnose import Diagnosis, diagnose_call
+from labkit.diagnosis.diagnose import diagnose_call
 from labkit.diagnosis.restoring import first_accepted, layouts
 from labkit.diagnosis.trial import Trial, read_observed
 from labkit.errors import ContractError, LabError
 from labkit.explorer.context import Context
-from labkit.explorer.result import measure
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
-from labkit.metrics import differs
 from labkit.ops import operators
 from labkit.ops.core.chips import CHIPS, Chip
 from labkit.ops.core.operator import Operator, map_argument
-from labkit.studies.core.comparison import PANELS, Compared, comparison_fields
+from labkit.studies.core.comparison import PANELS, comparison_fields
+from labkit.studies.core.diagnoses import Diagnosed, first_difference, headline
 
 _OPERATORS, _CHIPS = tuple(sorted(operators())), tuple(CHIPS)
 _OBSERVED = ("observed", *(f"observed_{number}" for number in range(2, 9)))
@@ -48,13 +45,6 @@ class Settings(StudySettings):
     )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Explained(Compared):
-    causes: str = measure("Causes")
-    matches: bool
-    output: str  # the one that is shown
-
-
 def slots(context: Context, settings: Settings) -> dict[str, str]:
     operator = operators()[settings.operator]
     outputs = operator.outputs if isinstance(operator.outputs, tuple) else ("y",)
@@ -65,7 +55,7 @@ def slots(context: Context, settings: Settings) -> dict[str, str]:
     return hints | {slot: f"output {name}" for slot, name in zip(_OBSERVED, outputs, strict=False)}
 
 
-def run(context: Context, settings: Settings) -> Explained:
+def run(context: Context, settings: Settings) -> Diagnosed:
     inputs, chip = context.inputs, CHIPS[settings.chip]
     call = _call(context, settings)
     if "observed" not in inputs:
@@ -74,7 +64,9 @@ def run(context: Context, settings: Settings) -> Explained:
     observed = tuple(inputs[k].value if k in inputs else None for k in used if k in _OBSERVED)
     accepted = _accepted(call, chip)
     found = diagnose_call(accepted, chip, observed)
-    shown, comparison = _compared(accepted, chip, observed)
+    golden = FAITHFUL.compute(accepted, chip)
+    trial = Trial(accepted, chip, read_observed(accepted, observed, golden))
+    shown, comparison = first_difference(trial, golden)
 
     notes = [comparison.warning]
     compared = [name for name, y in zip(call.outputs, observed, strict=False) if y is not None]
@@ -85,9 +77,9 @@ def run(context: Context, settings: Settings) -> Explained:
     if unused := [name for name in inputs if name not in used]:
         notes.append(f"Not used by this operator: {', '.join(unused)}.")
     labels = [f"{inputs[k].label} ({describe(inputs[k].value)})" for k in used if k in inputs]
-    return Explained(
+    return Diagnosed(
         title=f"Your output {shown} of {call.name}",
-        summary=" ".join(filter(None, [_headline(found), *notes])),
+        summary=" ".join(filter(None, [headline(found), *notes])),
         origin=f"the golden is modelled on the CPU as Ascend {chip.name}; the output is yours",
         data=", ".join(labels),
         causes=" ".join(found.causes),
@@ -126,29 +118,6 @@ def _accepted(call: Operator, chip: Chip) -> Operator:
 
 def _turn(tensor: Tensor) -> Tensor:
     return tensor.mT if tensor.dim() > 1 else tensor
-
-
-def _headline(found: Diagnosis) -> str:
-    if found.matches:
-        return f"It matches: {found.verdict}"
-    causes = " or ".join(" + ".join(finding.causes) for finding in found.findings)
-    best = found.findings[0]
-    return f"Diagnosis: {causes}. {found.verdict} {best.evidence} {best.fix}"
-
-
-def _compared(
-    call: Operator, chip: Chip, observed: tuple[Tensor | None, ...]
-) -> tuple[str, Comparison]:
-    """The first output that differs, against its golden, with packed codes decoded."""
-    golden = FAITHFUL.compute(call, chip)
-    trial = Trial(call, chip, read_observed(call, observed, golden))
-    wrong = [name for name, output in trial.observed.items() if differs(output, golden[name]).any()]
-    name = wrong[0] if wrong else "y"
-    pair = [trial.observed[name], golden[name]]
-    if (fmt := call.code_formats().get(name)) and fmt.bits == 4:
-        dtype = torch.int8 if fmt.is_integer else torch.half
-        pair = [trial.values(name, tensor).to(dtype) for tensor in pair]
-    return name, compare(*pair)
 
 
 STUDY = Study("diagnose", Settings, run, PANELS, (*_TENSORS, *_OBSERVED), slots=slots)

@@ -1,25 +1,22 @@
 """What does each fault look like, and does a diagnosis find it?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from labkit.diagnosis.cases import read_case
+from labkit.diagnosis.cases import observed_origin, read_case
 from labkit.diagnosis.causes import FAITHFUL, FIXES
-from labkit.diagnosis.compare import compare
 from labkit.diagnosis.diagnose import examine
 from labkit.diagnosis.faults import variants
 from labkit.diagnosis.search import distinct
 from labkit.diagnosis.trial import Trial
 from labkit.errors import LabError
 from labkit.explorer.context import Context
-from labkit.explorer.result import measure
 from labkit.explorer.study import Preset, Study, control
 from labkit.formats.records import INT8
-from labkit.metrics import differs
 from labkit.ops.core.chips import CHIPS
 from labkit.ops.core.operator import Operator
 from labkit.ops.dynamic_quant import DynamicQuant
@@ -27,8 +24,9 @@ from labkit.ops.grouped_matmul.operator import GroupedMatmul
 from labkit.ops.quant_matmul.operator import QuantMatmul
 from labkit.ops.quantize import Quantize
 from labkit.quant.weights import quantize_weight
-from labkit.studies.core.comparison import PANELS, Compared, comparison_fields
+from labkit.studies.core.comparison import PANELS, comparison_fields
 from labkit.studies.core.data import TENSORS, DataSettings, layer_tensors
+from labkit.studies.core.diagnoses import Diagnosed, first_difference, headline
 
 _ROWS = 48  # of x and of the weight: enough to show a pattern, and quick to search
 _DYNAMIC = ("reciprocal", "other-chip", "nibble-order")
@@ -61,13 +59,6 @@ class Settings(DataSettings):
     )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Diagnosed(Compared):
-    causes: str = measure("Causes")
-    matches: bool
-    output: str  # the one that is shown
-
-
 def _case(context: Context) -> Trial:
     return context.cached("case", None, lambda: read_case(context.inputs["case"].value))
 
@@ -84,10 +75,8 @@ def run(context: Context, settings: Settings) -> Diagnosed:
         title, data = f"A saved case of {trial.call.name}", context.inputs["case"].label
         if trial.rows is not None:
             data += f", which keeps {len(trial.rows):,} rows of the call, with all that fail"
-        origin = (
-            f"the golden is modelled on the CPU as Ascend {trial.chip.name}; the output is "
-            "the case's"
-        )
+        origin = f"the golden is modelled on the CPU as Ascend {trial.chip.name}; the output is "
+        origin += observed_origin(context.inputs["case"].value)
     else:
         x, weight, label = layer_tensors(context, settings)
         trial = _plant(
@@ -97,22 +86,10 @@ def run(context: Context, settings: Settings) -> Diagnosed:
         data = f"the first {_ROWS} rows of {label}"
         origin = "modelled on the CPU as Ascend A2, with and without the fault"
     found, golden = examine(trial), FAITHFUL.compute(trial.call, trial.chip)
-    # Show the first output that differs, with packed codes decoded.
-    wrong = [name for name, output in trial.observed.items() if differs(output, golden[name]).any()]
-    name = wrong[0] if wrong else next(iter(trial.observed))
-    pair = [trial.observed[name], golden[name]]
-    if (fmt := trial.call.code_formats().get(name)) and fmt.bits == 4:
-        pair = [
-            trial.values(name, t).to(torch.int8 if fmt.is_integer else torch.half) for t in pair
-        ]
-    summary = f"It matches: {found.verdict}"
-    if not found.matches:
-        causes = " or ".join(" + ".join(finding.causes) for finding in found.findings)
-        summary = f"Diagnosis: {causes}. {found.findings[0].evidence} {found.findings[0].fix}"
-    comparison = compare(*pair)
+    name, comparison = first_difference(trial, golden)
     return Diagnosed(
         title=title,
-        summary=f"{summary} {comparison.warning}".strip(),
+        summary=f"{headline(found)} {comparison.warning}".strip(),
         origin=origin,
         data=data,
         causes=" ".join(found.causes),

@@ -41,7 +41,8 @@ def test_every_operator_has_a_probe_on_each_chip_that_offers_it():
 FAULTS = {
     "wrong": "from labkit.ops.core.operator import Operator as O; right = O.compute\n"
     "O.compute = lambda call, chip, keep: right(call, chip, keep, rounding='away')",
-    "crash": "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0)); ctypes.string_at(0)",
+    "crash": "import ctypes, resource as r; r.setrlimit(r.RLIMIT_CORE, (0, 0))\n"
+    "ctypes.string_at(0)",
     "hang": "import time; time.sleep(600)",
 }
 # The little of torch_npu that the doctor asks for.

@@ -73,7 +73,7 @@ class Habits:
     step_rule: Literal["divide", "reciprocal", "inverse-multiplier"] = "divide"
     scale_type: ScaleType = "fp32"  # what the factor is held in when it is applied
 
-    early: tuple[str, ...] = ()  # which of "sum", "product" and "shifted" are held in 16 bits
+    early: tuple[str, ...] = ()  # which of "sum", "product", "shifted", "normed" are in 16 bits
     early_dtype: torch.dtype = torch.float16
     accumulator: Literal["wide", "float32", "float32-serial", "float16-serial"] = "wide"
     sum_dtype: torch.dtype = torch.int32  # an integer sum wraps around in it

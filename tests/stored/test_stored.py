@@ -9,9 +9,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import labkit
 from labkit.cli import main
+from labkit.device.captures import read_capture
+from labkit.diagnosis.cases import observed_origin, read_case
+from labkit.ops.core.layouts import format_of
 
 HERE = Path(__file__).parent
 
@@ -40,6 +44,32 @@ def test_a_version_2_record_of_a_pinned_sweep(capsys):
 
 def test_a_version_1_case(capsys):
     assert output(capsys, "diagnose", HERE / "case-v1")["causes"] == ["tie-rule"]
+
+
+def check_two_nz_experts(call):
+    """Returns their product. Each row of x holds one value, and each column of a weight too."""
+    column, row = torch.tensor([[1.0], [2], [3]]).half(), torch.arange(16).half()
+    assert torch.equal(torch.cat(call.x), column.expand(3, 16))
+    assert torch.equal(torch.stack(call.weight), torch.stack([row, -row])[:, None].repeat(1, 16, 1))
+    assert [format_of(tensor) for tensor in (call.x[0], *call.weight)] == [2, 29, 29]
+    return torch.stack([16 * row, -32 * row, -48 * row])
+
+
+def test_a_version_2_case(capsys):
+    folder = HERE / "case-v2"
+    trial = read_case(folder)
+    assert torch.equal(trial.observed["y"], check_two_nz_experts(trial.call).relu())
+    assert (trial.call.group_list.tolist(), trial.call.split_item) == ([1, 3], 2)
+    assert observed_origin(folder) == "the model's, with a ReLU added"
+    assert output(capsys, "diagnose", folder)["causes"] == ["relu"]
+
+
+def test_a_version_2_capture():
+    capture = read_capture(HERE / "capture-v2-modelled.safetensors")
+    (row,) = capture.rows
+    y = check_two_nz_experts(row.call)
+    assert torch.equal(row.outputs["y"], y[:1]) and torch.equal(row.outputs["y.1"], y[1:])
+    assert capture.origin == "modelled on the CPU as Ascend A2"
 
 
 def test_a_version_1_survey():

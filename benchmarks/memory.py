@@ -12,6 +12,7 @@ import torch
 import labkit
 from benchmarks.measure import Row, in_child, interleaved
 from labkit.ops import make_call, operators
+from labkit.ops.core.layouts import NZ, format_of, tagged
 from labkit.ops.core.operator import Operator
 
 MIB, WIDTH = 2**20, 4096
@@ -30,6 +31,8 @@ def example(name: str, m: int) -> tuple[Operator, str]:
     x, codes = torch.randn(m, WIDTH).half(), torch.randint(-128, 128, (m, WIDTH), dtype=torch.int8)
     weight = torch.randint(-128, 128, (1024, WIDTH), dtype=torch.int8)
     step, scale, half = torch.ones(WIDTH).half(), torch.full((1024,), 1e-4), torch.float16
+    experts = tagged(torch.randint(-128, 128, (2, WIDTH, 1024), dtype=torch.int8), NZ)
+    totals, scales, token = torch.tensor([m // 2, m]), scale.repeat(2, 1), torch.ones(m)
     arguments: dict[str, tuple[Any, ...]] = {
         "npu_quantize": (x, step, None, torch.qint8),
         "_npu_quantize_per_tensor": (x, step, step.char(), codes),
@@ -40,8 +43,28 @@ def example(name: str, m: int) -> tuple[Operator, str]:
         "npu_weight_quant_batchmatmul": (x, weight.T, scale.half()),
         "atb_linear": (codes, weight, scale),
         "pypto_matmul": (codes, weight.T, half),
+        "npu_grouped_matmul": ([codes], [experts]),
+        "npu_grouped_matmul_swiglu_quant": (codes, experts, totals, scales, token),
+        "npu_grouped_matmul_swiglu_quant_v2": (codes, [experts], [scales], token, totals),
+        "npu_add_rms_norm_quant": (x, x.clone(), step, step.float(), None),
+        "npu_add_rms_norm_dynamic_quant": (x, x.clone(), step),
+        "npu_convert_weight_to_int4pack": ((codes >> 4).int(),),
+        "npu_dtype_cast": (x, torch.bfloat16),
+        "npu_format_cast": (codes, NZ),
     }
-    options = {"atb_linear": {"out_dtype": torch.bfloat16}, "pypto_matmul": {"scale": 1e-4}}
+    options: dict[str, dict[str, Any]] = {
+        "atb_linear": {"out_dtype": torch.bfloat16},
+        "pypto_matmul": {"scale": 1e-4},
+        "npu_grouped_matmul": {
+            "scale": [scales],
+            "per_token_scale": [token],
+            "group_list": totals,
+            "group_type": 0,
+            "split_item": 2,
+            "output_dtype": half,
+        },
+        "npu_dequant_swiglu_quant": {"quant_mode": 1},
+    }
     chip = {"npu_quant_matmul_dequant": "310P", "npu_dynamic_mx_quant": "950"}.get(name, "A2")
     chip = "950" if name == "npu_trans_quant_param" else chip  # for scales with several rows
     return make_call(name, arguments.get(name, (x,)), options.get(name, {})), chip
@@ -67,9 +90,12 @@ def footprints() -> dict[str, list[list[float]]]:
 def times_ms() -> dict[str, list[float]]:
     """For each operator: ten calls on 1024 rows, each with its own inputs, and one on 10240."""
 
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return tagged(tensor.clone(), format_of(tensor))
+
     def both(name: str) -> list[float]:
         (small, chip), (large, _) = example(name, 1024), example(name, 10240)
-        run, parts = labkit.backend(chip).run, [small.map_tensors(torch.clone) for _ in range(10)]
+        run, parts = labkit.backend(chip).run, [small.map_tensors(copy) for _ in range(10)]
         return interleaved(lambda: [run(part) for part in parts], lambda: run(large))
 
     return {name: both(name) for name in operators()}

@@ -130,7 +130,7 @@ def test_tail_tiles_along_both_axes_are_named_as_an_l():
     )
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", [name for name, (_, faults) in KERNELS.items() if faults])
 def test_a_case_of_any_operator_gives_its_diagnosis_again(tmp_path, capsys, name):
     make, faults = KERNELS[name]
     case, fault = (

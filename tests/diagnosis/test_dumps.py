@@ -216,11 +216,8 @@ SERVED = {
 
 @pytest.mark.parametrize("name", SERVED)
 @pytest.mark.parametrize("error", [0, 50])
-def test_a_servers_call_matches_unless_a_value_is_wrong(tmp_path, capsys, request, name, error):
+def test_a_servers_call_matches_unless_a_value_is_wrong(tmp_path, capsys, name, error):
     key, args, options, y, chip = SERVED[name]
-    if key == GROUPED and (error or name == "idle rows"):
-        reason = "the search for a cause cannot vary a list of tensors"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AttributeError, strict=False))
     y = y.clone()
     y[1, 1] += error
     write_dump(tmp_path, {key: (args, options, [[y]] if key == GROUPED else [y])})

@@ -310,6 +310,6 @@ def test_lists_of_arguments_and_of_outputs(fault):
     cause, kernel = MATMUL_FAULTS.get(fault, (None, lambda a, b, s: dot(a, b) * s))
     observed = [np.zeros((0, 32), f16), *(kernel(*part).astype(f16) for part in parts[1:])]
     x, weight, scale = map(list, zip(*parts, strict=True))
-    options = HALF | {"scale": scale, "group_list": [0, 20, 57]}
-    found = causes_of("npu_grouped_matmul", ([np.concatenate(x)], weight), options, observed)
+    options = HALF | {"scale": scale, "group_type": -1}
+    found = causes_of("npu_grouped_matmul", (x, weight), options, observed)
     assert found == ([(cause,)] if cause else [])

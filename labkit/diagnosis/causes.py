@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from labkit.formats.records import Rounding
+from labkit.formats.rounding import narrow
 from labkit.ops.core.chips import Chip
 from labkit.ops.core.operator import Operator, Stages, is_tensor_list, map_argument
 
@@ -59,6 +61,7 @@ class Variant:
     control: Mapping[str, Any] | None = None
     mixes_rows: bool = False  # a row depends on its place, so only the whole call can judge it
     is_rough: bool = False  # it gives the observed output only up to rounding
+    last_cast: Rounding | None = None  # for the cast to y alone; a habit holds for every cast
 
     @property
     def is_serial(self) -> bool:
@@ -74,12 +77,16 @@ class Variant:
             self.outputs + other.outputs,
             self.chip or other.chip,
             mixes_rows=self.mixes_rows or other.mixes_rows,
+            last_cast=self.last_cast or other.last_cast,
         )
 
     def compute(self, call: Operator, chip: Chip, **changes: Any) -> Stages:
         for name, edit in self.inputs:
             call = replace(call, **{name: edit(getattr(call, name))})
-        stages = call.compute(self.chip or chip, **{**self.habits, **changes})
+        keep = ["scaled"] if self.last_cast else []
+        stages = call.compute(self.chip or chip, keep, **{**self.habits, **changes})
+        if self.last_cast and "scaled" in stages:
+            stages["y"] = narrow(stages["scaled"], stages["y"].dtype, self.last_cast)
         for name, edit in self.outputs:
             stages[name] = edit(stages[name])
         return {name: stages[name] for name in call.outputs}

@@ -72,6 +72,7 @@ def test_the_planted_cause_comes_first_or_tied_in_95_percent_of_cases():
                 tried[name, fault] += 1
                 # Findings tie, since each alone reproduces the output. A pair does not count.
                 missed[name, fault] += (fault.split()[0],) not in [f.causes for f in found.findings]
+    print(f"{tried.total() - missed.total()} of {tried.total()} named; missed: {+missed}")
     planned = {(name, fault) for name, (_, faults) in KERNELS.items() for fault in faults}
     assert planned - set(tried) == HARMLESS, "these faults never changed an output"
     assert missed.total() <= 0.05 * tried.total(), +missed

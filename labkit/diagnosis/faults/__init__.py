@@ -19,6 +19,7 @@ def variants(call: Operator, chip: Chip, expected: Stages) -> list[Variant]:
     ]
     found = [
         *arithmetic.habits(call),
+        *arithmetic.last_casts(call, expected),
         *arithmetic.early_casts(call, chip),
         *arithmetic.half_quantizers(call),
         *arithmetic.other_chips(call, chip),

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from labkit.diagnosis.causes import Variant, main_outputs
 from labkit.errors import LabError
+from labkit.formats.records import INT4
 from labkit.ops.core.chips import CHIPS, Chip
-from labkit.ops.core.operator import Operator
+from labkit.ops.core.operator import Operator, Stages
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _EARLY = (("sum",), ("product",), ("sum", "product"), ("sum", "product", "shifted"))
@@ -69,6 +70,12 @@ def habits(call: Operator) -> Iterator[Variant]:
         yield habit(
             "float-accumulator", f"sums in {kind.removesuffix('-serial')}", accumulator=kind
         )
+
+
+def last_casts(call: Operator, expected: Stages) -> Iterator[Variant]:
+    """W4A8 also rounds its partial sums, which a kernel that truncates y may get right."""
+    if INT4 in call.code_formats().values() and expected["y"].dtype in _HALVES.values():
+        yield Variant(("truncation",), "truncates only its last cast", last_cast="zero")
 
 
 def early_casts(call: Operator, chip: Chip) -> Iterator[Variant]:

@@ -55,7 +55,8 @@ def misplaced(call: Operator, expected: Stages) -> Iterator[Variant]:
     for name in call.roles.scales:
         if not (stored := held(call, name)):
             continue
-        changes = {"uses the first value of {} for all": _first_value}
+        changes: dict[str, Callable[[Tensor], Tensor]] = {}
+        changes["uses the first value of {} for all"] = _first_value
         if stored[0].squeeze().dim() > 1:
             changes["uses the first row of {} for all"] = lambda t: t[:1].expand_as(t)
             changes["uses the first column of {} for all"] = lambda t: t[:, :1].expand_as(t)

@@ -1,12 +1,15 @@
 """A tensor on the virtual device. Its values live in a CPU tensor, where torch computes them."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from labkit.errors import NotModelledError
+from labkit.ops.core.layouts import PLAIN, format_of, tagged
 from labkit.virtual.machine import RefusalError, machine
 from labkit.virtual.recording import tensors_in
 
@@ -37,7 +40,9 @@ class DeviceTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return dispatch(func, args, kwargs or {})
+        # Under inference_mode, composites such as .to() and .item() arrive whole.
+        result = func.decompose(*args, **kwargs or {})
+        return dispatch(func, args, kwargs or {}) if result is NotImplemented else result
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -60,6 +65,26 @@ class DeviceTensor(Tensor):
 
     def data_ptr(self) -> int:
         return self.host.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The host's memory. The wrapper's own has no bytes, and reading it crashes Python."""
+        return self.host.untyped_storage()
+
+    def storage(self) -> torch.TypedStorage:
+        if format_of(self) not in PLAIN:
+            raise NotModelledError("The order in memory of a tiled format such as NZ")
+        return super().storage()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            return super().__deepcopy__(memo)  # torch's own refusal
+        twin = tagged(self.detach().clone(), format_of(self)).requires_grad_(self.requires_grad)
+        memo[id(self)] = twin
+        twin.grad = deepcopy(self.grad, memo)
+        # Among them is the mark of an nn.Parameter.
+        attributes = {name: value for name, value in vars(self).items() if name != "host"}
+        vars(twin).update(deepcopy(attributes, memo))
+        return twin
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         values = torch._tensor_str._tensor_str(self.detach().cpu(), len("tensor("))

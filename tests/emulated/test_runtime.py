@@ -14,6 +14,7 @@ from torch_npu.testing import common_utils, testcase
 
 import labkit
 from labkit.cli import main
+from labkit.diagnosis.cases import observed_origin, read_case
 
 
 def test_a_capture_does_not_run_and_a_replay_reads_the_tensors_as_they_are_then():
@@ -122,7 +123,7 @@ def test_a_trace_saves_cases_that_say_they_are_modelled(tmp_path, capsys):
     (case,) = (tmp_path / "calls").iterdir()
     assert main(["diagnose", str(case), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["matches"]
-    assert "modelled on a virtual Ascend A2" in repr(labkit.explore("faults", case=case))
-    assert labkit.load(case)["input"].equal(x)
+    assert observed_origin(case) == "modelled on a virtual Ascend A2"
+    assert read_case(case).call.input.equal(x)
     with pytest.raises(labkit.LabError, match="not an empty folder"):
         labkit.emulate("A2", trace=tmp_path / "calls")

@@ -53,6 +53,39 @@ def test_a_module_moves_runs_and_learns():
     assert layer.cpu().weight.is_cpu
 
 
+def test_a_deep_copy_of_a_module_has_its_own_parameters_and_keeps_ties():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(1, 1, bias=False) for _ in range(2))).npu()
+    layers[1].weight = torch.nn.init.constant_(layers[0].weight, 3)
+    twin = copy.deepcopy(layers)
+    torch.nn.init.zeros_(layers[0].weight)
+    twin(torch.ones(1).npu()).backward()
+    (weight,) = twin.parameters()
+    assert isinstance(weight, torch.nn.Parameter)
+    assert (weight.item(), weight.grad.item(), layers[0].weight.grad) == (3, 6, None)
+    assert copy.deepcopy(weight).grad.item() == 6
+    with pytest.raises(RuntimeError, match="graph leaves"):
+        copy.deepcopy(weight * 2)
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_a_views_storage_is_the_whole_tensors():
+    view = torch.tensor([1, 2, 3], dtype=torch.int16).npu()[1:]
+    assert view.storage().tolist() == [1, 2, 3]
+    assert view.untyped_storage().data_ptr() == view.data_ptr() - 2
+    with pytest.raises(labkit.LabError, match="order in memory"):
+        torch_npu.npu_format_cast(view[None], 29).storage()
+
+
+def test_inference_mode_moves_views_and_refuses_as_usual():
+    x = torch.arange(4.0).npu()
+    with torch.inference_mode():
+        assert x.reshape(2, 2).T[0].to("cpu", torch.int8).tolist() == [0, 2]
+        assert (x + 1).to("npu:1", torch.half).device.index == 1
+        assert (x + 1)[3].item() == 4
+        with pytest.raises(RuntimeError, match="cpu and npu:0"):
+            x @ x.cpu()
+
+
 def test_a_language_model_gives_the_logits_of_the_cpu():
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -71,7 +104,7 @@ def test_a_saved_tensor_opens_with_and_without_the_device(tmp_path):
     torch.save({"x": torch.arange(3).npu()}, path)
     assert torch.load(path)["x"].is_npu
     assert torch.load(path, map_location="npu:1")["x"].device.index == 1
-    assert labkit.load(path)["x"].tolist() == [0, 1, 2]
+    assert labkit.load(path, "x").tolist() == [0, 1, 2]
     script = f"import torch; print(torch.load({str(path)!r}, map_location='cpu')['x'])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == (
         "tensor([0, 1, 2])\n"
@@ -126,8 +159,8 @@ def test_set_device_chooses_where_new_tensors_go():
 
 def test_nz_is_a_tag_that_views_and_parameters_keep():
     weight = torch_npu.npu_format_cast(torch.ones(32, 32).char().npu(), 29)
-    kept = (weight.T, torch.nn.Parameter(weight, requires_grad=False))
-    assert [torch_npu.get_npu_format(t) for t in kept] == [torch_npu.Format.FRACTAL_NZ] * 2
+    kept = (weight.T, torch.nn.Parameter(weight, requires_grad=False), copy.deepcopy(weight))
+    assert [torch_npu.get_npu_format(t) for t in kept] == [torch_npu.Format.FRACTAL_NZ] * 3
     assert torch_npu.get_npu_format(weight.cpu().npu()) == 2
     assert torch_npu.get_npu_format(torch_npu.npu_format_cast_(weight, 2)) == 2
 

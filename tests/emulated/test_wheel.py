@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import labkit
 from labkit.device.probes import probes
+from labkit.errors import NotModelledError
 from labkit.explorer.view import View
 from labkit.linear.recipes import RECIPES
 from labkit.ops import make_call, operators
@@ -44,6 +45,16 @@ DISAGREEMENTS = {
         "for per-channel int4 the meta function builds the codes' shape from the scale's"
     ),
     "npu_trans_quant_param the scale shape": "CANN documents [groups, N] when there is no offset",
+    r"npu_grouped_matmul_swiglu_quant_v2 \[\] ": (
+        "for int4 weights with dequant_mode=1 the meta function has no branch and gives None twice"
+    ),
+    r"npu_grouped_matmul_swiglu_quant_v2 .*uint8.*float8_e8m0fnu": (
+        "GroupedMatmulSwigluQuantV2NpuOpapi.cpp makes MX scales of weight_scale_dtype, not uint8"
+    ),
+    r"npu_add_rms_norm_dynamic_quant .*\(\[0\], torch.int8\)": (
+        "outputs not asked for are 0-D in AddRmsNormDynamicQuantKernelNpuOpApi.cpp, not [0]"
+    ),
+    r"npu_convert_weight_to_int4pack \[\] ": "it has no meta function",
 }
 
 
@@ -116,12 +127,39 @@ def test_signatures_equal_the_schemas(schemas, name):
     assert [(p.name, p.kind == p.KEYWORD_ONLY, p.default) for p in ours] == theirs
 
 
+def rarer_grouped_forms():
+    def ones(*shape, dtype=torch.uint8):
+        return torch.ones(shape).to(dtype)
+
+    e4m3, rows = torch.float8_e4m3fn, torch.tensor([2])
+    split = {"group_list": rows, "split_item": 3, "group_type": 0}
+    token, channel = ones(2, 2, 2), ones(1, 128, 2, 2).transpose(1, 2)
+    x, by_k = ones(2, 128).half(), {"scale": [channel.contiguous()]}
+    antiquant = {"antiquant_scale": [x[:1]], "antiquant_offset": [x[:1]]}
+    fp4 = {"x_dtype": 296, "weight_dtype": 296}
+    mx = {"scale": [channel], "per_token_scale": [token], "output_dtype": torch.half}
+    mx |= {"scale_dtype": 293, "per_token_scale_dtype": 293}
+    fused = {"dequant_mode": 2, "quant_mode": 2, "weight_scale_dtype": 293, "x_scale_dtype": 293}
+    return [
+        ("npu_grouped_matmul", ([ones(2, 64)], [ones(1, 128, 64).mT]), split | mx | fp4),
+        ("npu_grouped_matmul", ([ones(2, 64)], [ones(1, 128, 64)]), split | mx | fp4 | by_k),
+        ("npu_grouped_matmul", ([x], [ones(1, 128, 16).int()]), split | antiquant),
+        ("npu_grouped_matmul", ([x], [ones(1, 128, 16).int().mT]), split | antiquant),
+        (
+            "npu_grouped_matmul_swiglu_quant_v2",
+            (ones(2, 128, dtype=e4m3), [ones(1, 128, 128, dtype=e4m3)], [channel.contiguous()]),
+            {"x_scale": token, "group_list": rows, "quant_dtype": e4m3, **fused},
+        ),
+    ]
+
+
 def rarer_forms():
     x, codes, one = torch.ones(16, 256).half(), torch.ones(16, 256, dtype=torch.int8), torch.ones(1)
     fp8, half, scales = codes.to(torch.float8_e4m3fn), {"output_dtype": torch.half}, torch.ones(16)
     w4a8 = {"offset": scales, "pertoken_scale": scales[:, None], "group_sizes": [0, 0, 256], **half}
     blocks = {"pertoken_scale": torch.ones(16, 2), "group_sizes": [1, 128, 128], **half}
     return [
+        *rarer_grouped_forms(),
         ("npu_quantize", (x, one.half(), None, torch.int32, -1, False), {}),
         ("npu_quantize", (x, one, None, torch.quint8), {}),
         ("npu_dynamic_quant", (x,), {"quant_mode": "pertensor"}),
@@ -172,7 +210,7 @@ def exercise(npu):
         for fmt in ({"bits": 4}, {}, {"format": "e4m3"}, {"format": "hif8"}, {"format": "fp4"}):
             work.append(lambda s=study, f=fmt: View(study_named(s), x=x.half(), **f).compute())
     for step in work:
-        with suppress(labkit.ContractError):
+        with suppress(labkit.ContractError, NotModelledError):
             step()
 
 

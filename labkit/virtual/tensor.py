@@ -44,7 +44,7 @@ class DeviceTensor(Tensor):
         result = func.decompose(*args, **kwargs or {})
         return dispatch(func, args, kwargs or {}) if result is NotImplemented else result
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return super().data
 
@@ -86,9 +86,10 @@ class DeviceTensor(Tensor):
         vars(twin).update(deepcopy(attributes, memo))
         return twin
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         values = torch._tensor_str._tensor_str(self.detach().cpu(), len("tensor("))
-        return super().__repr__(tensor_contents=values).replace(type(self).__name__, "tensor", 1)
+        text = torch._tensor_str._str(self, tensor_contents=values)
+        return text.replace(type(self).__name__, "tensor", 1)
 
     def __format__(self, spec: str) -> str:
         return format(self.item() if self.dim() == 0 else repr(self), spec)

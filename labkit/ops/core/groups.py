@@ -1,6 +1,7 @@
 """Which rows go to which expert, from each kind of group list."""
 
 from itertools import accumulate, pairwise
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ def group_rows(
     group_list: Tensor | list[int], kind: int, rows: int, name: str = "group_list"
 ) -> list[tuple[int, slice]]:
     """Each expert that has rows, with its rows. Rows past the last group belong to none."""
-    entries = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
+    entries: list[Any] = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
     experts = [pair[0] for pair in entries] if kind == PAIRS else range(len(entries))
     sizes = [pair[1] for pair in entries] if kind == PAIRS else entries
     ends = entries if kind == TOTALS else list(accumulate(sizes))

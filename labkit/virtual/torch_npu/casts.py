@@ -18,7 +18,7 @@ class _PassGradient(torch.autograd.Function):
         return cast(tensor)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None  # autograd gives it the input's dtype
 
 

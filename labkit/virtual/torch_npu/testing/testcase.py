@@ -56,7 +56,7 @@ class TestCase(unittest.TestCase):
         if fault := _rtol_fault(x, y, prec, prec16):
             self.fail(f"{fault} {message or ''}")
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self,
         x: Any,
         y: Any,
@@ -85,8 +85,8 @@ class TestCase(unittest.TestCase):
             self.assertEqual([x[key] for key in x], [y[key] for key in x], *options)
         elif _is_ordered(x) and _is_ordered(y):
             exactly(len(x), len(y), message)
-            for pair in zip(x, y, strict=True):
-                self.assertEqual(*pair, *options)
+            for first, second in zip(x, y, strict=True):
+                self.assertEqual(first, second, *options)
         else:
             exactly(x, y, message)
 

@@ -12,10 +12,9 @@ class ContractError(LabError):
 class NotModelledError(LabError):
     """A call that the chip may accept, but whose arithmetic labkit does not know."""
 
-    def __init__(self, form: str) -> None:
-        super().__init__(
-            f"{form} is not modelled. The chip may accept it: call torch_npu directly on a device."
-        )
+    def __init__(self, form: str, fix: str = "") -> None:
+        fix = fix or "The chip may accept it: call torch_npu directly on a device."
+        super().__init__(f"{form} is not modelled. {fix}")
 
 
 class NoSuchModelError(NotModelledError, AttributeError):

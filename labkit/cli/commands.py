@@ -102,7 +102,7 @@ def conform(args: Namespace) -> Reply:
 
 def diagnose(args: Namespace) -> Reply:
     """Explain a saved case, or replay a folder of cases or an msprobe dump."""
-    from labkit.diagnosis.cases import read_case
+    from labkit.diagnosis.cases import observed_origin, read_case
     from labkit.diagnosis.diagnose import Diagnosis, examine
     from labkit.diagnosis.dumps import is_case, replay_all
 
@@ -112,6 +112,8 @@ def diagnose(args: Namespace) -> Reply:
     if is_case(path):
         found = examine(read_case(path, args.chip))
         first, text, document = None if found.matches else found, repr(found), found.to_dict()
+        document["observed_is"] = observed_origin(path)
+        text += f"\nThe observed output is {document['observed_is']}."
     else:
         report = replay_all(path, args.chip)
         first = report.replayed.get(report.first_departure or "")

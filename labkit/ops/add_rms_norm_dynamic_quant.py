@@ -89,7 +89,7 @@ class AddRmsNormDynamicQuant(Operator):
             need(fits, f"smooth_scale{index + 1} is given, so output_mask[{index}] must be True.")
         if not mask[0]:
             raise NotModelledError(
-                "y2 without y1 is not modelled. Pass output_mask=[True, False] and smooth_scale1."
+                "y2 without y1", "Pass output_mask=[True, False] and smooth_scale1."
             )
 
     def habits(self, chip: Chip) -> Habits:

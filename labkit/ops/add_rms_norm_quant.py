@@ -83,9 +83,7 @@ class AddRmsNormQuant(Operator):
         rank_in("gamma", self.gamma, 1, self.x1.dim())
         self._check_dtypes(chip)
         if not newest and self._is_per_tensor():
-            raise NotModelledError(
-                "one scale for the whole tensor is not modelled. Repeat it to gamma's shape."
-            )
+            raise NotModelledError("one scale for the whole tensor", "Repeat it to gamma's shape.")
         self.norm.check()
         width = self.gamma.numel()
         # 950 compares only the count and the last size.
@@ -97,7 +95,7 @@ class AddRmsNormQuant(Operator):
         if chip.family == "310P":
             need(width >= 32, f"gamma has {width} values, but needs at least 32.")
         if newest and self.scales2 is None and self.zero_points2 is not None:
-            raise NotModelledError("zero_points2 alone is not modelled. Pass scales2 of ones.")
+            raise NotModelledError("zero_points2 alone", "Pass scales2 of ones.")
 
     def _check_dtypes(self, chip: Chip) -> None:
         dtype_in("x1", self.x1, *_DTYPES[chip.family])

@@ -40,8 +40,9 @@ class ConvertWeightToInt4pack(Operator):
         need(weight.is_contiguous(), "weight is not contiguous. Pass weight.contiguous().")
         if weight.dim() == 3 and not newest:
             raise NotModelledError(
-                "a 3-D weight is not modelled: on this chip torch_npu returns only the first "
-                "matrix, without an error. Pack weight.flatten(0, 1), and reshape the result."
+                "a 3-D weight",
+                "On this chip torch_npu returns only the first "
+                "matrix, without an error. Pack weight.flatten(0, 1), and reshape the result.",
             )
 
     def code_formats(self) -> dict[str, Format]:

@@ -47,6 +47,7 @@ class Settings(StudySettings):
 
 def slots(context: Context, settings: Settings) -> dict[str, str]:
     operator = operators()[settings.operator]
+    outputs: tuple[str, ...]
     outputs = operator.outputs if isinstance(operator.outputs, tuple) else ("y",)
     with suppress(LabError):  # running the study reports the same fault
         outputs = _call(context, settings).outputs

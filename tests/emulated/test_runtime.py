@@ -14,7 +14,9 @@ from torch_npu.testing import common_utils, testcase
 
 import labkit
 from labkit.cli import main
-from labkit.diagnosis.cases import observed_origin, read_case
+from labkit.diagnosis.cases import observed_origin
+from labkit.explorer.view import View
+from labkit.studies import study_named
 
 
 def test_a_capture_does_not_run_and_a_replay_reads_the_tensors_as_they_are_then():
@@ -124,6 +126,9 @@ def test_a_trace_saves_cases_that_say_they_are_modelled(tmp_path, capsys):
     assert main(["diagnose", str(case), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["matches"]
     assert observed_origin(case) == "modelled on a virtual Ascend A2"
-    assert read_case(case).call.input.equal(x)
+    shown = View(study_named("faults"), case=case).compute()
+    assert "output is modelled on a virtual" in shown.origin
+    assert labkit.load(case, "input").equal(x)
+    assert labkit.load(case, "observed.y").tolist() == [[127, 0, 2]]
     with pytest.raises(labkit.LabError, match="not an empty folder"):
         labkit.emulate("A2", trace=tmp_path / "calls")

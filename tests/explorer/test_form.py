@@ -106,7 +106,8 @@ def test_stacked_experts_fill_a_list():
     x, weight = torch.ones(3, 2).half(), torch.tensor([1, 2]).reshape(2, 1, 1).expand(2, 2, 4)
     found = result(
         operator="npu_grouped_matmul",
-        arguments="split_item=2, group_type=0, group_list=[1, 3]",
+        arguments="split_item=2, group_type=0",
+        group_list=torch.tensor([1, 3]),
         x=x,
         weight=weight.half(),
         observed=torch.tensor([[2], [4], [4]]).expand(3, 4).half(),

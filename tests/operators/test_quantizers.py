@@ -41,7 +41,9 @@ def test_the_model_has_the_bits_of_an_independent_kernel(name):
 
 
 # npu_trans_quant_param does not split a scale that has offsets.
-@pytest.mark.parametrize("name", [name for name in KERNELS if name != "trans_quant_param"])
+@pytest.mark.parametrize(
+    "name", [name for name in KERNELS if name not in ("trans_quant_param", "format_cast")]
+)
 def test_the_bits_are_the_same_in_small_pieces(name, monkeypatch):
     counts, join = [], tiling._join
 

@@ -11,5 +11,6 @@ dependencies:
   - anywidget
   - matplotlib-base>=3.9
   - pydantic>=2.7
+  - pyyaml
   - safetensors
   - tqdm

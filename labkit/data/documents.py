@@ -7,10 +7,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from labkit.errors import LabError
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Shape = TypeVar("Shape", bound="BaseModel")
 MAX_TEXT_BYTES = 2**29
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -115,6 +119,29 @@ def stored(document: dict[str, Any], kind: str, version: int, source: object) ->
         )
     with well_formed(source):
         yield
+
+
+def read_stored(
+    source: Path | dict[str, Any], shape: type[Shape], kind: str, version: int
+) -> Shape:
+    """A stored document, from its file or its JSON object."""
+    document = read_json(source) if isinstance(source, Path) else source
+    name = source if isinstance(source, Path) else f"The {kind}"
+    with stored(document, kind, version, name):
+        return validated(shape, document, name)
+
+
+def validated(shape: type[Shape], document: Any, source: object) -> Shape:
+    from pydantic import ValidationError  # late, so that --help is instant
+
+    try:
+        return shape.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"])) or "its top level"
+        raise LabError(
+            f"{source} has a fault at {key}: {first['msg']}. Correct it, or write the file again."
+        ) from None
 
 
 @contextmanager

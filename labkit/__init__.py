@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from labkit.linear.prepare import prepare
     from labkit.models.capture import capture
     from labkit.models.survey import survey
+    from labkit.models.tuning.tune import tune
     from labkit.virtual.start import emulate
 
 __version__ = "0.1.0"
@@ -43,6 +44,7 @@ __all__ = [
     "report",
     "survey",
     "sweep",
+    "tune",
 ]
 
 _HOMES = {
@@ -61,6 +63,7 @@ _HOMES = {
     "report": "jupyter.entry",
     "survey": "models.survey",
     "sweep": "jupyter.entry",
+    "tune": "models.tuning.tune",
 }
 
 

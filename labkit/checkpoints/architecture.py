@@ -28,7 +28,7 @@ def implied_parameters(config: dict[str, Any]) -> list[Shapes]:
     if model_type not in transformers.CONFIG_MAPPING:
         raise LabError(f"{library} does not know {model_type}")
     try:
-        model = _build(transformers, _plain(config))
+        model = _build(transformers, plain_config(config))
         spellings = [dict(model.named_parameters())]
         # transformers 5 fuses experts and renames keys on loading, and undoes that on saving.
         if importlib.util.find_spec("transformers.core_model_loading"):
@@ -51,9 +51,9 @@ def _build(transformers: Any, settings: dict[str, Any]) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
 
-def _plain(config: dict[str, Any]) -> dict[str, Any]:
+def plain_config(config: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _plain(value) if isinstance(value, dict) else value
+        key: plain_config(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not any(word in key for word in _UNUSED_KEYS)
     }

@@ -7,22 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from labkit.errors import LabError
-
 Watcher = Callable[[str, Tensor, Tensor], None]  # (name, input, output)
-
-
-def linear_layers(model: Any) -> dict[str, Any]:
-    """Every nn.Linear and GPT-2 Conv1D but the output head."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    found = {
-        name: module
-        for name, module in model.named_modules()
-        if is_linear(module) and module is not head
-    }
-    if not found:
-        raise LabError("The model has no nn.Linear or Conv1D layers to quantize.")
-    return found
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -33,6 +18,11 @@ def weight_of(module: Any) -> Tensor:
     """[N, K] on the CPU. Conv1D stores [K, N]."""
     weight = module.weight.detach().cpu()
     return weight.T if _is_conv1d(module) else weight
+
+
+def shape_of(module: Any) -> tuple[int, ...]:
+    """[N, K], also of a layer whose weight is not loaded."""
+    return tuple(module.weight.shape[:: -1 if _is_conv1d(module) else 1])
 
 
 @contextmanager
@@ -61,17 +51,13 @@ def watching(modules: Mapping[str, nn.Module], watcher: Watcher) -> Iterator[Non
 
 @contextmanager
 def swapped(
-    modules: Mapping[str, nn.Module], layers: Mapping[str, Callable[[Tensor], Tensor]]
+    modules: Mapping[str, nn.Module], calls: Mapping[str, Callable[..., Any]]
 ) -> Iterator[None]:
-    """Run `layers` in place of the modules of the same names. The weights are never touched."""
-
-    def forward(layer: Callable[[Tensor], Tensor], original: Any, x: Tensor) -> Tensor:
-        return layer(x) if x.numel() else original(x)
-
-    own = {name: vars(modules[name]).get("forward") for name in layers}
+    """Run `calls` in place of the modules of the same names. The weights are never touched."""
+    own = {name: vars(modules[name]).get("forward") for name in calls}
     try:
-        for name, layer in layers.items():
-            vars(modules[name])["forward"] = partial(forward, layer, modules[name].forward)
+        for name, call in calls.items():
+            vars(modules[name])["forward"] = call
         yield
     finally:
         for name, before in own.items():

@@ -2,38 +2,95 @@
 
 import json
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
-from labkit.data.documents import dump_json, read_json, stamp, stored, write_file
+from labkit.data.documents import dump_json, read_stored, stamp, write_file
 from labkit.errors import LabError
 from labkit.linear.fusion import scheme_groups
+from labkit.models.opening import Inputs, open_layer
+from labkit.models.running.loading import open_model
+from labkit.models.running.model import Model
 
-VERSION = 2  # version 1 has no "unservable" or "model_type"
+# Version 2 adds "unservable" and "model_type", and version 3 every other key with a default.
+VERSION = 3
 
 
-@dataclass(frozen=True, eq=False)
-class Survey:
+class LayerScore(BaseModel):
+    """One layer alone, on the float model's inputs."""
+
+    name: str
+    sqnr_db: float
+    median_token_sqnr_db: float | None = None
+    output_energy: float | None = None  # tells whether a model is still the one surveyed
+
+
+class Harm(BaseModel):
+    """A fused group's part of the KL, estimated on the calibration text."""
+
+    name: str
+    layers: list[str]
+    kl: float
+
+
+class Spared(BaseModel):
+    """The model with its most harmful groups in float, measured."""
+
+    layers_in_float: int
+    kl: float
+    groups_in_float: int | None = None
+    perplexity: float | None = None
+    size_bytes: int | None = None
+
+
+class Survey(BaseModel):
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
+
     model: str
     origin: str  # says whether the layers were modelled or measured
-    settings: dict[str, Any]  # recipe, smooth, rotate, chip and dtype
+    settings: dict[str, Any]
     tokens: int
     perplexity: dict[str, float]  # "float" and "quantized"
     kl: float  # of the quantized model from the float one, in nats per token
-    sqnr_db: dict[str, float]  # of each layer alone, on the float model's inputs; worst first
-    fallback: list[tuple[int, float]]  # KL when this many of the worst layers stay in float
-    # A sample of each layer's input, and its weight. A survey read from a file has none.
-    tensors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    layers: list[LayerScore]  # lowest SQNR first
+    curve: list[Spared] = Field(alias="fallback")
     unservable: str = ""  # why vllm-ascend could not serve these layers, if it could not
     model_type: str = ""
+    ranking: list[Harm] = []  # most harmful first
+    estimated_kl: float | None = None  # the ranking's sum, with the KV cache's part
+    calibration_kl: float | None = None  # what that estimates, measured
+    kv_cache_kl: float | None = None  # estimated
+    quantized_share: float | None = None
+    unreached_experts: list[str] = []  # by the calibration text
+    routing_changes: float | None = None  # the share of routings that pick other experts
+    notes: list[str] = []  # what was left out
+    inputs: Inputs | None = None  # enough to open a layer again
+    _model: Model | None = PrivateAttr(None)
 
     def __repr__(self) -> str:
-        worst = [f"{value:7.1f} dB  {name}" for name, value in list(self.sqnr_db.items())[:10]]
         title = f"{self.model} as {self.settings['recipe']}, {self.origin}"
-        return "\n".join([title, self.summary, "Worst layers:", *worst])
+        total = self.estimated_kl or 1.0
+        worst = [f"{harm.kl / total:7.1%}  {harm.name}" for harm in self.ranking[:10]]
+        heading = ["Most harmful groups, by their share of the KL:"] if worst else []
+        return "\n".join([title, self.summary, *self.notes, *heading, *worst])
+
+    __str__ = __repr__
+
+    @property
+    def sqnr_db(self) -> dict[str, float]:
+        """Worst first."""
+        return {layer.name: layer.sqnr_db for layer in self.layers}
+
+    @property
+    def median_token_sqnr_db(self) -> dict[str, float | None]:
+        return {layer.name: layer.median_token_sqnr_db for layer in self.layers}
+
+    @property
+    def fallback(self) -> list[tuple[int, float]]:
+        """The KL when so many layers, those of the most harmful groups, stay in float."""
+        return [(point.layers_in_float, point.kl) for point in self.curve]
 
     @property
     def summary(self) -> str:
@@ -42,64 +99,62 @@ class Survey:
             f"{self.perplexity['quantized']:.2f} quantized; KL {self.kl:.3g} nats per token, "
             f"on {self.tokens:,} tokens."
         )
-        return (
-            f"{text} The server could not serve it: {self.unservable}" if self.unservable else text
-        )
+        if self.quantized_share is not None:
+            text += (
+                f" It quantizes {self.quantized_share:.1%} of the weights, in "
+                f"{self.settings['dtype']}. On the calibration text the estimates sum to "
+                f"{self.estimated_kl:.3g}, and {self.calibration_kl:.3g} is measured."
+            )
+        if self.unservable:
+            text += f" The server could not serve it: {self.unservable}"
+        return text
 
     def exclude(self, count: int) -> list[str]:
-        """The `count` worst layers, with the layers that a server fuses with them."""
-        return with_fused(list(self.sqnr_db), count, self.model_type)
+        """The layers of the `count` most harmful groups.
+
+        A survey stored without a ranking gives its `count` lowest SQNRs, and what is fused to them.
+        """
+        if count < 0:
+            raise LabError(f"The number of groups to exclude is {count}, but must be 0 or more.")
+        if self.ranking:
+            return [name for harm in self.ranking[:count] for name in harm.layers]
+        chosen = set(list(self.sqnr_db)[:count])
+        groups = scheme_groups(self.sqnr_db, self.model_type).values()
+        return [name for group in groups if chosen.intersection(group) for name in sorted(group)]
 
     def exclude_yaml(self, count: int) -> str:
         """That list as the `exclude` key of an msModelSlim linear_quant step."""
         lines = [f"\n  - {json.dumps(name)}" for name in self.exclude(count)]
         return f"exclude:{''.join(lines) or ' []'}\n"
 
+    def layer(self, name: str) -> dict[str, Any]:
+        """Inputs and settings for the matmul explorer, with the survey's own tokens and scales.
+
+        It runs the model up to that layer again. A stored survey reads the model from where it was.
+        """
+        score = next((layer for layer in self.layers if layer.name == name), None)
+        if score is None:
+            raise LabError(f"The survey has no layer {name!r}. Its `sqnr_db` lists them.")
+        if self.inputs is None or score.output_energy is None:
+            raise LabError("This survey was stored without its tokens. Run it again.")
+        if self._model is None:
+            if not self.inputs.source:
+                raise LabError(
+                    "This survey was of a model in memory, which it cannot find again. "
+                    "Save the model, and survey its folder."
+                )
+            self._model = open_model(self.inputs.source)
+        values = open_layer(self._model, self.inputs, name, score.output_energy)
+        return values | {key: self.settings[key] for key in ("dtype", "chip")}
+
     def to_dict(self) -> dict[str, Any]:
-        plain = (
-            "model",
-            "origin",
-            "settings",
-            "tokens",
-            "perplexity",
-            "kl",
-            "unservable",
-            "model_type",
-        )
-        return stamp("survey", VERSION) | {
-            **{name: getattr(self, name) for name in plain},
-            "layers": [{"name": name, "sqnr_db": value} for name, value in self.sqnr_db.items()],
-            "fallback": [{"layers_in_float": count, "kl": kl} for count, kl in self.fallback],
-        }
+        return stamp("survey", VERSION) | self.model_dump(by_alias=True)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the numbers as JSON, which labkit.explore("survey", survey=path) opens."""
-        write_file(Path(path), dump_json(self.to_dict()).encode())
-
-
-def with_fused(worst_first: list[str], count: int, model_type: str) -> list[str]:
-    if count < 0:
-        raise LabError(f"The number of layers to exclude is {count}, but must be 0 or more.")
-    chosen = set(worst_first[:count])
-    groups = scheme_groups(worst_first, model_type).values()
-    return [name for group in groups if chosen.intersection(group) for name in sorted(group)]
+        """Write it as JSON, which labkit.explore("survey", survey=path) opens."""
+        write_file(Path(path).expanduser(), dump_json(self.to_dict()).encode())
 
 
 def as_survey(source: Survey | Path | dict[str, Any]) -> Survey:
     """From a survey, its saved file, or the JSON object in that."""
-    if isinstance(source, Survey):
-        return source
-    document = read_json(source) if isinstance(source, Path) else source
-    with stored(document, "survey", VERSION, source if isinstance(source, Path) else "The survey"):
-        return Survey(
-            str(document["model"]),
-            str(document["origin"]),
-            dict(document["settings"]),
-            int(document["tokens"]),
-            {name: float(document["perplexity"][name]) for name in ("float", "quantized")},
-            float(document["kl"]),
-            {layer["name"]: float(layer["sqnr_db"]) for layer in document["layers"]},
-            [(point["layers_in_float"], float(point["kl"])) for point in document["fallback"]],
-            unservable=str(document.get("unservable", "")),
-            model_type=str(document.get("model_type", "")),
-        )
+    return source if isinstance(source, Survey) else read_stored(source, Survey, "survey", VERSION)

@@ -1,169 +1,225 @@
-"""Quantize every linear layer of a causal model, and find which ones do the damage."""
+"""Quantize a causal model, and find which of its layers do the damage."""
 
-import math
-from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from labkit.backends import choose_backend
-from labkit.data.documents import read_text
-from labkit.data.samples import BUNDLED
+from labkit.data.documents import existing
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
 from labkit.formats.sizes import ceil_div
-from labkit.linear.recipes import Options, default_dtype, recipe_named
-from labkit.linear.serving import LoadedLinear
-from labkit.metrics import decibels, energy
-from labkit.models.calibration import logits_of, model_type, quantize_layers
-from labkit.models.layers import evaluating, linear_layers, swapped, watching, weight_of
-from labkit.models.loading import load_model, windows
-from labkit.models.report import Survey, with_fused
-from labkit.progress import progress_bar
+from labkit.linear.fusion import scheme_groups
+from labkit.linear.recipes import default_dtype, recipe_named
+from labkit.models.opening import Inputs
+from labkit.models.plans.modelslim import read_plan
+from labkit.models.plans.plan import Choice, Plan, Step, matches
+from labkit.models.quantizing import caveats
+from labkit.models.quantizing.calibration import Calibration, calibrated
+from labkit.models.quantizing.harm import KV_CACHE, estimate
+from labkit.models.quantizing.judging import Trial, judge
+from labkit.models.quantizing.quantizer import Setup, Target, can_quantize
+from labkit.models.quantizing.sizes import size_bytes, weight_share
+from labkit.models.report import Harm, LayerScore, Spared, Survey
+from labkit.models.running.loading import open_model
+from labkit.models.running.model import Model
+from labkit.models.running.texts import (
+    CALIBRATION_TOKENS,
+    Text,
+    check_sizes,
+    count_tokens,
+    texts_of,
+    window_for,
+    windows,
+)
+from labkit.models.tuning.result import Tuned
+from labkit.quant.weights import WeightMethod
 
-CALIBRATION_TOKENS = 2048
 CURVE_TOKENS = 1024  # each point of the fallback curve costs a pass over these
-SAMPLE_TOKENS = 128  # kept of each layer's input, for the matmul explorer
+_PLAN_TOKENS = 32768  # of a plan's own calibration texts
+_DEFAULT = Plan((Step(Choice("w8a8-dynamic")),))
 
 
 def survey(
     model: Any,
-    text: str | Path | None = None,
+    text: Text = None,
     *,
-    calibration: str | Path | None = None,
+    calibration: Text = None,
     tokens: int = 4096,
+    calibration_tokens: int | None = None,
     window: int | None = None,
+    plan: Plan | Tuned | str | os.PathLike[str] | None = None,
     recipe: str = "w8a8-dynamic",
+    method: WeightMethod = "min-max",
+    asymmetric: bool = False,
+    group_size: int = 128,
     smooth: float = 0.0,
     rotate: bool = False,
+    kv_cache: bool = False,
+    exclude: str | Sequence[str] = (),
     dtype: Any = None,
     chip: str | None = None,
     tokenizer: Any = None,
 ) -> Survey:
-    """Calibrate on one text and judge on another. The model is left as it was, even if interrupted.
+    """Calibrate and rank on one text, and judge on another. The model is never changed.
 
-    `model` is a Hugging Face name, a folder or a loaded model. Each text is a string, a Path to
-    a file, or None for a short bundled one. `window` defaults to 512, or the model's limit.
+    `model` is a Hugging Face name, a folder or a loaded model. Each text is a string, a list of
+    them, a Path, or None for a short bundled one. `window` defaults to 512, or the model's limit.
+    `plan` is what `tune` returned, or an msModelSlim YAML; it stands for `recipe` to `kv_cache`,
+    and brings its calibration texts. `exclude` names layers to leave in float, wildcards allowed.
     """
-    chosen = recipe_named(recipe)
-    backend = choose_backend(chip, chosen.scheme.home_chip)
-    if tokens < 2 or (window is not None and window < 2) or not 0 <= smooth <= 1:
-        raise LabError("tokens and window must be 2 or more, and smooth must lie in 0..1.")
-    texts = _text(text, "evaluation"), _text(calibration, "calibration")
-    model, tokenizer, name = load_model(model, tokenizer)
-    limit = getattr(model.config, "max_position_embeddings", None) or 2**31
-    window = window or min(512, limit)
-    if min(window, tokens) > limit:
-        raise LabError(f"window is {window}, but {name} takes at most {limit} tokens at once.")
-    judged = windows(tokenizer, texts[0], tokens, window, "evaluation")
-    seen = windows(tokenizer, texts[1], CALIBRATION_TOKENS, min(window, limit), "calibration")
-    options = Options(default_dtype(model.dtype, backend) if dtype is None else read_dtype(dtype))
-    modules = linear_layers(model)
-    with torch.no_grad(), evaluating(model):
-        layers = quantize_layers(model, modules, seen, chosen, backend, options, smooth, rotate)
-        totals, sqnr_db, inputs = _judge(model, modules, layers, judged)
-        fallback = _fallback(
-            model, modules, layers, judged[: ceil_div(CURVE_TOKENS, window)], list(sqnr_db)
+    choice = Choice(recipe, method, asymmetric, group_size)
+    chosen = _plan(plan, Plan((Step(choice),), smooth, kv_cache, rotate))
+    homes = [recipe_named(step.choice.recipe).scheme.home_chip for step in chosen.steps]
+    backend = choose_backend(chip, chosen.chip or ("950" if "950" in homes else "A2"))
+    check_sizes(window, tokens, calibration_tokens or CALIBRATION_TOKENS)
+    own_texts = chosen.calibration if calibration is None else ()
+    texts = texts_of(text, "evaluation"), own_texts or texts_of(calibration, "calibration")
+
+    opened = open_model(model, tokenizer)
+    window = window_for(opened, window, tokens)
+    judged = windows(opened, texts[0], tokens, window, "evaluation")
+    if own_texts:  # whole, as the exporter will take them
+        limits = calibration_tokens or _PLAN_TOKENS, opened.max_window
+    else:
+        limits = calibration_tokens or CALIBRATION_TOKENS, window
+    seen = windows(opened, texts[1], *limits, "calibration")
+    runs_in = default_dtype(opened.dtype, backend) if dtype is None else read_dtype(dtype)
+    for step in chosen.steps:
+        step.choice.options(runs_in)  # refuses bad ones before the work starts
+    chosen = replace(chosen.without(_excluded(opened, exclude)), calibration=())
+    choices = chosen.choices(opened.layers, opened.model_type)
+    if not choices and not chosen.kv_cache:
+        raise LabError(f"That leaves every layer of {opened.name} in float. Check the names.")
+    with calibrated(opened, seen, chosen.kv_cache) as found:
+        result = _survey(found, Target(backend, runs_in), chosen, choices, judged)
+    if plan is not None and not own_texts and calibration is None:
+        result.notes.append(
+            "The plan's calibration data was not found, so a bundled text stood in."
         )
-    means = totals / sum(ids.shape[1] - 1 for ids in judged)
-    settings = {"recipe": recipe, "smooth": smooth, "rotate": rotate}
-    settings |= {
-        "dtype": dtype_name(options.dtype),
+    result._model = opened
+    return result
+
+
+def _plan(given: Any, from_options: Plan) -> Plan:
+    if not 0 <= from_options.smooth <= 1:
+        raise LabError(f"smooth is {from_options.smooth}, but must lie in 0..1.")
+    if given is None:
+        return from_options
+    if from_options != _DEFAULT:
+        raise LabError(
+            "A plan sets the recipe, its options, smoothing and the KV cache. Leave those out."
+        )
+    if isinstance(given, Tuned):
+        return given.plan
+    return given if isinstance(given, Plan) else read_plan(existing(given))
+
+
+def _excluded(model: Model, exclude: str | Sequence[str]) -> list[str]:
+    """The layers that the patterns name, with those that must share their scheme."""
+    patterns = [exclude] if isinstance(exclude, str) else exclude
+    if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
+        raise LabError("exclude takes layers' names, such as an earlier survey's exclude(4).")
+    groups = scheme_groups(model.layers, model.model_type)
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in (*groups, *model.layers)):
+            raise LabError(
+                f"exclude has {pattern!r}, which names no layer. Names are like "
+                f"{next(iter(model.layers))}, and * stands for any text."
+            )
+    return [
+        layer
+        for group, layers in groups.items()
+        if any(matches(name, patterns) for name in (group, *layers))
+        for layer in layers
+    ]
+
+
+def _survey(
+    calibration: Calibration,
+    target: Target,
+    plan: Plan,
+    choices: Mapping[str, Choice],
+    judged: list[Tensor],
+) -> Survey:
+    model, backend = calibration.model, target.backend
+    choices = {name: c for name, c in choices.items() if can_quantize(calibration, name, c)}
+    setup = Setup(choices, plan.smooth, plan.rotate, plan.kv_cache)
+    (harm,) = estimate(calibration, target, [setup])
+    ranking = [
+        Harm(name=name, layers=sorted(layers), kl=sum(harm.get(layer, 0) for layer in layers))
+        for name, layers in scheme_groups(choices, model.model_type).items()
+    ]
+    ranking.sort(key=lambda group: -group.kl)
+
+    seen = [flow.ids for flow in calibration.outputs]
+    whole = Trial(setup, range(len(judged)), by_layer=True)
+    check = Trial(setup, range(len(judged), len(judged) + len(seen)))
+    short = range(min(len(judged), ceil_div(CURVE_TOKENS, judged[0].shape[1])))
+    counts = sorted(
+        {0, *(2**power for power in range(len(ranking).bit_length() - 1)), len(ranking)}
+    )
+    curve = {count: Trial(_sparing(setup, ranking[:count]), short) for count in counts}
+    if short == whole.windows:
+        curve[0] = whole
+    judge(calibration, target, judged + seen, list(dict.fromkeys([whole, check, *curve.values()])))
+
+    layers = [LayerScore(name=name, **vars(error)) for name, error in whole.layers.items()]
+    settings = {
+        "recipe": " + ".join(dict.fromkeys(c.label for c in choices.values())) or "float",
+        "smooth": plan.smooth,
+        "rotate": plan.rotate,
+        "asymmetric": any(choice.asymmetric for choice in choices.values()),
+        "kv_cache": plan.kv_cache,
+        "dtype": dtype_name(target.dtype),
         "chip": "auto" if backend.measured else backend.chip.name,
     }
     return Survey(
-        name,
-        backend.label,
-        settings,
-        sum(ids.shape[1] for ids in judged),
-        {"float": float(means[0].exp()), "quantized": float(means[1].exp())},
-        float(means[2]),
-        sqnr_db,
-        fallback,
-        {name: (x, weight_of(modules[name])) for name, x in inputs.items()},
-        _unservable(layers),
-        model_type(model),
+        model=model.name,
+        origin=backend.label,
+        settings=settings,
+        tokens=count_tokens(judged),
+        perplexity=whole.score.perplexity,
+        kl=whole.score.kl,
+        layers=sorted(layers, key=lambda layer: layer.sqnr_db),
+        fallback=[_spared(model, setup, count, trial) for count, trial in curve.items()],
+        unservable=whole.unservable,
+        model_type=model.model_type,
+        ranking=ranking,
+        estimated_kl=sum(harm.values()),
+        calibration_kl=check.score.kl,
+        kv_cache_kl=harm.get(KV_CACHE),
+        quantized_share=weight_share(model, choices),
+        unreached_experts=caveats.unreached_experts(calibration),
+        routing_changes=whole.rerouted / whole.routings if whole.routings else None,
+        notes=[
+            *caveats.of_estimate(sum(harm.values()), check.score.kl),
+            *caveats.of_export(model, target, setup),
+            *caveats.of_trial(calibration, target, whole),
+        ],
+        inputs=Inputs(
+            source=model.source,
+            plan=plan,
+            judged=[ids[0].tolist() for ids in judged],
+            calibration=[ids[0].tolist() for ids in seen],
+        ),
     )
 
 
-def _unservable(layers: dict[str, LoadedLinear]) -> str:
-    """The first reason why the server could not serve a layer. One of each kind is asked."""
-    kinds = {
-        (each.layer.shape, each.layer.bias is None, each.placement): each
-        for each in layers.values()
-    }
-    return next(filter(None, (each.unservable for each in kinds.values())), "")
+def _sparing(setup: Setup, groups: Sequence[Harm]) -> Setup:
+    spared = {name for group in groups for name in group.layers}
+    return replace(setup, choices={n: c for n, c in setup.choices.items() if n not in spared})
 
 
-def _text(given: str | Path | None, kind: str) -> str:
-    if isinstance(given, str):
-        if len(given) < 256 and given.endswith(".txt") and " " not in given:
-            raise LabError(f"The {kind} text looks like a file name. Pass Path({given!r}).")
-        return given
-    return read_text(BUNDLED / f"{kind}.txt" if given is None else Path(given).expanduser())
-
-
-def _judge(
-    model: Any, modules: Mapping[str, Any], layers: dict[str, LoadedLinear], judged: list[Tensor]
-) -> tuple[Tensor, dict[str, float], dict[str, Tensor]]:
-    """The summed losses, each layer's SQNR (worst first), and a sample of each layer's input."""
-    signal: dict[str, float] = defaultdict(float)
-    noise: dict[str, float] = defaultdict(float)
-    inputs: dict[str, Tensor] = {}
-
-    def watch(name: str, x: Tensor, y: Tensor) -> None:
-        signal[name] += energy(y.cpu())
-        error = energy((layers[name](x).float() - y).cpu())
-        noise[name] += math.inf if math.isnan(error) else error  # overflow ranks worst
-        if name not in inputs:
-            rows = x.reshape(-1, x.shape[-1])[:SAMPLE_TOKENS]
-            inputs[name] = rows.to("cpu", torch.bfloat16, copy=True)
-
-    totals = torch.zeros(3, dtype=torch.float64)
-    for ids in progress_bar(judged, "Judging", unit="window"):
-        with watching({name: modules[name] for name in layers}, watch):
-            exact = logits_of(model, ids)
-        with swapped(modules, layers):
-            totals += _losses(exact, logits_of(model, ids), ids)
-    sqnr_db = {name: decibels(signal[name], noise[name]) for name in signal}
-    return totals, dict(sorted(sqnr_db.items(), key=lambda item: item[1])), inputs
-
-
-def _fallback(
-    model: Any,
-    modules: Mapping[str, Any],
-    layers: dict[str, LoadedLinear],
-    judged: list[Tensor],
-    worst_first: list[str],
-) -> list[tuple[int, float]]:
-    counts = [0, *(2**power for power in range(len(worst_first).bit_length() - 1))]
-    spared = {
-        len(names): set(names)
-        for names in (with_fused(worst_first, n, model_type(model)) for n in counts)
-    }
-    spared.pop(len(worst_first), None)
-    kl = dict.fromkeys(spared, 0.0)
-    with progress_bar(None, "Sparing layers", total=len(judged) * len(kl), unit="pass") as bar:
-        for ids in judged:
-            exact = logits_of(model, ids)
-            for count, names in spared.items():
-                with swapped(modules, {n: layer for n, layer in layers.items() if n not in names}):
-                    kl[count] += float(_losses(exact, logits_of(model, ids), ids)[2])
-                bar.update()
-    predictions = sum(ids.shape[1] - 1 for ids in judged)
-    return [*((count, total / predictions) for count, total in kl.items()), (len(worst_first), 0.0)]
-
-
-def _losses(exact: Tensor, quantized: Tensor, ids: Tensor) -> Tensor:
-    """Sums over the predicted tokens: the float loss, the quantized loss, and KL."""
-    totals = torch.zeros(3, dtype=torch.float64)
-    pieces = (tensor.cpu().split(8) for tensor in (exact[:-1], quantized[:-1], ids[0, 1:, None]))
-    for first, second, targets in zip(*pieces, strict=True):
-        p, q = first.float().log_softmax(-1), second.float().log_softmax(-1)
-        kl = (p.exp() * (p - q)).masked_fill(p.isinf(), 0).sum()
-        totals += torch.stack([-p.gather(1, targets).sum(), -q.gather(1, targets).sum(), kl])
-    return totals
+def _spared(model: Model, setup: Setup, count: int, trial: Trial) -> Spared:
+    return Spared(
+        groups_in_float=count,
+        layers_in_float=len(setup.choices) - len(trial.setup.choices),
+        kl=trial.score.kl,
+        perplexity=trial.score.perplexity["quantized"],
+        size_bytes=size_bytes(model, trial.setup.choices),
+    )

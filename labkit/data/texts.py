@@ -1,0 +1,42 @@
+"""Calibration and evaluation texts: plain, or in the two forms that msModelSlim takes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from labkit.data.documents import read_text
+from labkit.errors import LabError
+
+_KEYS = ("inputs_pretokenized", "text")  # msModelSlim's, and that of most data sets
+
+
+def read_texts(path: Path) -> list[str]:
+    """The entries of a .json list or a .jsonl file. Any other file is one text."""
+    text, suffix = read_text(path), path.suffix.lower()
+    if suffix == ".jsonl":
+        lines = {f"line {n} of {path}": line for n, line in enumerate(text.split("\n"), 1)}
+        return [_text(_parse(line, at), at) for at, line in lines.items() if line.strip()]
+    if suffix != ".json":
+        return [text]
+    entries = _parse(text, str(path))
+    if not isinstance(entries, list):
+        raise LabError(f"{path} must hold a JSON list of texts. For an object a line, use .jsonl.")
+    return [_text(entry, f"entry {n} of {path}") for n, entry in enumerate(entries, 1)]
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise LabError(f"Cannot read {place} as JSON: {error}. Name plain text .txt.") from None
+
+
+def _text(entry: Any, place: str) -> str:
+    if isinstance(entry, dict):
+        entry = next((entry[key] for key in _KEYS if key in entry), None)
+    if not isinstance(entry, str):
+        raise LabError(
+            f"There is no text in {place}. Give a string, or an object with "
+            f'"{_KEYS[0]}" or "{_KEYS[1]}".'
+        )
+    return entry

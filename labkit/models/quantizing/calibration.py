@@ -1,0 +1,89 @@
+"""Run the calibration text through the float model, and keep what quantizing needs of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from labkit.errors import LabError
+from labkit.models.layers import watching
+from labkit.models.running.attention import changing_cache, has_cache
+from labkit.models.running.model import Flow, Model
+from labkit.progress import progress_bar
+from labkit.quant.transform import Stats, channel_stats
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    model: Model
+    outputs: list[Flow]  # of the last stage
+    stats: dict[str, Stats]  # of each layer's input; a layer that was never reached has none
+    cache_stats: dict[str, dict[str, Stats]]  # of "k" and "v", by stage
+    folder: Path  # holds each stage's inputs, so that memory does not grow with the blocks
+
+    def inputs(self, stage: str) -> list[Flow]:
+        stored = load_file(self.folder / stage)
+        return [replace(flow, hidden=stored[str(n)]) for n, flow in enumerate(self.outputs)]
+
+
+@contextmanager
+def calibrated(model: Model, windows: Sequence[Tensor], kv_cache: bool) -> Iterator[Calibration]:
+    stages = model.stages
+    if kv_cache and not any(has_cache(model, stage) for stage in stages):
+        raise LabError(f"{model.name} has no plain KV cache to hold in int8. Turn kv_cache off.")
+    stats: dict[str, Stats] = {}
+    cache_stats: dict[str, dict[str, Stats]] = {}
+
+    def watch(name: str, x: Tensor, _: Tensor) -> None:
+        stats[name] = channel_stats(x, stats.get(name))
+
+    def watch_cache(stage: str, kind: str, states: Tensor) -> Tensor:
+        seen = cache_stats.setdefault(stage, {})
+        seen[kind] = channel_stats(states.transpose(1, 2).flatten(2), seen.get(kind))
+        return states
+
+    with TemporaryDirectory(prefix="labkit-") as folder, torch.no_grad():
+        flows = [model.enter(ids) for ids in windows]
+        for stage in progress_bar(stages, "Calibrating", unit="block"):
+            _spill(flows, Path(folder) / stage)
+            cache = partial(watch_cache, stage) if kv_cache and has_cache(model, stage) else None
+            with (
+                model.loaded(stage),
+                watching(model.layers_of(stage), watch),
+                changing_cache(cache),
+            ):
+                flows = [model.step(stage, flow) for flow in flows]
+            if not all(flow.hidden.isfinite().all() for flow in flows):
+                raise LabError(f"The float model gives NaN or inf in {stage}. Check its weights.")
+        yield Calibration(model, flows, stats, cache_stats, Path(folder))
+
+
+def layer_inputs(
+    model: Model, stage: str, flows: Sequence[Flow], layers: Mapping[str, torch.nn.Module]
+) -> dict[str, Tensor]:
+    """The rows [T, K] that reach these layers of a loaded stage."""
+    seen: dict[str, list[Tensor]] = {}
+
+    def watch(name: str, x: Tensor, _: Tensor) -> None:
+        seen.setdefault(name, []).append(x.reshape(-1, x.shape[-1]))
+
+    with watching(layers, watch):
+        for flow in flows:
+            model.step(stage, flow)
+    return {name: torch.cat(parts) for name, parts in seen.items()}
+
+
+def _spill(flows: Sequence[Flow], file: Path) -> None:
+    try:
+        save_file({str(n): flow.hidden.contiguous() for n, flow in enumerate(flows)}, file)
+    except (SafetensorError, OSError) as error:
+        raise LabError(
+            f"Cannot keep activations in {file.parent}: {error}. Set TMPDIR to a larger disk."
+        ) from None

@@ -1,0 +1,152 @@
+"""Open Hugging Face causal models. transformers is imported only when needed."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from labkit.checkpoints.architecture import plain_config
+from labkit.data.documents import read_json
+from labkit.data.readers import safetensors
+from labkit.errors import LabError
+from labkit.models.running.model import Model
+from labkit.models.running.skeleton import bind, built, copied
+
+
+def open_model(model: Any, tokenizer: Any = None) -> Model:
+    """From a name, a folder or a loaded model. Weights in safetensors files stay there."""
+    if isinstance(model, nn.Module):
+        return _from_memory(model, tokenizer)
+    if not isinstance(model, str | os.PathLike):
+        raise LabError(f"model is a {type(model).__name__}. Give a name, a folder or a model.")
+    name = os.path.expanduser(model)
+    _refuse_quantized(Path(name))
+    with loading(name) as transformers:
+        folder = _folder_of(name)
+        module, dtype = skeleton_of(transformers, folder)
+        tokenizer = tokenizer or tokenizer_of(transformers, name)
+        stored = safetensors.read_folder(folder) if any(folder.glob("*.safetensors")) else {}
+        weights, missing = bind(module, stored)
+        if not missing:
+            return Model(name, _lasting(name), module, weights, dtype, tokenizer)
+        # Only transformers knows its other file formats, and all the names that it changes.
+        whole, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, trust_remote_code=False, output_loading_info=True
+        )
+        if absent := sorted(report["missing_keys"]):
+            raise ValueError(f"its files lack {absent[0]}")
+    note = f"The model was loaded whole, since no safetensors file holds {missing[0]} by that name."
+    return replace(_from_memory(whole, tokenizer), dtype=dtype, notes=(note,))
+
+
+@contextmanager
+def loading(name: str, fix: str = "") -> Iterator[Any]:
+    """Yields transformers, and turns what it raises into advice."""
+    # Where torchao is installed, transformers imports it, and it warns about its CUDA libraries.
+    for noisy in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    try:
+        import transformers
+    except ImportError:
+        raise LabError(
+            "Running a model needs transformers, which is labkit's models extra. ./lab installs "
+            "it; elsewhere run `pip install transformers`."
+        ) from None
+    bars = transformers.utils.logging
+    # In a notebook its progress bars are widgets, which a saved notebook would show as broken.
+    hide_bars = "ipykernel" in sys.modules and bars.is_progress_bar_enabled()
+    try:
+        if hide_bars:
+            bars.disable_progress_bar()
+        yield transformers
+    except LabError:
+        raise
+    except Exception as error:  # the hub, the file readers and the model classes each have theirs
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+        raise LabError(f"Cannot load {name}: {reason}\n{fix or _fix(name)}") from None
+    finally:
+        if hide_bars:
+            bars.enable_progress_bar()
+
+
+def skeleton_of(transformers: Any, folder: Path) -> tuple[Any, torch.dtype]:
+    """The modules that config.json implies, and the dtype that it names."""
+    if not (folder / "config.json").is_file():
+        raise ValueError("there is no config.json")
+    settings = plain_config(read_json(folder / "config.json"))
+    if settings.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise LabError(
+            f"transformers {transformers.__version__} does not know the model_type of {folder}, "
+            f"{settings.get('model_type')!r}, and labkit never runs a model's own code. "
+            "Upgrade transformers, or load the model yourself and pass it."
+        )
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    named = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+    causal = transformers.AutoModelForCausalLM
+    module = built(lambda: causal.from_config(config, trust_remote_code=False))
+    return module, named if isinstance(named, torch.dtype) else torch.float32
+
+
+def tokenizer_of(transformers: Any, name: str) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _from_memory(model: Any, tokenizer: Any) -> Model:
+    source = str(getattr(model, "name_or_path", ""))
+    name = source or "your model"
+    if not hasattr(model, "get_output_embeddings"):
+        raise LabError(
+            f"{type(model).__name__} is not one of transformers' causal models. "
+            "labkit.capture takes any module."
+        )
+    with loading(name, "Pass tokenizer= too.") as transformers:
+        tokenizer = tokenizer or tokenizer_of(transformers, name)
+    module = copied(model)
+    stored = {key: parameter.detach for key, parameter in model.named_parameters()}
+    return Model(name, _lasting(source), module, bind(module, stored)[0], model.dtype, tokenizer)
+
+
+def _folder_of(name: str) -> Path:
+    if _is_path(name):
+        return Path(name)
+    from transformers.utils import cached_file
+
+    folder = Path(cached_file(name, "config.json")).parent
+    optional = {"_raise_exceptions_for_missing_entries": False}
+    if index := cached_file(name, "model.safetensors.index.json", **optional):
+        files = {shard.name for shard in safetensors.shard_map(Path(index)).values()}
+    else:
+        files = {"model.safetensors"}
+    for file in sorted(files):
+        cached_file(name, file, **optional)
+    return folder
+
+
+def _is_path(name: str) -> bool:
+    return Path(name).exists() or name.startswith(("/", "."))
+
+
+def _lasting(name: str) -> str:
+    return str(Path(name).resolve()) if name and _is_path(name) else name
+
+
+def _fix(name: str) -> str:
+    if _is_path(name):
+        return "The folder needs config.json, the weights and the tokenizer of a causal model."
+    return f"Offline, run `hf download {name} --local-dir DIR` elsewhere, and pass DIR here."
+
+
+def _refuse_quantized(folder: Path) -> None:
+    config = folder / "config.json"
+    declared = config.is_file() and read_json(config).get("quantization_config")
+    if declared or (folder.is_dir() and any(folder.glob("quant_model_description*.json"))):
+        raise LabError(
+            f"{folder} is already quantized. Give the float model, or audit or evaluate this one."
+        )

@@ -1,0 +1,1 @@
+"""Find the smallest plan that meets a target."""

@@ -3,22 +3,11 @@
 import sys
 import time
 from argparse import Namespace
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-from labkit.data.documents import dump_json, existing
-from labkit.errors import LabError
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    document: dict[str, Any]
-    code: int = 0
-
-    def as_json(self) -> str:
-        return dump_json(self.document).rstrip()
+from labkit.cli.reply import Reply, write_figure
+from labkit.data.documents import existing
 
 
 def lab(args: Namespace) -> Reply:
@@ -80,7 +69,8 @@ def profile(args: Namespace) -> Reply:
     lines = [f"{'total (us)':>14} {'count':>8}  type"]
     lines += [f"{c.total_us:14,.2f} {c.count:8,}  {c.type}" for c in found.operators]
     lines += [f"{found.untimed_rows} rows have no time."] * bool(found.untimed_rows)
-    return Reply("\n".join(lines + _figure("profile", args.out, path=args.path)), asdict(found))
+    lines += write_figure("profile", args.out, path=args.path)
+    return Reply("\n".join(lines), asdict(found))
 
 
 def conform(args: Namespace) -> Reply:
@@ -129,35 +119,6 @@ def audit(args: Namespace) -> Reply:
 
     report = audit(args.folder, chip=args.chip, dtype=args.dtype)
     return Reply(repr(report), report.to_dict(), 1 if report.errors else 0)
-
-
-def survey(args: Namespace) -> Reply:
-    """Quantize every linear layer of a causal model, and rank the layers by damage."""
-    from labkit.explorer.exports.files import figure_kind
-    from labkit.models.survey import survey
-
-    # Both would otherwise fail only after minutes of work.
-    if args.out:
-        figure_kind(args.out)
-    if not 0 <= (args.exclude or 0) <= 128:
-        raise LabError(f"--exclude is {args.exclude}, but must lie in 0..128.")
-    names = ("calibration", "tokens", "window", "recipe", "smooth", "rotate", "dtype", "chip")
-    found = survey(args.model, args.text, **{name: getattr(args, name) for name in names})
-    lines, document, settings = [repr(found)], found.to_dict(), {}
-    if args.exclude is not None:
-        lines.append(found.exclude_yaml(args.exclude).rstrip())
-        document["exclude"], settings["exclude"] = found.exclude(args.exclude), args.exclude
-    return Reply("\n".join(lines + _figure("survey", args.out, survey=found, **settings)), document)
-
-
-def _figure(study: str, out: Path | None, **values: Any) -> list[str]:
-    if out is None:
-        return []
-    from labkit.explorer.exports.files import export
-    from labkit.explorer.view import View
-    from labkit.studies import study_named
-
-    return [f"Wrote {file}" for file in export(View(study_named(study), **values), out)]
 
 
 def _aligned(table: dict[str, list[str]]) -> list[str]:

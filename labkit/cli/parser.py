@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit import __version__
-from labkit.cli import commands
+from labkit.cli import commands, models
 
 _CHIPS = "310P, A2, A3 or 950"
 _FIGURE = "a .png, .svg, .pdf or .html; its .csv and .json are written beside it"
@@ -15,7 +15,8 @@ def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         "labkit",
         description="Quantization error, scales and matmul accuracy, as Ascend NPUs compute them.",
-        epilog="Exit codes: 0 fine, 1 a mismatch, an error or a call not replayed, 2 bad input.",
+        epilog="Exit codes: 0 fine, 1 a fault found, a call not replayed or a target missed, "
+        "2 bad input.",
     )
     parser.add_argument("--version", action="version", version=f"labkit {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -77,17 +78,46 @@ def build_parser() -> ArgumentParser:
     add("--chip", help=f"{_CHIPS}; default: A2, or the chip that a scheme needs")
     add("--dtype", help="what it will be served in; default: the config's")
 
-    add = command(commands.survey)
-    add("model", help="a Hugging Face name or a folder")
-    add("--text", type=Path, metavar="FILE", help="to judge on; default: a short bundled text")
-    add("--calibration", type=Path, metavar="FILE", help="default: another bundled text")
-    add("--tokens", type=int, default=4096, metavar="N", help="to judge on; default: 4096")
-    add("--window", type=int, metavar="N", help="tokens in each pass; default: 512")
-    add("--recipe", default="w8a8-dynamic", help="default: w8a8-dynamic")
-    add("--smooth", type=float, default=0.0, metavar="ALPHA", help="SmoothQuant's strength")
-    add("--rotate", action="store_true", help="apply a Hadamard rotation")
+    add = command(models.survey)
+    _float_model(add)
+    add("--plan", type=Path, metavar="YAML", help="msModelSlim's; stands for the recipe's options")
+    add("--recipe", help="default: w8a8-dynamic")
+    add("--method", help="min-max (the default), ssz, gptq or gptq-ordered")
+    add("--asymmetric", action="store_true", help="give static activations a zero point")
+    add("--group-size", type=int, metavar="N", help="of w4a16's scales; default: 128")
+    add("--smooth", type=float, metavar="ALPHA", help="the strength of smoothing")
+    add("--rotate", action="store_true", help="apply a Hadamard rotation; not exportable")
     add("--dtype", help="float16 or bfloat16")
-    add("--chip", help=f"{_CHIPS} or npu:N")
-    add("--exclude", type=int, metavar="N", help="print the N worst as an msModelSlim list")
+    add(
+        "--exclude", action="append", default=[], metavar="N|PATTERN",
+        help="print the N most harmful groups for msModelSlim, or leave these layers in float",
+    )  # fmt: skip
     add("--out", type=Path, help=_FIGURE)
+
+    add = command(models.tune)
+    _float_model(add)
+    add("--max-kl", type=float, required=True, metavar="K", help="nats per token, such as 0.02")
+    add("--out", type=Path, required=True, help="the .yaml; its calibration data goes beside it")
+
+    add = command(models.evaluate)
+    add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
+    add("--against", metavar="MODEL", help="the float model that it was made from")
+    _reading(add)
+    add("--prompt", metavar="TEXT", help="what the generated sentence starts from")
+    add("--dtype", help="what it will be served in; default: the config's")
     return parser
+
+
+def _float_model(add: Any) -> None:
+    add("model", help="a Hugging Face name or a folder")
+    _reading(add)
+    add("--calibration", type=Path, metavar="FILE", help="default: another bundled text")
+    add("--calibration-tokens", type=int, metavar="N", help="default: 2048")
+    add("--kv-cache", action="store_true", help="hold the KV cache in int8")
+
+
+def _reading(add: Any) -> None:
+    add("--text", type=Path, metavar="FILE", help="to judge on; default: a short bundled text")
+    add("--tokens", type=int, metavar="N", help="to judge on; default: 4096")
+    add("--window", type=int, metavar="N", help="tokens in each pass; default: 512")
+    add("--chip", help=f"{_CHIPS} or npu:N")

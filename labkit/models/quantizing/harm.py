@@ -23,6 +23,9 @@ from labkit.progress import progress_bar
 
 KV_CACHE = "the KV cache"
 DRAWS = 2  # of labels. A few tokens can carry most of a layer's error, so one draw is noisy.
+# The square overstates a large error: on SmolLM2-135M, 150 nats for a token that loses 21. So a
+# token's term q counts as KNEE * log(1 + q / KNEE). The knee was fitted to ten groups of that model.
+KNEE = 6.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +52,8 @@ def estimate(
                     model, stage, flow, gradients[at], has_cache
                 )
                 for setup, harm in zip(setups, harms, strict=True):
-                    for name, squares in _squares(quantizer, setup, seen, slopes):
-                        harm[name] += squares / (2 * DRAWS * predictions)
+                    for name, nats in _harms(quantizer, setup, seen, slopes):
+                        harm[name] += nats / predictions
     return [dict(harm) for harm in harms]
 
 
@@ -96,20 +99,21 @@ def _backward(
     return seen, dict(zip(seen, map(torch.stack, slopes), strict=True)), list(earlier)
 
 
-def _squares(
+def _harms(
     quantizer: Quantizer, setup: Setup, seen: dict[str, _Seen], slopes: dict[str, Tensor]
 ) -> Iterator[tuple[str, float]]:
-    """The sums of (g . e)^2. Fused parts share an input's error, so their g . e add up first."""
+    """Summed over tokens. Fused parts share an input's error, so their g . e add up first."""
     layers = {name: layer for name, layer in quantizer.layers(setup).items() if name in seen}
     for group in fused_groups(layers, quantizer.calibration.model.model_type).values():
         errors = {name: layers[name](seen[name].x) - seen[name].y for name in group}
-        total = _energy(sum((slopes[name] * error).sum(-1) for name, error in errors.items()))
+        total = _nats(sum((slopes[name] * error).sum(-1) for name, error in errors.items()))
         yield from ((name, total / len(group)) for name in group)
     if cache := quantizer.cache(setup):
         errors = {kind: cache(kind, seen[kind].x) - seen[kind].x for kind in "kv"}
-        yield KV_CACHE, _energy(sum((slopes[k] * e).sum((2, 4)) for k, e in errors.items()))
+        yield KV_CACHE, _nats(sum((slopes[k] * e).sum((2, 4)) for k, e in errors.items()))
 
 
-def _energy(products: Tensor | int) -> float:
-    """An overflow ranks worst."""
-    return float(torch.as_tensor(products).double().square().sum().nan_to_num(torch.inf, torch.inf))
+def _nats(products: Tensor | int) -> float:
+    """From g . e [DRAWS, ...]. An overflow ranks worst."""
+    terms = torch.as_tensor(products).double().square().mean(0) / 2
+    return float(KNEE * (terms / KNEE).log1p().sum().nan_to_num(torch.inf, torch.inf))

@@ -1,0 +1,166 @@
+"""Run one projection of all routed experts as a single npu_grouped_matmul.
+
+The arguments are those of vllm-ascend's ops/fused_moe/moe_mlp.py and device/device_op.py, where
+the activation is not fused into the call.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from labkit.errors import ContractError, NotModelledError
+from labkit.formats.records import E2M1, E4M3, INT4, INT8
+from labkit.linear.server import mx_scale_alg
+from labkit.linear.serving import LoadedLinear
+from labkit.ops.core.dtypes import FLOAT8_E8M0, REQUESTS
+from labkit.ops.core.groups import COUNTS
+from labkit.ops.core.vector import packed
+from labkit.ops.dynamic_mx_quant import DynamicMxQuant
+from labkit.ops.dynamic_quant import DynamicQuant
+from labkit.ops.grouped_matmul.arguments import ALONG_M
+from labkit.ops.grouped_matmul.operator import GroupedMatmul
+from labkit.quant.weights import Weight
+
+Grouped = Callable[[Tensor, Tensor], Tensor]  # (rows sorted by expert, how many each has) to y
+Experts = Sequence[LoadedLinear]
+Arguments = dict[str, Any]
+
+
+def grouped(experts: Experts) -> Grouped | None:
+    """None where the experts differ in kind, or no such call is modelled or allowed."""
+    first = experts[0]
+    if len({_kind(expert) for expert in experts}) > 1:
+        return None
+    if any(expert.layer.bias is not None for expert in experts):
+        return None
+    stored = _stored(experts)
+    if stored is None:
+        return None
+    stored = {"output_dtype": first.dtype} | stored
+
+    def forward(x: Tensor, counts: Tensor) -> Tensor:
+        parts = zip(experts, x.detach().split(counts.tolist()), strict=True)
+        rows = torch.cat([_transformed(expert, part) for expert, part in parts if len(part)])
+        call = GroupedMatmul(
+            **_activations(first, first.backend.place(rows)),
+            **stored,
+            group_list=first.backend.place(counts.long()),
+            group_list_type=COUNTS,
+            group_type=ALONG_M,
+            split_item=2,
+        )
+        return first.backend.run(call)["y"].to(x.device, x.dtype)
+
+    one_row = torch.tensor([1] + [0] * (len(experts) - 1))
+    try:
+        forward(torch.zeros(1, first.layer.shape[1]), one_row)
+    except (ContractError, NotModelledError):
+        return None
+    return forward
+
+
+def _kind(expert: LoadedLinear) -> tuple[object, ...]:
+    layer = expert.layer
+    return layer.scheme, layer.shape, layer.weight.group_size, expert.dtype
+
+
+def _transformed(expert: LoadedLinear, rows: Tensor) -> Tensor:
+    if expert.transform.factors is not None or expert.transform.rotate:
+        rows = expert.transform.activations(rows)
+    return rows.to(expert.dtype)
+
+
+def _activations(expert: LoadedLinear, x: Tensor) -> Arguments:
+    scheme, run = expert.layer.scheme, expert.backend.run
+    if scheme.activations == "float":
+        return {"x": [x]}
+    fmt = scheme.activation_format
+    if not scheme.is_mx:
+        quantized = run(DynamicQuant(x, dst_type=REQUESTS[fmt]))
+        return {"x": [quantized["y"]], "per_token_scale": [quantized["scale"]]}
+    quantizer = DynamicMxQuant(
+        x, dst_type=REQUESTS[fmt], scale_alg=mx_scale_alg(expert.placement, scheme)
+    )
+    quantized = run(quantizer)
+    return {"x": [quantized["y"]], "per_token_scale": [quantized["mxscale"]]}
+
+
+def _stored(experts: Experts) -> Arguments | None:
+    """The arguments that do not depend on x."""
+    layer = experts[0].layer
+    scheme, (width, depth) = layer.scheme, layer.shape
+    formats = scheme.weight_format, scheme.activation_format
+    if scheme.is_mx:
+        return None if formats[0] is E2M1 and depth % 2 else _microscaled(experts)
+    if scheme.activations == "per-token" and formats == (INT4, INT8):
+        return None if width % 8 or depth % layer.weight.group_size else _int8_by_int4(experts)
+    if layer.weight.scale.shape[1] > 1:
+        return None
+    if scheme.activations == "per-token" and formats in ((INT8, INT8), (E4M3, E4M3)):
+        return _per_token(experts)
+    return _weight_only(experts) if (scheme.activations, formats[0]) == ("float", INT8) else None
+
+
+def _stacked(experts: Experts, part: Callable[[Weight], Tensor]) -> Tensor:
+    """A part of each expert's `Weight`, on the device."""
+    parts = [part(expert.layer.weight) for expert in experts]
+    return experts[0].backend.place(torch.stack(parts))
+
+
+def _per_token(experts: Experts) -> Arguments:
+    """int8 with bfloat16 output takes bfloat16 scales. All else needs float32 ones."""
+    first = experts[0]
+    narrow = first.dtype == torch.bfloat16 and first.layer.weight.format is INT8
+    dtype = torch.bfloat16 if narrow else torch.float32
+    return {
+        "weight": [_stacked(experts, lambda weight: weight.codes).mT],
+        "scale": [_stacked(experts, lambda weight: weight.scale[:, 0].to(dtype))],
+    }
+
+
+def _int8_by_int4(experts: Experts) -> Arguments:
+    """The server asks for bfloat16 whatever the model's dtype."""
+
+    def words(weight: Weight) -> Tensor:
+        return weight.scale.T.contiguous().view(torch.int32).long()
+
+    return {
+        "weight": [_stacked(experts, lambda weight: packed(weight.codes.T.contiguous(), INT4))],
+        "scale": [_stacked(experts, words)],
+        "bias": [_stacked(experts, lambda weight: 8 * weight.values().sum(1).float())],
+        "output_dtype": torch.bfloat16,
+    }
+
+
+def _weight_only(experts: Experts) -> Arguments:
+    """As in the dense call, any zero point is passed as the offset, unnegated."""
+    dtype = experts[0].dtype
+
+    def offset(weight: Weight) -> Tensor:
+        zero = torch.zeros_like(weight.scale) if weight.zero_point is None else weight.zero_point
+        return zero[:, 0].to(dtype)
+
+    return {
+        "weight": [_stacked(experts, lambda weight: weight.codes).mT],
+        "antiquant_scale": [_stacked(experts, lambda weight: weight.scale[:, 0].to(dtype))],
+        "antiquant_offset": [_stacked(experts, offset)],
+    }
+
+
+def _microscaled(experts: Experts) -> Arguments:
+    scheme = experts[0].layer.scheme
+
+    def pairs(weight: Weight) -> Tensor:
+        exponents = weight.scale.to(torch.float8_e8m0fnu).view(torch.uint8)
+        return pad(exponents, (0, exponents.shape[1] % 2)).unflatten(1, (-1, 2))
+
+    formats = {"x_dtype": scheme.activation_format, "weight_dtype": scheme.weight_format}
+    return {name: REQUESTS[fmt] for name, fmt in formats.items() if fmt is E2M1} | {
+        "weight": [_stacked(experts, lambda weight: packed(weight.codes, weight.format)).mT],
+        "scale": [_stacked(experts, pairs).transpose(1, 2)],
+        "scale_dtype": FLOAT8_E8M0,
+        "per_token_scale_dtype": FLOAT8_E8M0,
+    }

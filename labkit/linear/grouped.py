@@ -81,33 +81,39 @@ def _activations(expert: LoadedLinear, x: Tensor) -> Arguments:
     if not scheme.is_mx:
         quantized = run(DynamicQuant(x, dst_type=REQUESTS[fmt]))
         return {"x": [quantized["y"]], "per_token_scale": [quantized["scale"]]}
-    quantizer = DynamicMxQuant(
-        x, dst_type=REQUESTS[fmt], scale_alg=mx_scale_alg(expert.placement, scheme)
-    )
-    quantized = run(quantizer)
+    # Unlike the dense FP4 call, this one leaves round_mode at its default.
+    algorithm = mx_scale_alg(expert.placement, scheme)
+    quantized = run(DynamicMxQuant(x, dst_type=REQUESTS[fmt], scale_alg=algorithm))
     return {"x": [quantized["y"]], "per_token_scale": [quantized["mxscale"]]}
 
 
 def _stored(experts: Experts) -> Arguments | None:
     """The arguments that do not depend on x."""
     layer = experts[0].layer
-    scheme, (width, depth) = layer.scheme, layer.shape
-    formats = scheme.weight_format, scheme.activation_format
+    scheme, weight, (width, depth) = layer.scheme, layer.weight, layer.shape
     if scheme.is_mx:
-        return None if formats[0] is E2M1 and depth % 2 else _microscaled(experts)
-    if scheme.activations == "per-token" and formats == (INT4, INT8):
-        return None if width % 8 or depth % layer.weight.group_size else _int8_by_int4(experts)
-    if layer.weight.scale.shape[1] > 1:
+        return None if weight.format is E2M1 and depth % 2 else _microscaled(experts)
+    if weight.format is INT4:
+        if width % 8 or depth % weight.group_size:
+            return None
+    elif weight.format not in (INT8, E4M3) or weight.scale.shape[1] > 1:
         return None
-    if scheme.activations == "per-token" and formats in ((INT8, INT8), (E4M3, E4M3)):
-        return _per_token(experts)
-    return _weight_only(experts) if (scheme.activations, formats[0]) == ("float", INT8) else None
+    if scheme.activations == "float":
+        return _weight_only(experts)
+    if scheme.activations != "per-token" or scheme.activation_format is INT4:
+        return None
+    return _int8_by_int4(experts) if weight.format is INT4 else _per_token(experts)
 
 
 def _stacked(experts: Experts, part: Callable[[Weight], Tensor]) -> Tensor:
     """A part of each expert's `Weight`, on the device."""
     parts = [part(expert.layer.weight) for expert in experts]
     return experts[0].backend.place(torch.stack(parts))
+
+
+def _along_n(weight: Weight) -> Tensor:
+    """The codes as [K, N], four-bit ones packed along N."""
+    return packed(weight.codes.T.contiguous(), weight.format)
 
 
 def _per_token(experts: Experts) -> Arguments:
@@ -128,7 +134,7 @@ def _int8_by_int4(experts: Experts) -> Arguments:
         return weight.scale.T.contiguous().view(torch.int32).long()
 
     return {
-        "weight": [_stacked(experts, lambda weight: packed(weight.codes.T.contiguous(), INT4))],
+        "weight": [_stacked(experts, _along_n)],
         "scale": [_stacked(experts, words)],
         "bias": [_stacked(experts, lambda weight: 8 * weight.values().sum(1).float())],
         "output_dtype": torch.bfloat16,
@@ -139,13 +145,16 @@ def _weight_only(experts: Experts) -> Arguments:
     """As in the dense call, any zero point is passed as the offset, unnegated."""
     dtype = experts[0].dtype
 
+    def laid_out(per_group: Tensor) -> Tensor:
+        return per_group.T.squeeze(0).to(dtype)
+
     def offset(weight: Weight) -> Tensor:
         zero = torch.zeros_like(weight.scale) if weight.zero_point is None else weight.zero_point
-        return zero[:, 0].to(dtype)
+        return laid_out(zero)
 
     return {
-        "weight": [_stacked(experts, lambda weight: weight.codes).mT],
-        "antiquant_scale": [_stacked(experts, lambda weight: weight.scale[:, 0].to(dtype))],
+        "weight": [_stacked(experts, _along_n)],
+        "antiquant_scale": [_stacked(experts, lambda weight: laid_out(weight.scale))],
         "antiquant_offset": [_stacked(experts, offset)],
     }
 

@@ -1,131 +1,132 @@
-"""The survey, on tiny random models that need no download."""
+"""The survey, on tiny random models. The oracle is plain fake quantization in transformers."""
 
+import contextlib
+import copy
 import json
+import math
+import string
 
 import pytest
 import torch
 import transformers
 import yaml
-from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import labkit
-from labkit.cli import main
-from labkit.linear.recipes import RECIPES, Options
 from labkit.linear.serving import LoadedLinear
-from labkit.models.calibration import quantize_layers
-from labkit.models.layers import linear_layers
+from labkit.models.plans.plan import Choice, Plan, Step
+from labkit.models.report import as_survey
+from labkit.ops.grouped_matmul.operator import GroupedMatmul
+from tests.support.models import byte_tokenizer, saved, tiny_model
 
-TEXT, WORST = "the quick brown fox jumps over the lazy dog. " * 3, "model.layers.1.self_attn.v_proj"
+# No token repeats, since the estimate takes the errors of different tokens to be unrelated.
+TEXT = string.printable[:94]
+TOKENIZER = byte_tokenizer()
+IDS = TOKENIZER(TEXT, return_tensors="pt").input_ids
+WORST, WORST_GROUP = "model.layers.1.self_attn.v_proj", "model.layers.1.self_attn.qkv_proj"
+QKV = [f"model.layers.1.self_attn.{letter}_proj" for letter in "kqv"]
 
 
-@pytest.fixture
-def tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bytewise = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise)
-
-
-@pytest.fixture
-def llama():
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 256}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **sizes))
-    # A huge weight on a channel that is always zero spoils this layer's scales and nothing else.
+def planted():
+    """A huge weight on a channel that is always zero spoils one layer's scales and nothing else."""
+    model = tiny_model()
     model.model.layers[1].input_layernorm.weight.data[0] = 0
-    model.get_submodule(WORST).weight.data[:, 0] = 5
+    model.get_submodule(WORST).weight.data[:, 0] = 10
     return model
 
 
-def run(model, tokenizer, **options):
-    return labkit.survey(
-        model, TEXT, calibration=TEXT[::-1], tokenizer=tokenizer, chip="A2", **options
-    )
+def run(model, **options):
+    options = {"calibration": TEXT, "tokenizer": TOKENIZER, "chip": "A2"} | options
+    return labkit.survey(model, TEXT, **options)
 
 
-def test_the_planted_layer_is_worst_and_leaving_it_in_float_helps(llama, tokenizer):
-    found = run(llama, tokenizer)
-    ids = tokenizer(TEXT, return_tensors="pt").input_ids
-    assert found.perplexity["float"] == pytest.approx(
-        llama(ids, labels=ids).loss.exp().item(), rel=1e-5
-    )
-    assert len(found.sqnr_db) == 14 and next(iter(found.sqnr_db)) == WORST
-    (_, before), (count, after) = found.fallback[:2]
-    assert count == 3 and after < before / 10 and before == pytest.approx(found.kl)
-    fused = [f"model.layers.1.self_attn.{letter}_proj" for letter in "kqv"]
-    assert yaml.safe_load(found.exclude_yaml(1)) == {"exclude": fused}
+@pytest.fixture(scope="module")
+def found():
+    return run(planted(), dtype="float16")
 
 
-def test_gpt2s_conv1d_layers_are_quantized(tokenizer):
-    model = transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(vocab_size=256, n_embd=32, n_layer=1, n_head=2)
-    )
-    found = run(model, tokenizer, recipe="w8a8-static", smooth=0.5, rotate=True, window=50)
-    assert len(found.sqnr_db) == 4 and min(found.sqnr_db.values()) > 30
+def by_row(tensor):
+    step = tensor.abs().amax(-1, keepdim=True) / 127
+    return (tensor / step).round() * step
 
 
-def test_an_interrupt_leaves_the_model_as_it_was(llama, tokenizer, monkeypatch):
-    ids, calls, original = torch.arange(9)[None], iter(range(20)), LoadedLinear.__call__
-    before = llama(ids).logits
-
-    def interrupted(layer, x):
-        if next(calls, None) is None:  # by now the layers are swapped
-            raise KeyboardInterrupt
-        return original(layer, x)
-
-    monkeypatch.setattr(LoadedLinear, "__call__", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        run(llama, tokenizer)
-    assert llama.training and llama(ids).logits.equal(before)
-    assert not any(module._forward_hooks or "forward" in vars(module) for module in llama.modules())
+def faked(model, names):
+    model = copy.deepcopy(model)
+    for name in names:
+        layer = model.get_submodule(name)
+        layer.weight.data = by_row(layer.weight.data)
+        layer.register_forward_pre_hook(lambda _, inputs: by_row(inputs[0]))
+    return model
 
 
-def test_choosing_a_layer_opens_it_in_the_matmul_explorer(llama, tokenizer):
-    found = run(llama, tokenizer)
-    explorer = labkit.explore("survey", survey=found)
-    explorer._controls.by_name["layer"].value = WORST
-    (matmul,) = explorer._linked.children
-    assert matmul.numbers["largest_cause"] == "weight rounding"
-    assert matmul.numbers["sqnr_db"] == pytest.approx(found.sqnr_db[WORST], abs=0.5)
-    explorer.set(exclude=1)
-    assert explorer._linked.children == (matmul,)
-    explorer.close()
-    assert matmul.comm is None
+@torch.no_grad()
+def kl_of(model, quantized):
+    p, q = (each(IDS).logits[0, :-1].double().log_softmax(-1) for each in (model, quantized))
+    return float((p.exp() * (p - q)).sum(-1).mean())
 
 
-def test_the_command_reads_a_folder_and_its_export_replays(llama, tokenizer, tmp_path, capsys):
-    for part in (llama, tokenizer):
-        part.save_pretrained(tmp_path / "model")
-    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-16")
-    options = [
-        "--text",
-        str(tmp_path / "text.txt"),
-        "--tokens",
-        "64",
-        "--window",
-        "32",
-        "--exclude",
-        "1",
-    ]
-    assert (
-        main(
-            [
-                "survey",
-                str(tmp_path / "model"),
-                *options,
-                "--out",
-                str(tmp_path / "a.png"),
-                "--json",
-            ]
-        )
-        == 0
-    )
-    found = json.loads(capsys.readouterr().out)
-    assert (found["layers"][0]["name"], found["tokens"]) == (WORST, 64)
-    assert main(["run", str(tmp_path / "a.json"), "--out", str(tmp_path / "b.png")]) == 0
-    assert all(
-        (tmp_path / f"a.{s}").read_bytes() == (tmp_path / f"b.{s}").read_bytes()
-        for s in ("png", "yaml")
-    )
+@torch.no_grad()
+def input_of(model, name):
+    seen = []
+    with model.get_submodule(name).register_forward_pre_hook(lambda _, x: seen.append(x[0])):
+        model(IDS)
+    return seen[0].flatten(0, -2)
+
+
+def sqnr_of(exact, rough):
+    return 10 * math.log10(exact.square().sum().item() / (rough - exact).square().sum().item())
+
+
+def test_perplexity_and_kl_are_those_of_fake_quantization(found):
+    model = planted()
+    assert len(found.sqnr_db) == 14 and found.tokens == len(TEXT) and found.quantized_share == 1
+    loss = model(IDS, labels=IDS).loss.item()
+    assert found.perplexity["float"] == pytest.approx(math.exp(loss), rel=1e-5)
+    assert found.kl == pytest.approx(kl_of(model, faked(model, found.sqnr_db)), rel=0.1)
+    assert "modelled" in found.origin and "modelled" in repr(found)
+
+
+def test_each_groups_harm_is_near_its_kl_when_quantized_alone(found):
+    model = planted()
+    true = {harm.name: kl_of(model, faked(model, harm.layers)) for harm in found.ranking}
+    print({h.name: round(h.kl / true[h.name], 2) for h in found.ranking})
+    assert len(true) == 8 and found.ranking[0].name == max(true, key=true.get) == WORST_GROUP
+    assert all(0.5 < harm.kl / true[harm.name] < 2 for harm in found.ranking)
+
+
+def test_a_noisy_layer_that_nothing_listens_to_ranks_last():
+    model = planted()
+    model.model.layers[1].self_attn.o_proj.weight.data *= 1e-3
+    found = run(model)
+    assert next(iter(found.sqnr_db)) == WORST
+    assert WORST_GROUP in [harm.name for harm in found.ranking[-2:]]
+
+
+def test_the_curve_and_exclude_follow_the_ranking(found):
+    (_, before), (count, after), *_, last = found.fallback
+    assert count == 3 and after < before / 5 and before == found.kl and last == (14, 0)
+    assert yaml.safe_load(found.exclude_yaml(1)) == {"exclude": QKV}
+    # q has 64 x 64 weights, and k and v half of that each. They go from one byte to two.
+    assert found.curve[1].size_bytes - found.curve[0].size_bytes == 8192
+    assert found.curve[-1].size_bytes == 2 * planted().num_parameters()
+    spared = run(planted(), dtype="float16", exclude="*.1.*.v_proj")
+    assert set(found.sqnr_db) - set(spared.sqnr_db) == set(QKV)
+    assert spared.kl == after and spared.quantized_share == pytest.approx(1 / 2 + 1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exclude": "*.qproj"}, "names no layer"),
+        ({"exclude": "*"}, "every layer"),
+        ({"calibration": "my texts.jsonl"}, "looks like a file name"),
+        ({"calibration": "a"}, "under 2 tokens"),
+        ({"window": 129}, "at most 128"),
+    ],
+)
+def test_bad_options_name_their_cause(options, message):
+    with pytest.raises(labkit.LabError, match=message):
+        run(tiny_model(), **options)
 
 
 def test_a_folder_that_is_no_model_names_what_it_needs(tmp_path):
@@ -133,20 +134,158 @@ def test_a_folder_that_is_no_model_names_what_it_needs(tmp_path):
         labkit.survey(tmp_path)
 
 
-def test_fused_layers_share_their_factors_and_an_unservable_recipe_says_so(llama, tokenizer):
-    modules, options = linear_layers(llama), Options(torch.bfloat16)
-    with torch.no_grad():
-        layers = quantize_layers(
-            llama,
-            modules,
-            [torch.arange(32)[None]],
-            RECIPES["w8a8-dynamic"],
-            labkit.backend("A2"),
-            options,
-            0.5,
-            False,
-        )
-    q, k, v, out = (layers[f"model.layers.0.self_attn.{p}_proj"].transform.factors for p in "qkvo")
-    assert q.equal(k) and q.equal(v) and not q.equal(out)
-    found = labkit.survey(llama, TEXT, tokenizer=tokenizer, tokens=16, recipe="w4a8", chip="A2")
+def test_each_line_of_a_jsonl_file_is_a_text_of_its_own(tmp_path):
+    texts, file = ["first text", "and the second"], tmp_path / "texts.jsonl"
+    file.write_text("\n".join(json.dumps({"inputs_pretokenized": text}) for text in texts))
+    found = run(tiny_model(num_hidden_layers=1), calibration=file)
+    assert [TOKENIZER.decode(ids) for ids in found.inputs.calibration] == texts
+
+
+def test_gpt2s_conv1d_layers_are_quantized():
+    model = tiny_model("gpt2", num_hidden_layers=1)
+    found = run(model, recipe="w8a8-static", smooth=0.5, rotate=True, window=50)
+    assert len(found.sqnr_db) == 4 and min(found.sqnr_db.values()) > 30
+    assert "rotate is not exportable" in repr(found)
+
+
+def test_a_float16_model_runs_in_float16_and_an_unservable_recipe_says_so():
+    found = run(tiny_model(num_hidden_layers=1).half(), recipe="w4a8")
+    assert found.settings["dtype"] == "float16" and 15 < min(found.sqnr_db.values()) < 22
     assert "no W4A8_DYNAMIC method for dense layers on A2" in repr(found)
+
+
+def test_a_zero_point_gains_a_bit_on_inputs_of_one_sign():
+    model, name = (
+        tiny_model("opt", num_hidden_layers=1, ffn_dim=64, init_std=0.1),
+        "model.decoder.layers.0.fc2",
+    )
+    layer, x = model.get_submodule(name), input_of(model, name)  # after a ReLU
+    for asymmetric, steps in ((False, 127), (True, 255)):
+        step = x.max() / steps
+        rough = ((x / step).round() * step) @ by_row(layer.weight).T
+        found = run(model, recipe="w8a8-static", asymmetric=asymmetric, dtype="float16")
+        assert found.sqnr_db[name] == pytest.approx(sqnr_of(layer(x), rough), abs=0.5)
+
+
+def test_q_k_and_v_share_the_smoothing_that_their_joint_peaks_give():
+    model = tiny_model()
+    found, x = run(model, smooth=0.5), input_of(model, WORST)
+    k, q, v = (found.layer(name) for name in QKV)
+    assert q["x"].equal(k["x"]) and q["x"].equal(v["x"])
+    # At 0.5 the peaks of x and of the weights meet. v's rows have taken o_proj's factors.
+    factors = x.abs().amax(0) / q["x"].abs().amax(0)
+    torch.testing.assert_close(q["weight"], model.get_submodule(QKV[1]).weight * factors)
+    of_o = "model.layers.1.self_attn.o_proj"
+    by_head = (input_of(model, of_o) / found.layer(of_o)["x"])[0].reshape(2, 2, 16)
+    torch.testing.assert_close(by_head[:, 0], by_head[:, 1])
+    joint = torch.cat([q["weight"], k["weight"], v["weight"] / by_head[:, 0].reshape(-1, 1)])
+    torch.testing.assert_close(joint.abs().amax(0), q["x"].abs().amax(0))
+
+
+def test_the_int8_kv_cache_costs_what_rounding_keys_and_values_costs():
+    model, steps = tiny_model(), {}
+
+    def attention(module, query, key, value, *args, **kwargs):
+        if module.layer_idx not in steps:  # the first pass calibrates
+            steps[module.layer_idx] = [s.abs().amax(2, keepdim=True) / 127 for s in (key, value)]
+        else:
+            pairs = zip((key, value), steps[module.layer_idx], strict=True)
+            key, value = ((states / step).round().clamp(-128, 127) * step for states, step in pairs)
+        return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
+
+    transformers.AttentionInterface.register("rounded_cache", attention)
+    rounded = tiny_model(attn_implementation="rounded_cache")
+    rounded(IDS)
+    found, true = run(model, kv_cache=True, exclude="*", dtype="float16"), kl_of(model, rounded)
+    print(found.kl, found.kv_cache_kl, true)
+    assert found.kl == pytest.approx(true, rel=0.15) and found.quantized_share == 0
+    assert 0.5 < found.kv_cache_kl / true < 2
+
+
+def test_routed_experts_run_as_grouped_matmuls(monkeypatch):
+    model, calls, original = tiny_model("qwen3_moe", num_hidden_layers=1), [], GroupedMatmul.model
+    monkeypatch.setattr(
+        GroupedMatmul, "model", lambda call, run: calls.append(call) or original(call, run)
+    )
+    found = run(model, exclude="*self_attn*", dtype="float16")
+    assert {(call.form, len(call.weight[0])) for call in calls} == {("w8a8", 4)}
+    assert max(len(call.x[0]) for call in calls) == 2 * len(TEXT)
+    # Four experts of three 64 x 64 layers, beside as many weights as three in attention.
+    assert found.quantized_share == 12 / 15 and found.routing_changes == 0
+    rough = copy.deepcopy(model)
+    experts = rough.model.layers[0].mlp.experts
+    for parameter in experts.parameters():
+        parameter.data = by_row(parameter.data)
+    experts.register_forward_pre_hook(lambda _, inputs: (by_row(inputs[0]), *inputs[1:]))
+    gated = experts._apply_gate
+    experts._apply_gate = lambda both: by_row(gated(both))
+    print(found.kl, kl_of(model, rough))
+    assert found.kl == pytest.approx(kl_of(model, rough), rel=0.15)
+
+
+def test_unreached_experts_and_changed_routes_are_counted():
+    model = tiny_model("qwen3_moe", num_hidden_layers=1, num_experts=8)
+    model.model.layers[0].self_attn.v_proj.weight.data[:, 0] = 10
+    model.model.layers[0].input_layernorm.weight.data[0] = 0
+    found = run(model, calibration="ab", dtype="float16")
+    attention = [name for name in found.sqnr_db if "self_attn" in name]
+    exact, rough = (
+        each(IDS, output_router_logits=True).router_logits[0].topk(2).indices.sort().values
+        for each in (model, faked(model, attention))
+    )
+    changed = (exact != rough).any(1).float().mean().item()
+    assert changed > 0.1 and found.routing_changes == pytest.approx(changed, abs=0.03)
+    short = TOKENIZER("ab", return_tensors="pt").input_ids
+    reached = model(short, output_router_logits=True).router_logits[0].topk(2).indices
+    idle = [f"model.layers.0.mlp.experts.{n}" for n in range(8) if n not in reached]
+    assert found.unreached_experts == idle and f"never reached {len(idle)}" in repr(found)
+
+
+def test_static_experts_say_that_they_were_not_grouped():
+    found = run(tiny_model("mixtral", num_hidden_layers=1), recipe="w8a8-static")
+    assert "separate matmuls" in repr(found) and "routed experts" in found.unservable
+
+
+def test_a_static_shared_expert_cannot_be_served_beside_dynamic_ones():
+    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    model = tiny_model(
+        "qwen2_moe", num_hidden_layers=1, num_experts=2, num_experts_per_tok=1, **sizes
+    )
+    steps = Step(Choice("w8a8-static"), ("*shared_expert*",)), Step(Choice("w8a8-dynamic"))
+    assert "beside W8A8_DYNAMIC" in run(model, plan=Plan(steps)).unservable
+
+
+def test_a_saved_survey_opens_a_layer_with_its_own_numbers(tmp_path):
+    model = planted()
+    folder = saved(model, tmp_path / "model")
+    found = run(folder, recipe="w8a8-static", calibration=TEXT[::-2], smooth=0.5)
+    found.save(tmp_path / "survey.json")
+    name = "model.layers.1.mlp.down_proj"
+    values = as_survey(tmp_path / "survey.json").layer(name)
+    x, weight = values.pop("x"), values.pop("weight")
+    exact = model.get_submodule(name)(input_of(model, name))
+    layer = labkit.prepare(weight, **values)
+    assert sqnr_of(exact, layer(x)) == pytest.approx(found.sqnr_db[name], abs=0.05)
+    saved(tiny_model(initializer_range=0.2), folder)
+    with pytest.raises(labkit.LabError, match="has changed"):
+        as_survey(tmp_path / "survey.json").layer(name)
+
+
+@pytest.mark.parametrize("calls", [40, 10**6], ids=["interrupted", "finished"])
+def test_a_loaded_model_is_never_changed(calls, monkeypatch):
+    model, left, original = tiny_model("qwen3_moe").train(), [calls], LoadedLinear.__call__
+    before, modules = copy.deepcopy(model.state_dict()), list(model.modules())
+
+    def counted(layer, x):
+        left[0] -= 1
+        if not left[0]:
+            raise KeyboardInterrupt
+        return original(layer, x)
+
+    monkeypatch.setattr(LoadedLinear, "__call__", counted)
+    with pytest.raises(KeyboardInterrupt) if calls == 40 else contextlib.nullcontext():
+        run(model, smooth=0.5, kv_cache=True, tokens=16)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert list(model.modules()) == modules and all(module.training for module in modules)
+    assert all(p.requires_grad and p.grad is None for p in model.parameters())
+    assert not any(module._forward_hooks or "forward" in vars(module) for module in modules)

@@ -12,7 +12,7 @@ _SIZES = {
     "max_position_embeddings": 128,
     "bos_token_id": 0,
     "eos_token_id": 0,
-    "pad_token_id": 0,
+    "pad_token_id": None,
 }
 _LLAMA = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16}
 _ROUTED = {"num_experts_per_tok": 2, "experts_implementation": "eager"}

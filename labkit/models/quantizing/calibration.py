@@ -37,7 +37,10 @@ class Calibration:
 def calibrated(model: Model, windows: Sequence[Tensor], kv_cache: bool) -> Iterator[Calibration]:
     stages = model.stages
     if kv_cache and not any(has_cache(model, stage) for stage in stages):
-        raise LabError(f"{model.name} has no plain KV cache to hold in int8. Turn kv_cache off.")
+        raise LabError(
+            "The int8 KV cache is modelled for separate blocks that each have a k_proj, and "
+            f"{model.name} has none. Turn kv_cache off."
+        )
     stats: dict[str, Stats] = {}
     cache_stats: dict[str, dict[str, Stats]] = {}
 

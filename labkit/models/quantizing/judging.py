@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
-from labkit.linear.serving import LoadedLinear
+from labkit.linear.serving import LoadedLinear, serving_fault
 from labkit.metrics import decibels
 from labkit.models.layers import watching
 from labkit.models.quantizing.calibration import Calibration
@@ -129,4 +129,10 @@ def _unservable(layers: Mapping[str, LoadedLinear]) -> str:
         (each.layer.scheme, each.layer.shape, each.layer.bias is None, each.placement): each
         for each in layers.values()
     }
-    return next(filter(None, (each.unservable for each in kinds.values())), "")
+    routed = (each for each in kinds.values() if each.placement.kind == "routed expert")
+    tag = next((each.layer.scheme.tag for each in routed), "")
+    faults = (
+        serving_fault(each.layer, replace(each.placement, routed_tag=tag))
+        for each in kinds.values()
+    )
+    return next(filter(None, faults), "")

@@ -58,7 +58,8 @@ def changing_cache(change: Change | None) -> Iterator[None]:
     if not attention.calls:
         raise LabError(
             "The int8 KV cache is modelled only for attention that runs through "
-            'scaled_dot_product_attention. Load the model with attn_implementation="sdpa".'
+            'scaled_dot_product_attention. Load the model with attn_implementation="sdpa" '
+            "if it has that, or turn kv_cache off."
         )
 
 

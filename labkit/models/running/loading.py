@@ -101,10 +101,10 @@ def tokenizer_of(transformers: Any, name: str) -> Any:
 def _from_memory(model: Any, tokenizer: Any) -> Model:
     source = str(getattr(model, "name_or_path", ""))
     name = source or "your model"
-    if not hasattr(model, "get_output_embeddings"):
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
         raise LabError(
             f"{type(model).__name__} is not one of transformers' causal models. "
-            "labkit.capture takes any module."
+            "Load it with AutoModelForCausalLM. labkit.capture takes any module."
         )
     with loading(name, "Pass tokenizer= too.") as transformers:
         tokenizer = tokenizer or tokenizer_of(transformers, name)

@@ -16,7 +16,8 @@ from labkit.errors import LabError
 from labkit.models.layers import is_linear, shape_of, swapped
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for its input
-_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)$")  # the server keeps them in float
+# The server keeps routers in float.
+_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 _PLAIN = (Tensor, type(None), bool, int, float, str)
 
 
@@ -141,13 +142,17 @@ class Model:
                 given.append(hidden_states)
                 calls[name] = args, kwargs
                 output = hidden_states if final is None else final
-                if final is None and len(calls) == len(self._blocks):
-                    output = output[:, :1]
                 return output if extras is None else (output, *extras)
 
             return forward
 
-        with swapped(self._blocks, {name: stand_in(name) for name in self._blocks}):
+        def shorten(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+            return inputs[0][:, :1] if final is None else None
+
+        with (
+            swapped(self._blocks, {name: stand_in(name) for name in self._blocks}),
+            self.module.get_output_embeddings().register_forward_pre_hook(shorten),
+        ):
             return self._run(ids), given, calls
 
     def _blocks_only_chain(self) -> bool:

@@ -35,6 +35,18 @@ class Calibration:
 
 @contextmanager
 def calibrated(model: Model, windows: Sequence[Tensor], kv_cache: bool) -> Iterator[Calibration]:
+    """Until it ends, a caller's inference mode is off, so that gradients can be taken."""
+    with (
+        TemporaryDirectory(prefix="labkit-") as folder,
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield _calibrate(model, windows, kv_cache, Path(folder))
+
+
+def _calibrate(
+    model: Model, windows: Sequence[Tensor], kv_cache: bool, folder: Path
+) -> Calibration:
     stages = model.stages
     if kv_cache and not any(has_cache(model, stage) for stage in stages):
         raise LabError(
@@ -52,20 +64,15 @@ def calibrated(model: Model, windows: Sequence[Tensor], kv_cache: bool) -> Itera
         seen[kind] = channel_stats(states.transpose(1, 2).flatten(2), seen.get(kind))
         return states
 
-    with TemporaryDirectory(prefix="labkit-") as folder, torch.no_grad():
-        flows = [model.enter(ids) for ids in windows]
-        for stage in progress_bar(stages, "Calibrating", unit="block"):
-            _spill(flows, Path(folder) / stage)
-            cache = partial(watch_cache, stage) if kv_cache and has_cache(model, stage) else None
-            with (
-                model.loaded(stage),
-                watching(model.layers_of(stage), watch),
-                changing_cache(cache),
-            ):
-                flows = [model.step(stage, flow) for flow in flows]
-            if not all(flow.hidden.isfinite().all() for flow in flows):
-                raise LabError(f"The float model gives NaN or inf in {stage}. Check its weights.")
-        yield Calibration(model, flows, stats, cache_stats, Path(folder))
+    flows = [model.enter(ids) for ids in windows]
+    for stage in progress_bar(stages, "Calibrating", unit="block"):
+        _spill(flows, folder / stage)
+        cache = partial(watch_cache, stage) if kv_cache and has_cache(model, stage) else None
+        with model.loaded(stage), watching(model.layers_of(stage), watch), changing_cache(cache):
+            flows = [model.step(stage, flow) for flow in flows]
+        if not all(flow.hidden.isfinite().all() for flow in flows):
+            raise LabError(f"The float model gives NaN or inf in {stage}. Check its weights.")
+    return Calibration(model, flows, stats, cache_stats, folder)
 
 
 def layer_inputs(

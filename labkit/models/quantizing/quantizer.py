@@ -50,7 +50,7 @@ class Quantizer:
     _factors: dict[float, dict[str, Tensor]] = field(default_factory=lambda: {0.0: {}})
 
     def layers(self, setup: Setup) -> dict[str, LoadedLinear]:
-        """A static layer that calibration never reached has no scale, and is left out."""
+        """Those that `can_quantize` allows."""
         model, stats = self.calibration.model, self.calibration.stats
         if setup.smooth not in self._factors:
             self._factors[setup.smooth] = block_factors(model, self.stage, stats, setup.smooth)
@@ -103,4 +103,7 @@ class Quantizer:
 
 
 def can_quantize(calibration: Calibration, name: str, choice: Choice) -> bool:
-    return name in calibration.stats or not recipe_named(choice.recipe).scheme.is_static
+    """An idle expert has no static scale. Any other idle layer is one that is never called."""
+    if name in calibration.stats:
+        return True
+    return kind_of(name) == "routed expert" and not recipe_named(choice.recipe).scheme.is_static

@@ -20,6 +20,7 @@ from labkit.models.running.model import Model
 from labkit.models.running.skeleton import bind, built, copied
 
 
+@torch.inference_mode(False)
 def open_model(model: Any, tokenizer: Any = None) -> Model:
     """From a name, a folder or a loaded model. Weights in safetensors files stay there."""
     if isinstance(model, nn.Module):

@@ -212,7 +212,8 @@ class Model:
         for name in names:
             read, wanted = self.weights[name], self.module.get_parameter(name).shape
             if read not in tied:
-                tied[read] = read().detach().to("cpu", torch.float32)
+                # A copy, since the user's own tensor may be one that autograd refuses.
+                tied[read] = read().detach().to("cpu", torch.float32, copy=True)
             if tied[read].shape != wanted:
                 raise LabError(
                     f"{name} is {list(tied[read].shape)} in {self.name}, but its config implies "

@@ -21,7 +21,7 @@ _RESPELT = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2",
 def built(make: Callable[[], Any]) -> Any:
     """make(), with its parameters on the meta device. Buffers, which it computes, stay real."""
 
-    def on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter:
+    def on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:  # torch's stub says None
         return parameter if parameter.is_meta else _empty(parameter)
 
     with nn.modules.module.register_module_parameter_registration_hook(on_meta):

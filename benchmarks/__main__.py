@@ -12,7 +12,7 @@ import torch
 
 from labkit.ops.core.integer import uses_int_mm
 
-NAMES = ("operators", "grouped", "threads", "sliders", "memory", "model", "audit")
+NAMES = ("operators", "grouped", "threads", "sliders", "memory", "model", "depth", "audit")
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""A pass through SmolLM2-135M with every linear layer quantized, against a float pass."""
+"""A pass through SmolLM2-135M's blocks with every layer quantized, against a float pass."""
 
 from collections.abc import Iterator
 
@@ -6,29 +6,37 @@ import torch
 
 import labkit
 from benchmarks.measure import Row, interleaved
-from labkit.data.samples import BUNDLED, MODEL
-from labkit.linear.recipes import RECIPES, Options, Recipe
-from labkit.models.calibration import logits_of, quantize_layers
-from labkit.models.layers import linear_layers, swapped
-from labkit.models.loading import load_model, windows
+from labkit.data.samples import MODEL
+from labkit.linear.recipes import RECIPES, Recipe
+from labkit.models.plans.plan import Choice
+from labkit.models.quantizing.calibration import Calibration, calibrated
+from labkit.models.quantizing.quantizer import Quantizer, Setup, Target
+from labkit.models.running.loading import open_model
+from labkit.models.running.serving import serving
+from labkit.models.running.texts import texts_of, windows
+
+
+def block_times(calibration: Calibration, stage: str, recipe: Recipe) -> list[float]:
+    """Quantized and float, in ms."""
+    model, (flow,) = calibration.model, calibration.inputs(stage)
+    target = Target(labkit.backend(recipe.scheme.home_chip), torch.bfloat16)
+    setup = Setup(dict.fromkeys(model.layers, Choice(recipe.name)))
+
+    def quantized() -> None:
+        with serving(model, stage, layers, None):
+            model.step(stage, flow)
+
+    with model.loaded(stage):
+        layers = Quantizer(calibration, stage, target).layers(setup)
+        return interleaved(quantized, lambda: model.step(stage, flow), rounds=3)
 
 
 def rows() -> Iterator[Row]:
-    model, tokenizer, _ = load_model(MODEL)
-    text = (BUNDLED / "evaluation.txt").read_text(encoding="utf-8")
-    ids, modules = windows(tokenizer, text, 512, 512, "evaluation")[0], linear_layers(model)
-
-    @torch.no_grad()
-    def row(recipe: Recipe) -> Row:
-        npu, options = labkit.backend(recipe.scheme.home_chip), Options(torch.bfloat16)
-        layers = quantize_layers(model, modules, [ids], recipe, npu, options, 0, False)
-
-        def quantized() -> None:
-            with swapped(modules, layers):
-                logits_of(model, ids)
-
-        ours, plain = interleaved(quantized, lambda: logits_of(model, ids), rounds=3)
-        work = f"SmolLM2-135M as `{recipe.name}`, {ids.shape[1]} tokens"
-        return Row(work, f"{ours:.0f} ms", f"float32, {plain:.0f} ms", ours / plain, 2, False)
-
-    yield from map(row, RECIPES.values())
+    model = open_model(MODEL)
+    window = windows(model, texts_of(None, "evaluation"), 512, 512, "evaluation")
+    with calibrated(model, window, kv_cache=False) as calibration:
+        for recipe in RECIPES.values():
+            times = [block_times(calibration, stage, recipe) for stage in model.stages]
+            ours, plain = map(sum, zip(*times, strict=True))
+            work = f"SmolLM2-135M's blocks as `{recipe.name}`, 512 tokens"
+            yield Row(work, f"{ours:.0f} ms", f"float32, {plain:.0f} ms", ours / plain, 2, False)

@@ -55,7 +55,7 @@ class Survey(BaseModel):
     perplexity: dict[str, float]  # "float" and "quantized"
     kl: float  # of the quantized model from the float one, in nats per token
     layers: list[LayerScore]  # lowest SQNR first
-    curve: list[Spared] = Field(alias="fallback")
+    curve: list[Spared] = Field(validation_alias="fallback", serialization_alias="fallback")
     unservable: str = ""  # why vllm-ascend could not serve these layers, if it could not
     model_type: str = ""
     ranking: list[Harm] = []  # most harmful first

@@ -186,7 +186,7 @@ def _survey(
         perplexity=whole.score.perplexity,
         kl=whole.score.kl,
         layers=sorted(layers, key=lambda layer: layer.sqnr_db),
-        fallback=[_spared(model, setup, count, trial) for count, trial in curve.items()],
+        curve=[_spared(model, setup, count, trial) for count, trial in curve.items()],
         unservable=whole.unservable,
         model_type=model.model_type,
         ranking=ranking,

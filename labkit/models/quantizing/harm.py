@@ -24,7 +24,7 @@ from labkit.progress import progress_bar
 KV_CACHE = "the KV cache"
 DRAWS = 2  # of labels. A few tokens can carry most of a layer's error, so one draw is noisy.
 # The square overstates a large error: on SmolLM2-135M, 150 nats for a token that loses 21. So a
-# token's term q counts as KNEE * log(1 + q / KNEE). The knee was fitted to ten groups of that model.
+# token's term q counts as KNEE * log(1 + q / KNEE). It was fitted to ten groups of that model.
 KNEE = 6.0
 
 
@@ -62,7 +62,8 @@ def _loss_gradients(model: Model, flow: Flow, generator: torch.Generator) -> lis
     hidden = flow.hidden.detach().requires_grad_()
     with torch.enable_grad():
         logits = model.logits(replace(flow, hidden=hidden))[:-1]
-    chances, found = logits.detach().softmax(-1), []
+    chances = logits.detach().softmax(-1)
+    found: list[Tensor] = []
     for labels in chances.multinomial(DRAWS, replacement=True, generator=generator).T:
         slope = chances.clone()  # the loss's gradient at the logits
         slope[torch.arange(len(labels)), labels] -= 1

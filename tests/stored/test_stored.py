@@ -15,6 +15,8 @@ import labkit
 from labkit.cli import main
 from labkit.device.captures import read_capture
 from labkit.diagnosis.cases import observed_origin, read_case
+from labkit.models.plans.modelslim import read_plan
+from labkit.models.plans.plan import Choice, Step
 from labkit.ops.core.layouts import format_of
 
 HERE = Path(__file__).parent
@@ -40,6 +42,18 @@ def test_a_version_2_record_of_a_pinned_sweep(capsys):
         ("now", 0.5, pytest.approx(10 * math.log10(202.3125 / 49.3125))),
         ("now", 1, pytest.approx(10 * math.log10(202.3125 / 0.3125))),
     ]
+
+
+def test_a_version_1_plan():
+    plan = read_plan(HERE / "plan-v1" / "plan.yaml")
+    assert plan.steps == (
+        Step(Choice("w8a8-static", asymmetric=True), ("*.self_attn.*",), ("*.0.self_attn.o_proj",)),
+        Step(Choice("w4a8", "ssz"), ("model.layers.1.mlp.experts.*",)),
+        Step(Choice("w8a8-dynamic"), ("*.mlp.*",)),
+    )
+    assert (plan.smooth, plan.kv_cache) == (0.5, True)
+    assert (plan.chip, plan.model_type) == ("A2", "qwen3_moe")
+    assert plan.calibration == ("A first text.", "第二段文字。")
 
 
 def test_a_version_1_case(capsys):

@@ -53,7 +53,9 @@ def export_objection(choice: Choice) -> str:
     """Why msModelSlim cannot export this under a tag that vllm-ascend serves, or ""."""
     recipe = recipe_named(choice.recipe)
     if choice.recipe == "fp8":
-        return "msModelSlim tags fp8 as WFP8AFP8_DYNAMIC, which the server does not load. Use mxfp8."
+        return (
+            "msModelSlim tags fp8 as WFP8AFP8_DYNAMIC, which the server does not load. Use mxfp8."
+        )
     if choice.recipe not in FORMATS:
         return f"msModelSlim cannot export {choice.recipe}. Choose from {', '.join(FORMATS)}."
     if choice.method not in METHODS:

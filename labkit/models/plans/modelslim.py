@@ -1,24 +1,27 @@
 """A plan's files: msModelSlim's YAML, and the calibration texts beside it."""
 
-import json
 import os
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from pydantic import BaseModel, RootModel
+from pydantic import BaseModel
 
 from labkit.data import documents
+from labkit.data.texts import read_texts
 from labkit.errors import LabError
 from labkit.models.plans.exportable import adapter_for
 from labkit.models.plans.plan import Plan
 from labkit.models.plans.spec import Spec, plan_of, processes_of
+from labkit.quant.weights import needs_hessian
 
 VERSION = 1
 MAX_YAML_BYTES = 2**22
 _REFUSED_IN_PATHS = re.compile(r"[^A-Za-z0-9_./-]")  # by msModelSlim's get_valid_path
+_ALLOWED = "only English letters, digits and _ . / -"
 
 
 class Label(BaseModel):
@@ -42,21 +45,28 @@ class Document(BaseModel):
     spec: Spec
 
 
-class Line(BaseModel):
-    inputs_pretokenized: str
-
-
 def write_plan(plan: Plan, path: Path) -> list[Path]:
     """Returns the paths of the YAML and of the calibration data."""
-    files = plan_files(plan, plan_destination(path))
+    path = plan_destination(path)
+    # msModelSlim follows links, so only a copy gets round a folder that it refuses.
+    refused = _REFUSED_IN_PATHS.search(str(path.parent))
+    named = plan_files(plan, Path(path.name) if refused else path)
+    files = {path.with_name(target.name): data for target, data in named.items()}
     for target in reversed(files):  # so that no YAML names data that is not there
         documents.write_file(target, files[target])
+    if refused:
+        warnings.warn(
+            f"msModelSlim refuses the {refused[0]!r} in {path.parent}. Copy the plan's two files "
+            f"to a folder whose path has {_ALLOWED}, and run it there.",
+            stacklevel=3,
+        )
     return list(files)
 
 
 def plan_destination(path: Path) -> Path:
     """The absolute path, if a plan may be written there. Ask before a long search."""
-    path = _usable(Path(os.path.realpath(os.path.expanduser(path))))
+    path = Path(os.path.realpath(os.path.expanduser(path)))
+    _usable(Path(path.name))
     taken = [target for target in (path, _calibration_path(path)) if os.path.exists(target)]
     if taken and not _is_plan(path):
         raise LabError(f"{taken[0]} exists and is not part of a labkit plan. Choose another name.")
@@ -82,13 +92,8 @@ def plan_files(plan: Plan, path: Path) -> dict[Path, bytes]:
             "save": [{"type": "ascendv1_saver", "part_file_size": 4}],
         },
     }
-    comment = (
-        "# A labkit plan. To export it, run this, with --device cpu where there is no NPU:\n"
-        f"# msmodelslim quant --model_type {adapter_for(plan.model_type).name} "
-        f"--model_path MODEL --save_path OUT --config_path {path}\n"
-    )
     return {
-        path: (comment + yaml.safe_dump(document, sort_keys=False)).encode(),
+        path: (_comment(plan, path) + yaml.safe_dump(document, sort_keys=False)).encode(),
         dataset: documents.dump_json(plan.calibration).encode(),
     }
 
@@ -106,6 +111,23 @@ def read_plan(path: Path) -> Plan:
     return replace(plan, calibration=calibration, chip=label.chip, model_type=label.model_type)
 
 
+def _comment(plan: Plan, path: Path) -> str:
+    place = "" if path.is_absolute() else " in the folder of this file and its data"
+    lines = [
+        f"A labkit plan. To export it, run this{place}:",
+        f"python -m msmodelslim.cli quant --model_type {adapter_for(plan.model_type).name} "
+        f"--model_path MODEL --save_path OUT --config_path {path}",
+        f"Every path must have {_ALLOWED}",
+        "Without an NPU, add --device cpu.",
+    ]
+    if plan.smooth or any(needs_hessian(step.choice.method) for step in plan.steps):
+        lines.append(
+            "On a CPU, for a 16-bit model, put labkit's scripts/run_msmodelslim.py in place of "
+            "-m msmodelslim.cli."
+        )
+    return "".join(f"# {line}\n" for line in lines)
+
+
 def _read_document(path: Path) -> Document:
     if len(documents.read_head(path, MAX_YAML_BYTES + 1)) > MAX_YAML_BYTES:
         raise LabError(f"{path} is over a plan's limit of {MAX_YAML_BYTES >> 20} MiB.")
@@ -119,17 +141,7 @@ def _read_document(path: Path) -> Document:
 
 def _read_calibration(dataset: Path, folder: Path) -> tuple[str, ...]:
     path = next(filter(os.path.isfile, (folder / dataset, folder / dataset.name)), None)
-    if path is None:
-        return ()
-    text = documents.read_text(path)
-    if path.suffix != ".json":
-        rows = (documents.parse_json(row, path) for row in text.split("\n") if row.strip())
-        return tuple(documents.validated(Line, row, path).inputs_pretokenized for row in rows)
-    try:
-        texts = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise LabError(f"{path} is not valid JSON, or was cut short: {error}.") from None
-    return tuple(documents.validated(RootModel[list[str]], texts, path).root)
+    return () if path is None else tuple(read_texts(path))
 
 
 def _is_plan(path: Path) -> bool:
@@ -147,8 +159,5 @@ def _usable(path: Path) -> Path:
     if path.suffix not in (".yaml", ".yml"):
         raise LabError(f"A plan's name must end in .yaml or .yml, but is {path.name!r}.")
     if refused := _REFUSED_IN_PATHS.search(str(path)):
-        raise LabError(
-            f"msModelSlim refuses the {refused[0]!r} in {path}. "
-            "Choose a path with only English letters, digits and _ . / -"
-        )
+        raise LabError(f"msModelSlim refuses the {refused[0]!r} in {path}. Use {_ALLOWED}")
     return path

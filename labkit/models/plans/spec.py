@@ -9,8 +9,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 
 from labkit.data.documents import validated
 from labkit.errors import LabError
+from labkit.linear.recipes import recipe_named
 from labkit.models.plans.exportable import FORMATS, METHODS, export_objection
 from labkit.models.plans.plan import Choice, Plan, Step
+from labkit.quant.weights import needs_hessian
 
 # The head and the routers are Linear modules, but the server loads them in float.
 ALWAYS_FLOAT = ("lm_head", "*.gate", "*.router", "*.shared_expert_gate")
@@ -109,20 +111,33 @@ def processes_of(plan: Plan) -> list[dict[str, Any]]:
         smooth = {"alpha": float(plan.smooth), "enable_subgraph_type": list(SUBGRAPHS)}
         validated(IterSmooth, smooth, "The plan's smoothing")
         processes.append({"type": "iter_smooth", **smooth, "include": ["*"]})
-    for step in plan.steps:
-        if objection := export_objection(step.choice):
-            raise LabError(f"The plan is not exportable: {objection}")
-        linear = {
-            "qconfig": _quantizers(step.choice).model_dump(exclude_defaults=True),
-            "include": list(step.include),
-            "exclude": [*step.exclude, *ALWAYS_FLOAT],
-        }
-        validated(LinearQuant, linear, f"The plan's {step.choice.label} step")
-        processes.append({"type": "linear_quant", **linear})
+    # A step leaves layers that return float32, and a 16-bit model cannot run again after that. So
+    # all that needs a run is one group. The later steps do not disturb what it measures.
+    linear = [_linear_quant(step) for step in plan.steps]
+    run = max((n for n, step in enumerate(plan.steps, 1) if _needs_data(step.choice)), default=0)
+    together = linear[:run]
     if plan.kv_cache:
         qconfig = _CACHE.model_dump(exclude_defaults=True)
-        processes.append({"type": "dynamic_cache", "qconfig": qconfig, "include": ["*"]})
-    return processes
+        together.append({"type": "dynamic_cache", "qconfig": qconfig, "include": ["*"]})
+    if together:
+        processes.append({"type": "group", "configs": together})
+    return processes + linear[run:]
+
+
+def _linear_quant(step: Step) -> dict[str, Any]:
+    if objection := export_objection(step.choice):
+        raise LabError(f"The plan is not exportable: {objection}")
+    linear = {
+        "qconfig": _quantizers(step.choice).model_dump(exclude_defaults=True),
+        "include": list(step.include),
+        "exclude": [*step.exclude, *ALWAYS_FLOAT],
+    }
+    validated(LinearQuant, linear, f"The plan's {step.choice.label} step")
+    return {"type": "linear_quant", **linear}
+
+
+def _needs_data(choice: Choice) -> bool:
+    return recipe_named(choice.recipe).scheme.is_static or needs_hessian(choice.method)
 
 
 def plan_of(processes: list[Process], source: object) -> Plan:

@@ -60,8 +60,8 @@ def _calibrate(
         stats[name] = channel_stats(x, stats.get(name))
 
     def watch_cache(stage: str, kind: str, states: Tensor) -> Tensor:
-        seen = cache_stats.setdefault(stage, {})
-        seen[kind] = channel_stats(states.transpose(1, 2).flatten(2), seen.get(kind))
+        # msModelSlim's dynamic_cache keeps only the last text's extremes.
+        cache_stats.setdefault(stage, {})[kind] = channel_stats(states.transpose(1, 2).flatten(2))
         return states
 
     flows = [model.enter(ids) for ids in windows]

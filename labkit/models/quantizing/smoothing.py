@@ -16,6 +16,7 @@ from labkit.models.running.model import Model
 from labkit.quant.transform import Stats, channel_stats, smoothing_factors
 
 _PRODUCERS = {"o_proj": "v_proj", "down_proj": "up_proj"}
+_LEAST_PEAK = 1e-5
 
 
 def block_factors(
@@ -32,7 +33,9 @@ def block_factors(
         if kind_of(group[0]) != "dense" and not producer:
             continue  # the router reads the same norm, so nothing can be folded into that
         weights = (weight_of(layers[name]) / row_divisors.get(name, 1.0) for name in group)
-        weight_peak = torch.stack([channel_stats(weight).peak for weight in weights]).amax(0)
+        # Behind another linear layer, iter_smooth takes the weight's maximum with its sign.
+        tops = [seen.high if producer else seen.peak for seen in map(channel_stats, weights)]
+        weight_peak = torch.stack(tops).amax(0).clamp(min=_LEAST_PEAK)
         found = smoothing_factors(stats[group[0]].peak, weight_peak, alpha)
         if producer in layers:
             found, of_rows = _shared_by_heads(found, len(weight_of(layers[producer])), model)

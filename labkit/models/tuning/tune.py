@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from labkit.backends import choose_backend
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
@@ -88,6 +90,7 @@ def tune(
     judged = windows(opened, texts[0], tokens, window, "evaluation")
     # The exporter is given strings, so calibrate on the tokens that it will make of them.
     cut = windows(opened, texts[1], calibration_tokens, window, "calibration")
+    cut.sort(key=Tensor.numel)  # the last one sets the KV cache's scales
     samples = tuple(opened.tokenizer.decode(ids[0], skip_special_tokens=True) for ids in cut)
     seen = windows(opened, samples, 2 * calibration_tokens, opened.max_window, "calibration")
     target = Target(backend, default_dtype(opened.dtype, backend))

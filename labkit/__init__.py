@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from labkit.jupyter.entry import explore, report, sweep
     from labkit.linear.prepare import prepare
     from labkit.models.capture import capture
+    from labkit.models.evaluating.evaluate import evaluate
     from labkit.models.survey import survey
     from labkit.models.tuning.tune import tune
     from labkit.virtual.start import emulate
@@ -36,6 +37,7 @@ __all__ = [
     "diagnose",
     "doctor",
     "emulate",
+    "evaluate",
     "example_checkpoint",
     "explore",
     "load",
@@ -56,6 +58,7 @@ _HOMES = {
     "diagnose": "diagnosis.diagnose",
     "doctor": "device.doctor",
     "emulate": "virtual.start",
+    "evaluate": "models.evaluating.evaluate",
     "explore": "jupyter.entry",
     "load": "data.files",
     "open_checkpoint": "checkpoints.reader",

@@ -1,0 +1,1 @@
+"""Run an export as served, and find what in it is damaged."""

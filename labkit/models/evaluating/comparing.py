@@ -1,0 +1,247 @@
+"""Compare a block of an export with the float model's, free of smoothing's factors.
+
+Smoothing multiplies a norm, or the rows of a layer, by factors, and divides the columns that read
+them by the same. So the factors are read from the first, and the second must then fit. Stored
+tensors are compared, not outputs, so neither earlier damage nor coarse activations raise a suspect.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from labkit.models.evaluating import faults
+from labkit.models.evaluating.export import Block
+from labkit.models.evaluating.faults import Fault
+from labkit.models.evaluating.matrices import Stored, common_factor, relative_error, times
+from labkit.models.evaluating.ranges import Ranges
+from labkit.models.evaluating.wiring import for_each_head, norm_before, reader_of
+from labkit.models.layers import weight_of
+from labkit.models.running.model import Model
+
+_ONE = torch.ones(1)
+_SEARCHES = 16  # faults in a model past which the search for swapped layers is too slow
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Of a stage that both models have loaded. `run` adds to `found`."""
+
+    exact: Model
+    export: Model
+    stage: str
+    block: Block
+    ranges: Ranges
+    found: dict[str, Fault]
+    _row_factors: dict[str, Tensor] = field(default_factory=dict)  # of sound, smoothed layers
+
+    def run(self) -> None:
+        readers = {reader_of(name, self._matrices) for name in self._matrices}
+        fed: dict[str, list[str]] = defaultdict(list)
+        for name in self._matrices:
+            if name not in readers:
+                fed[norm_before(name, self._modules)].append(name)
+        for norm, names in fed.items():
+            gains = self._gains(norm)
+            for name in names:
+                self._compare(name, gains)
+            if norm:
+                self._blame_norm(norm, names, gains)
+        self._compare_others({*self._matrices, *fed})
+        self._compare_cache()
+
+    def _compare(self, name: str, gains: Tensor) -> None:
+        """`gains` are the factors on the layer's input."""
+        stored = self._stored(name)
+        expected = self._expected(name, stored, gains)
+        if reader := reader_of(name, self._matrices):
+            self._compare_pair(name, reader, stored, expected, gains)
+        else:
+            self._note(name, self._weight_fault(name, stored, expected, gains))
+            self._compare_rest(name, gains, _ONE)
+
+    def _compare_pair(
+        self, name: str, reader: str, stored: Stored, expected: Tensor, gains: Tensor
+    ) -> None:
+        """v_proj and o_proj, or up_proj and down_proj: only the product of their scales is known."""
+        rows, second = stored.row_factors(expected), self._stored(reader)
+        if not (rows.any() and stored.fits(expected * rows[:, None])):
+            if stored.has_signs_of(expected):
+                expected = expected * rows[:, None]
+            self._note(name, self._misfit(name, stored, expected))
+            if not second.has_signs_of(self._float(reader)):
+                self._note(reader, self._misfit(reader, second, self._float(reader)))
+            return
+        heads = getattr(self.exact.module.config, "num_attention_heads", 1)
+        passed = for_each_head(rows, second.values.shape[1], heads)
+        wanted = self._expected(reader, second, passed)
+        if not second.fits(wanted):
+            self._blame_one(name, reader, second, wanted, rows, (gains, passed))
+            return
+        self._row_factors[name] = rows
+        self._compare_rest(name, gains, rows)
+        self._compare_rest(reader, passed, _ONE)
+
+    def _blame_one(
+        self,
+        name: str,
+        reader: str,
+        second: Stored,
+        wanted: Tensor,
+        rows: Tensor,
+        gains: tuple[Tensor, Tensor],
+    ) -> None:
+        """Either the first layer's rows or the second layer is wrong."""
+        factors = second.row_factors(wanted)
+        if second.fits(wanted * factors[:, None]):
+            factor, is_smoothed = common_factor(factors), common_factor(rows) is None
+            usual = self._usual_factor(reader) if is_smoothed else 1.0
+            ours = float(rows.median()) / usual
+            is_first = bool(factor and abs(math.log(ours / factor)) < abs(math.log(ours)))
+            blamed, other = (name, reader) if is_first else (reader, name)
+            fault = self._scale_fault(blamed, factors, gains[not is_first])
+            if is_smoothed and factor and abs(factor - 1) > 0.1:
+                doubt = f"Smoothing ties it to {other.rpartition('.')[2]}, so it may be that one's."
+                fault = replace(fault, message=f"{fault.message} {doubt}")
+            self._note(blamed, fault)
+            return
+        floats = self._float(reader)
+        columns = second.values.norm(dim=0) / floats.norm(dim=0)
+        if second.has_signs_of(floats) and second.fits(floats * columns) and columns.all():
+            self._note(name, self._scale_fault(name, columns * gains[1], gains[0]))
+        else:
+            self._note(reader, self._misfit(reader, second, wanted))
+
+    def _usual_factor(self, reader: str) -> float:
+        """What smoothing at strength 0.5 would put on the rows before this layer."""
+        if reader not in self.ranges.inputs:
+            return 1.0
+        ratios = self._float(reader).abs().amax(0) / self.ranges.inputs[reader]
+        usual = float(ratios.nanmedian().sqrt())
+        return usual if 0 < usual < math.inf else 1.0
+
+    def _blame_norm(self, norm: str, names: list[str], gains: Tensor) -> None:
+        """If nearly all that read a norm have wrong scales, one fault in it explains them."""
+        pairs = [{name, reader_of(name, self._matrices)} & self.found.keys() for name in names]
+        if sum(map(bool, pairs)) < max(2, 0.75 * len(names)):
+            return
+        first = next((name for name in names if not reader_of(name, self._matrices)), names[0])
+        stored, floats = self._stored(first), self._float(first)
+        columns = stored.values.norm(dim=0) / floats.norm(dim=0)
+        factor = common_factor(columns * gains)
+        is_untouched = relative_error(gains.nan_to_num(1), torch.ones_like(gains)) < 0.02
+        if not stored.fits(floats * columns) or (factor and is_untouched):
+            return
+        for name in set().union(*pairs):
+            del self.found[name]
+        message = "Its weight does not fit the layers that read it, with or without smoothing."
+        if factor and abs(factor - 1) > 0.1:
+            message = f"Its weight is {times(factor)} for the layers that read it."
+        self._note(norm, Fault(message, relative_error(columns * gains, torch.ones_like(gains))))
+
+    def _weight_fault(
+        self, name: str, stored: Stored, expected: Tensor, gains: Tensor
+    ) -> Fault | None:
+        if stored.fits(expected):
+            return None
+        factors = stored.row_factors(expected)
+        if factors.any() and stored.fits(expected * factors[:, None]):
+            return self._scale_fault(name, factors, gains)
+        return self._misfit(name, stored, expected)
+
+    def _scale_fault(self, name: str, factors: Tensor, gains: Tensor) -> Fault:
+        return faults.of_scale(self.block.layers.get(name), factors, self._fill(name, gains))
+
+    def _misfit(self, name: str, stored: Stored, expected: Tensor) -> Fault:
+        return faults.of_weight(stored, expected, partial(self._lookalikes, name))
+
+    def _compare_rest(self, name: str, gains: Tensor, rows: Tensor) -> None:
+        """The input's scale and the bias."""
+        self._note(name, faults.of_input_scale(self._fill(name, gains)))
+        if name not in self.ranges.outputs:
+            return
+        if layer := self.block.layers.get(name):
+            folded = layer.folded_bias()
+            stored = layer.bias if folded is None else folded
+        else:
+            stored = self.export.layers[name].bias
+        bias, expected = (
+            torch.zeros(1) if each is None else each
+            for each in (stored, self.exact.layers[name].bias)
+        )
+        self._note(name, faults.of_bias(bias, expected * rows, self.ranges.outputs[name] * rows))
+
+    def _compare_others(self, done: set[str]) -> None:
+        parameters = self.export.module.get_submodule(self.stage).named_parameters(self.stage)
+        for key, values in parameters:
+            if key.rpartition(".")[0] not in done and key in self.exact.weights:
+                expected = self.exact.module.get_parameter(key)
+                self._note(key.removesuffix(".weight"), faults.of_tensor(values, expected))
+
+    def _compare_cache(self) -> None:
+        for kind, scale in self.block.cache.scales.items() if self.block.cache else ():
+            name = next(name for name in self._matrices if name.endswith(f".{kind}_proj"))
+            if kind == "v" and name not in self._row_factors:
+                continue
+            peaks = self.ranges.cached[kind]
+            heads = len(self._float(name)) // peaks.shape[1]  # transformers may have repeated them
+            peaks = peaks.unflatten(0, (heads, -1)).amax(1).flatten()
+            self._note(name, faults.of_cache(scale, peaks * self._row_factors.get(name, _ONE)))
+
+    def _note(self, name: str, fault: Fault | None) -> None:
+        if fault:
+            self.found.setdefault(name, fault)
+
+    def _gains(self, norm: str) -> Tensor:
+        """NaN for a channel that both norms shut. Some norms add 1 to the weight, so run them."""
+        if not norm:
+            return _ONE
+        ours, theirs = (model.module.get_submodule(norm) for model in (self.export, self.exact))
+        probe = (-1.0) ** torch.arange(len(theirs.weight))[None]
+        first, second = (module(probe) - module(-probe) for module in (ours, theirs))
+        # A channel that only the export shuts must not fit, and inf would fit anything.
+        return (first / second).where((first != 0) | (second == 0), 1e-6)[0]
+
+    def _expected(self, name: str, stored: Stored, gains: Tensor) -> Tensor:
+        return (self._float(name) / gains.where(gains != 0, 1e-6)).where(
+            ~gains.isnan(), stored.values
+        )
+
+    def _fill(self, name: str, gains: Tensor) -> float | None:
+        peaks = self.ranges.inputs.get(name)
+        peaks = None if peaks is None else peaks * gains.nan_to_num().abs()
+        return faults.input_fill(self.block.layers.get(name), peaks)
+
+    def _stored(self, name: str) -> Stored:
+        if name in self.block.layers:
+            return Stored.of(self.block.layers[name])
+        return Stored(weight_of(self.export.module.get_submodule(name)), torch.zeros(1, 1))
+
+    def _float(self, name: str) -> Tensor:
+        return weight_of(self._modules[name])
+
+    def _lookalikes(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """The block's other layers, and this layer in the other blocks."""
+        if len(self.found) >= _SEARCHES:
+            return
+        yield from ((other, self._float(other)) for other in self._matrices)
+        place = partial(re.sub, r"\d+", "", count=1)
+        for other in self.exact.layers:
+            if place(other) == place(name):
+                yield other, self.exact.weights[f"{other}.weight"]().float()
+
+    @cached_property
+    def _modules(self) -> dict[str, torch.nn.Module]:
+        """Those with a weight."""
+        modules = self.exact.module.get_submodule(self.stage).named_modules(prefix=self.stage)
+        return {name: m for name, m in modules if isinstance(getattr(m, "weight", None), Tensor)}
+
+    @cached_property
+    def _matrices(self) -> dict[str, None]:
+        """Linear layers and routers."""
+        return dict.fromkeys(name for name in self._modules if self._float(name).dim() == 2)

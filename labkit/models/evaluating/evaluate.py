@@ -1,0 +1,165 @@
+"""Run an export as it would be served, beside the float model if there is one."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.backends import choose_backend
+from labkit.backends.base import Backend
+from labkit.checkpoints.audit import audit
+from labkit.checkpoints.folder import Folder, read_folder
+from labkit.data.tensors import read_dtype
+from labkit.errors import LabError
+from labkit.formats.records import dtype_name
+from labkit.models.evaluating import kinship
+from labkit.models.evaluating.comparing import Comparison
+from labkit.models.evaluating.export import Export, has_tokenizer, open_export
+from labkit.models.evaluating.faults import Fault
+from labkit.models.evaluating.generating import continuation, prompt_ids
+from labkit.models.evaluating.ranges import recording
+from labkit.models.evaluating.result import Evaluation, Suspect
+from labkit.models.quantizing.sizes import weight_share
+from labkit.models.running.loading import open_model
+from labkit.models.running.model import Flow, Model
+from labkit.models.running.scores import Score
+from labkit.models.running.texts import (
+    Text,
+    check_sizes,
+    count_tokens,
+    texts_of,
+    window_for,
+    windows,
+)
+from labkit.progress import progress_bar
+
+PROMPT = "The capital of France is"
+_LEFT_OUT = (
+    "No server was run. Norms, attention and float layers ran in float32 on the CPU, and nothing "
+    "was split across devices."
+)
+
+
+@dataclass(eq=False)
+class _Run:
+    score: Score = field(default_factory=Score)
+    faults: dict[str, Fault] = field(default_factory=dict)
+    drift: dict[str, float] = field(default_factory=dict)
+
+
+@torch.no_grad()
+def evaluate(
+    folder: str | os.PathLike[str],
+    against: Any = None,
+    *,
+    text: Text = None,
+    tokens: int = 4096,
+    window: int | None = None,
+    prompt: str = PROMPT,
+    chip: str | None = None,
+    dtype: Any = None,
+    tokenizer: Any = None,
+) -> Evaluation:
+    """The perplexity of a quantized checkpoint as served, and how it continues `prompt`.
+
+    `against` is the float model that it was made from: a Hugging Face name, a folder or a loaded
+    model. With it you also get the KL, and `suspects`: the damaged layers, worst first.
+    `text` is a string, a list of them, a Path, or None for a short bundled one. `window` defaults
+    to 512, and `dtype` to the config's. Weights stay on disk, and are run a block at a time.
+    """
+    index = read_folder(folder)
+    check_sizes(window, tokens)
+    texts = texts_of(text, "evaluation")
+    runs_in = index.dtype if dtype is None else read_dtype(dtype)
+    backend = choose_backend(chip, _home_chip(index, runs_in))
+    export, exact = _open(index, against, tokenizer, backend, runs_in)
+    model = export.model
+    judged = windows(model, texts, tokens, window_for(model, window, tokens), "evaluation")
+    start = prompt_ids(model, prompt)
+    errors = audit(folder, chip=backend.chip.name, dtype=runs_in).errors
+
+    run = _run(export, exact, judged)
+    generated = continuation(export, start, count_tokens(judged))
+    mismatch = kinship.mismatch(exact, model, run.faults) if exact else ""
+    worst_first = sorted(run.faults.items(), key=lambda item: -item[1].error)
+    perplexity = run.score.perplexity
+    notes = [*sorted(export.notes), *(exact.notes if exact else ()), _LEFT_OUT]
+    if mismatch:
+        notes.insert(0, f"Layers were not compared, since {mismatch}.")
+    return Evaluation(
+        checkpoint=model.name,
+        against=exact.name if exact else None,
+        origin=backend.label,
+        dtype=dtype_name(runs_in),
+        tokens=count_tokens(judged),
+        vocabulary=len(model.module.get_input_embeddings().weight),
+        perplexity={**perplexity, "float": perplexity["float"] if exact else None},
+        kl=run.score.kl if exact else None,
+        quantized_share=weight_share(model, export.quantized),
+        prompt=prompt,
+        generated=generated,
+        suspects=[] if mismatch else [Suspect(name, f.message) for name, f in worst_first],
+        mismatch=mismatch,
+        drift={} if mismatch else run.drift,
+        audit_errors=[f"{error.layer}: {error.message}" for error in errors],
+        notes=notes,
+    )
+
+
+def _home_chip(index: Folder, dtype: torch.dtype) -> str:
+    one_of_each = {layout.tag: name for name, layout in index.layouts.items()}
+    chips = {index.placement(name, None, dtype).chip for name in one_of_each.values()}
+    return next((chip for chip in ("950", "310P") if chip in chips), "A2")
+
+
+def _open(
+    index: Folder, against: Any, tokenizer: Any, backend: Backend, dtype: torch.dtype
+) -> tuple[Export, Model | None]:
+    """The tokenizer is the one given, or else the export's, or else the float model's."""
+    if tokenizer is None and not has_tokenizer(index):
+        if against is None:
+            raise LabError(
+                f"{index.path} has no tokenizer. Copy the float model's tokenizer files into it, "
+                "or name that model with `against`."
+            )
+        exact = open_model(against)
+        export = open_export(index, backend, dtype, exact.tokenizer)
+    else:
+        export = open_export(index, backend, dtype, tokenizer)
+        if against is None:
+            return export, None
+        exact = open_model(against, export.model.tokenizer)
+    kinship.check_shapes(exact, export.model)
+    return export, exact
+
+
+def _run(export: Export, exact: Model | None, judged: Sequence[Tensor]) -> _Run:
+    model, run = export.model, _Run()
+    flows = [model.enter(ids) for ids in judged]
+    floats = [exact.enter(ids) for ids in judged] if exact else []
+    for stage in progress_bar(model.stages, "Running", unit="block"):
+        with export.served(stage) as block:
+            flows = [model.step(stage, flow) for flow in flows]
+        if exact:
+            with model.loaded(stage), exact.loaded(stage):
+                with recording(exact, stage, block.cache is not None) as ranges:
+                    floats = [exact.step(stage, flow) for flow in floats]
+                Comparison(exact, model, stage, block, ranges, run.faults).run()
+            run.drift[stage] = _drift(flows, floats)
+    for at, flow in enumerate(progress_bar(flows, "Scoring", unit="window")):
+        logits = model.logits(flow)
+        run.score.add(exact.logits(floats[at]) if exact else logits, logits, flow.ids)
+    if exact:
+        run.faults |= kinship.outside_blocks(exact, model)
+    return run
+
+
+def _drift(flows: Sequence[Flow], floats: Sequence[Flow]) -> float:
+    errors = [
+        (ours.hidden - theirs.hidden).norm(dim=-1).flatten() / theirs.hidden.norm(dim=-1).flatten()
+        for ours, theirs in zip(flows, floats, strict=True)
+    ]
+    return float(torch.cat(errors).nan_to_num(torch.inf, torch.inf).median())

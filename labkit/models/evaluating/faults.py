@@ -1,0 +1,118 @@
+"""Say what is wrong with a layer that does not fit the float one."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from labkit.linear.layer import QuantizedLinear
+from labkit.models.evaluating.matrices import (
+    REARRANGED,
+    Stored,
+    common_factor,
+    relative_error,
+    times,
+)
+
+# How far a scale may be from the range of this text, which is not the one it was calibrated on.
+# One rare token can set an input's range, whereas a cache is judged by its median channel.
+_INPUT_LEEWAY, _CACHE_LEEWAY = 32, 8
+_TOP_CODE = 127
+
+
+@dataclass(frozen=True)
+class Fault:
+    message: str
+    error: float  # roughly, as a share of the tensor's own size
+    unexplained: bool = False  # the weight has nothing in common with the float one
+
+
+def of_weight(
+    stored: Stored, expected: Tensor, lookalikes: Callable[[], Iterable[tuple[str, Tensor]]]
+) -> Fault:
+    """For a matrix that is not the expected one with other scales."""
+    error = relative_error(stored.values, expected)
+    if not stored.values.isfinite().all():
+        return Fault("Its weight or scales hold NaN or inf.", math.inf)
+    if not stored.values.any():
+        return Fault("Its weight is all zeros.", error)
+    if stored.has_signs_of(expected):
+        rows, columns = stored.wrong_rows(expected), stored.wrong_columns(expected)
+        by_row = rows.any() and (rows.float().mean() < columns.float().mean() or not columns.any())
+        wrong, kind = (rows, "rows") if by_row or not columns.any() else (columns, "columns")
+        return Fault(f"Its weight is wrong in {_some(wrong, kind)}.", error)
+    for message, rearrange in REARRANGED.items():
+        if stored.has_signs_of(rearrange(expected)):
+            return Fault(message, error)
+    for name, weight in lookalikes():
+        if stored.has_signs_of(weight):
+            return Fault(f"It holds the weight of {name}.", error)
+    return Fault("Its weight is not the float layer's, at any scale.", error, unexplained=True)
+
+
+def of_scale(layer: QuantizedLinear | None, factors: Tensor, fill: float | None) -> Fault:
+    """For a layer whose rows are the expected ones times these factors."""
+    is_folded = bool(layer and layer.static and layer.static.deq_scale is not None)
+    part = "deq_scale" if is_folded else "weight_scale" if layer else "weight"
+    error = float((factors - 1).square().mean().sqrt())
+    factor = common_factor(factors)
+    if factor is None or abs(factor - 1) < 0.1:
+        logs = factors.log().abs()
+        rows, worst = _some(logs >= min(0.2, logs.max()), "rows"), float(factors[logs.argmax()])
+        return Fault(f"Its {part} is wrong in {rows}; the worst is {times(worst)}.", error)
+    # The weight that a static layer stands for goes as deq_scale over input_scale.
+    if is_folded and fill and factor and abs(math.log(fill / factor)) < abs(math.log(fill)):
+        return Fault(f"Its input_scale is {times(1 / factor)}.", error)
+    return Fault(f"Its {part} is {times(factor)}.", error)
+
+
+def input_fill(layer: QuantizedLinear | None, peaks: Tensor | None) -> float | None:
+    """The share of a static layer's range that its input takes."""
+    if layer is None or layer.static is None or peaks is None:
+        return None
+    reach = layer.static.input_scale * (_TOP_CODE + layer.static.input_offset.abs())
+    return float(peaks.max() / reach.abs())
+
+
+def of_input_scale(fill: float | None) -> Fault | None:
+    if not fill or 1 / _INPUT_LEEWAY < fill < _INPUT_LEEWAY:
+        return None
+    return Fault(f"Its input_scale is {times(1 / fill)} for the activations of this text.", 1.0)
+
+
+def of_bias(bias: Tensor, expected: Tensor, output_rms: Tensor) -> Fault | None:
+    difference = (bias - expected).abs()
+    wrong = ~(difference <= 0.25 * output_rms + 0.05 * expected.abs())
+    if not wrong.any():
+        return None
+    error = float((difference / output_rms).square().mean().sqrt().nan_to_num(math.inf, math.inf))
+    return Fault(f"The bias that it adds is wrong in {_some(wrong, 'outputs')}.", error)
+
+
+def of_cache(scale: Tensor, peaks: Tensor) -> Fault | None:
+    """From the peak of each channel of keys or values."""
+    if not (scale.isfinite() & (scale > 0)).all():
+        return Fault("Its kv_cache_scale is not all positive and finite.", math.inf)
+    needed = (peaks.max() if scale.numel() == 1 else peaks) / _TOP_CODE
+    factor = float((scale / needed).median())
+    if 1 / _CACHE_LEEWAY < factor < _CACHE_LEEWAY:
+        return None
+    return Fault(f"Its kv_cache_scale is {times(factor)} for the activations of this text.", 1.0)
+
+
+def of_tensor(values: Tensor, expected: Tensor) -> Fault | None:
+    """For what is neither quantized nor smoothed, and so can differ only by a 16-bit rounding."""
+    error = relative_error(values, expected)
+    if error < 0.02:
+        return None
+    factor = float(values.norm() / expected.norm())
+    if math.isfinite(factor) and relative_error(values, expected * factor) < 0.02:
+        return Fault(f"It is {times(factor)}.", error)
+    return Fault(f"It differs from the float model's by {error:.0%} of its size.", error)
+
+
+def _some(wrong: Tensor, kind: str) -> str:
+    return (
+        f"{int(wrong.sum()):,} of {len(wrong):,} {kind}, the first at {int(wrong.int().argmax())}"
+    )

@@ -1,0 +1,82 @@
+"""Whether a stored matrix is an expected one, but for rounding; and if not, how it differs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from labkit.linear.layer import QuantizedLinear
+
+# A row may be off by this share of its length, on top of what its step explains. Rounding to the
+# nearest code leaves 0.29 steps in RMS; GPTQ and clipping leave more.
+_ROW_SLACK, _ROW_STEPS = 0.15, 0.625
+_COLUMN_SLACK, _COLUMN_STEPS = 0.5, 1.0  # GPTQ moves error into the last columns
+_SAME_SIGNS = 0.8  # a correlation; unrelated matrices have 0
+REARRANGED: dict[str, Callable[[Tensor], Tensor]] = {
+    "Its columns are reversed.": lambda w: w.flip(1),
+    "Its rows are reversed.": lambda w: w.flip(0),
+    "It is transposed.": lambda w: w.T.reshape(w.shape),
+    "Its rows are swapped in pairs, as by a wrong order of nibbles.": lambda w: _in_pairs(w),
+    "Its columns are swapped in pairs, as by a wrong order of nibbles.": lambda w: _in_pairs(w.T).T,
+    "Its signs are flipped.": lambda w: -w,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    values: Tensor  # [N, K]
+    step: Tensor  # between codes; it broadcasts to the values, and is 0 for a float matrix
+
+    @staticmethod
+    def of(layer: QuantizedLinear) -> "Stored":
+        return Stored(layer.meant_weight().float(), layer.weight.spread(layer.weight.scale).abs())
+
+    def wrong_rows(self, expected: Tensor) -> Tensor:
+        rounding = torch.minimum(expected.abs() * 1.25, self.step * _ROW_STEPS)
+        allowed = _ROW_SLACK * expected.norm(dim=1) + rounding.norm(dim=1)
+        return ~((self.values - expected).norm(dim=1) <= allowed)
+
+    def wrong_columns(self, expected: Tensor) -> Tensor:
+        rounding = _COLUMN_STEPS * self.step.expand(len(expected), -1).norm(dim=0)
+        allowed = _COLUMN_SLACK * expected.norm(dim=0) + rounding
+        return ~((self.values - expected).norm(dim=0) <= allowed)
+
+    def fits(self, expected: Tensor) -> bool:
+        return not (self.wrong_rows(expected).any() or self.wrong_columns(expected).any())
+
+    def row_factors(self, expected: Tensor) -> Tensor:
+        """[N], with 1 for a row of zeros."""
+        lengths = expected.norm(dim=1)
+        return (self.values.norm(dim=1) / lengths).where(lengths > 0, 1.0)
+
+    def has_signs_of(self, other: Tensor) -> bool:
+        """No positive factor on a row or a column changes this."""
+        if other.shape != self.values.shape:
+            return False
+        products = self.values.sign() * other.sign()
+        return bool(products.sum() > _SAME_SIGNS * products.count_nonzero())
+
+
+def common_factor(factors: Tensor) -> float | None:
+    """Their median, if nearly all lie within a fifth of it."""
+    middle = factors.median()
+    return (
+        float(middle) if ((factors - middle).abs() <= 0.2 * middle).float().mean() > 0.9 else None
+    )
+
+
+def relative_error(values: Tensor, expected: Tensor) -> float:
+    error = (values - expected).norm()
+    return float((error / expected.norm()).nan_to_num(torch.inf, torch.inf)) if error else 0.0
+
+
+def times(factor: float) -> str:
+    if factor == 0:
+        return "zero"
+    size, way = (factor, "large") if factor > 1 else (1 / factor, "small")
+    return f"about {size:,.{0 if size >= 10 else 1}f} times too {way}"
+
+
+def _in_pairs(rows: Tensor) -> Tensor:
+    return rows[(torch.arange(len(rows)) ^ 1).clamp(max=len(rows) - 1)]

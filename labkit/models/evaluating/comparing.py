@@ -18,9 +18,16 @@ from torch import Tensor
 from labkit.models.evaluating import faults
 from labkit.models.evaluating.export import Block
 from labkit.models.evaluating.faults import Fault
-from labkit.models.evaluating.matrices import Stored, common_factor, relative_error, times
+from labkit.models.evaluating.matrices import (
+    Stored,
+    common_factor,
+    explains,
+    is_near_one,
+    relative_error,
+    times,
+)
 from labkit.models.evaluating.ranges import Ranges
-from labkit.models.evaluating.wiring import for_each_head, norm_before, reader_of
+from labkit.models.evaluating.wiring import norm_before, reader_of, source_rows
 from labkit.models.layers import weight_of
 from labkit.models.running.model import Model
 
@@ -68,7 +75,7 @@ class Comparison:
     def _compare_pair(
         self, name: str, reader: str, stored: Stored, expected: Tensor, gains: Tensor
     ) -> None:
-        """v_proj and o_proj, or up_proj and down_proj: only the product of their scales is known."""
+        """Such as v_proj and o_proj, whose scales are known only as a product."""
         rows, second = stored.row_factors(expected), self._stored(reader)
         if not (rows.any() and stored.fits(expected * rows[:, None])):
             if stored.has_signs_of(expected):
@@ -77,45 +84,38 @@ class Comparison:
             if not second.has_signs_of(self._float(reader)):
                 self._note(reader, self._misfit(reader, second, self._float(reader)))
             return
-        heads = getattr(self.exact.module.config, "num_attention_heads", 1)
-        passed = for_each_head(rows, second.values.shape[1], heads)
+        passed = rows[self._sources(len(rows), reader)]
         wanted = self._expected(reader, second, passed)
-        if not second.fits(wanted):
-            self._blame_one(name, reader, second, wanted, rows, (gains, passed))
-            return
-        self._row_factors[name] = rows
-        self._compare_rest(name, gains, rows)
-        self._compare_rest(reader, passed, _ONE)
-
-    def _blame_one(
-        self,
-        name: str,
-        reader: str,
-        second: Stored,
-        wanted: Tensor,
-        rows: Tensor,
-        gains: tuple[Tensor, Tensor],
-    ) -> None:
-        """Either the first layer's rows or the second layer is wrong."""
-        factors = second.row_factors(wanted)
-        if second.fits(wanted * factors[:, None]):
-            factor, is_smoothed = common_factor(factors), common_factor(rows) is None
-            usual = self._usual_factor(reader) if is_smoothed else 1.0
-            ours = float(rows.median()) / usual
-            is_first = bool(factor and abs(math.log(ours / factor)) < abs(math.log(ours)))
-            blamed, other = (name, reader) if is_first else (reader, name)
-            fault = self._scale_fault(blamed, factors, gains[not is_first])
-            if is_smoothed and factor and abs(factor - 1) > 0.1:
-                doubt = f"Smoothing ties it to {other.rpartition('.')[2]}, so it may be that one's."
-                fault = replace(fault, message=f"{fault.message} {doubt}")
-            self._note(blamed, fault)
-            return
-        floats = self._float(reader)
-        columns = second.values.norm(dim=0) / floats.norm(dim=0)
-        if second.has_signs_of(floats) and second.fits(floats * columns) and columns.all():
-            self._note(name, self._scale_fault(name, columns * gains[1], gains[0]))
+        if second.fits(wanted):
+            self._row_factors[name] = rows
+            self._compare_rest(name, gains, rows)
+            self._compare_rest(reader, passed, _ONE)
+        elif second.fits(wanted * (factors := second.row_factors(wanted))[:, None]):
+            blamed, doubt = self._whose_scale(name, reader, rows, factors)
+            fault = self._scale_fault(blamed, factors, gains if blamed == name else passed)
+            self._note(blamed, replace(fault, message=fault.message + doubt))
+        elif second.fits(wanted * (factors := second.column_factors(wanted))) and factors.all():
+            of_rows = rows.scatter(0, self._sources(len(rows), reader), factors)
+            self._note(name, self._scale_fault(name, of_rows, gains))
         else:
             self._note(reader, self._misfit(reader, second, wanted))
+
+    def _sources(self, rows: int, reader: str) -> Tensor:
+        heads = getattr(self.exact.module.config, "num_attention_heads", 1)
+        return source_rows(rows, self._float(reader).shape[1], heads)
+
+    def _whose_scale(
+        self, name: str, reader: str, rows: Tensor, factors: Tensor
+    ) -> tuple[str, str]:
+        """The layer to blame, so that what smoothing did looks usual; and any doubt."""
+        factor = common_factor(factors)
+        if not factor or is_near_one(factor):
+            return reader, ""
+        is_smoothed = common_factor(rows) is None
+        ours = float(rows.median()) / (self._usual_factor(reader) if is_smoothed else 1.0)
+        blamed, other = (name, reader) if explains(factor, ours) else (reader, name)
+        doubt = f" Smoothing ties it to {other.rpartition('.')[2]}, so the fault may lie there."
+        return blamed, doubt if is_smoothed else ""
 
     def _usual_factor(self, reader: str) -> float:
         """What smoothing at strength 0.5 would put on the rows before this layer."""
@@ -132,7 +132,7 @@ class Comparison:
             return
         first = next((name for name in names if not reader_of(name, self._matrices)), names[0])
         stored, floats = self._stored(first), self._float(first)
-        columns = stored.values.norm(dim=0) / floats.norm(dim=0)
+        columns = stored.column_factors(floats)
         factor = common_factor(columns * gains)
         is_untouched = relative_error(gains.nan_to_num(1), torch.ones_like(gains)) < 0.02
         if not stored.fits(floats * columns) or (factor and is_untouched):
@@ -140,7 +140,7 @@ class Comparison:
         for name in set().union(*pairs):
             del self.found[name]
         message = "Its weight does not fit the layers that read it, with or without smoothing."
-        if factor and abs(factor - 1) > 0.1:
+        if factor and not is_near_one(factor):
             message = f"Its weight is {times(factor)} for the layers that read it."
         self._note(norm, Fault(message, relative_error(columns * gains, torch.ones_like(gains))))
 

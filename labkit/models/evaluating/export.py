@@ -75,7 +75,9 @@ class Export:
                 self._faults[kind] = "The server's own calls for them are not modelled."
         if not self._faults[kind]:
             return serve(layer, self.backend, placement)
-        self.notes.add(f"{layer.scheme.tag} layers ran by the nearest calls. {self._faults[kind]}")
+        start = f"{layer.scheme.tag} layers ran by the nearest calls."
+        if not any(note.startswith(start) for note in self.notes):
+            self.notes.add(f"{start} {self._faults[kind]}")
         return run_anyway(layer, self.backend, self.dtype)
 
     def _cache(self, stage: str) -> Int8Cache | None:

@@ -11,6 +11,8 @@ from labkit.models.evaluating.matrices import (
     REARRANGED,
     Stored,
     common_factor,
+    explains,
+    is_near_one,
     relative_error,
     times,
 )
@@ -39,8 +41,8 @@ def of_weight(
         return Fault("Its weight is all zeros.", error)
     if stored.has_signs_of(expected):
         rows, columns = stored.wrong_rows(expected), stored.wrong_columns(expected)
-        by_row = rows.any() and (rows.float().mean() < columns.float().mean() or not columns.any())
-        wrong, kind = (rows, "rows") if by_row or not columns.any() else (columns, "columns")
+        by_column = columns.any() and not 0 < rows.float().mean() < columns.float().mean()
+        wrong, kind = (columns, "columns") if by_column else (rows, "rows")
         return Fault(f"Its weight is wrong in {_some(wrong, kind)}.", error)
     for message, rearrange in REARRANGED.items():
         if stored.has_signs_of(rearrange(expected)):
@@ -57,12 +59,12 @@ def of_scale(layer: QuantizedLinear | None, factors: Tensor, fill: float | None)
     part = "deq_scale" if is_folded else "weight_scale" if layer else "weight"
     error = float((factors - 1).square().mean().sqrt())
     factor = common_factor(factors)
-    if factor is None or abs(factor - 1) < 0.1:
+    if factor is None or is_near_one(factor):
         logs = factors.log().abs()
         rows, worst = _some(logs >= min(0.2, logs.max()), "rows"), float(factors[logs.argmax()])
         return Fault(f"Its {part} is wrong in {rows}; the worst is {times(worst)}.", error)
     # The weight that a static layer stands for goes as deq_scale over input_scale.
-    if is_folded and fill and factor and abs(math.log(fill / factor)) < abs(math.log(fill)):
+    if is_folded and fill and explains(factor, fill):
         return Fault(f"Its input_scale is {times(1 / factor)}.", error)
     return Fault(f"Its {part} is {times(factor)}.", error)
 

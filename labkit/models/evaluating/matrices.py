@@ -1,5 +1,6 @@
 """Whether a stored matrix is an expected one, but for rounding; and if not, how it differs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -50,6 +51,9 @@ class Stored:
         lengths = expected.norm(dim=1)
         return (self.values.norm(dim=1) / lengths).where(lengths > 0, 1.0)
 
+    def column_factors(self, expected: Tensor) -> Tensor:
+        return Stored(self.values.T, self.step.T).row_factors(expected.T)
+
     def has_signs_of(self, other: Tensor) -> bool:
         """No positive factor on a row or a column changes this."""
         if other.shape != self.values.shape:
@@ -66,14 +70,23 @@ def common_factor(factors: Tensor) -> float | None:
     )
 
 
+def is_near_one(factor: float) -> bool:
+    return abs(factor - 1) < 0.1
+
+
+def explains(factor: float, ratio: float) -> bool:
+    """Whether a ratio that should be 1 comes nearer to that without the factor."""
+    return factor > 0 and ratio > 0 and abs(math.log(ratio / factor)) < abs(math.log(ratio))
+
+
 def relative_error(values: Tensor, expected: Tensor) -> float:
     error = (values - expected).norm()
     return float((error / expected.norm()).nan_to_num(torch.inf, torch.inf)) if error else 0.0
 
 
 def times(factor: float) -> str:
-    if factor == 0:
-        return "zero"
+    if factor < 1e-5:
+        return "zero, or nearly"
     size, way = (factor, "large") if factor > 1 else (1 / factor, "small")
     return f"about {size:,.{0 if size >= 10 else 1}f} times too {way}"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
 _ATTENTION_NORMS = ("input_layernorm",)
@@ -35,9 +36,9 @@ def reader_of(layer: str, modules: Collection[str]) -> str:
     return reader if reader in modules else ""
 
 
-def for_each_head(factors: Tensor, columns: int, heads: int) -> Tensor:
-    """Several query heads may read one head of values."""
-    if len(factors) == columns:
-        return factors
-    by_head = factors.reshape(-1, columns // heads)
-    return by_head.repeat_interleave(columns // len(factors), 0).flatten()
+def source_rows(rows: int, columns: int, heads: int) -> Tensor:
+    """The row that feeds each column of a reader. Several query heads may read one of values."""
+    if rows == columns:
+        return torch.arange(rows)
+    by_head = torch.arange(rows).reshape(-1, columns // heads)
+    return by_head.repeat_interleave(columns // rows, 0).flatten()

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from labkit.linear.layer import QuantizedLinear
 
-# A row may be off by this share of its length, on top of what its step explains. Rounding to the
-# nearest code leaves 0.29 steps in RMS; GPTQ and clipping leave more.
-_ROW_SLACK, _ROW_STEPS = 0.15, 0.625
-_COLUMN_SLACK, _COLUMN_STEPS = 0.5, 1.0  # GPTQ moves error into the last columns
+# A row or column may be off by a share of its length, and by some steps in RMS. Rounding to the
+# nearest code leaves 0.29 steps. GPTQ leaves more, most of all in a few columns.
+_ROW_SLACK, _ROW_STEPS = 0.15, 1.0
+_COLUMN_SLACK, _COLUMN_STEPS = 0.5, 6.0
+_LEAST_COSINE = 0.4  # where steps are as large as the weights, any codes lie within one
 _SAME_SIGNS = 0.8  # a correlation; unrelated matrices have 0
 REARRANGED: dict[str, Callable[[Tensor], Tensor]] = {
     "Its columns are reversed.": lambda w: w.flip(1),
@@ -34,22 +35,26 @@ class Stored:
         return Stored(layer.meant_weight().float(), layer.weight.spread(layer.weight.scale).abs())
 
     def wrong_rows(self, expected: Tensor) -> Tensor:
-        rounding = torch.minimum(expected.abs() * 1.25, self.step * _ROW_STEPS)
-        allowed = _ROW_SLACK * expected.norm(dim=1) + rounding.norm(dim=1)
+        lengths, steps = expected.norm(dim=1), self.step.expand_as(expected).norm(dim=1)
+        # A scale that is too large makes large steps too, which must not excuse it.
+        allowed = _ROW_SLACK * lengths + torch.minimum(_ROW_STEPS * steps, 2 * lengths)
         return ~((self.values - expected).norm(dim=1) <= allowed)
 
     def wrong_columns(self, expected: Tensor) -> Tensor:
-        rounding = _COLUMN_STEPS * self.step.expand(len(expected), -1).norm(dim=0)
-        allowed = _COLUMN_SLACK * expected.norm(dim=0) + rounding
-        return ~((self.values - expected).norm(dim=0) <= allowed)
+        lengths, steps = expected.norm(dim=0), self.step.expand(len(expected), -1).norm(dim=0)
+        rounding = (30 * lengths).clamp(steps, _COLUMN_STEPS * steps)
+        return ~((self.values - expected).norm(dim=0) <= _COLUMN_SLACK * lengths + rounding)
 
     def fits(self, expected: Tensor) -> bool:
-        return not (self.wrong_rows(expected).any() or self.wrong_columns(expected).any())
+        least = _LEAST_COSINE * self.values.norm() * expected.norm()
+        return bool((self.values * expected).sum() >= least) and not (
+            self.wrong_rows(expected).any() or self.wrong_columns(expected).any()
+        )
 
     def row_factors(self, expected: Tensor) -> Tensor:
-        """[N], with 1 for a row of zeros."""
-        lengths = expected.norm(dim=1)
-        return (self.values.norm(dim=1) / lengths).where(lengths > 0, 1.0)
+        """[N], by least squares, and without their signs. A row of zeros gets 1."""
+        energies = expected.square().sum(1)
+        return ((self.values * expected).sum(1).abs() / energies).where(energies > 0, 1.0)
 
     def column_factors(self, expected: Tensor) -> Tensor:
         return Stored(self.values.T, self.step.T).row_factors(expected.T)

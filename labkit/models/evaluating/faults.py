@@ -61,7 +61,10 @@ def of_scale(layer: QuantizedLinear | None, factors: Tensor, fill: float | None)
     factor = common_factor(factors)
     if factor is None or is_near_one(factor):
         logs = factors.log().abs()
-        rows, worst = _some(logs >= min(0.2, logs.max()), "rows"), float(factors[logs.argmax()])
+        rows, worst = (
+            _some(logs >= logs.max().clamp(max=0.2), "rows"),
+            float(factors[logs.argmax()]),
+        )
         return Fault(f"Its {part} is wrong in {rows}; the worst is {times(worst)}.", error)
     # The weight that a static layer stands for goes as deq_scale over input_scale.
     if is_folded and fill and explains(factor, fill):

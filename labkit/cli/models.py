@@ -49,7 +49,7 @@ def evaluate(args: Namespace) -> Reply:
     from labkit.models.evaluating.evaluate import evaluate
 
     found = evaluate(args.folder, **_given(args, "against", "text", "prompt", "dtype", *_READING))
-    return Reply(repr(found), found.to_dict(), int(bool(found.suspects)))
+    return Reply(repr(found), found.to_dict(), int(bool(found.suspects or found.mismatch)))
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """What a study finds. Each study adds its own typed fields, and exports are made from those."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal
 
 Columns = dict[str, Any]  # lists or NumPy arrays of equal length, by name
@@ -68,6 +70,14 @@ class Table:
         return found
 
 
+@dataclass(frozen=True)
+class Attachment:
+    """A further export. It may bring other files, which go beside it."""
+
+    files: Callable[[Path], dict[Path, bytes]]  # from its own bare name, in the order to write
+    start: bytes  # tells an earlier export of this kind, which may be replaced
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
     """A study's own scalar fields, and its dicts of scalars, are its exported numbers."""
@@ -77,7 +87,7 @@ class Result:
     origin: str  # says whether it was modelled, measured or simulated
     data: str
     preview: str = ""  # the sample, if only a sample was computed
-    files: dict[str, str] = field(default_factory=dict)  # further exports, by suffix
+    files: dict[str, Attachment] = field(default_factory=dict)  # by suffix
     # Settings that an explorer takes over, so that the next run builds on this one.
     remember: dict[str, Any] = field(default_factory=dict)
 

@@ -14,6 +14,7 @@ from labkit.explorer.drawing.frames import Frame
 from labkit.explorer.result import Result
 
 Panel = Callable[[Any, Axes], Frame]  # draws the study's own kind of result
+Link = tuple[str, Callable[[], dict[str, Any]]]  # a study, and what makes its inputs and settings
 
 
 class IncompleteError(LabError):
@@ -93,14 +94,16 @@ class Study:
     presets: Sequence[Preset] = ()
     # Whether the inputs are those that the presets' claims were checked on.
     suits_presets: Callable[[Context], bool] = lambda context: not context.inputs
-    # Menus that depend on the inputs, by setting.
+    # Menus that depend on the inputs, by setting. A slider runs from the first to the last.
     choices: Callable[[Context], dict[str, list[str]]] | None = None
     # For a form: the inputs that it takes now, each with a hint. Otherwise it takes all.
     slots: Callable[[Context, Any], dict[str, str]] | None = None
-    # The study, with its inputs and settings, that opens below this one.
-    link: Callable[[Context, Any], tuple[str, dict[str, Any]] | None] | None = None
+    # What opens below this study. That may be slow, so it is made only when the link is a new one.
+    link: Callable[[Context, Any], Link | None] | None = None
     # What it read from its paths, as text and tensors. A replay checks that this is unchanged.
     contents: Callable[[Context, Any], Iterable[Any]] = lambda context, settings: ()
+    # The JSON object that its one path holds. A record carries it, and so can stand for that file.
+    document: Callable[[Context], dict[str, Any]] | None = None
 
     def check_names(self, names: Iterable[str], known: Sequence[str]) -> None:
         for name in names:

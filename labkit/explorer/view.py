@@ -121,7 +121,8 @@ class View:
         for name, field in self.study.settings.model_fields.items():
             hints: Any = field.json_schema_extra
             offered = getattr(self.settings, name) in menus.get(name, ())
-            if hints["of_file"] and name not in kept and not offered:
+            stays = offered and not self.study.link  # which would open unasked
+            if hints["of_file"] and name not in kept and not stays:
                 defaults[name] = field.default
         self.settings = self.settings.changed(defaults)
 

@@ -42,7 +42,7 @@ _BINS = 40  # of the accumulator's size in bits
 class Settings(LayerSettings):
     recipe: Literal[tuple(RECIPES)] = control("w8a8-static", "Recipe", "The chain of operators")  # type: ignore[valid-type]
     clip: float = control(
-        1.0, "Clip", "The share of x's range that the static scale covers",
+        1.0, "Clip", "The share of the calibrated range that the static scale covers",
         between=(0.01, 1), step=0.01, when=_STATIC,
     )  # fmt: skip
     asymmetric: bool = control(False, "Asymmetric", "Give x a zero point", when=_STATIC)
@@ -236,4 +236,4 @@ PRESETS = [
     ),
 ]
 PANELS = [[budget_bars, headroom], [by_token, by_channel]]
-STUDY = Study("matmul", Settings, run, PANELS, TENSORS, presets=PRESETS)
+STUDY = Study("matmul", Settings, run, PANELS, (*TENSORS, "calibration"), presets=PRESETS)

@@ -1,10 +1,11 @@
-"""Which layers of a model suffer most, and how much does leaving them in float regain?"""
+"""Which layers of a model do the damage, and how much does leaving them in float regain?"""
 
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,31 +14,53 @@ from labkit.data.documents import dump_json
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
-from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero, named
-from labkit.explorer.drawing.style import BLUE, RED
+from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero, number
+from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.drawing.text import shorten
-from labkit.explorer.inputs import given_tensor
-from labkit.explorer.result import Result, Table, measure
-from labkit.explorer.study import Study, StudySettings, UnmetError, control
+from labkit.explorer.exports.records import unwrapped
+from labkit.explorer.result import Attachment, Result, Table, db_text, measure, percent_text
+from labkit.explorer.study import Link, Study, StudySettings, UnmetError, control
+from labkit.linear.fusion import scheme_groups
 from labkit.models.report import Survey, as_survey
+from labkit.studies.core.blocks import grid_of, place, size_axis
 from labkit.studies.core.layer import transform_words
 
-_WORST, _MAX_PROJECTIONS = 8, 12
+_WORST = 8
+_MENU_LAYERS = 4  # of one group; a block may have hundreds of experts
+_HARM_RANGE = 1000  # of the map's colours
 
 
 class Settings(StudySettings):
     exclude: int = control(
-        4, "In float", "How many of the worst layers the YAML lists", between=(0, 128)
+        4, "In float", "How many groups the YAML lists, from the top of the ranking",
+        between=(0, 128),
+    )  # fmt: skip
+    map: Literal["ranking", "sqnr", "median-token"] = control(
+        "ranking", "Map", "Colour by what ranks the groups, by SQNR, or by the median token's SQNR"
     )
     layer: str = control(
-        "", "Layer", "Opens below, in the matmul explorer; worst first", of_file=True
+        "", "Open layer", "Runs the model up to this layer, and opens it below", of_file=True
     )
 
 
 @dataclass(frozen=True, eq=False)
+class Groups(Table):
+    """In the order of the ranking. NaN stands for what the survey does not hold."""
+
+    group: list[str]
+    layers: list[int]
+    estimated_kl: list[float]
+    share: list[float]
+    sqnr_db: list[float]  # the lowest among its layers
+    median_token_sqnr_db: list[float]  # likewise
+    in_float: list[bool]
+
+
+@dataclass(frozen=True, eq=False)
 class Layers(Table):
-    layer: list[str]  # worst first
+    layer: list[str]  # lowest SQNR first
     sqnr_db: list[float]
+    median_token_sqnr_db: list[float | None]
     block: list[int]
     projection: list[str]
     in_float: list[bool]
@@ -45,18 +68,30 @@ class Layers(Table):
 
 @dataclass(frozen=True, eq=False)
 class Fallback(Table):
+    groups_in_float: list[int]
     layers_in_float: list[int]
     kl: list[float]
+    perplexity: list[float | None]
+    size_bytes: list[int | None]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Surveyed(Result):
-    worst_left_sqnr_db: float = measure("The worst layer still quantized", "dB", "highest")
+    harm_left: float = measure("Estimated KL outside the exclude list", best="lowest")
+    worst_left_sqnr_db: float = measure("The lowest SQNR still quantized", "dB", "highest")
+    groups_in_float: int = measure("Groups in float")
     layers_in_float: int = measure("Layers in float")
     perplexity_float: float = measure("Perplexity in float")
-    perplexity_quantized: float = measure("Perplexity, all quantized")
-    kl: float = measure("KL, all quantized")
+    perplexity_quantized: float = measure("Perplexity as surveyed")
+    kl: float = measure("KL as surveyed")
+    estimated_kl: float = measure("KL on the calibration text, estimated")
+    calibration_kl: float = measure("KL on the calibration text, measured")
+    quantized_share: float = measure("Weights quantized", "%")
+    ranked_by: Literal["harm", "sqnr"]
+    map: str
     layer: str
+    layer_group: str
+    groups: Groups
     layers: Layers
     fallback: Fallback
 
@@ -64,130 +99,243 @@ class Surveyed(Result):
 def _survey(context: Context) -> Survey:
     if "survey" not in context.inputs:
         raise UnmetError("Give survey: what labkit.survey returned, or a file that it saved.")
-    return context.cached("survey", None, lambda: as_survey(context.inputs["survey"].value))
+    source = context.inputs["survey"].value
+    return context.cached("survey", None, lambda: as_survey(unwrapped(source, "survey")))
+
+
+def _ranked(context: Context) -> dict[str, list[str]]:
+    """Each group's layers. Without a ranking, a group's place is that of its lowest SQNR."""
+    survey = _survey(context)
+    if survey.ranking:
+        return {harm.name: harm.layers for harm in survey.ranking}
+    return context.cached("groups", None, lambda: scheme_groups(survey.sqnr_db, survey.model_type))
 
 
 def run(context: Context, settings: Settings) -> Surveyed:
-    survey = _survey(context)
-    names, spared = list(survey.sqnr_db), survey.exclude(settings.exclude)
-    if settings.layer and settings.layer not in names:
-        raise LabError(f"The survey has no layer {settings.layer!r}. Its worst is {names[0]}.")
-    places = [_place(name) for name in names]
-    summary = (
-        f"{survey.summary} The exclude list has {len(spared)} layers, with those fused to them."
-    )
-    if settings.layer and not survey.tensors:
-        summary += " A saved survey has no tensors, so the layer cannot open."
-    words = transform_words(survey.settings.get("smooth", 0), survey.settings.get("rotate", False))
-    left = [value for name, value in survey.sqnr_db.items() if name not in spared]
+    survey, ranked = _survey(context), _ranked(context)
+    sqnr_db, spared = survey.sqnr_db, set(survey.exclude(settings.exclude))
+    if settings.layer and settings.layer not in sqnr_db:
+        raise LabError(f"The survey has no layer {settings.layer!r}. Its `sqnr_db` lists them.")
+    if settings.map == "median-token" and sqnr_db and not survey.ranking:
+        raise LabError("This survey was stored without its median tokens. Choose another map.")
+    groups = _groups(survey, ranked, spared)
+    places = context.cached("places", None, lambda: [place(name) for name in sqnr_db])
+    quantized = [not in_float for in_float in groups.in_float]
+    harm_left = float(np.sum(groups.estimated_kl, where=quantized)) + (survey.kv_cache_kl or 0)
     return Surveyed(
-        title=", ".join([f"Every linear layer as {survey.settings.get('recipe')}", *words]),
-        summary=summary,
+        title=_title(survey),
+        summary=_summary(survey, groups, settings.layer),
         origin=survey.origin,
         data=f"{survey.model}, judged on {survey.tokens:,} tokens",
-        files={"yaml": survey.exclude_yaml(settings.exclude)},
-        worst_left_sqnr_db=min(left, default=math.inf),
+        files={"yaml": Attachment(partial(_yaml, survey, settings.exclude), b"exclude:")},
+        harm_left=math.nan if survey.estimated_kl is None else harm_left,
+        worst_left_sqnr_db=min(
+            (v for k, v in sqnr_db.items() if k not in spared), default=math.inf
+        ),
+        groups_in_float=sum(groups.in_float),
         layers_in_float=len(spared),
         perplexity_float=survey.perplexity["float"],
         perplexity_quantized=survey.perplexity["quantized"],
         kl=survey.kl,
+        estimated_kl=_or_nan(survey.estimated_kl),
+        calibration_kl=_or_nan(survey.calibration_kl),
+        quantized_share=_or_nan(survey.quantized_share),
+        ranked_by="sqnr" if survey.estimated_kl is None else "harm",
+        map=settings.map,
         layer=settings.layer,
+        layer_group=next((name for name in ranked if settings.layer in ranked[name]), ""),
+        groups=groups,
         layers=Layers(
-            layer=names,
-            sqnr_db=list(survey.sqnr_db.values()),
+            layer=list(sqnr_db),
+            sqnr_db=list(sqnr_db.values()),
+            median_token_sqnr_db=list(survey.median_token_sqnr_db.values()),
             block=[block for block, _ in places],
             projection=[projection for _, projection in places],
-            in_float=[name in spared for name in names],
+            in_float=[name in spared for name in sqnr_db],
         ),
-        fallback=Fallback(
-            layers_in_float=[count for count, _ in survey.fallback],
-            kl=[kl for _, kl in survey.fallback],
-        ),
+        fallback=_fallback(survey, groups),
     )
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value
+
+
+def _yaml(survey: Survey, count: int, path: Path) -> dict[Path, bytes]:
+    return {path: survey.exclude_yaml(count).encode()}
+
+
+def _groups(survey: Survey, ranked: dict[str, list[str]], spared: set[str]) -> Groups:
+    def lowest(values: Mapping[str, float | None]) -> list[float]:
+        # An expert that no token reached has no value.
+        known = ([v for v in map(values.get, names) if v is not None] for names in ranked.values())
+        return [min(found, default=math.nan) for found in known]
+
+    kl = [harm.kl for harm in survey.ranking] or [math.nan] * len(ranked)
+    return Groups(
+        group=list(ranked),
+        layers=[len(names) for names in ranked.values()],
+        estimated_kl=kl,
+        share=[part / (survey.estimated_kl or 1) for part in kl],
+        sqnr_db=lowest(survey.sqnr_db),
+        median_token_sqnr_db=lowest(survey.median_token_sqnr_db),
+        in_float=[names[0] in spared for names in ranked.values()],
+    )
+
+
+def _fallback(survey: Survey, groups: Groups) -> Fallback:
+    layers = [point.layers_in_float for point in survey.curve]
+    return Fallback(
+        # From the layers, which are all that an older survey counts.
+        groups_in_float=np.cumsum(groups.layers).searchsorted(layers, "right").tolist(),
+        layers_in_float=layers,
+        kl=[point.kl for point in survey.curve],
+        perplexity=[point.perplexity for point in survey.curve],
+        size_bytes=[point.size_bytes for point in survey.curve],
+    )
+
+
+def _title(survey: Survey) -> str:
+    settings = survey.settings
+    words = transform_words(settings.get("smooth", 0), settings.get("rotate", False))
+    switches = {"asymmetric": "asymmetric", "kv_cache": "int8 KV cache"}
+    words += [word for key, word in switches.items() if settings.get(key)]
+    return ", ".join([f"Survey of {settings.get('recipe')}", *words])
+
+
+def _summary(survey: Survey, groups: Groups, layer: str) -> str:
+    spared = np.array(groups.in_float, dtype=bool)
+    listed = (
+        f"The exclude list has {spared.sum():,} of {len(spared):,} groups, which is "
+        f"{sum(np.compress(spared, groups.layers)):,} of {sum(groups.layers):,} layers"
+    )
+    if survey.estimated_kl is None:
+        listed += (
+            ". This survey is ranked by SQNR, which can be far from harm: run it again to rank by "
+            "harm. Here, exclude counts the lowest layers, and each brings its group."
+        )
+    else:
+        listed += (
+            f", with {percent_text(float(np.sum(groups.share, where=spared)))} of the estimate."
+        )
+    if survey.kv_cache_kl is not None:
+        listed += (
+            f" The KV cache has {percent_text(survey.kv_cache_kl / (survey.estimated_kl or 1))}."
+        )
+    lines = [survey.summary, listed, *survey.notes]
+    if layer:
+        words = f"{layer} has an SQNR of {db_text(survey.sqnr_db[layer])}"
+        if (median := survey.median_token_sqnr_db[layer]) is not None:
+            words += f", and its median token {db_text(median)}"
+        if survey.inputs is None:
+            words += ". This survey was stored without its tokens, so the layer cannot open"
+        lines.append(f"{words}.")
+    return "\n".join(lines)
 
 
 def contents(context: Context, settings: Settings) -> Iterator[str]:
     survey = _survey(context)
     yield dump_json([survey.model, survey.settings, survey.kl, survey.sqnr_db])
+    if survey.ranking:  # apart, so that older records keep their hash
+        yield dump_json([harm.model_dump() for harm in survey.ranking])
 
 
 def choices(context: Context) -> dict[str, list[str]]:
-    return {"layer": list(_survey(context).sqnr_db)}
+    def menu() -> list[str]:
+        sqnr_db, found = _survey(context).sqnr_db, []
+        for names in _ranked(context).values():
+            measured = [name for name in names if name in sqnr_db]
+            found += sorted(measured, key=sqnr_db.__getitem__)[:_MENU_LAYERS]
+        return found
+
+    return {"layer": context.cached("menu", None, menu)}
 
 
-def link(context: Context, settings: Settings) -> tuple[str, dict[str, Any]] | None:
+def link(context: Context, settings: Settings) -> Link | None:
     survey, layer = _survey(context), settings.layer
-    if layer not in survey.tensors:
+    if not layer or survey.inputs is None:
         return None
-
-    def values() -> tuple[str, dict[str, Any]]:
-        parts = zip(("x", "weight"), survey.tensors[layer], strict=True)
-        return "matmul", survey.settings | {k: given_tensor(k, t, f"{layer} {k}") for k, t in parts}
-
-    return context.cached("link", layer, values)
+    return context.cached("link", layer, lambda: ("matmul", cache(partial(survey.layer, layer))))
 
 
-def _place(name: str) -> tuple[int, str]:
-    """A layer's block, and its name within that. Experts share a row."""
-    found = re.fullmatch(r"(?:.*?\.)??(\d+)\.(.+)", name)
-    return (int(found[1]), re.sub(r"\.\d+\.", ".*.", found[2])) if found else (0, name)
+def group_map(result: Surveyed, axes: Axes) -> Frame:
+    table, grid = result.groups, grid_of(result.groups.group)
+    if result.map == "ranking" and result.ranked_by == "harm":
+        values = 100 * np.array(table.share)
+        top = float(values[np.isfinite(values)].max(initial=0)) or 100
+        title = "Harm of each fused group (bright is worse)"
+        colour = Scale("Share of the KL (%)", (top / _HARM_RANGE, top), log=True)
+    else:
+        median = result.map == "median-token"
+        values = np.array(table.median_token_sqnr_db if median else table.sqnr_db)
+        what = "median-token SQNR" if median else "SQNR"
+        title = f"Lowest {what} among each group's layers (dark is worse)"
+        colour = Scale("SQNR (dB)", fitted(values, span=2))
+    cells = np.full((len(grid.y.names) or 1, math.ceil(grid.x.limits[1])), np.nan)
+    for at, (block, row) in grid.cells.items():
+        cells[row, block] = values[at]
+    marks.heat_map(axes, cells, grid.x.limits, grid.y.limits)
+    spared = [cell for at, cell in grid.cells.items() if table.in_float[at]]
+    x, y = np.reshape(spared, (-1, 2)).T
+    marks.dots(axes, x, y, RED, mew=1.1, mfc="white", ms=4, label="in the exclude list")
+    for at, cell in grid.cells.items():
+        if table.group[at] == result.layer_group:
+            marks.dots(axes, *cell, RED, mew=1.3, mfc="none", ms=10, marker="s", label="opened")
+    return Frame(title + grid.left_out, grid.x, grid.y, colour)
 
 
-def layer_map(result: Surveyed, axes: Axes) -> Frame:
-    table = result.layers
-    rows = sorted(list(dict.fromkeys(table.projection))[:_MAX_PROJECTIONS])
-    limits = fitted(table.sqnr_db, span=2)
-    cells = np.full((len(rows), max(table.block) + 1), np.nan)
-    spared, chosen = [], []
-    for at, name in enumerate(table.layer):
-        if table.projection[at] in rows:
-            block, row = table.block[at], rows.index(table.projection[at])
-            cells[row, block] = np.fmin(cells[row, block], np.clip(table.sqnr_db[at], *limits))
-            if table.in_float[at]:
-                spared.append((block, row))
-            if name == result.layer:
-                chosen.append((block, row))
-    x = Scale("Block", (-0.5, cells.shape[1] - 0.5), whole=True)
-    y = named(shorten(row, 1.8) for row in rows)
-    marks.heat_map(axes, cells, x.limits, y.limits)
-    look: dict[str, Any] = {"colour": RED, "mew": 1.3}
-    marks.dots(
-        axes, *np.reshape(spared, (-1, 2)).T, mfc="white", ms=5, label="in the exclude list", **look
-    )
-    marks.dots(
-        axes, *np.reshape(chosen, (-1, 2)).T, mfc="none", ms=10, marker="s", label="chosen", **look
-    )
-    title = "SQNR of each layer alone, on the float model's inputs"
-    return Frame(title, x, y, Scale("SQNR (dB)", limits))
-
-
-def worst_layers(result: Surveyed, axes: Axes) -> Frame:
-    table = result.layers
-    values = table.sqnr_db[:_WORST]
-    names = [shorten(f"{table.block[at]}.{table.projection[at]}", 1.8) for at in range(len(values))]
+def worst_groups(result: Surveyed, axes: Axes) -> Frame:
+    table = result.groups
+    names = [shorten("{}.{}".format(*place(name)), 2.2) for name in table.group[:_WORST]]
     colours = [RED if spared else BLUE for spared in table.in_float[:_WORST]]
-    y = marks.bars(axes, names, values, [f"{value:.1f}" for value in values], colours)
-    x = Scale("SQNR (dB)", from_zero(values))
-    return Frame("The worst layers (red: in the exclude list)", x, y)
+    if result.ranked_by == "sqnr":
+        values = table.sqnr_db[:_WORST]
+        y = marks.bars(axes, names, values, list(map(db_text, values)), colours)
+        x = Scale("Lowest SQNR among its layers (dB)", from_zero(values))
+        return Frame("The groups of lowest SQNR (red: in the exclude list)", x, y)
+    values = [100 * share for share in table.share[:_WORST]]
+    notes = [_bar_note(table, at) for at in range(len(values))]
+    y = marks.bars(axes, names, values, notes, colours)
+    title = "The most harmful groups, with their lowest SQNRs (red: in the exclude list)"
+    return Frame(title, Scale("Share of the estimated KL (%)", from_zero(values)), y)
 
 
-def accuracy_regained(result: Surveyed, axes: Axes) -> Frame:
-    counts, kl = result.fallback.layers_in_float, result.fallback.kl
-    marks.line(
-        axes, counts, kl, BLUE, marker="o", ms=4, label="on up to 1,024 tokens", clip_on=False
-    )
-    marks.rule(axes, result.layers_in_float, RED, label="the exclude list")
-    marks.point_values(
-        axes, ((n, value, f"{value:.2g}") for n, value in zip(counts, kl, strict=True))
-    )
-    x = Scale(
-        "Worst layers left in float", (-0.03 * counts[-1], 1.03 * max(counts[-1], 1)), whole=True
-    )
-    y = Scale("KL (nats per token)", from_zero(1.15 * np.array(kl)))
-    return Frame("Accuracy regained", x, y)
+def _bar_note(table: Groups, at: int) -> str:
+    sqnr, median = table.sqnr_db[at], table.median_token_sqnr_db[at]
+    share = percent_text(table.share[at])
+    if math.isnan(sqnr):
+        return share
+    return f"{share};  SQNR {db_text(sqnr)}, median token {db_text(median)}"
 
 
-PANELS = [[layer_map], [worst_layers, accuracy_regained]]
+def kl_regained(result: Surveyed, axes: Axes) -> Frame:
+    """The counts double, so they stand at equal steps."""
+    counts, kl = result.fallback.groups_in_float, result.fallback.kl
+    steps = np.arange(len(counts))
+    look: dict[str, Any] = {"marker": "o", "ms": 4, "clip_on": False}
+    marks.line(axes, steps, kl, BLUE, label="on the start of the text", **look)
+    listed = np.interp(result.groups_in_float, counts, steps)
+    marks.dots(axes, listed, 0, RED, marker="^", ms=9, clip_on=False, label="exclude list")
+    marks.point_values(axes, ((step, value, number(value, 2)) for step, value in enumerate(kl)))
+    x = Scale("Groups in float", (-0.5, len(counts) - 0.5), names=tuple(map(str, counts)))
+    y = Scale("KL (nats/token)", from_zero(1.15 * np.array(kl)))
+    return Frame("KL with the worst groups in float, measured", x, y)
+
+
+def perplexity_regained(result: Surveyed, axes: Axes) -> Frame:
+    table, title = result.fallback, "Perplexity against size, at the same points"
+    sizes = [size for size in table.size_bytes if size is not None]
+    if not sizes:
+        marks.listing(axes, [["This survey was stored without them."]], [0], [GREY])
+        return Frame(title)
+    (places, x), values = size_axis(sizes), np.array(table.perplexity, dtype=float)
+    label = "numbered by groups in float"
+    marks.line(axes, places, values, BLUE, marker="o", ms=4, label=label, clip_on=False)
+    marks.point_values(axes, zip(places, values, map(str, table.groups_in_float), strict=True))
+    return Frame(title, x, Scale("Perplexity", fitted(values, headroom=0.2)))
+
+
+PANELS = [[group_map], [worst_groups], [kl_regained, perplexity_regained]]
 STUDY = Study(
     "survey",
     Settings,
@@ -197,4 +345,5 @@ STUDY = Study(
     choices=choices,
     link=link,
     contents=contents,
+    document=lambda context: _survey(context).to_dict(),
 )

@@ -1,14 +1,17 @@
 import re
+from pathlib import Path
+from unittest.mock import Mock
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import labkit
 from tests.support.needs import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # Explorers that wait for a device, an extra, a download or files, and so may show no picture.
-MAY_WAIT = ('"diagnose"', '"timing"', '"profile"', '"simulation"', '"survey"')
+MAY_WAIT = ('"diagnose"', '"timing"', '"profile"', '"simulation"', '"survey"', '"tune"')
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
@@ -30,5 +33,20 @@ def test_it_is_stripped_and_runs_offline_with_a_picture_for_each_explorer(
             assert "image/png" in cell.outputs[-1].data, cell.source
         if 'explore("simulation"' in cell.source:
             assert re.search(r"needs the pypto extra|with g\+\+", str(notebook.metadata.widgets))
-        if "labkit.survey(" in cell.source:
+        if "HuggingFaceTB/SmolLM2-135M" in cell.source and re.search(
+            r"survey\(|tune\(", cell.source
+        ):
             assert "hf download HuggingFaceTB/SmolLM2-135M" in str(cell.outputs)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, labkit.LabError, MemoryError])
+@pytest.mark.parametrize(
+    ("stem", "function", "name"), [("08-survey", "survey", "found"), ("12-tune", "tune", "tuned")]
+)
+def test_a_run_that_fails_keeps_the_earlier_result(stem, function, name, failure, capsys):
+    cells = nbformat.read(ROOT / "notebooks" / f"{stem}.ipynb", 4).cells
+    source = next(cell.source for cell in cells if f"{name} = labkit.{function}(" in cell.source)
+    failing = Mock(**{f"{function}.side_effect": failure})
+    names = {"labkit": failing, "Path": Path, name: "earlier"}
+    exec(source, names)
+    assert names[name] == "earlier" and "EARLIER result" in capsys.readouterr().out

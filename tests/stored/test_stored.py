@@ -96,6 +96,30 @@ def test_a_version_2_survey():
     assert explorer.numbers["layers_in_float"] == 2 and "no W4A8_DYNAMIC method" in repr(explorer)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_survey_without_a_ranking_says_so_and_counts_its_groups(version):
+    explorer = labkit.explore("survey", survey=HERE / f"survey-v{version}.json", exclude=1)
+    assert "ranked by SQNR" in repr(explorer) and explorer.numbers["groups_in_float"] == 1
+
+
+def test_a_version_1_record_of_a_survey(capsys):
+    record = HERE / "survey-record-v1.json"  # which names survey-v1.json
+    assert output(capsys, "run", record)["numbers"]["layers_in_float"] == 2
+    assert "ranked by SQNR" in repr(labkit.explore("survey", survey=record))
+
+
+def test_a_version_3_survey():
+    numbers = labkit.explore("survey", survey=HERE / "survey-v3.json", exclude=1).numbers
+    # gate and up do the most harm, 0.03 of 0.04, though down has the lowest SQNR.
+    assert (numbers["layers_in_float"], numbers["worst_left_sqnr_db"]) == (2, 12)
+    assert (numbers["ranked_by"], numbers["harm_left"]) == ("harm", 0.01)
+
+
+def test_a_version_1_tuning():
+    numbers = labkit.explore("tune", tuning=HERE / "tuning-v1.json").numbers
+    assert [numbers[key] for key in ("point", "kl", "met", "smooth")] == [1, 0.01, True, 0.5]
+
+
 @pytest.mark.parametrize("path", sorted(HERE.glob("capture-*.safetensors")), ids=lambda p: p.stem)
 def test_the_model_matches_every_capture(capsys, path):
     rows = output(capsys, "conform", "--replay", path)["rows"]

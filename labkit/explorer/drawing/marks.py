@@ -130,6 +130,20 @@ def heat_map(axes: Axes, cells: np.ndarray, x: Limits, y: Limits) -> None:
     axes.add_image(HeatMap(axes, cells, x, y))
 
 
+def tiles(axes: Axes, places: Any, colour: str, label: str) -> None:
+    """Cells of a map of categories, at these columns and rows."""
+    corners = np.array([(-0.45, -0.45), (0.45, -0.45), (0.45, 0.45), (-0.45, 0.45)])
+    shapes = [corners + place for place in places]
+    cells = PolyCollection(shapes, facecolors=colour, linewidths=0, label=label)
+    axes.add_collection(cells, autolim=False)
+
+
+def level(axes: Axes, y: float, colour: str, label: str) -> None:
+    """A horizontal line of the panel's full width."""
+    transform = axes.get_yaxis_transform()
+    line(axes, [0, 1], [y, y], colour, ls="--", lw=1, label=label, transform=transform)
+
+
 def listing(
     axes: Axes, rows: Sequence[Sequence[str]], starts: Sequence[float], colours: Sequence[str]
 ) -> None:

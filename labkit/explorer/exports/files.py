@@ -17,7 +17,6 @@ _OWN_FILES = {
     ".csv": (b"table,name,value", b"table,point,"),
     ".html": (pages.START.encode(),),
     ".json": (b"labkit-record",),
-    ".yaml": (b"exclude:",),
 }
 
 
@@ -37,15 +36,25 @@ def files_of(view: View, kind: str, path: Path) -> dict[str, bytes]:
         return {path.name: figure_bytes(sheet, kind)}
     if kind == "html":
         return {path.name: pages.page_bytes([sheet])}
-    return {path.name: csv_bytes(sheet) if kind == "csv" else sheet.files[kind].encode()}
+    if kind == "csv":
+        return {path.name: csv_bytes(sheet)}
+    return {file.name: data for file, data in sheet.files[kind].files(Path(path.name)).items()}
 
 
 def export(view: View, path: Path) -> list[Path]:
-    """Write the figure with a .csv and a .json beside it."""
+    """Write the figure with a .csv, a .json and the study's attachments beside it."""
     path = path.expanduser()
     files = files_of(view, figure_kind(path), path)
-    for kind in ("csv", *view.sheet(whole=True).files, "json"):
-        files |= files_of(view, kind, path.with_suffix(f".{kind}"))
+    _refuse_foreign(path)
+    attachments = view.sheet(whole=True).files
+    for kind in ("csv", *attachments, "json"):
+        main = path.with_suffix(f".{kind}")
+        part = files_of(view, kind, main)
+        if kind in attachments:
+            _refuse_other_kind(main, [*map(path.with_name, part)], attachments[kind].start)
+        else:
+            _refuse_foreign(main)
+        files |= part
     return _write({path.with_name(name): data for name, data in files.items()})
 
 
@@ -53,12 +62,11 @@ def write_report(views: Sequence[View], path: Path) -> Path:
     if path.suffix.lower() != ".html":
         raise LabError(f"{path} must end in .html.")
     page = pages.page_bytes([view.sheet(whole=True) for view in views])
+    _refuse_foreign(path.expanduser())
     return _write({path.expanduser(): page})[0]
 
 
 def _write(files: dict[Path, bytes]) -> list[Path]:
-    for path in files:
-        _refuse_foreign(path)
     for path, data in files.items():
         write_file(path, data)
     return list(files)
@@ -67,7 +75,22 @@ def _write(files: dict[Path, bytes]) -> list[Path]:
 def _refuse_foreign(path: Path) -> None:
     """The user names only the figure, so a file beside it may be their data."""
     if (marks := _OWN_FILES.get(path.suffix.lower())) and path.is_file():
-        with path.open("rb") as file:
-            head = file.read(64)
+        head = _head(path)
         if head and not any(mark in head for mark in marks):
             raise LabError(f"{path} exists and is not a labkit export. Choose another name.")
+
+
+def _refuse_other_kind(main: Path, paths: Sequence[Path], start: bytes) -> None:
+    """An attachment's files are replaced together, and only by another of their kind."""
+    taken = [path for path in paths if _head(path)]
+    if taken and not _head(main).startswith(start):
+        raise LabError(
+            f"{taken[-1]} exists and is not a labkit export of this study. Choose another name."
+        )
+
+
+def _head(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(64)

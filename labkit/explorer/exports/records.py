@@ -15,7 +15,7 @@ from labkit.explorer.inputs import Given, fingerprint, given_path, given_tensor
 from labkit.explorer.study import Study
 from labkit.explorer.view import View
 
-VERSION = 2  # version 1 has no "pinned", "sweep", "contents" or "transposed"
+VERSION = 2  # version 1 has no "pinned", "sweep", "contents", "transposed" or "copy"
 
 
 def versions() -> dict[str, str]:
@@ -39,6 +39,8 @@ def _side(view: View, folder: Path, files: dict[str, bytes]) -> dict[str, Any]:
     for name, given in view.context.inputs.items():
         inputs[name], attached = _entry(name, given, name in view.study.tensors, folder)
         files |= attached
+        if view.study.document and isinstance(given.value, Path):
+            inputs[name]["copy"] = view.study.document(view.context)
     return {
         "settings": view.settings.model_dump(),
         "inputs": inputs,
@@ -105,7 +107,7 @@ class Record:
 
     def _open_side(self, study: Study, side: dict[str, Any], changes: dict[str, Any]) -> View:
         entries = {name: entry for name, entry in side["inputs"].items() if name not in changes}
-        inputs = {name: self._find(name, entry) for name, entry in entries.items()}
+        inputs = {name: self.find(name, entry) for name, entry in entries.items()}
         view = View(study, **side["settings"] | inputs)
         replaced = changes.keys() & set(study.paths)
         if side.get("contents") and not replaced and _contents(view) != side["contents"]:
@@ -114,7 +116,7 @@ class Record:
         view.update(**side["settings"] | changes)
         return view
 
-    def _find(self, name: str, entry: dict[str, Any]) -> Given:
+    def find(self, name: str, entry: dict[str, Any]) -> Given:
         if "inline" in entry:
             return given_path(name, dict(entry["inline"]))
         places = [self.path.parent / place for place in entry["paths"]]
@@ -133,6 +135,23 @@ class Record:
     def _lost(self, name: str, problem: str) -> LabError:
         return LabError(
             f"{self.path} took {name} from a file, and {problem}. Give --set {name}=FILE."
+        )
+
+
+def unwrapped(source: Any, name: str) -> Any:
+    """The input `name` of a record, if `source` is one's file or JSON object. Else `source`."""
+    document = read_json(source) if isinstance(source, Path) else source
+    if not isinstance(document, dict) or document.get("format") != "labkit-record":
+        return source
+    path = source if isinstance(source, Path) else Path("record")
+    with stored(document, "record", VERSION, path):
+        if name not in document["inputs"]:
+            raise LabError(
+                f"{path} is a record of the {document['study']} study, and holds no {name}."
+            )
+        entry = document["inputs"][name]
+        return (
+            entry.get("copy") or Record(path, document["study"], document).find(name, entry).value
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from labkit.explorer.drawing.frames import Frame
-from labkit.explorer.result import Columns, Measure, Result
+from labkit.explorer.result import Attachment, Columns, Measure, Result
 from labkit.explorer.study import Study
 
 Drawing = Callable[[Axes], Frame]
@@ -28,7 +28,7 @@ class Sheet:
     measures: dict[str, Measure]
     tables: list[tuple[str, Columns]]  # the CSV
     overview: Columns  # the numbers in words, for a reader
-    files: dict[str, str] = field(default_factory=dict)
+    files: dict[str, Attachment] = field(default_factory=dict)
     paired: bool = False  # each two drawings in turn share their scales
 
 

@@ -29,7 +29,9 @@ class Controls(w.VBox):
         try:
             for name, control in self.by_name.items():
                 value = getattr(view.settings, name)
-                if name in menus:
+                if name in menus and isinstance(control, w.IntSlider):
+                    control.max, control.min = int(menus[name][-1]), int(menus[name][0])
+                elif name in menus:
                     entries = dict.fromkeys(["", *menus[name], value])
                     options = tuple((entry or "(choose)", entry) for entry in entries)
                     if control.options != options:

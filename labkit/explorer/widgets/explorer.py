@@ -13,13 +13,13 @@ import ipywidgets as w
 from labkit.errors import LabError
 from labkit.explorer.drawing.style import DRAWING
 from labkit.explorer.exports.files import KINDS, export, files_of
-from labkit.explorer.study import Preset, UnmetError
+from labkit.explorer.study import Link, Preset, UnmetError
 from labkit.explorer.view import View
 from labkit.explorer.widgets.controls import Controls
 from labkit.explorer.widgets.display import Display
 from labkit.explorer.widgets.downloads import Downloads
 from labkit.explorer.widgets.lifetime import close_parts
-from labkit.explorer.widgets.parts import button, error_note, reveal
+from labkit.explorer.widgets.parts import button, error_note, note, reveal
 from labkit.explorer.widgets.presets import Presets
 from labkit.explorer.widgets.slots import Slots
 from labkit.explorer.widgets.sweeper import Sweeper
@@ -254,7 +254,18 @@ class Explorer(w.VBox):
                 old.close()
             self._linked.children, self._link_key = (), link
             if link:
-                self._linked.children = [Explorer(self._open_view(*link), self._open_view)]
+                self._linked.children = [self._opened(link)]
+
+    def _opened(self, link: Link) -> Any:
+        """A failure shows in the linked explorer's place, since this one's figure still holds."""
+        study, values = link
+        self._linked.children = [waiting := note("Opening…")]
+        try:
+            return Explorer(self._open_view(study, values()), self._open_view)
+        except (Exception, KeyboardInterrupt) as error:
+            return note(error_note(error))
+        finally:
+            waiting.close()
 
 
 def view_of(explorer: object) -> View:

@@ -43,6 +43,8 @@ def advice(cause: str, now: Situation) -> str:
         },
         "activation clipping": {
             "a higher Clip": now.is_static and now.clip < 1,
+            "calibration rows that cover x's range": now.is_static and now.clip == 1,
+            f"a scale for each token ({per_token})": bool(per_token) and now.clip == 1,
             "rotation": can_rotate and not now.is_static,
         },
         "weight rounding": {

@@ -20,7 +20,7 @@ from labkit.metrics import decibels
 from labkit.quant.scales import row_peaks
 from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
 from labkit.quant.weights import Weight, WeightMethod, hessian_of, needs_hessian
-from labkit.studies.core.data import DataSettings, Matrix, layer_tensors
+from labkit.studies.core.data import DataSettings, Matrix, layer_tensors, matrix
 from labkit.studies.core.outliers import outliers
 from labkit.studies.core.sampling import Sample, sample_rows
 from labkit.studies.core.tokens import Health, Lines, line_sqnr_db, token_health
@@ -56,6 +56,12 @@ class Operands:
     label: str
     tokens: Sample
     channels: Sample
+    calibration: Matrix | None = None
+
+    @property
+    def seen(self) -> Tensor:
+        """The rows that static scales and smoothing come from."""
+        return (self.calibration or self.whole_x).values
 
     @property
     def preview(self) -> str:
@@ -82,7 +88,7 @@ class Operands:
 
     @cached_property
     def stats(self) -> tuple[Stats, Tensor]:
-        return channel_stats(self.whole_x.values), channel_stats(self.whole_weight.values).peak
+        return channel_stats(self.seen), channel_stats(self.whole_weight.values).peak
 
     @cached_property
     def has_outlier_channels(self) -> bool:
@@ -158,6 +164,9 @@ def check_output_size(m: int, n: int) -> None:
 def operands(context: Context, settings: DataSettings) -> Operands:
     x, weight, label = layer_tensors(context, settings)
     (m, k), n = x.values.shape, len(weight.values)
+    calibration = _calibration(context, settings, k)
+    if calibration:
+        label += f", calibrated on {calibration.label}"
     whole = context.whole or (m * k * n <= _WHOLE_PRODUCTS and n * k <= _WHOLE_WEIGHTS)
     if whole:
         check_output_size(m, n)
@@ -167,9 +176,21 @@ def operands(context: Context, settings: DataSettings) -> Operands:
     def make() -> Operands:
         tokens = sample_rows(row_peaks(x.values), None if whole else _PREVIEW_TOKENS)
         rows = sample_rows(row_peaks(weight.values), None if whole else channels)
-        return Operands(x, weight, label, tokens, rows)
+        return Operands(x, weight, label, tokens, rows, calibration)
 
     return context.cached("operands", (x.key, weight.key, whole), make)
+
+
+def _calibration(context: Context, settings: DataSettings, depth: int) -> Matrix | None:
+    if "calibration" not in context.inputs:
+        return None
+    rows = matrix(context, settings, "calibration")
+    if rows.values.shape[1] != depth:
+        raise LabError(
+            f"calibration is {list(rows.values.shape)}, but must be [T, {depth}], like x. Pass "
+            "other inputs of the same layer."
+        )
+    return rows
 
 
 def evaluate(
@@ -208,11 +229,13 @@ def evaluate(
 def _folds(data: Operands, method: WeightMethod) -> list[tuple[slice, Tensor | None]]:
     """Runs of the computed tokens, each with the tokens that its weight is calibrated on.
 
-    GPTQ fits the rows that it is given. So each half of x is judged with a weight fitted to the
-    other half, and the figures cover the same tokens as those of any other method.
+    GPTQ fits the rows that it is given. So without calibration rows, each half of x is judged with
+    a weight fitted to the other half, and the figures cover the same tokens as any other method's.
     """
     if not needs_hessian(method):
         return [(slice(None), None)]
+    if data.calibration:
+        return [(slice(None), data.seen)]
     whole = data.whole_x.values
     if len(whole) < 2:
         raise LabError("GPTQ is judged on tokens that it has not seen, so x needs two or more.")
@@ -245,7 +268,7 @@ def _transform(data: Operands, settings: LayerSettings) -> tuple[Transform, Tens
 
 def _stats(data: Operands, transform: Transform) -> Stats:
     if transform.rotate:
-        return channel_stats(transform.activations(data.whole_x.values))
+        return channel_stats(transform.activations(data.seen))
     return transform.smoothed(data.stats[0])
 
 
@@ -262,6 +285,10 @@ def method_words(method: WeightMethod, data: Operands) -> str:
     """What a figure's footer says about the calibration."""
     if not needs_hessian(method):
         return ""
-    half, depth = data.tokens.total // 2, data.whole_x.values.shape[1]
-    words = f"; each half of the tokens is judged with GPTQ fitted to the other {half:,}"
-    return f"{words}, which is fewer than K, so it may overfit" if half < depth else words
+    count, depth = data.seen.shape
+    if data.calibration:
+        words = f"; GPTQ is fitted to {count:,} calibration rows"
+    else:
+        count //= 2
+        words = f"; each half of the tokens is judged with GPTQ fitted to the other {count:,}"
+    return f"{words}, which is fewer than K, so it may overfit" if count < depth else words

@@ -1,0 +1,195 @@
+"""Which plan is the smallest that meets a target, and what do its neighbours cost?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from labkit.data.documents import dump_json
+from labkit.errors import LabError
+from labkit.explorer.context import Context
+from labkit.explorer.drawing import marks
+from labkit.explorer.drawing.frames import Frame, Scale, decades
+from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, PURPLE, RED
+from labkit.explorer.exports.records import unwrapped
+from labkit.explorer.result import Attachment, Result, Table, measure, percent_text
+from labkit.explorer.study import Study, StudySettings, UnmetError, control
+from labkit.models.plans.modelslim import plan_files
+from labkit.models.plans.plan import Plan
+from labkit.models.tuning.result import Tuned, as_tuned
+from labkit.studies.core.blocks import grid_of, size_axis, size_text
+from labkit.studies.core.layer import transform_words
+
+_CHOSEN = -1
+_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", "#F0E442", RED)
+
+
+class Settings(StudySettings):
+    point: int = control(
+        _CHOSEN, "Plan", "The measured plans, from the smallest; it starts on the chosen one",
+        between=(_CHOSEN, 999), of_file=True,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Points(Table):
+    point: list[int]
+    size_bytes: list[int]
+    kl: list[float]
+    estimated_kl: list[float]
+    perplexity: list[float]
+    float_share: list[float]
+    smooth: list[float]
+
+
+@dataclass(frozen=True, eq=False)
+class Groups(Table):
+    group: list[str]
+    scheme: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Shares(Table):
+    scheme: list[str]  # those of every point, so that each keeps its colour
+    share: list[float]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Planned(Result):
+    kl: float = measure("KL, measured", best="lowest")
+    estimated_kl: float = measure("KL, estimated")
+    met: bool = measure("Meets the target")
+    perplexity: float = measure("Perplexity")
+    size_bytes: int = measure("Size", "bytes")
+    float_share: float = measure("Weights in float", "%")
+    smooth: float = measure("Smoothing")
+    max_kl: float
+    point: int
+    chosen: int
+    points: Points
+    shares: Shares
+    groups: Groups
+
+
+def _tuned(context: Context) -> Tuned:
+    if "tuning" not in context.inputs:
+        raise UnmetError("Give tuning: what labkit.tune returned, or its JSON.")
+    source = context.inputs["tuning"].value
+    return context.cached("tuning", None, lambda: as_tuned(unwrapped(source, "tuning")))
+
+
+def run(context: Context, settings: Settings) -> Planned:
+    tuned = _tuned(context)
+    points, at = tuned.points, tuned.chosen if settings.point == _CHOSEN else settings.point
+    for name, index in (("The tuning's chosen plan", tuned.chosen), ("point", at)):
+        if index not in range(len(points)):
+            raise LabError(f"{name} is {index}, but must lie in 0..{len(points) - 1}.")
+    point = points[at]
+    schemes = list(dict.fromkeys(label for each in points for label in each.shares))
+    schemes.sort(key=lambda label: label == "float")
+    words = transform_words(point.plan.smooth, False) or ["unsmoothed"]
+    if point.plan.kv_cache:
+        words.append("int8 KV cache")
+    return Planned(
+        title=", ".join([f"Plan {at}: {size_text(point.size_bytes)} at KL {point.kl:.3g}", *words]),
+        summary=_summary(tuned, at),
+        origin=tuned.origin,
+        data=f"{tuned.model} in {tuned.dtype}, judged on {tuned.tokens:,} tokens",
+        files={"yaml": Attachment(partial(_files, tuned.plan_at(at)), b"# A labkit plan")},
+        remember={"point": at},
+        kl=point.kl,
+        estimated_kl=point.estimated_kl,
+        met=point.kl <= tuned.max_kl,
+        perplexity=point.perplexity,
+        size_bytes=point.size_bytes,
+        float_share=point.float_share,
+        smooth=point.plan.smooth,
+        max_kl=tuned.max_kl,
+        point=at,
+        chosen=tuned.chosen,
+        points=Points(
+            point=list(range(len(points))),
+            size_bytes=[each.size_bytes for each in points],
+            kl=[each.kl for each in points],
+            estimated_kl=[each.estimated_kl for each in points],
+            perplexity=[each.perplexity for each in points],
+            float_share=[each.float_share for each in points],
+            smooth=[each.plan.smooth for each in points],
+        ),
+        shares=Shares(schemes, [point.shares.get(label, 0.0) for label in schemes]),
+        groups=Groups(list(point.groups), list(point.groups.values())),
+    )
+
+
+def _files(plan: Plan, path: Path) -> dict[Path, bytes]:
+    """The data first, so that no YAML names a file that is not there."""
+    return dict(reversed(plan_files(plan, path).items()))
+
+
+def _summary(tuned: Tuned, at: int) -> str:
+    point = tuned.points[at]
+    verdict = "meets" if point.kl <= tuned.max_kl else "misses"
+    chosen = "this plan" if at == tuned.chosen else f"plan {tuned.chosen}"
+    choice = f"Tuning chose {chosen}." if tuned.met else f"No plan meets it; {chosen} is nearest."
+    text = (
+        f"It {verdict} the target of {tuned.max_kl:g}. {choice} KL {point.kl:.3g} is measured, "
+        f"and {point.estimated_kl:.3g} was estimated on the calibration text. Perplexity "
+        f"{tuned.float_perplexity:.2f} in float and {point.perplexity:.2f} quantized. It quantizes "
+        f"{percent_text(1 - point.float_share)} of the weights, and takes "
+        f"{point.size_bytes / tuned.float_bytes:.0%} of the float model's bytes."
+    )
+    if at < tuned.chosen and point.kl <= tuned.max_kl < point.estimated_kl:
+        text += " It was passed over because its estimate misses the target."
+    if tuned.notes:
+        text += "\nOf the chosen plan: " + "\n".join(tuned.notes)
+    return text
+
+
+def contents(context: Context, settings: Settings) -> Iterator[str]:
+    yield dump_json(_tuned(context).model_dump())
+
+
+def choices(context: Context) -> dict[str, list[str]]:
+    return {"point": [str(at) for at in range(len(_tuned(context).points))]}
+
+
+def kl_against_size(result: Planned, axes: Axes) -> Frame:
+    table, at = result.points, result.point
+    sizes, x = size_axis(table.size_bytes)
+    limits = decades([*table.kl, result.max_kl])
+    kl = np.clip(table.kl, *limits)
+    marks.line(axes, sizes, kl, BLUE, marker="o", ms=4, lw=1, label="measured", clip_on=False)
+    marks.level(axes, max(result.max_kl, limits[0]), GREEN, f"the target, {result.max_kl:g}")
+    marks.star(axes, sizes[result.chosen], kl[result.chosen], ORANGE, "chosen")
+    look: dict[str, Any] = {"ms": 13, "mew": 1.5, "mfc": "none", "clip_on": False}
+    marks.dots(axes, sizes[at], kl[at], RED, label="this plan", **look)
+    y = Scale("KL (nats/token)", limits, log=True)
+    return Frame("Accuracy against size, for each plan", x, y)
+
+
+def plan_map(result: Planned, axes: Axes) -> Frame:
+    table, grid, colours = result.groups, grid_of(result.groups.group), cycle(_COLOURS)
+    for scheme, share in zip(result.shares.scheme, result.shares.share, strict=True):
+        colour = INK if scheme == "float" else next(colours)
+        cells = [cell for at, cell in grid.cells.items() if table.scheme[at] == scheme]
+        if cells or share:
+            marks.tiles(axes, cells, colour, f"{scheme}: {percent_text(share)}")
+    title = "The scheme of each fused group, with its share of the weights"
+    return Frame(title + grid.left_out, grid.x, grid.y)
+
+
+STUDY = Study(
+    "tune",
+    Settings,
+    run,
+    [[kl_against_size], [plan_map]],
+    paths=("tuning",),
+    choices=choices,
+    contents=contents,
+    document=lambda context: _tuned(context).to_dict(),
+)

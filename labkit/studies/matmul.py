@@ -236,4 +236,4 @@ PRESETS = [
     ),
 ]
 PANELS = [[budget_bars, headroom], [by_token, by_channel]]
-STUDY = Study("matmul", Settings, run, PANELS, (*TENSORS, "calibration"), presets=PRESETS)
+STUDY = Study("matmul", Settings, run, PANELS, (*TENSORS, "calibration", "bias"), presets=PRESETS)

@@ -120,6 +120,22 @@ def test_calibration_rows_set_the_static_scale_and_the_smoothing():
         sheet_of("matmul", x=x, weight=weight, calibration=x.T)
 
 
+def test_a_bias_counts_in_the_signal():
+    # As above, each output lacks 32 * 127. With this bias it should have been four times that.
+    x, weight, bias = torch.full((4, 32), 254.0), torch.ones(32, 32), torch.full((32,), 32 * 254.0)
+    numbers = sheet_of("matmul", x=x, weight=weight, calibration=x / 2, bias=bias).numbers
+    assert numbers["sqnr_db"] == pytest.approx(12.04, abs=0.02)
+    assert numbers["activation_clipping_share"] == pytest.approx(1, abs=0.01)
+
+
+def test_a_preview_takes_its_scale_from_all_the_calibration_rows():
+    x, weight = torch.full((100, 2048), 254.0), torch.full((1056, 2048), 2**-10)
+    calibration = torch.zeros(500, 2048)
+    calibration[333, 7] = 127
+    sheet = sheet_of("matmul", x=x, weight=weight, calibration=calibration)
+    assert sheet.preview and sheet.numbers["sqnr_db"] == pytest.approx(6.02, abs=0.02)
+
+
 def test_the_model_runs_only_when_a_layer_is_asked_for(folder, tmp_path, monkeypatch):
     found, opened, layer = surveyed(folder, recipe="w8a8-static"), [], Survey.layer
     found.save(tmp_path / "saved.json")

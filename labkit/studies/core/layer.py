@@ -27,6 +27,8 @@ from labkit.studies.core.tokens import Health, Lines, line_sqnr_db, token_health
 
 MAX_OUTPUTS = 2**26  # the budget holds a dozen float64 copies of the output
 _WHOLE_PRODUCTS, _WHOLE_WEIGHTS = 2**28, 2**21
+# A layer with calibration rows is usually a survey's, whose numbers a sample would only approach.
+_CALIBRATED_FACTOR = 16
 # More than 64 tokens, so that a preview keeps to the kernel that the whole would take.
 _PREVIEW_TOKENS, _PREVIEW_WEIGHTS = 72, 2**18
 
@@ -57,6 +59,7 @@ class Operands:
     tokens: Sample
     channels: Sample
     calibration: Matrix | None = None
+    whole_bias: Tensor | None = None  # [N]
 
     @property
     def seen(self) -> Tensor:
@@ -79,12 +82,16 @@ class Operands:
         return self.channels.take(self.whole_weight.values).double()
 
     @cached_property
+    def bias(self) -> Tensor | None:
+        return None if self.whole_bias is None else self.channels.take(self.whole_bias).float()
+
+    @cached_property
     def reference(self) -> Tensor:
         return self.x @ self.weight.T
 
     @cached_property
     def signal(self) -> tuple[Tensor, Tensor]:
-        return self.energies(self.reference)
+        return self.energies(self.reference if self.bias is None else self.reference + self.bias)
 
     @cached_property
     def stats(self) -> tuple[Stats, Tensor]:
@@ -164,10 +171,13 @@ def check_output_size(m: int, n: int) -> None:
 def operands(context: Context, settings: DataSettings) -> Operands:
     x, weight, label = layer_tensors(context, settings)
     (m, k), n = x.values.shape, len(weight.values)
-    calibration = _calibration(context, settings, k)
+    calibration, bias = _calibration(context, settings, k), _bias(context, settings, n)
+    if bias is not None:
+        label += ", with a bias"
     if calibration:
         label += f", calibrated on {calibration.label}"
-    whole = context.whole or (m * k * n <= _WHOLE_PRODUCTS and n * k <= _WHOLE_WEIGHTS)
+    products = _WHOLE_PRODUCTS * (_CALIBRATED_FACTOR if calibration else 1)
+    whole = context.whole or (m * k * n <= products and n * k <= _WHOLE_WEIGHTS)
     if whole:
         check_output_size(m, n)
     # N keeps its remainder, so that a chip refuses the preview when it would refuse the whole.
@@ -176,7 +186,7 @@ def operands(context: Context, settings: DataSettings) -> Operands:
     def make() -> Operands:
         tokens = sample_rows(row_peaks(x.values), None if whole else _PREVIEW_TOKENS)
         rows = sample_rows(row_peaks(weight.values), None if whole else channels)
-        return Operands(x, weight, label, tokens, rows, calibration)
+        return Operands(x, weight, label, tokens, rows, calibration, bias)
 
     return context.cached("operands", (x.key, weight.key, whole), make)
 
@@ -191,6 +201,18 @@ def _calibration(context: Context, settings: DataSettings, depth: int) -> Matrix
             "other inputs of the same layer."
         )
     return rows
+
+
+def _bias(context: Context, settings: DataSettings, channels: int) -> Tensor | None:
+    if "bias" not in context.inputs:
+        return None
+    bias = matrix(context, settings, "bias").values.flatten()
+    if len(bias) != channels:
+        raise LabError(
+            f"bias has {len(bias):,} values, but the weight has {channels:,} rows. Pass the "
+            "layer's own bias."
+        )
+    return bias
 
 
 def evaluate(
@@ -217,8 +239,10 @@ def evaluate(
     for fold, (rows, calibration) in enumerate(_folds(data, options.method)):
         stored, values = context.cached(("weight", fold), weight_key, partial(store, calibration))
         context.progress_of_whole(0.3 + 0.3 * fold)
-        loaded = run_anyway(recipe.layer(stored, None, stats, options), backend, options.dtype)
+        loaded = run_anyway(recipe.layer(stored, data.bias, stats, options), backend, options.dtype)
         trace = _finite_trace(loaded, x[rows])
+        if data.bias is not None:  # the budget is of the product alone
+            trace |= {name: trace[name].double() - data.bias for name in ("scaled", "y")}
         accumulators.append(trace["accumulator"])
         budgets.append(error_budget(data.reference[rows], x[rows], weight, values, trace))
     kind = recipe, loaded.placement, options.group_size, stored.codes.shape

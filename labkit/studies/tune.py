@@ -145,6 +145,8 @@ def _summary(tuned: Tuned, at: int) -> str:
     )
     if at < tuned.chosen and point.kl <= tuned.max_kl < point.estimated_kl:
         text += " It was passed over because its estimate misses the target."
+    if len({each.size_bytes for each in tuned.points}) < len(tuned.points):
+        text += " At equal size, static schemes are preferred to dynamic ones, and those to w8a16."
     if tuned.notes:
         text += "\nOf the chosen plan: " + "\n".join(tuned.notes)
     return text

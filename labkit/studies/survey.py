@@ -22,7 +22,7 @@ from labkit.explorer.result import Attachment, Result, Table, db_text, measure, 
 from labkit.explorer.study import Link, Study, StudySettings, UnmetError, control
 from labkit.linear.fusion import scheme_groups
 from labkit.models.report import Survey, as_survey
-from labkit.studies.core.blocks import grid_of, place, size_axis
+from labkit.studies.core.blocks import grid_of, place, size_unit
 from labkit.studies.core.layer import transform_words
 
 _WORST = 8
@@ -308,8 +308,12 @@ def _bar_note(table: Groups, at: int) -> str:
     return f"{share};  SQNR {db_text(sqnr)}, median token {db_text(median)}"
 
 
-def kl_regained(result: Surveyed, axes: Axes) -> Frame:
+def _steps(counts: list[int]) -> Scale:
     """The counts double, so they stand at equal steps."""
+    return Scale("Groups in float", (-0.5, len(counts) - 0.5), names=tuple(map(str, counts)))
+
+
+def kl_regained(result: Surveyed, axes: Axes) -> Frame:
     counts, kl = result.fallback.groups_in_float, result.fallback.kl
     steps = np.arange(len(counts))
     look: dict[str, Any] = {"marker": "o", "ms": 4, "clip_on": False}
@@ -317,22 +321,23 @@ def kl_regained(result: Surveyed, axes: Axes) -> Frame:
     listed = np.interp(result.groups_in_float, counts, steps)
     marks.dots(axes, listed, 0, RED, marker="^", ms=9, clip_on=False, label="exclude list")
     marks.point_values(axes, ((step, value, number(value, 2)) for step, value in enumerate(kl)))
-    x = Scale("Groups in float", (-0.5, len(counts) - 0.5), names=tuple(map(str, counts)))
     y = Scale("KL (nats/token)", from_zero(1.15 * np.array(kl)))
-    return Frame("KL with the worst groups in float, measured", x, y)
+    return Frame("KL with the worst groups in float, measured", _steps(counts), y)
 
 
 def perplexity_regained(result: Surveyed, axes: Axes) -> Frame:
-    table, title = result.fallback, "Perplexity against size, at the same points"
+    table, title = result.fallback, "Perplexity and size, at the same points"
     sizes = [size for size in table.size_bytes if size is not None]
     if not sizes:
         marks.listing(axes, [["This survey was stored without them."]], [0], [GREY])
         return Frame(title)
-    (places, x), values = size_axis(sizes), np.array(table.perplexity, dtype=float)
-    label = "numbered by groups in float"
-    marks.line(axes, places, values, BLUE, marker="o", ms=4, label=label, clip_on=False)
-    marks.point_values(axes, zip(places, values, map(str, table.groups_in_float), strict=True))
-    return Frame(title, x, Scale("Perplexity", fitted(values, headroom=0.2)))
+    (unit, name), values = size_unit(max(sizes)), np.array(table.perplexity, dtype=float)
+    steps, label = np.arange(len(sizes)), f"labelled with the model's size in {name}"
+    marks.line(axes, steps, values, BLUE, marker="o", ms=4, label=label, clip_on=False)
+    texts = [number(size / unit, 3) for size in sizes]
+    marks.point_values(axes, zip(steps, values, texts, strict=True))
+    y = Scale("Perplexity", fitted(values, headroom=0.2, footroom=0.2))
+    return Frame(title, _steps(table.groups_in_float), y)
 
 
 PANELS = [[group_map], [worst_groups], [kl_regained, perplexity_regained]]

@@ -41,16 +41,16 @@ def grid_of(groups: Sequence[str]) -> Grid:
 
 
 def size_text(size: float) -> str:
-    unit, name = _unit(size)
+    unit, name = size_unit(size)
     return f"{size / unit:.4g} {name}"
 
 
 def size_axis(sizes: Sequence[int]) -> tuple[np.ndarray, Scale]:
     """Bytes in a unit that suits them, and their scale."""
-    unit, name = _unit(max(sizes))
+    unit, name = size_unit(max(sizes))
     values = np.array(sizes) / unit
     return values, Scale(f"Size of the model ({name})", fitted(values, span=0.01 * values.max()))
 
 
-def _unit(size: float) -> tuple[float, str]:
+def size_unit(size: float) -> tuple[float, str]:
     return next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "kB"))

@@ -1,5 +1,6 @@
 """Find one layer of a survey again, with the tokens and scales that the survey had."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from labkit.models.quantizing.smoothing import block_factors
 from labkit.models.running.model import Model
 from labkit.progress import progress_bar
 from labkit.quant.transform import channel_stats
+from labkit.quant.weights import needs_hessian
 
 
 class Inputs(BaseModel):
@@ -50,9 +52,13 @@ def open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) ->
         factors = block_factors(model, stage, stats, plan.smooth) if plan.smooth else {}
         divisor = factors.get(name, 1.0)
         tensors = {"x": x / divisor, "weight": weight_of(module) * divisor}
+        if module.bias is not None:
+            tensors["bias"] = module.bias.detach().clone()
     if name in seen:
         tensors["calibration"] = seen[name] / divisor
     for key, tensor in tensors.items():
         vars(tensor)["labkit_label"] = f"{name} {key}{', smoothed' if name in factors else ''}"
     choice = plan.choices(model.layers, model.model_type)[name]
+    if name not in seen and needs_hessian(choice.method):
+        choice = replace(choice, method="min-max")  # as the survey had it
     return tensors | vars(choice) | {"rotate": plan.rotate}

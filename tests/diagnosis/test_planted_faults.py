@@ -56,6 +56,7 @@ def test_clean_outputs_give_no_finding(name):
         assert found.matches and found.causes == [], found
 
 
+@pytest.mark.long
 def test_the_planted_cause_comes_first_or_tied_in_95_percent_of_cases():
     tried, missed = Counter(), Counter()
     for name, (make, faults) in KERNELS.items():

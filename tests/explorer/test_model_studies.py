@@ -209,7 +209,8 @@ def test_the_slider_starts_on_the_chosen_plan_and_downloads_the_one_it_is_on():
     files = explorer._files("yaml")
     spec = yaml.safe_load(files["tune.yaml"])["spec"]
     assert json.loads(files[spec["dataset"]]) == ["One text.", "Another."]
-    assert [step["qconfig"]["act"]["scope"] for step in spec["process"]] == ["per_tensor"]
+    (group,) = spec["process"]
+    assert [step["qconfig"]["act"]["scope"] for step in group["configs"]] == ["per_tensor"]
     with pytest.raises(labkit.LabError, match=r"must lie in 0\.\.1"):
         labkit.explore("tune", tuning=TUNING, point=2)
 

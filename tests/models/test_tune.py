@@ -60,8 +60,8 @@ def test_a_plan_is_written_and_read_back_with_the_same_kl(folder, tmp_path, caps
     assert tuned["met"] and tuned["kl"] <= 0.01
     # A block has two 32 x 64 layers and five 64 x 64, and only the broken one is left in float.
     assert tuned["float_share"] == pytest.approx(1 / 12)
-    steps = yaml.safe_load(out.read_text())["spec"]["process"]
-    quantized = [name for s in steps if s["type"] == "linear_quant" for name in s["include"]]
+    steps = yaml.safe_load(out.read_text())["spec"]["process"][-1]["configs"]
+    quantized = [name for step in steps for name in step["include"]]
     assert len(quantized) == 13 and BROKEN not in quantized
 
     assert main(["survey", str(folder), f"--plan={out}", "--tokens=128", "--json"]) == 0

@@ -1,5 +1,6 @@
 """A model's modules without their weights. A stage gets them only while it runs."""
 
+import ctypes
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -93,6 +94,7 @@ class Model:
         finally:
             for name in names:
                 self._assign(name, torch.empty_like(self.module.get_parameter(name), device="meta"))
+            _return_freed_pages()
 
     def enter(self, ids: Tensor) -> Flow:
         """Embed a window [1, T], and note the masks and positions that each block is given."""
@@ -224,6 +226,12 @@ class Model:
     def _assign(self, name: str, tensor: Tensor) -> None:
         owner, _, part = name.rpartition(".")
         setattr(self.module.get_submodule(owner), part, nn.Parameter(tensor, requires_grad=False))
+
+
+def _return_freed_pages() -> None:
+    """Small lasting tensors split the holes that a block leaves, so glibc's heap would grow."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class _FirstOutput(Exception):

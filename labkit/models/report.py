@@ -103,7 +103,7 @@ class Survey(BaseModel):
             text += (
                 f" It quantizes {self.quantized_share:.1%} of the weights, in "
                 f"{self.settings['dtype']}. On the calibration text the estimates sum to "
-                f"{self.estimated_kl:.3g}, and {self.calibration_kl:.3g} is measured."
+                f"{self.estimated_kl:.3g}, and a full pass gives {self.calibration_kl:.3g}."
             )
         if self.unservable:
             text += f" The server could not serve it: {self.unservable}"

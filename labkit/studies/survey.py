@@ -85,7 +85,7 @@ class Surveyed(Result):
     perplexity_quantized: float = measure("Perplexity as surveyed")
     kl: float = measure("KL as surveyed")
     estimated_kl: float = measure("KL on the calibration text, estimated")
-    calibration_kl: float = measure("KL on the calibration text, measured")
+    calibration_kl: float = measure("KL on the calibration text, from a full pass")
     quantized_share: float = measure("Weights quantized", "%")
     ranked_by: Literal["harm", "sqnr"]
     map: str
@@ -322,7 +322,7 @@ def kl_regained(result: Surveyed, axes: Axes) -> Frame:
     marks.dots(axes, listed, 0, RED, marker="^", ms=9, clip_on=False, label="exclude list")
     marks.point_values(axes, ((step, value, number(value, 2)) for step, value in enumerate(kl)))
     y = Scale("KL (nats/token)", from_zero(1.15 * np.array(kl)))
-    return Frame("KL with the worst groups in float, measured", _steps(counts), y)
+    return Frame("KL with the worst groups in float", _steps(counts), y)
 
 
 def perplexity_regained(result: Surveyed, axes: Axes) -> Frame:

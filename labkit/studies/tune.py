@@ -31,7 +31,7 @@ _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", "#F0E442", RED)
 
 class Settings(StudySettings):
     point: int = control(
-        _CHOSEN, "Plan", "The measured plans, from the smallest; it starts on the chosen one",
+        _CHOSEN, "Plan", "The plans tried, from the smallest; it starts on the chosen one",
         between=(_CHOSEN, 999), of_file=True,
     )  # fmt: skip
 
@@ -61,7 +61,7 @@ class Shares(Table):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Planned(Result):
-    kl: float = measure("KL, measured", best="lowest")
+    kl: float = measure("KL, from a full pass", best="lowest")
     estimated_kl: float = measure("KL, estimated")
     met: bool = measure("Meets the target")
     perplexity: float = measure("Perplexity")
@@ -137,7 +137,8 @@ def _summary(tuned: Tuned, at: int) -> str:
     chosen = "this plan" if at == tuned.chosen else f"plan {tuned.chosen}"
     choice = f"Tuning chose {chosen}." if tuned.met else f"No plan meets it; {chosen} is nearest."
     text = (
-        f"It {verdict} the target of {tuned.max_kl:g}. {choice} KL {point.kl:.3g} is measured, "
+        f"It {verdict} the target of {tuned.max_kl:g}. {choice} "
+        f"A full pass gives KL {point.kl:.3g}, "
         f"and {point.estimated_kl:.3g} was estimated on the calibration text. Perplexity "
         f"{tuned.float_perplexity:.2f} in float and {point.perplexity:.2f} quantized. It quantizes "
         f"{percent_text(1 - point.float_share)} of the weights, and takes "
@@ -165,7 +166,7 @@ def kl_against_size(result: Planned, axes: Axes) -> Frame:
     sizes, x = size_axis(table.size_bytes)
     limits = decades([*table.kl, result.max_kl])
     kl = np.clip(table.kl, *limits)
-    marks.line(axes, sizes, kl, BLUE, marker="o", ms=4, lw=1, label="measured", clip_on=False)
+    marks.line(axes, sizes, kl, BLUE, marker="o", ms=4, lw=1, label="plans", clip_on=False)
     marks.level(axes, max(result.max_kl, limits[0]), GREEN, f"the target, {result.max_kl:g}")
     marks.star(axes, sizes[result.chosen], kl[result.chosen], ORANGE, "chosen")
     look: dict[str, Any] = {"ms": 13, "mew": 1.5, "mfc": "none", "clip_on": False}

@@ -171,7 +171,7 @@ def test_the_figure_follows_harm_and_not_sqnr(tmp_path):
     for part in (
         "1 of 2 groups, which is 2 of 3 layers, with 75.0% of the estimate",
         "75.0%;  SQNR 30.0 dB, median token 2.0 dB",
-        "sum to 0.04, and 0.045 is measured",
+        "sum to 0.04, and a full pass gives 0.045",
         "60.0% of the weights",
         "The model is float32",
     ):

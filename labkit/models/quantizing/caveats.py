@@ -25,8 +25,8 @@ def of_estimate(estimated: float, measured: float) -> list[str]:
     if measured / _ROUGH <= estimated <= measured * _ROUGH:
         return []
     return [
-        "The estimates do not add up to the measured KL, so the ranking is rough: they assume "
-        "small errors, and unchanged routing. The curve is measured."
+        "The estimates do not add up to a full pass's KL, so the ranking is rough: they assume "
+        "small errors, and unchanged routing. The curve comes from full passes."
     ]
 
 

@@ -6,6 +6,8 @@ dependencies:
   - pip
   - pytorch-cpu>=2.7.1
   - numpy
+  - pandas>=2.1
+  - charset-normalizer>=3.3
   - jupyterlab>=4.2
   - ipywidgets>=8.1
   - anywidget

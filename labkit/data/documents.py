@@ -1,6 +1,5 @@
 """Read text and JSON as people save them, and write files without losing the old ones."""
 
-import codecs
 import json
 import math
 import os
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from labkit.data.decoding import decode_text
 from labkit.errors import LabError
 
 if TYPE_CHECKING:
@@ -46,24 +46,6 @@ def read_head(path: Path, size: int = 2**16) -> bytes:
     return head
 
 
-def decode_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", errors="replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    start = data[:16]
-    for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[0::2])):
-        if len(start) > 3 and not any(high_bytes) and start.count(0) == len(high_bytes):
-            return data.decode(encoding, errors="replace")
-    # GBK is what Chinese Windows writes; the last resort is what Western Windows writes.
-    for encoding in ("utf-8-sig", "gb2312", "gbk"):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return data.decode("cp1252", errors="replace")
-
-
 def read_text(path: Path) -> str:
     read_head(path)
     if path.stat().st_size > MAX_TEXT_BYTES:
@@ -71,7 +53,7 @@ def read_text(path: Path) -> str:
             f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. "
             "Split it, or save tensors as .npy or safetensors."
         )
-    return decode_text(path.read_bytes())
+    return decode_text(path.read_bytes(), path)
 
 
 def parse_json(text: str, source: object) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from pathlib import Path
 from safetensors.torch import save
 from torch import Tensor
 
-from labkit.data.documents import dump_json, write_file
+from labkit.data.documents import dump_json
 from labkit.data.samples import LAYERS, bundled_layer
 from labkit.data.tensors import read_dtype
+from labkit.data.writing import destination, is_unused, write_files
 from labkit.errors import LabError
 from labkit.formats.records import INT8, dtype_name
 from labkit.formats.rounding import encode
@@ -24,9 +25,8 @@ def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16
 
     They are not a whole model, and the audit rejects the last, which would be served as nonsense.
     """
-    path, options = Path(folder).expanduser(), Options(read_dtype(dtype), asymmetric=True)
-    config = path / "config.json"
-    if path.is_dir() and any(path.iterdir()) and not is_example(path):
+    path, options = destination(folder), Options(read_dtype(dtype), asymmetric=True)
+    if not is_unused(path) and not is_example(path):
         raise LabError(f"{path} holds other files. Choose a new folder for the example.")
     layers = {
         "outlier-channels": ("W8A8", _static(*bundled_layer("outlier-channels"), options)),
@@ -37,9 +37,13 @@ def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16
     for key, (tag, parts) in layers.items():
         for part, tensor in parts.items():
             tensors[f"{LAYERS[key]}.{part}"], description[f"{LAYERS[key]}.{part}"] = tensor, tag
-    write_file(config, dump_json({_MARK: True, "dtype": dtype_name(options.dtype)}).encode())
-    write_file(path / "quant_model_description.json", dump_json(description).encode())
-    write_file(path / "quant_model_weights.safetensors", save(tensors))
+    config = {_MARK: True, "dtype": dtype_name(options.dtype)}
+    files = {
+        path / "config.json": dump_json(config).encode(),
+        path / "quant_model_description.json": dump_json(description).encode(),
+        path / "quant_model_weights.safetensors": save(tensors),
+    }
+    write_files(files, lambda _: is_example(path))
     return path
 
 

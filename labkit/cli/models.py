@@ -13,11 +13,12 @@ _RECIPE = ("plan", "recipe", "method", "asymmetric", "group_size", "smooth", "ro
 
 def survey(args: Namespace) -> Reply:
     """Quantize a causal model, and rank its fused groups by their part of the KL."""
-    from labkit.explorer.exports.files import figure_kind
+    from labkit.explorer.exports.files import check_export
+    from labkit.models.report import EXCLUDE_MARK
     from labkit.models.survey import survey
 
     if args.out:
-        figure_kind(args.out)
+        check_export(args.out, {"yaml": EXCLUDE_MARK})
     counts = [int(word) for word in args.exclude if _is_count(word)]
     if counts and not 0 <= counts[-1] <= 128:
         raise LabError(f"--exclude is {counts[-1]}, but must lie in 0..128.")

@@ -1,10 +1,8 @@
-"""Read text and JSON as people save them, and write files without losing the old ones."""
+"""Text and JSON as people save them, and the documents that labkit stores."""
 
 import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -89,9 +87,12 @@ def stamp(kind: str, version: int) -> dict[str, Any]:
     return {"format": f"labkit-{kind}", "format_version": version}
 
 
-@contextmanager
-def stored(document: dict[str, Any], kind: str, version: int, source: object) -> Iterator[None]:
-    """Check a stored file's stamp, and report missing or mistyped parts as damage."""
+def stamp_mark(kind: str) -> bytes:
+    """A regular expression for a JSON file that opens with this stamp."""
+    return rb'\A\{\s*"format": "labkit-%b"' % kind.encode()
+
+
+def check_stamp(document: dict[str, Any], kind: str, version: int, source: object) -> None:
     if document.get("format") != f"labkit-{kind}":
         raise LabError(f"{source} is not a labkit {kind}.")
     if document.get("format_version") not in range(1, version + 1):
@@ -99,18 +100,16 @@ def stored(document: dict[str, Any], kind: str, version: int, source: object) ->
             f"{source} has format version {document.get('format_version')}, and this labkit "
             f"reads up to {version}. Upgrade labkit."
         )
-    with well_formed(source):
-        yield
 
 
 def read_stored(
-    source: Path | dict[str, Any], shape: type[Shape], kind: str, version: int
+    source: Path | dict[str, Any], shape: type[Shape], kind: str, version: int, name: object = ""
 ) -> Shape:
     """A stored document, from its file or its JSON object."""
     document = read_json(source) if isinstance(source, Path) else source
-    name = source if isinstance(source, Path) else f"The {kind}"
-    with stored(document, kind, version, name):
-        return validated(shape, document, name)
+    name = name or (source if isinstance(source, Path) else f"The {kind}")
+    check_stamp(document, kind, version, name)
+    return validated(shape, document, name)
 
 
 def validated(shape: type[Shape], document: Any, source: object) -> Shape:
@@ -124,27 +123,3 @@ def validated(shape: type[Shape], document: Any, source: object) -> Shape:
         raise LabError(
             f"{source} has a fault at {key}: {first['msg']}. Correct it, or write the file again."
         ) from None
-
-
-@contextmanager
-def well_formed(source: object) -> Iterator[None]:
-    try:
-        yield
-    except LabError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise LabError(f"{source} is damaged ({error!r}). Write it again.") from None
-
-
-def write_file(path: Path, data: bytes) -> None:
-    """Replace a file in one step, so that a failure leaves the old one whole."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise LabError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

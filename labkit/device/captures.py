@@ -5,12 +5,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from pydantic import BaseModel
 from safetensors.torch import save
 from torch import Tensor
 
-from labkit.data.documents import dump_json, parse_json, stamp, stored, write_file
+from labkit.data.calls import StoredCall, StoredTensor
+from labkit.data.documents import dump_json, parse_json, read_stored, stamp
 from labkit.data.readers.safetensors import read_header
+from labkit.data.writing import holds, write_files
 from labkit.diagnosis.calls import read_call, read_tensor, write_call, write_tensor
+from labkit.errors import LabError
 from labkit.ops.core.operator import Operator, Stages
 
 VERSION = 2  # adds lists of tensors, and memory formats
@@ -33,6 +38,20 @@ class Capture:
     rows: list[Row]
 
 
+class _StoredRow(StoredCall):
+    name: str
+    status: str
+    detail: str
+    outputs: dict[str, StoredTensor]
+
+
+class _StoredCapture(BaseModel):
+    chip: str
+    origin: str
+    machine: dict[str, Any]
+    rows: list[_StoredRow]
+
+
 def write_capture(path: Path, capture: Capture) -> None:
     tensors: Stages = {}
 
@@ -49,21 +68,22 @@ def write_capture(path: Path, capture: Capture) -> None:
             | {"outputs": {name: write_tensor(name, t, store) for name, t in row.outputs.items()}}
         )
     document = stamp("capture", VERSION) | vars(capture) | {"rows": rows}
-    write_file(path, save(tensors, {"labkit": dump_json(document)}))
+    data = save(tensors, {"labkit": dump_json(document)})
+    write_files({path: data}, partial(holds, mark=b"labkit-capture"))
 
 
 def read_capture(path: Path) -> Capture:
     entries, metadata = read_header(path)
     document = parse_json(metadata.get("labkit", "{}"), path)
+    stored = read_stored(document, _StoredCapture, "capture", VERSION, path)
 
-    def get(name: str, *_: object) -> Tensor:
+    def get(name: str, _: torch.dtype, shape: list[int]) -> Tensor:
+        if name not in entries or list(entries[name].shape) != shape:
+            raise LabError(f"{path} lacks its tensor {name} of shape {shape}. Copy it again.")
         return entries[name].load()
 
-    with stored(document, "capture", VERSION, path):
-        rows = []
-        for row in document["rows"]:
-            outputs = {name: read_tensor(entry, get) for name, entry in row["outputs"].items()}
-            rows.append(
-                Row(row["name"], read_call(row, get), row["status"], row["detail"], outputs)
-            )
-        return Capture(document["chip"], document["origin"], document["machine"], rows)
+    rows = []
+    for row in stored.rows:
+        outputs = {name: read_tensor(entry, get) for name, entry in row.outputs.items()}
+        rows.append(Row(row.name, read_call(row, get), row.status, row.detail, outputs))
+    return Capture(stored.chip, stored.origin, stored.machine, rows)

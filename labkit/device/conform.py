@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.backends import backend
+from labkit.data.writing import destination
 from labkit.device.captures import Capture, Row, write_capture
 from labkit.device.doctor import doctor
 from labkit.device.isolation import run_isolated
@@ -21,7 +22,7 @@ _VARIABLES = ("ASDOPS_QUANT_MIN_NEG_127", "INF_NAN_MODE_FORCE_DISABLE", "TASK_QU
 def conform(target: str, out: Path, *, only: str = "", limit_s: float = 300) -> Capture:
     """The capture is saved after every probe, so an interrupted run keeps what it has."""
     chosen = backend(target)
-    if out.exists():
+    if destination(out).exists():
         raise LabError(f"{out} exists, and a capture is never replaced. Choose another --out.")
     selected = [probe for probe in _offered(chosen.chip) if only in probe.name]
     if not selected:

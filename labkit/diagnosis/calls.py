@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from labkit.data.calls import Argument, StoredCall
 from labkit.data.tensors import read_dtype
 from labkit.formats.records import dtype_name
 from labkit.ops import make_call
@@ -30,13 +31,11 @@ def write_tensor(name: str, tensor: Tensor, put: Put) -> dict[str, Any]:
     return entry if format_of(tensor) == ND else entry | {"acl_format": format_of(tensor)}
 
 
-def read_tensor(entry: dict[str, Any], get: Get) -> Tensor:
-    tensor = get(entry["tensor"], read_dtype(entry["dtype"]), entry["shape"])
-    if sorted(entry["permute"]) != list(range(tensor.dim())):
-        raise ValueError(f"permute is {entry['permute']}")
-    if "acl_format" in entry:
-        tensor = tagged(tensor.clone(), int(entry["acl_format"]))  # a file's tensors share storage
-    return tensor.permute(entry["permute"])
+def read_tensor(entry: Argument, get: Get) -> Tensor:
+    tensor = get(str(entry.tensor), read_dtype(entry.dtype), entry.shape)
+    if entry.acl_format is not None:
+        tensor = tagged(tensor.clone(), entry.acl_format)  # a file's tensors share storage
+    return tensor.permute(entry.permute)
 
 
 def write_call(call: Operator, put: Put) -> dict[str, Any]:
@@ -51,13 +50,13 @@ def write_call(call: Operator, put: Put) -> dict[str, Any]:
     return {"operator": call.name, "arguments": arguments}
 
 
-def read_call(document: dict[str, Any], get: Get) -> Operator:
-    def read(entry: dict[str, Any]) -> Any:
-        if "tensor" in entry:
+def read_call(stored: StoredCall, get: Get) -> Operator:
+    def read(entry: Argument) -> Any:
+        if entry.tensor is not None:
             return read_tensor(entry, get)
-        if "list" in entry:
-            return [read(item) for item in entry["list"]]
-        return read_dtype(entry["dtype"]) if "dtype" in entry else entry["value"]
+        if entry.items is not None:
+            return [read(item) for item in entry.items]
+        return entry.value if entry.dtype is None else read_dtype(entry.dtype)
 
-    arguments = {name: read(entry) for name, entry in document["arguments"].items()}
-    return make_call(document["operator"], (), arguments)
+    arguments = {name: read(entry) for name, entry in stored.arguments.items()}
+    return make_call(stored.operator, (), arguments)

@@ -74,8 +74,8 @@ class Table:
 class Attachment:
     """A further export. It may bring other files, which go beside it."""
 
-    files: Callable[[Path], dict[Path, bytes]]  # from its own bare name, in the order to write
-    start: bytes  # tells an earlier export of this kind, which may be replaced
+    files: Callable[[Path], dict[Path, bytes]]  # from its own bare name
+    mark: bytes  # a regular expression for an earlier export of this kind, which may be replaced
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

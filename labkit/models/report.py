@@ -2,12 +2,14 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
-from labkit.data.documents import dump_json, read_stored, stamp, write_file
+from labkit.data.documents import dump_json, read_stored, stamp, stamp_mark
+from labkit.data.writing import destination, holds, write_files
 from labkit.errors import LabError
 from labkit.linear.fusion import scheme_groups
 from labkit.models.opening import Inputs, open_layer
@@ -16,6 +18,7 @@ from labkit.models.running.model import Model
 
 # Version 2 adds "unservable" and "model_type", and version 3 every other key with a default.
 VERSION = 3
+EXCLUDE_MARK = b"# An exclude list by labkit"  # ends the exported file
 
 
 class LayerScore(BaseModel):
@@ -152,7 +155,8 @@ class Survey(BaseModel):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as JSON, which labkit.explore("survey", survey=path) opens."""
-        write_file(Path(path).expanduser(), dump_json(self.to_dict()).encode())
+        files = {destination(path): dump_json(self.to_dict()).encode()}
+        write_files(files, partial(holds, mark=stamp_mark("survey")))
 
 
 def as_survey(source: Survey | Path | dict[str, Any]) -> Survey:

@@ -21,7 +21,7 @@ from labkit.explorer.exports.records import unwrapped
 from labkit.explorer.result import Attachment, Result, Table, db_text, measure, percent_text
 from labkit.explorer.study import Link, Study, StudySettings, UnmetError, control
 from labkit.linear.fusion import scheme_groups
-from labkit.models.report import Survey, as_survey
+from labkit.models.report import EXCLUDE_MARK, Survey, as_survey
 from labkit.studies.core.blocks import grid_of, place, size_unit
 from labkit.studies.core.layer import transform_words
 
@@ -127,7 +127,7 @@ def run(context: Context, settings: Settings) -> Surveyed:
         summary=_summary(survey, groups, settings.layer),
         origin=survey.origin,
         data=f"{survey.model}, judged on {survey.tokens:,} tokens",
-        files={"yaml": Attachment(partial(_yaml, survey, settings.exclude), b"exclude:")},
+        files={"yaml": Attachment(partial(_yaml, survey, settings.exclude), EXCLUDE_MARK)},
         harm_left=math.nan if survey.estimated_kl is None else harm_left,
         worst_left_sqnr_db=min(
             (v for k, v in sqnr_db.items() if k not in spared), default=math.inf
@@ -162,7 +162,7 @@ def _or_nan(value: float | None) -> float:
 
 
 def _yaml(survey: Survey, count: int, path: Path) -> dict[Path, bytes]:
-    return {path: survey.exclude_yaml(count).encode()}
+    return {path: survey.exclude_yaml(count).encode() + EXCLUDE_MARK + b"\n"}
 
 
 def _groups(survey: Survey, ranked: dict[str, list[str]], spared: set[str]) -> Groups:

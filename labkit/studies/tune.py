@@ -19,7 +19,7 @@ from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, PURPLE, RED
 from labkit.explorer.exports.records import unwrapped
 from labkit.explorer.result import Attachment, Result, Table, measure, percent_text
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
-from labkit.models.plans.modelslim import plan_files
+from labkit.models.plans.modelslim import PLAN_MARK, plan_files
 from labkit.models.plans.plan import Plan
 from labkit.models.tuning.result import Tuned, as_tuned
 from labkit.studies.core.blocks import grid_of, size_axis, size_text
@@ -100,7 +100,7 @@ def run(context: Context, settings: Settings) -> Planned:
         summary=_summary(tuned, at),
         origin=tuned.origin,
         data=f"{tuned.model} in {tuned.dtype}, judged on {tuned.tokens:,} tokens",
-        files={"yaml": Attachment(partial(_files, tuned.plan_at(at)), b"# A labkit plan")},
+        files={"yaml": Attachment(partial(_files, tuned.plan_at(at)), PLAN_MARK)},
         remember={"point": at},
         kl=point.kl,
         estimated_kl=point.estimated_kl,

@@ -3,6 +3,7 @@
 import warnings
 from pathlib import Path
 
+from labkit.data.writing import destination, is_unused
 from labkit.diagnosis.cases import write_case
 from labkit.diagnosis.trial import Trial
 from labkit.errors import LabError
@@ -14,8 +15,8 @@ MAX_CASES = 1000
 
 class Tracer:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.calls = folder.expanduser().absolute(), 0
-        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
+        self.folder, self.calls = destination(folder).absolute(), 0
+        if not is_unused(self.folder):
             raise LabError(f"{folder} exists and is not an empty folder. Trace into a new one.")
 
     def __call__(self, call: Operator, outputs: Stages) -> None:

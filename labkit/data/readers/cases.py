@@ -2,18 +2,29 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from labkit.data.documents import read_json, stored
+from labkit.data.calls import Argument, StoredCall, StoredTensor
+from labkit.data.documents import read_stored
 from labkit.data.readers import Shelf
 from labkit.data.readers.binary import read_bytes
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 
 VERSION = 2  # adds lists of tensors, memory formats and "observed_is"
+GIVEN = "the case's"
+
+
+class Case(StoredCall):
+    chip: str
+    golden: dict[str, StoredTensor] = {}
+    observed: dict[str, StoredTensor]
+    observed_is: str = GIVEN
+    rows: list[Annotated[int, Field(strict=True, ge=0, lt=2**40)]] | None = None
 
 
 def case_file(path: Path) -> Path:
@@ -30,20 +41,21 @@ def read_part(file: Path, name: str, dtype: torch.dtype, shape: list[int]) -> Te
     return read_bytes(file.parent / name, 0, dtype, tuple(shape))
 
 
+def read_document(path: Path) -> Case:
+    return read_stored(case_file(path), Case, "case", VERSION)
+
+
 def read(path: Path) -> Shelf:
     """Inputs go by their argument's name, and outputs by names such as "observed.y"."""
-    file = case_file(path)
-    document = read_json(file)
+    case = read_document(path)
 
-    def load(entry: dict[str, Any]) -> Tensor:
-        with stored(document, "case", VERSION, file):
-            tensor = read_part(file, entry["tensor"], read_dtype(entry["dtype"]), entry["shape"])
-            return tensor.permute(entry["permute"])
+    def load(entry: Argument) -> Tensor:
+        tensor = read_part(case_file(path), str(entry.tensor), read_dtype(entry.dtype), entry.shape)
+        return tensor.permute(entry.permute)
 
-    with stored(document, "case", VERSION, file):
-        entries = dict(document["arguments"])
-        for name, entry in document["arguments"].items():
-            entries |= {f"{name}.{index}": item for index, item in enumerate(entry.get("list", []))}
-        for kind in ("golden", "observed"):
-            entries |= {f"{kind}.{name}": entry for name, entry in document[kind].items()}
-        return {name: partial(load, entry) for name, entry in entries.items() if "tensor" in entry}
+    entries = dict(case.arguments)
+    for name, entry in case.arguments.items():
+        entries |= {f"{name}.{index}": item for index, item in enumerate(entry.items or [])}
+    for kind, outputs in (("golden", case.golden), ("observed", case.observed)):
+        entries |= {f"{kind}.{name}": entry for name, entry in outputs.items()}
+    return {name: partial(load, entry) for name, entry in entries.items() if entry.tensor}

@@ -12,11 +12,12 @@ from labkit.explorer.drawing.style import styled
 from labkit.explorer.drawing.text import is_wide
 from labkit.explorer.sheets.sheet import Sheet
 
+FIGURE_MARK = "labkit, with Matplotlib"
 # No dates, so that the same view gives the same bytes.
 FIGURES: dict[str, dict[str, Any]] = {
-    "png": {},
-    "svg": {"Date": None},
-    "pdf": {"CreationDate": None},
+    "png": {"Software": FIGURE_MARK},
+    "svg": {"Date": None, "Creator": FIGURE_MARK},
+    "pdf": {"CreationDate": None, "Creator": FIGURE_MARK},
 }
 
 

@@ -1,23 +1,30 @@
 """Export a view: to the browser, or to files on the server. Both use the whole data."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from labkit.data.documents import write_file
+from labkit.data.documents import stamp_mark
+from labkit.data.writing import destination, holds, refuse_foreign, write_files
 from labkit.errors import LabError
 from labkit.explorer.exports import pages
-from labkit.explorer.exports.figures import FIGURES, figure_bytes
+from labkit.explorer.exports.figures import FIGURE_MARK, FIGURES, figure_bytes
 from labkit.explorer.exports.records import write_record
 from labkit.explorer.exports.tables import csv_bytes
 from labkit.explorer.view import View
 
 KINDS = [*FIGURES, "html", "csv", "json"]
-# What the head of a file holds if labkit wrote it.
-_OWN_FILES = {
-    ".csv": (b"table,name,value", b"table,point,"),
-    ".html": (pages.START.encode(),),
-    ".json": (b"labkit-record",),
+# Regular expressions for a file that labkit wrote.
+_MARKS = {
+    **dict.fromkeys(FIGURES, FIGURE_MARK.encode()),
+    "csv": rb"\A(\xef\xbb\xbf)?table,(name,value|point,)",
+    "html": rb"\A" + re.escape(pages.START.encode()),
+    "json": stamp_mark("record"),
 }
+# The figures and exclude lists beside a record of version 1 have no mark of labkit's.
+_FIRST_RECORD = stamp_mark("record") + rb',\s*"format_version": 1\b'
+_UNMARKED = rb"\Aexclude:|Matplotlib v"
 
 
 def figure_kind(path: Path) -> str:
@@ -43,54 +50,36 @@ def files_of(view: View, kind: str, path: Path) -> dict[str, bytes]:
 
 def export(view: View, path: Path) -> list[Path]:
     """Write the figure with a .csv, a .json and the study's attachments beside it."""
-    path = path.expanduser()
-    files = files_of(view, figure_kind(path), path)
-    _refuse_foreign(path)
-    attachments = view.sheet(whole=True).files
-    for kind in ("csv", *attachments, "json"):
-        main = path.with_suffix(f".{kind}")
-        part = files_of(view, kind, main)
-        if kind in attachments:
-            _refuse_other_kind(main, [*map(path.with_name, part)], attachments[kind].start)
-        else:
-            _refuse_foreign(main)
-        files |= part
-    return _write({path.with_name(name): data for name, data in files.items()})
+    path = destination(path)
+    marks = _marks(path, {kind: each.mark for kind, each in view.sheet(whole=True).files.items()})
+    files, mains = {}, {}
+    for main in marks:
+        for name, data in files_of(view, main.suffix[1:].lower(), main).items():
+            files[path.with_name(name)], mains[path.with_name(name)] = data, main
+    # What a file brings with it is labkit's if that file is.
+    return write_files(files, lambda file: _is_ours(marks, mains[file]))
+
+
+def check_export(path: Path, attachments: Mapping[str, bytes]) -> None:
+    """Refuse now what `export` would refuse after long work. Attachments are marks by suffix."""
+    marks = _marks(destination(path), attachments)
+    refuse_foreign(marks, partial(_is_ours, marks))
 
 
 def write_report(views: Sequence[View], path: Path) -> Path:
     if path.suffix.lower() != ".html":
         raise LabError(f"{path} must end in .html.")
     page = pages.page_bytes([view.sheet(whole=True) for view in views])
-    _refuse_foreign(path.expanduser())
-    return _write({path.expanduser(): page})[0]
+    return write_files({path: page}, partial(holds, mark=_MARKS["html"]))[0]
 
 
-def _write(files: dict[Path, bytes]) -> list[Path]:
-    for path, data in files.items():
-        write_file(path, data)
-    return list(files)
+def _marks(figure: Path, attachments: Mapping[str, bytes]) -> dict[Path, bytes]:
+    beside = {"csv": _MARKS["csv"], **attachments, "json": _MARKS["json"]}
+    marks = {figure: _MARKS[figure_kind(figure)]}
+    return marks | {figure.with_suffix(f".{kind}"): mark for kind, mark in beside.items()}
 
 
-def _refuse_foreign(path: Path) -> None:
-    """The user names only the figure, so a file beside it may be their data."""
-    if (marks := _OWN_FILES.get(path.suffix.lower())) and path.is_file():
-        head = _head(path)
-        if head and not any(mark in head for mark in marks):
-            raise LabError(f"{path} exists and is not a labkit export. Choose another name.")
-
-
-def _refuse_other_kind(main: Path, paths: Sequence[Path], start: bytes) -> None:
-    """An attachment's files are replaced together, and only by another of their kind."""
-    taken = [path for path in paths if _head(path)]
-    if taken and not _head(main).startswith(start):
-        raise LabError(
-            f"{taken[-1]} exists and is not a labkit export of this study. Choose another name."
-        )
-
-
-def _head(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(64)
+def _is_ours(marks: Mapping[Path, bytes], path: Path) -> bool:
+    return holds(path, marks[path]) or (
+        holds(path.with_suffix(".json"), _FIRST_RECORD) and holds(path, _UNMARKED)
+    )

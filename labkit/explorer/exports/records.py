@@ -7,11 +7,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, Field, model_validator
 from safetensors.torch import save
 
-from labkit.data.documents import dump_json, read_json, stamp, stored, well_formed
+from labkit.data.documents import dump_json, read_json, read_stored, stamp
 from labkit.errors import LabError
-from labkit.explorer.inputs import Given, fingerprint, given_path, given_tensor
+from labkit.explorer.inputs import FILE_OPTIONS, Given, fingerprint, given_path, given_tensor
 from labkit.explorer.study import Study
 from labkit.explorer.view import View
 
@@ -82,52 +83,82 @@ def _contents(view: View) -> str | None:
     return fingerprint(view.study.contents(view.context, view.settings))
 
 
+class Input(BaseModel):
+    label: str = ""
+    paths: list[str] = []  # the places to look, from the record's folder
+    sha256: str | None = None  # of a tensor
+    options: dict[str, str] = {}
+    transposed: bool = False
+    inline: dict[str, Any] | None = None  # a document that had no file
+    copied: dict[str, Any] | None = Field(None, validation_alias="copy")  # of one that had
+
+    @model_validator(mode="after")
+    def _can_be_found(self) -> "Input":
+        if self.inline is None and not self.paths:
+            raise ValueError("it needs paths or inline")
+        if self.options.keys() - set(FILE_OPTIONS):
+            raise ValueError(f"options may hold only {', '.join(FILE_OPTIONS)}")
+        return self
+
+
+class Side(BaseModel):
+    settings: dict[str, Any]
+    inputs: dict[str, Input]
+    contents: str | None = None
+
+
+class Document(Side):
+    study: str
+    sweep: dict[str, list[Any]] = {}
+    pinned: Side | None = None
+
+
 @dataclass(frozen=True)
 class Record:
     path: Path
-    study: str
-    document: dict[str, Any]
+    document: Document
+
+    @property
+    def study(self) -> str:
+        return self.document.study
 
     def open(self, study: Study, changes: dict[str, Any]) -> View:
         """The recorded view with these changes. An input among them is not looked for."""
-        with well_formed(self.path):
-            view = self._open_side(study, self.document, changes)
-            over = self.document.get("sweep", {})
-            view.sweep({name: over[name] for name in over if name not in changes} or None)
-            if pinned := self.document.get("pinned"):
-                inputs = self.document["inputs"]
-                shared = {
-                    name: changes[name]
-                    for name, entry in pinned["inputs"].items()
-                    if name in changes and entry == inputs.get(name)
-                }
-                view.pinned = self._open_side(study, pinned, shared)
-                view.pinned.sweep(view.over or None)
+        view, over = self._open_side(study, self.document, changes), self.document.sweep
+        view.sweep({name: over[name] for name in over if name not in changes} or None)
+        if pinned := self.document.pinned:
+            shared = {
+                name: changes[name]
+                for name, entry in pinned.inputs.items()
+                if name in changes and entry == self.document.inputs.get(name)
+            }
+            view.pinned = self._open_side(study, pinned, shared)
+            view.pinned.sweep(view.over or None)
         return view
 
-    def _open_side(self, study: Study, side: dict[str, Any], changes: dict[str, Any]) -> View:
-        entries = {name: entry for name, entry in side["inputs"].items() if name not in changes}
+    def _open_side(self, study: Study, side: Side, changes: dict[str, Any]) -> View:
+        entries = {name: entry for name, entry in side.inputs.items() if name not in changes}
         inputs = {name: self.find(name, entry) for name, entry in entries.items()}
-        view = View(study, **side["settings"] | inputs)
+        view = View(study, **side.settings | inputs)
+        kept = [name for name in study.paths if name in inputs]
         replaced = changes.keys() & set(study.paths)
-        if side.get("contents") and not replaced and _contents(view) != side["contents"]:
-            name = next(name for name in study.paths if name in inputs)
-            raise self._lost(name, f"{inputs[name].file} has changed since")
-        view.update(**side["settings"] | changes)
+        if side.contents and kept and not replaced and _contents(view) != side.contents:
+            raise self._lost(kept[0], f"{inputs[kept[0]].file} has changed since")
+        view.update(**side.settings | changes)
         return view
 
-    def find(self, name: str, entry: dict[str, Any]) -> Given:
-        if "inline" in entry:
-            return given_path(name, dict(entry["inline"]))
-        places = [self.path.parent / place for place in entry["paths"]]
-        present = [place for place in places if place.exists()]
+    def find(self, name: str, entry: Input) -> Given:
+        if entry.inline is not None:
+            return given_path(name, entry.inline)
+        places = [self.path.parent / place for place in entry.paths]
+        present = list(filter(os.path.exists, places))
         for place in present:
-            if "sha256" not in entry:
-                return given_path(name, place, entry["label"])
-            given = given_tensor(name, place, entry["label"], **entry["options"])
-            if entry.get("transposed"):
+            if entry.sha256 is None:
+                return given_path(name, place, entry.label)
+            given = given_tensor(name, place, entry.label, **entry.options)
+            if entry.transposed:
                 given = replace(given.turned(), label=given.label)
-            if fingerprint([given.value]) == entry["sha256"]:
+            if fingerprint([given.value]) == entry.sha256:
                 return given
         problem = f"{present[0]} has changed since" if present else f"{places[0]} is missing"
         raise self._lost(name, problem)
@@ -144,18 +175,11 @@ def unwrapped(source: Any, name: str) -> Any:
     if not isinstance(document, dict) or document.get("format") != "labkit-record":
         return source
     path = source if isinstance(source, Path) else Path("record")
-    with stored(document, "record", VERSION, path):
-        if name not in document["inputs"]:
-            raise LabError(
-                f"{path} is a record of the {document['study']} study, and holds no {name}."
-            )
-        entry = document["inputs"][name]
-        return (
-            entry.get("copy") or Record(path, document["study"], document).find(name, entry).value
-        )
+    record = Record(path, read_stored(document, Document, "record", VERSION, path))
+    if (entry := record.document.inputs.get(name)) is None:
+        raise LabError(f"{path} is a record of the {record.study} study, and holds no {name}.")
+    return entry.copied or record.find(name, entry).value
 
 
 def read_record(path: Path) -> Record:
-    document = read_json(path)
-    with stored(document, "record", VERSION, path):
-        return Record(path, str(document["study"]), document)
+    return Record(path, read_stored(path, Document, "record", VERSION))

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from labkit.data import documents
 from labkit.data.texts import read_texts
+from labkit.data.writing import destination, holds, refuse_foreign, write_files
 from labkit.errors import LabError
 from labkit.models.plans.exportable import adapter_for
 from labkit.models.plans.plan import Plan
@@ -19,6 +20,7 @@ from labkit.models.plans.spec import Spec, plan_of, processes_of
 from labkit.quant.weights import needs_hessian
 
 VERSION = 1
+PLAN_MARK = rb"(?m)^ +format: labkit-plan\r?$"
 MAX_YAML_BYTES = 2**22
 _REFUSED_IN_PATHS = re.compile(r"[^A-Za-z0-9_./-]")  # by msModelSlim's get_valid_path
 _ALLOWED = "only English letters, digits and _ . / -"
@@ -52,8 +54,7 @@ def write_plan(plan: Plan, path: Path) -> list[Path]:
     refused = _REFUSED_IN_PATHS.search(str(path.parent))
     named = plan_files(plan, Path(path.name) if refused else path)
     files = {path.with_name(target.name): data for target, data in named.items()}
-    for target in reversed(files):  # so that no YAML names data that is not there
-        documents.write_file(target, files[target])
+    write_files(files, lambda _: holds(path, PLAN_MARK))
     if refused:
         warnings.warn(
             f"msModelSlim refuses the {refused[0]!r} in {path.parent}. Copy the plan's two files "
@@ -65,11 +66,9 @@ def write_plan(plan: Plan, path: Path) -> list[Path]:
 
 def plan_destination(path: Path) -> Path:
     """The absolute path, if a plan may be written there. Ask before a long search."""
-    path = Path(os.path.realpath(os.path.expanduser(path)))
+    path = Path(os.path.realpath(destination(path)))
     _usable(Path(path.name))
-    taken = [target for target in (path, _calibration_path(path)) if os.path.exists(target)]
-    if taken and not _is_plan(path):
-        raise LabError(f"{taken[0]} exists and is not part of a labkit plan. Choose another name.")
+    refuse_foreign([path, _calibration_path(path)], lambda _: holds(path, PLAN_MARK))
     return path
 
 
@@ -104,8 +103,7 @@ def read_plan(path: Path) -> Plan:
     document = _read_document(path)
     label = document.metadata.label
     if label.format == "labkit-plan":
-        with documents.stored(label.model_dump(), "plan", VERSION, path):
-            pass
+        documents.check_stamp(label.model_dump(), "plan", VERSION, path)
     plan = plan_of(document.spec.process, path)
     calibration = _read_calibration(Path(document.spec.dataset), path.parent)
     return replace(plan, calibration=calibration, chip=label.chip, model_type=label.model_type)
@@ -142,13 +140,6 @@ def _read_document(path: Path) -> Document:
 def _read_calibration(dataset: Path, folder: Path) -> tuple[str, ...]:
     path = next(filter(os.path.isfile, (folder / dataset, folder / dataset.name)), None)
     return () if path is None else tuple(read_texts(path))
-
-
-def _is_plan(path: Path) -> bool:
-    try:
-        return _read_document(path).metadata.label.format == "labkit-plan"
-    except LabError:
-        return False
 
 
 def _calibration_path(path: Path) -> Path:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from labkit.checkpoints.configs import Config
 from labkit.errors import LabError
 
 Shapes = dict[str, tuple[int, ...]]
@@ -12,13 +13,13 @@ Shapes = dict[str, tuple[int, ...]]
 _UNUSED_KEYS = ("auto_map", "implementation", "quantization_config", "backbone")
 
 
-def implied_parameters(config: dict[str, Any]) -> list[Shapes]:
+def implied_parameters(config: Config) -> list[Shapes]:
     """Their shapes by name, in each spelling that a checkpoint may use. A tied one comes once.
 
     Raises LabError with the reason, if transformers cannot tell.
     """
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str):
+    model_type = config.model_type
+    if not model_type:
         raise LabError("config.json names no model_type")
     if importlib.util.find_spec("transformers") is None:
         raise LabError("that needs transformers, from labkit's models extra")
@@ -28,7 +29,7 @@ def implied_parameters(config: dict[str, Any]) -> list[Shapes]:
     if model_type not in transformers.CONFIG_MAPPING:
         raise LabError(f"{library} does not know {model_type}")
     try:
-        model = _build(transformers, plain_config(config))
+        model = _build(transformers, plain_config(config.document))
         spellings = [dict(model.named_parameters())]
         # transformers 5 fuses experts and renames keys on loading, and undoes that on saving.
         if importlib.util.find_spec("transformers.core_model_loading"):

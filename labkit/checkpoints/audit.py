@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from labkit.checkpoints.completeness import check_completeness
+from labkit.checkpoints.configs import ConfigError
 from labkit.checkpoints.decoding import MisfitError, decode_layer
 from labkit.checkpoints.folder import Folder, read_folder
 from labkit.checkpoints.layouts import Layout
@@ -23,7 +24,7 @@ from labkit.data.tensors import read_dtype
 from labkit.errors import LabError, NotModelledError
 from labkit.formats.records import dtype_name
 from labkit.linear.layer import QuantizedLinear
-from labkit.linear.server import ATTENTION_TYPES, REVISION, Placement, objection
+from labkit.linear.server import REVISION, Placement, objection
 from labkit.linear.serving import serving_fault
 from labkit.ops.core.chips import chip_named
 from labkit.progress import progress_bar
@@ -38,7 +39,13 @@ def audit(folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any
     `dtype` is what it will be served in; the default is the config's. With no `chip`, a layer is
     checked for A2, or else for the chip that its scheme needs.
     """
-    index, coverage = read_folder(folder), Coverage()
+    coverage = Coverage()
+    try:
+        index = read_folder(folder)
+    except ConfigError as error:
+        coverage.checked.append(f"the types of the keys in {error.file.name}, to the first fault")
+        coverage.not_checked.append(f"anything else, until {error.file.name} is corrected")
+        return Report([Finding("error", error.file.name, str(error))], coverage)
     serving = index.dtype if dtype is None else read_dtype(dtype)
     if serving not in (torch.float16, torch.bfloat16):
         raise LabError(f"dtype is {dtype_name(serving)}, but must be float16 or bfloat16.")
@@ -94,7 +101,7 @@ class _Walk:
             coverage.not_checked.append(phrase.replace("{}", f"{count:,}", 1))
         if self.folder.damage:
             coverage.not_checked.append("the tensors of the missing or damaged shards")
-        if any(self.folder.description.get(key) for key in ATTENTION_TYPES):
+        if any(self.folder.description.attention.model_dump().values()):
             coverage.not_checked.append("the operators that run the quantized attention or cache")
         coverage.not_checked.append(
             "the model's accuracy, and splitting it across devices; no server or device was run"

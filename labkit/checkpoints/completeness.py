@@ -15,8 +15,6 @@ MAX_BLOCKS = 1000
 # Exporters, and releases of transformers, nest the same tensors under different wrappers.
 _WRAPPERS = {"model", "language_model", "module"}
 _BLOCK = re.compile(r"layers\.(\d{1,9})\.")
-# Blocks that predict further tokens are stored after the model's own.
-_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_layers", "num_mtp_layers")
 _ABSENT = "config.json implies {}, but no shard holds it. Export it again."
 
 
@@ -24,17 +22,17 @@ def check_completeness(folder: Folder, coverage: Coverage) -> Iterator[Finding]:
     stored = {
         _key(entry.name): entry for parts in folder.layers.values() for entry in parts.values()
     }
-    count = folder.setting("num_hidden_layers")
+    count = folder.config.settings.num_hidden_layers
     if folder.damage:
         coverage.not_checked.append("shapes and completeness, since a shard is missing or damaged")
         return
-    if isinstance(count, int) and not 0 < count <= MAX_BLOCKS:
+    if count is not None and not 0 < count <= MAX_BLOCKS:
         cause = f"num_hidden_layers is {count}, but must lie in 1..{MAX_BLOCKS}."
         yield Finding("error", "config.json", f"{cause} Copy it from the float model.")
         return
     blocks = {block for key in stored if (block := _block(key)) is not None}
-    is_counted = isinstance(count, int) and bool(blocks)
-    if is_counted:
+    is_counted = count is not None and bool(blocks)
+    if count is not None and blocks:
         yield from _blocks(folder, blocks, count)
     try:
         spellings = implied_parameters(folder.config)
@@ -62,8 +60,7 @@ def _block(key: str) -> int | None:
 
 
 def _blocks(folder: Folder, stored: set[int], count: int) -> Iterator[Finding]:
-    drafts = [folder.setting(key) for key in _DRAFT_COUNTS]
-    limit = count + max((number for number in drafts if isinstance(number, int)), default=0)
+    limit = count + folder.config.settings.draft_blocks
     for block in sorted(set(range(count)) - stored):
         yield Finding("error", f"model.layers.{block}", _ABSENT.format("this block"))
     for block in sorted(block for block in stored if block >= limit):
@@ -119,7 +116,7 @@ def _absent(
     for name in implied:
         key, (layer, _, part) = _key(name), name.rpartition(".")
         is_folded = part == "bias" and _key(f"{layer}.quant_bias") in stored
-        is_tied = key == "lm_head.weight" and folder.setting("tie_word_embeddings")
+        is_tied = key == "lm_head.weight" and folder.config.settings.tie_word_embeddings
         if key in stored or key in reported or is_folded or is_tied:
             continue
         if _block(key) in doubtful_blocks and _role(key) not in roles:

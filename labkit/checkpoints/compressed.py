@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, field_validator
 
+from labkit.checkpoints.configs import Whole
 from labkit.checkpoints.layouts import Layout
+from labkit.data.documents import validated
 from labkit.errors import LabError
 from labkit.formats.records import E4M3, INT4, INT8
 from labkit.linear.fusion import fused_groups
@@ -20,13 +22,25 @@ _TAG_ENDINGS = {"float": "", "static": " static", "per-token": " dynamic"}
 
 
 class Quantizer(BaseModel):
-    num_bits: int = 8
+    """As in compressed-tensors itself, "8" is 8 and "false" is false."""
+
+    num_bits: Whole = 8
     type: str = "int"
     symmetric: bool = True
     strategy: str = "tensor"
-    group_size: int | None = None
-    dynamic: bool | str = False
-    actorder: bool | str | None = None
+    group_size: Whole | None = None
+    dynamic: bool | Literal["local"] = False
+    actorder: bool | str | None = Field(None, union_mode="left_to_right")
+
+    @field_validator("num_bits", mode="before")
+    @classmethod
+    def _one_width(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            raise ValueError(
+                "it gives num_bits as a table by layer, which labkit does not read. "
+                "Export it with one config group for each width"
+            )
+        return value
 
 
 class Group(BaseModel):
@@ -55,17 +69,7 @@ class Compression(BaseModel):
 
 
 def read_compression(declared: dict[str, Any], source: Path) -> Compression:
-    try:
-        return Compression.model_validate(declared)
-    except ValidationError as error:
-        first = error.errors()[0]
-    key = ".".join(map(str, first["loc"]))
-    if key.endswith("num_bits") and isinstance(first["input"], dict):
-        raise LabError(
-            f"{source} gives num_bits as a table by layer, which labkit does not read. "
-            "Export it with one config group for each width."
-        )
-    raise LabError(f"quantization_config.{key} in {source}: {first['msg']}. Export it again.")
+    return validated(Compression, declared, f"The quantization_config of {source}")
 
 
 def _named(names: set[str], patterns: list[str]) -> bool:

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from labkit.checkpoints.compressed import Compression, read_compression
+from labkit.checkpoints.configs import Config, Description, description_of, read_config
 from labkit.checkpoints.layouts import ASCEND_V1, FLOAT, FLOAT_TYPES, FP8_BLOCKS, PARAMETERS, Layout
 from labkit.data.documents import existing, read_json
 from labkit.data.readers.safetensors import Entry, read_header, shard_map, sibling_shards
@@ -26,9 +26,9 @@ Parts = dict[str, Entry]  # by the last part of each tensor's name
 @dataclass(frozen=True, eq=False)
 class Folder:
     path: Path
-    config: dict[str, Any]
+    config: Config
     source: Source
-    description: dict[str, Any]  # AscendV1's tag for each tensor, and its settings
+    description: Description
     compression: Compression | None
     layers: dict[str, Parts]
     lost: dict[str, Path]  # tensors that the index lists and their shard does not give
@@ -36,16 +36,11 @@ class Folder:
 
     @property
     def dtype(self) -> torch.dtype:
-        return serving_dtype(self.config)
+        return serving_dtype(self.config.document)
 
     @property
     def model_type(self) -> str:
-        return str(self.config.get("model_type") or "")
-
-    def setting(self, key: str) -> Any:
-        """From the config. A multimodal model nests that of its language model."""
-        nested = self.config.get("text_config")
-        return nested[key] if isinstance(nested, dict) and key in nested else self.config.get(key)
+        return self.config.model_type
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
@@ -57,7 +52,7 @@ class Folder:
         """None where the description leaves the layer out."""
         if layer in self.layouts:
             return self.layouts[layer].tag
-        is_listed = self.source != "msmodelslim" or f"{layer}.weight" in self.description
+        is_listed = self.source != "msmodelslim" or f"{layer}.weight" in self.description.tags
         return FLOAT if is_listed else None
 
     def placement(self, layer: str, chip: str | None, dtype: torch.dtype) -> Placement:
@@ -81,7 +76,7 @@ class Folder:
 
     def _layout(self, layer: str, parts: Parts) -> Layout | None:
         if self.source == "msmodelslim":
-            tag = str(self.description.get(f"{layer}.weight", FLOAT))
+            tag = self.description.tags.get(f"{layer}.weight", FLOAT)
             return None if tag == FLOAT else ASCEND_V1.get(tag, Layout(tag, tag))
         weight = weight_of(parts)
         is_float = weight is None or weight.dtype in FLOAT_TYPES
@@ -94,15 +89,11 @@ class Folder:
         return self.compression.layout(layer, "weight_packed" in parts)
 
     def _fp8_layout(self, weight: Entry, parts: Parts) -> Layout:
-        if self.config_of_quantization.get("weight_block_size") != [FP8_BLOCK_SIZE] * 2:
+        if self.config.quantization.weight_block_size != [FP8_BLOCK_SIZE] * 2:
             return Layout("FP8 (not in blocks of 128)", "FP8")
         if weight.dtype in ("I8", "U8"):
             return Layout("FP8 (packed FP4)", "FP8")
         return FP8_BLOCKS["scale" if "scale" in parts else "weight_scale_inv"]
-
-    @property
-    def config_of_quantization(self) -> dict[str, Any]:
-        return _declared(self.config)
 
 
 def weight_of(parts: Parts) -> Entry | None:
@@ -112,12 +103,11 @@ def weight_of(parts: Parts) -> Entry | None:
 def read_folder(path: str | os.PathLike[str]) -> Folder:
     folder = existing(path)
     folder = folder if folder.is_dir() else folder.parent
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    declared = _declared(config)
-    source, description = _source(folder, declared)
+    config = read_config(folder)
+    source, description = _source(folder, config)
     compression = None
     if source == "compressed-tensors":
-        compression = read_compression(declared, folder / "config.json")
+        compression = read_compression(config.declared, folder / "config.json")
     files, listed = _shards(folder, source)
     layers: dict[str, Parts] = {}
     damage: dict[Path, str] = {}
@@ -138,23 +128,19 @@ def read_folder(path: str | os.PathLike[str]) -> Folder:
     return Folder(folder, config, source, description, compression, layers, lost, damage)
 
 
-def _declared(config: dict[str, Any]) -> dict[str, Any]:
-    for level in (config, config.get("text_config")):
-        if isinstance(level, dict) and isinstance(level.get("quantization_config"), dict):
-            return dict(level["quantization_config"])
-    return {}
-
-
-def _source(folder: Path, declared: dict[str, Any]) -> tuple[Source, dict[str, Any]]:
+def _source(folder: Path, config: Config) -> tuple[Source, Description]:
     """Whose format the folder is in, and the description if that is msModelSlim's."""
-    method = declared.get("quant_method")
+    method = config.quantization.quant_method
     # The server prefers tags in config.json to those in a file.
-    if method in (None, "ascend") and any(key.endswith(".weight") for key in declared):
-        return "msmodelslim", declared
+    if method in (None, "ascend") and any(key.endswith(".weight") for key in config.declared):
+        return "msmodelslim", description_of(config.declared, folder / "config.json")
     if described := sorted(folder.glob("quant_model_description*.json")):
-        return "msmodelslim", read_json(described[0])
-    if method in ("compressed-tensors", "fp8"):
-        return method, {}
+        file = folder / DESCRIPTION if folder / DESCRIPTION in described else described[0]
+        return "msmodelslim", description_of(read_json(file), file)
+    if method == "compressed-tensors":
+        return "compressed-tensors", Description()
+    if method == "fp8":
+        return "fp8", Description()
     if method not in (None, "ascend"):
         raise LabError(
             f"{folder} is quantized with {method}, which labkit does not read. It reads "

@@ -39,7 +39,7 @@ def _files(folder: Folder) -> Iterator[Finding]:
         if shard in held:
             problem += f" It holds {len(held[shard])} layers, such as {min(held[shard])}."
         yield Finding("error", shard.name, problem)
-    if not folder.config:
+    if not folder.config.document:
         yield Finding("error", "config.json", "It is missing. Copy it from the float model.")
     for name in sorted(listed_but_absent(folder)):
         layer, _, part = name.rpartition(".")
@@ -51,10 +51,10 @@ def listed_but_absent(folder: Folder) -> set[str]:
     absent = {name for name, shard in folder.lost.items() if shard not in folder.damage}
     if folder.damage:
         return absent
-    for name, tag in folder.description.items():
+    for name in folder.description.tags:
         layer, _, part = name.rpartition(".")
-        is_tensor = layer and isinstance(tag, str) and part != "quant_type"
-        is_tied = layer.endswith("lm_head") and folder.setting("tie_word_embeddings")
+        is_tensor = layer and part != "quant_type"
+        is_tied = layer.endswith("lm_head") and folder.config.settings.tie_word_embeddings
         if is_tensor and not is_tied and part not in folder.layers.get(layer, {}):
             absent.add(name)
     return absent
@@ -69,7 +69,7 @@ def _tags(folder: Folder, layer: str) -> Iterator[Finding]:
         if layout.scheme is None:
             return
         stray -= used_parts(layout)
-        tags = {part: folder.description.get(f"{layer}.{part}") for part in layout.required}
+        tags = {part: folder.description.tags.get(f"{layer}.{part}") for part in layout.required}
         missing = [part for part, listed in tags.items() if not listed and part not in parts]
         if missing and not folder.damage:
             fix = "Export it again, or mark it as float."
@@ -107,23 +107,24 @@ def _fused(folder: Folder) -> Iterator[Finding]:
 
 
 def _description(folder: Folder) -> Iterator[Finding]:
-    declared = folder.config_of_quantization
-    if declared.get("quant_method") not in (None, "ascend"):
-        cause = f"Its quant_method is {declared['quant_method']}, but the tags are msModelSlim's."
+    method, file = folder.config.quantization.quant_method, folder.description.file
+    if method not in (None, "ascend"):
+        cause = f"Its quant_method is {method}, but the tags are msModelSlim's."
         yield Finding("warning", "config.json", f"{cause} Remove its quantization_config.")
-    elif declared != folder.description and not (folder.path / DESCRIPTION).exists():
+    elif file not in (folder.path / "config.json", folder.path / DESCRIPTION):
         yield Finding(
             "warning", DESCRIPTION, "vllm-ascend reads the description by this name. Rename it."
         )
 
 
 def _attention_types(folder: Folder) -> Iterator[Finding]:
+    types = folder.description.attention.model_dump()
     for key, known in ATTENTION_TYPES.items():
-        if (value := folder.description.get(key)) and value not in known:
+        if (value := types[key]) and value not in known:
             cause = f"{key} is {value}, but vllm-ascend has only {', '.join(known)}."
             yield Finding("error", DESCRIPTION, f"{cause} Export it with that, or without.")
     for key, pattern in _ATTENTION_TENSORS.items():
-        if folder.description.get(key):
+        if types[key]:
             continue
         for layer, parts in folder.layers.items():
             for part in (part for part, entry in parts.items() if pattern.search(entry.name)):
@@ -142,7 +143,7 @@ def _kv_cache(folder: Folder) -> Iterator[Finding]:
         if weight is None or not weight.shape or folder.damage:
             continue
         channels = weight.shape[0] * 2 if layout and layout.packed_along == "N" else weight.shape[0]
-        if scale is None and f"{layer}.kv_cache_scale" not in folder.description:
+        if scale is None and f"{layer}.kv_cache_scale" not in folder.description.tags:
             cause = "It lacks kv_cache_scale, which keys and values both need."
             yield Finding("error", layer, f"{cause} Export it again.")
         elif scale is not None and scale.count not in (1, channels):

@@ -1,24 +1,64 @@
 """Read the operator calls in a dump that msprobe wrote."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, NonNegativeInt, RootModel
 
-from labkit.data.documents import read_text
+from labkit.data.documents import read_text, validated
 from labkit.data.files import load
-from labkit.data.tensors import read_dtype
+from labkit.data.tensors import check_size, read_dtype
 from labkit.errors import LabError
 
 # msprobe writes {} for a torch dtype, unless its keyword is dtype or output_dtype.
 UNRECORDED = object()
+_Kind = TypeVar("_Kind")
 _NZ = (
     "msprobe saves no weight in NZ layout. Serve with VLLM_ASCEND_ENABLE_NZ=0 and dump again; "
     "W8A8 experts, and weights on 310P, stay NZ even then."
 )
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class Entry(_Record):
+    """One call. `Dump.value` checks each of its records as it reads it."""
+
+    input_args: list[Any] | None = None
+    input_kwargs: dict[str, Any] = {}
+    output: list[Any] = []
+
+
+class _Tensor(_Record):
+    dtype: str
+    shape: list[NonNegativeInt]
+    data_name: str | None = None
+    peak: Any = Field(None, alias="Max")
+
+
+class _Value(_Record, Generic[_Kind]):
+    value: _Kind
+
+
+class _Numbers(RootModel[list[InstanceOf[int]]]):
+    """An argument that is a list holds tensors, or else whole numbers or flags."""
+
+
+# By a record's "type". An operator's own contract judges a value of any other.
+_VALUES: dict[str, type[_Value[Any]]] = {
+    "bool": _Value[bool],
+    "int": _Value[int],
+    "float": _Value[float],
+    "str": _Value[str],
+    "torch.dtype": _Value[str],
+}
 
 
 @dataclass(frozen=True)
@@ -28,39 +68,49 @@ class Dump:
     entries: dict[str, Any]  # in the order of the calls
     cut_short: bool
 
-    def value(self, record: Any) -> Any:
-        """An argument or output. Raises LabError where the dump does not hold it."""
+    def entry(self, key: str) -> Entry:
+        return validated(Entry, self.entries[key], "its entry")
+
+    def value(self, record: Any, key: str) -> Any:
+        """An argument or output, from `key` of its entry. Raises LabError if it is not held."""
         if isinstance(record, list):
-            return [self.value(item) for item in record]
+            return [self.value(item, f"{key}.{index}") for index, item in enumerate(record)]
         if not isinstance(record, dict):
             return record
-        if "shape" in record:
-            return self._tensor(record)
+        if "shape" in record or record.get("type") == "torch.Tensor":
+            return self._tensor(validated(_Tensor, record, f"its {key}"))
         if "value" not in record:
             return UNRECORDED
-        if record.get("type") == "torch.dtype":
-            return _dtype(str(record["value"]))
-        return record["value"]
+        kind = str(record.get("type"))
+        value = validated(_VALUES.get(kind, _Value[Any]), record, f"its {key}").value
+        return _dtype(value) if kind == "torch.dtype" else value
 
-    def outputs(self, entry: dict[str, Any]) -> list[Any]:
+    def argument(self, record: Any, key: str) -> Any:
+        found = self.value(record, key)
+        if isinstance(found, list) and not any(isinstance(item, torch.Tensor) for item in found):
+            return validated(_Numbers, found, f"its {key}").root
+        return found
+
+    def outputs(self, entry: Entry) -> list[Any]:
         """A call's results. An operator that returns a list has it as its only one."""
-        found = self.value(entry.get("output", []))
+        found = self.value(entry.output, "output")
         return found[0] if len(found) == 1 and isinstance(found[0], list) else found
 
-    def _tensor(self, record: dict[str, Any]) -> Any:
-        what = f"a {record.get('dtype')} {record['shape']} tensor"
-        if 0 in record["shape"]:  # it has no memory, so msprobe writes no file
-            return torch.empty(record["shape"], dtype=read_dtype(record["dtype"]))
-        if not record.get("data_name"):
+    def _tensor(self, record: _Tensor) -> Any:
+        what = f"a {record.dtype} {record.shape} tensor"
+        if 0 in record.shape:  # it has no memory, so msprobe writes no file
+            check_size([size or 1 for size in record.shape], 1, what)  # or its strides overflow
+            return torch.empty(record.shape, dtype=read_dtype(record.dtype))
+        if not record.data_name:
             if self.task == "statistics":
                 raise LabError('the dump holds statistics only. Dump again with task "tensor".')
             raise LabError(f"{what} is missing: {_NZ}")
         # dump_data_dir is a path on the machine that made the dump, so look beside the JSON.
-        file = self.file.parent / "dump_tensor_data" / Path(record["data_name"]).name
-        if file.is_file():
+        file = self.file.parent / "dump_tensor_data" / Path(record.data_name).name
+        if os.path.isfile(file):
             return load(file)
         # An NZ tensor is given a file name too, but no statistics.
-        cause = f"Otherwise, {_NZ}" if record.get("Max") is None else ""
+        cause = f"Otherwise, {_NZ}" if record.peak is None else ""
         raise LabError(
             f"{what} is missing: there is no {file.name}. Copy the whole dump, if this is a "
             f"part. {cause}".strip()
@@ -71,7 +121,7 @@ def _dtype(text: str) -> torch.dtype | int | None:
     """msprobe writes str() of whatever was passed, and torch_npu's own dtypes are numbers."""
     if text == "None":
         return None
-    return int(text) if text.isdecimal() else read_dtype(text)
+    return int(text) if re.fullmatch(r"\d{1,9}", text) else read_dtype(text)
 
 
 def npu_operator(key: str) -> str | None:

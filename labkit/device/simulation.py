@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from labkit.data.documents import read_json
+from pydantic import BaseModel, Field, StrictFloat
+
+from labkit.data.documents import read_json, validated
 from labkit.device.isolation import run_worker
 from labkit.errors import LabError
 from labkit.ops.core.chips import CHIPS
@@ -29,6 +32,27 @@ class Simulation:
     tasks: list[Task]
 
 
+class _Trace(BaseModel):
+    """In Chrome's trace event format, where each kind of event has its own keys."""
+
+    events: list[dict[str, Any]] = Field(alias="traceEvents")
+
+
+class _Named(BaseModel):
+    name: str
+
+
+class _Thread(BaseModel):
+    tid: int | str
+    args: _Named
+
+
+class _Span(BaseModel):
+    tid: int | str
+    ts: StrictFloat
+    dur: StrictFloat
+
+
 def missing_tool() -> str | None:
     if find_spec("pypto") is None:
         return "Simulation needs the pypto extra. Run: LABKIT_EXTRAS=pypto ./lab setup"
@@ -47,7 +71,23 @@ def simulate(call: PyptoMatmul) -> Simulation:
             raise LabError(f"PyPTO {outcome.status} ({outcome.detail}). Try other tiles.")
         if total is None or trace is None:
             raise LabError("PyPTO wrote no timing report. Its scripts need pandas and matplotlib.")
-        events = read_json(trace)["traceEvents"]
-    cores = {e["tid"]: e["args"]["name"] for e in events if e.get("name") == "thread_name"}
-    tasks = [Task(cores[e["tid"]], e["ts"], e["dur"]) for e in events if e.get("ph") == "X"]
-    return Simulation(float(total[1]), [task for task in tasks if task.core.startswith("AI")])
+        return Simulation(float(total[1]), read_tasks(trace))
+
+
+def read_tasks(trace: Path) -> list[Task]:
+    """What ran on the AI cores."""
+    cores, spans = {}, []
+    for index, event in enumerate(validated(_Trace, read_json(trace), "PyPTO's trace").events):
+        source = f"traceEvents.{index} of PyPTO's trace"
+        if event.get("name") == "thread_name":
+            thread = validated(_Thread, event, source)
+            cores[thread.tid] = thread.args.name
+        if event.get("ph") == "X":
+            spans.append(validated(_Span, event, source))
+    if unnamed := [span.tid for span in spans if span.tid not in cores]:
+        raise LabError(
+            f"PyPTO's trace has no thread_name for the tid {unnamed[0]}. "
+            "Install PyPTO again with: LABKIT_EXTRAS=pypto ./lab setup"
+        )
+    tasks = [Task(cores[span.tid], span.ts, span.dur) for span in spans]
+    return [task for task in tasks if task.core.startswith("AI")]

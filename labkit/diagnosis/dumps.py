@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.data.documents import read_head, well_formed
+from labkit.data.documents import read_head
 from labkit.data.msprobe import UNRECORDED, Dump, find_dumps, npu_operator, read_dump
 from labkit.diagnosis.cases import read_case
 from labkit.diagnosis.diagnose import Diagnosis, diagnose_call, examine
@@ -152,15 +152,15 @@ def _read_call(dump: Dump, key: str, name: str) -> tuple[Operator, list[Any]]:
         raise LabError(
             "it writes its result into an argument, which msprobe saves before the call."
         )
-    entry = dump.entries[key]
-    with well_formed("Its entry"):
-        if "input_args" not in entry:
-            raise LabError('the dump has no inputs for it. Dump again with data_mode ["all"].')
-        outputs = dump.outputs(entry)
-        if not outputs or not isinstance(outputs[0], Tensor):
-            raise LabError("the dump has no output for it; the run may have stopped there.")
-        kwargs = {k: dump.value(record) for k, record in entry.get("input_kwargs", {}).items()}
-        return make_call(name, dump.value(entry["input_args"]), kwargs), outputs
+    entry = dump.entry(key)
+    if entry.input_args is None:
+        raise LabError('the dump has no inputs for it. Dump again with data_mode ["all"].')
+    outputs = dump.outputs(entry)
+    if not outputs or not isinstance(outputs[0], Tensor):
+        raise LabError("the dump has no output for it; the run may have stopped there.")
+    args = [dump.argument(item, f"input_args.{i}") for i, item in enumerate(entry.input_args)]
+    kwargs = {k: dump.argument(item, f"input_kwargs.{k}") for k, item in entry.input_kwargs.items()}
+    return make_call(name, args, kwargs), outputs
 
 
 def _readings(call: Operator, y: Tensor) -> Iterator[Operator]:

@@ -81,7 +81,7 @@ class Export:
         return run_anyway(layer, self.backend, self.dtype)
 
     def _cache(self, stage: str) -> Int8Cache | None:
-        if self.folder.description.get("kv_cache_type") != "C8":
+        if self.folder.description.attention.kv_cache_type != "C8":
             return None
         if not has_cache(self.model, stage):
             self.notes.add(
@@ -155,5 +155,6 @@ def _left_out(folder: Folder, module: Any, quantized: Mapping[str, str]) -> Iter
         yield f"{len(unused):,} stored module(s), such as {unused[0]}, were not run."
     if widened := sorted(known.intersection(folder.layouts).difference(quantized.values())):
         yield f"{len(widened):,} quantized layer(s), such as {widened[0]}, ran in float."
-    if any(folder.description.get(key) for key in ("fa_quant_type", "indexer_quant_type")):
+    attention = folder.description.attention
+    if attention.fa_quant_type or attention.indexer_quant_type:
         yield "Quantized attention is not modelled, and ran in float."

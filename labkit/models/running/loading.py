@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from labkit.checkpoints.architecture import plain_config
-from labkit.data.documents import read_json
+from labkit.checkpoints.configs import read_config
 from labkit.data.readers import safetensors
 from labkit.errors import LabError
 from labkit.models.running.model import Model
@@ -81,14 +81,14 @@ def skeleton_of(transformers: Any, folder: Path) -> tuple[Any, torch.dtype]:
     """The modules that config.json implies, and the dtype that it names."""
     if not (folder / "config.json").is_file():
         raise ValueError("there is no config.json")
-    settings = plain_config(read_json(folder / "config.json"))
-    if settings.get("model_type") not in transformers.CONFIG_MAPPING:
+    stored = read_config(folder)
+    if stored.model_type not in transformers.CONFIG_MAPPING:
         raise LabError(
             f"transformers {transformers.__version__} does not know the model_type of {folder}, "
-            f"{settings.get('model_type')!r}, and labkit never runs a model's own code. "
+            f"{stored.model_type!r}, and labkit never runs a model's own code. "
             "Upgrade transformers, or load the model yourself and pass it."
         )
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    config = transformers.CONFIG_MAPPING[stored.model_type].from_dict(plain_config(stored.document))
     named = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
     causal = transformers.AutoModelForCausalLM
     module = built(lambda: causal.from_config(config, trust_remote_code=False))
@@ -145,9 +145,9 @@ def _fix(name: str) -> str:
 
 
 def _refuse_quantized(folder: Path) -> None:
-    config = folder / "config.json"
-    declared = config.is_file() and read_json(config).get("quantization_config")
-    if declared or (folder.is_dir() and any(folder.glob("quant_model_description*.json"))):
+    if not folder.is_dir():
+        return
+    if read_config(folder).declared or any(folder.glob("quant_model_description*.json")):
         raise LabError(
             f"{folder} is already quantized. Give the float model, or audit or evaluate this one."
         )

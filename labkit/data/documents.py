@@ -97,8 +97,8 @@ def check_stamp(document: dict[str, Any], kind: str, version: int, source: objec
         raise LabError(f"{source} is not a labkit {kind}.")
     if document.get("format_version") not in range(1, version + 1):
         raise LabError(
-            f"{source} has format version {document.get('format_version')}, and this labkit "
-            f"reads up to {version}. Upgrade labkit."
+            f"{source} has format version {document.get('format_version')!r}, and this labkit "
+            f"reads the numbers 1 to {version}. Upgrade labkit, or correct format_version."
         )
 
 

@@ -141,7 +141,8 @@ def serving_dtype(config: Mapping[str, Any]) -> torch.dtype:
     nested = config.get("text_config")
     levels = [config, nested] if isinstance(nested, Mapping) else [config]
     names = (level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
-    return torch.float16 if next(filter(None, names), None) == "float16" else torch.bfloat16
+    named = next(filter(None, names), None)
+    return torch.float16 if named in ("float16", "half") else torch.bfloat16
 
 
 def mx_scale_alg(placement: Placement, scheme: Scheme) -> int:

@@ -102,3 +102,9 @@ def test_310p_would_read_past_a_single_scale():
 def test_a_wrong_keyword_shows_the_signature():
     with pytest.raises(labkit.LabError, match="smooth_scales=None"):
         labkit.backend("A2").npu_dynamic_quant(X, smooth=X)
+
+
+def test_a_list_of_sizes_must_hold_whole_numbers():
+    codes = torch.ones(2, 2, dtype=torch.int8)
+    with pytest.raises(labkit.ContractError, match=r"group_sizes.*whole numbers"):
+        labkit.backend("950").npu_quant_matmul(codes, codes, torch.ones(2), group_sizes=["a", 1, 1])

@@ -92,7 +92,7 @@ class Group(Closed):
 
 class Saver(Closed):
     type: Literal["ascendv1_saver", "compressed_tensors"]
-    part_file_size: float = 4
+    part_file_size: float | None = 4
 
 
 class Spec(Closed):

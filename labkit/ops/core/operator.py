@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import Enum
 from functools import cache
+from numbers import Integral
 from types import UnionType
 from typing import Any, ClassVar, Protocol, TypeVar, get_args, get_origin
 
@@ -185,6 +186,9 @@ def _check_type(name: str, value: Any, annotation: Any) -> None:
         if isinstance(value, list | tuple) and all(isinstance(item, Tensor) for item in value):
             return
         raise ContractError(f"{name} must be a list of tensors. Pass a single one as [{name}].")
+    of_ints = isinstance(value, list | tuple) and any(int in get_args(each) for each in options)
+    if of_ints and not all(isinstance(item, Integral) for item in value):
+        raise ContractError(f"{name} is {value!r:.60}, but must hold whole numbers.")
     kinds = tuple(get_origin(option) or option for option in options)
     if isinstance(value, kinds) or (float in kinds and isinstance(value, int)):
         return

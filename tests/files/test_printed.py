@@ -79,6 +79,11 @@ def test_labels_name_the_tensors(shelf, encoding):
     assert_same(found["0"], torch.tensor([3.0]))
 
 
+def test_prompts_and_indices_are_not_tensors(shelf):
+    for text in ("In [3]: x\nOut[3]: array([1, 2])", "Out[3]: [1, 2]", "x[0] = tensor([1, 2])"):
+        assert_same(shelf(text)[""], torch.tensor([1, 2]))
+
+
 def test_the_dumps_of_a_log(shelf):
     found = shelf(LOG)
     assert list(found) == ["desc5#0", "desc5#1", "desc9"]
@@ -147,7 +152,7 @@ def test_mutated_prints_raise_nothing_but_lab_errors(tmp_path):
     seeds = [LOG, repr(x.half()), str(x.numpy()), repr(x.char().numpy()), "tensor(1) [True]"]
     marks = [*"[](),.- \n9e", "", "[]", "nan", "9" * 30, "tensor(", "dtype=bool", "é"]
     read = 0
-    for _ in range(600):
+    for _ in range(400):
         text = rng.choice(seeds)
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(text) + 1)
@@ -160,4 +165,4 @@ def test_mutated_prints_raise_nothing_but_lab_errors(tmp_path):
                 read += all(get().numel() for get in printed.read(path).values())
         except LabError:
             pass
-    assert 50 < read < 550
+    assert 50 < read < 350

@@ -20,6 +20,7 @@ from labkit.data.readers import Shelf
 from labkit.errors import LabError
 
 MAX_RANK, MAX_PRINTS = 32, 100_000
+_TRIED = 20  # a table may have brackets on every line, and each try reads the whole head
 _TRUTHS = {"True": 1, "true": 1, "False": 0, "false": 0}
 _DTYPES = {
     name: getattr(torch, name)
@@ -35,7 +36,8 @@ _DTYPES |= dict.fromkeys(["qint8", "quint8", "qint32", "hifloat8", "float8_e8m0"
 _FIRST = r"(?:[-+]?(?:[\d.]{1,400}(?:[eE][-+]?\d+)?|(?i:nan|inf|infinity|true|false|null|none)))"
 _DUMP = r"DumpTensor: desc=(?P<desc>\d+)(?P<fields>[^\n\[]*)\s*(?P<note>shape is [^\n]*\s*)?"
 _CALL = rf"\b(?P<call>tensor|array)\((?=\[|{_FIRST}[,)])"
-_LABEL = r"^(?P<label>[^\n\[\](){},;#\"]{0,80})"
+# A label is followed by neither an index, as in x[0], nor the rest of a prompt, as in "In [3]:".
+_LABEL = r"^(?:Out\[\d+\]: )?(?P<label>[^\n\[\](){},;#\"]{0,80})(?<!\w)(?!\[\d+\]:)"
 _LIST = rf"{_LABEL}(?=\[[\[\s]{{0,4000}}{_FIRST}[\s,\]]|\[\[\[)"
 _START = re.compile(f"{_DUMP}|{_CALL}|{_LIST}", re.MULTILINE)
 _ARGUMENTS = re.compile(r"\s*(,([^()]|\([^()]*\)){0,2000})?\)")
@@ -60,7 +62,7 @@ class _Print:
 def recognises(head: bytes) -> bool:
     # Every mark sought is ASCII, which is what UTF-16 and UTF-32 leave without their zeros.
     text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff").decode("latin-1")
-    return any(_is_no_table(text, start) for start in _START.finditer(text))
+    return any(_is_no_table(text, start) for start in islice(_START.finditer(text), _TRIED))
 
 
 def _is_no_table(text: str, start: re.Match[str]) -> bool:
@@ -72,7 +74,7 @@ def _is_no_table(text: str, start: re.Match[str]) -> bool:
         line = before.rpartition("\n")[2]
         if re.search(r'^\s*(#|//)|[,;\t"]$', line):
             return False
-        return text[at] == "[" or not re.search(r"^\s*[-+.\d]", text, re.MULTILINE)
+        return text[at] == "[" or not re.search(r"^[ \t]*[-+.\d]", text, re.MULTILINE)
     if "{" in before:
         return False
     if text.startswith("[[", at):

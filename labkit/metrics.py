@@ -1,9 +1,35 @@
 """How far one tensor is from another. Sums are taken in float64."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+PIECE = 2**16  # values widened at a time
+
+
+def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Matching views of tensors of one shape, in order. Flattening would copy a strided one."""
+    first = tensors[0]
+    if first.numel() <= PIECE:
+        yield tensors
+    elif rows := PIECE // first[0].numel():
+        yield from zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+    else:
+        for row in zip(*tensors, strict=True):
+            yield from pieces(*row)
+
+
+def by_piece(measure: Callable[..., Sequence[Tensor | float]], *tensors: Tensor) -> Tensor:
+    """A float64 table with a row for each figure that `measure` gives, and a column per piece."""
+    figures = [[float(figure) for figure in measure(*piece)] for piece in pieces(*tensors)]
+    return torch.tensor(figures, dtype=torch.float64).T
+
+
+def count(where: Callable[..., Tensor], *tensors: Tensor) -> int:
+    """At how many places a condition holds."""
+    return sum(int(where(*piece).sum()) for piece in pieces(*tensors))
 
 
 def decibels(signal_energy: float, noise_energy: float) -> float:
@@ -27,10 +53,19 @@ def sqnr_db(reference: Tensor, copy: Tensor) -> float:
 
 def cosine(a: Tensor, b: Tensor) -> float:
     """1 if both are all zero and NaN if only one is, as in msprobe."""
-    norms = math.sqrt(energy(a)), math.sqrt(energy(b))
+    return cosine_from(*products(a, b))
+
+
+def products(a: Tensor, b: Tensor) -> tuple[float, float, float]:
+    """a·b, a·a and b·b, each of which adds up over pieces."""
+    return float(a.double().reshape(-1) @ b.double().reshape(-1)), energy(a), energy(b)
+
+
+def cosine_from(product: float, energy_a: float, energy_b: float) -> float:
+    norms = math.sqrt(energy_a), math.sqrt(energy_b)
     if 0 in norms:
         return 1.0 if norms == (0, 0) else math.nan
-    return float(a.double().reshape(-1) @ b.double().reshape(-1)) / norms[0] / norms[1]
+    return product / norms[0] / norms[1]
 
 
 def differs(a: Tensor, b: Tensor) -> Tensor:
@@ -47,7 +82,7 @@ def steps_apart(a: Tensor, b: Tensor) -> Tensor:
     A NaN is infinitely far from any number.
     """
     if not a.is_floating_point():
-        return (a.long() - b.long()).abs().double()
+        return (a.long() - b.long()).double().abs()
     first, second = _ordinal(a), _ordinal(b)
     # Across zero the difference of two float64 ordinals would overflow int64.
     across = (first < 0) != (second < 0)

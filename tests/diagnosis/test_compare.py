@@ -89,3 +89,25 @@ def test_the_worst_have_exact_places_in_the_observed_shape():
 def test_a_transposed_golden_gets_a_hint():
     with pytest.raises(labkit.LabError, match="Transpose one"):
         labkit.compare(torch.ones(2, 3), torch.ones(3, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int8])
+@pytest.mark.parametrize("special", [(1, 1), (math.inf, math.inf), (math.nan, 1)])
+def test_small_pieces_give_the_same_answer(monkeypatch, dtype, special):
+    golden = torch.randn(30, 3, 2, generator=torch.Generator().manual_seed(0)).mul(20).round()
+    observed = golden.clone()
+    observed.view(-1)[::13] += torch.arange(1, 15)
+    observed[-1, -1, -1], golden[-1, -1, -1] = special
+    observed, golden = observed.to(dtype).permute(2, 1, 0), golden.permute(2, 1, 0)
+    whole = labkit.compare(observed, golden, baseline=golden + 0.5)
+    monkeypatch.setattr("labkit.metrics.PIECE", 16)
+    split = labkit.compare(observed, golden, baseline=golden + 0.5)
+    assert (repr(split), repr(split.worst)) == (repr(whole), repr(whole.worst))
+    assert split.steps.equal(whole.steps) and split.mismatches >= 14
+    assert (split.sqnr_db, split.cosine) == pytest.approx(
+        (whole.sqnr_db, whole.cosine), nan_ok=True
+    )
+
+
+def test_the_lowest_int64_is_not_equal_to_zero():
+    assert labkit.compare(torch.tensor([-(2**63)]), torch.tensor([0])).steps.tolist() == [2**63]

@@ -21,10 +21,8 @@ def open_view(target: str, assignments: list[str], sweeps: list[str]) -> View:
         options = {key: values.pop(f"{name}.{key}", "") for key in FILE_OPTIONS}
         if name in values:
             values[name] = given_tensor(name, values[name], **options)
-        elif any(options.values()):
-            raise LabError(
-                f"{name}.name, .dtype and .shape describe a file. Add --set {name}=FILE."
-            )
+        elif given := [key for key in options if options[key]]:
+            raise LabError(f"{name}.{given[0]} describes a file. Add --set {name}=FILE.")
     view = record.open(study, values) if record else View(study, **values)
     if over := dict(_split(text, "--sweep", "KEY=V1,V2,...") for text in sweeps):
         if len(over) < len(sweeps):

@@ -5,42 +5,72 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from labkit.data.documents import existing, read_head
-from labkit.data.readers import Shelf, arrays, binary, cases, pickles, safetensors, text
-from labkit.data.tensors import fit_shape, read_dtype, read_shape
+from labkit.data.elements import Element, convert, read_element, unpacked
+from labkit.data.limits import check_size, within_memory
+from labkit.data.readers import (
+    Shelf,
+    arrays,
+    binary,
+    cases,
+    foreign,
+    pickles,
+    printed,
+    safetensors,
+    text,
+)
+from labkit.data.tensors import fit_shape, read_shape
 from labkit.errors import LabError
-from labkit.formats.records import dtype_name
 
 _LISTED = 30
 
 
 def load(
-    path: str | os.PathLike[str], name: str | None = None, *, dtype: Any = None, shape: Any = None
+    path: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    dtype: Any = None,
+    shape: Any = None,
+    header: bool | None = None,
+    index: bool | None = None,
 ) -> Tensor:
     """One tensor, on the CPU. `name` chooses it where the file holds several.
 
     Reads safetensors (a file, an index or a folder of shards), torch's files (nested keys are
-    joined with dots), .npy and .npz, ATB's .bin, CSV or text, a case's folder, and raw bytes
-    given `dtype` and `shape`. For the other formats those two convert and reshape.
+    joined with dots), .npy and .npz, ATB's .bin, CSV or text, a printed tensor, a case's folder,
+    and raw bytes given `dtype` and `shape`. For the other formats those two convert and reshape.
+    Four-bit types and q-types give their codes, one to a place, and `shape` counts those.
+    `header` and `index` say whether a table's first row and first column are labels.
     No code in a file is run.
     """
     found = existing(path)
-    dtype = None if dtype is None else read_dtype(dtype)
+    element = None if dtype is None else read_element(dtype)
     shape = None if shape is None else read_shape(shape)
-    shelf = open_shelf(found, dtype, shape)
-    tensor = shelf[_choose(found, list(shelf), name)]()
-    if shape is not None:
-        if fit_shape(shape, tensor.numel()) is None:
+    for keyword, value in {"header": header, "index": index}.items():
+        if not isinstance(value, bool | None):
+            raise LabError(f"{keyword} is {value!r}, but must be True, False or None.")
+    with within_memory(found):
+        shelf = open_shelf(found, element, shape, header, index)
+        tensor = shelf[_choose(found, list(shelf), name)]()
+        if element is not None:
+            tensor = convert(unpacked(tensor, element, shape), element, found)
+        if shape is None:
+            return tensor
+        filled = fit_shape(shape, tensor.numel())
+        if filled is None:
             raise LabError(f"{found} has shape {list(tensor.shape)}, which is not {list(shape)}.")
-        tensor = tensor.reshape(shape)
-    return tensor if dtype is None else _convert(tensor, dtype, found)
+        check_size(filled, 8 * tensor.itemsize, found)
+        return tensor.reshape(filled)
 
 
 def open_shelf(
-    path: Path, dtype: torch.dtype | None = None, shape: tuple[int, ...] | None = None
+    path: Path,
+    element: Element | None = None,
+    shape: tuple[int, ...] | None = None,
+    header: bool | None = None,
+    index: bool | None = None,
 ) -> Shelf:
     """The tensors in a file, by name, not yet read."""
     if cases.recognises(path):
@@ -48,21 +78,30 @@ def open_shelf(
     if path.is_dir():
         return safetensors.read_folder(path)
     head = read_head(path)
+    wants_codes = element is not None and element.name.startswith(("qint", "quint"))
     if safetensors.recognises(head):
         return safetensors.read(path)
     if arrays.recognises(head):
-        return arrays.read_npy(path, dtype)
+        return arrays.read_npy(path, element)
     if head.startswith(b"PK\x03\x04"):
-        return pickles.read(path) if b"data.pkl" in head[:1024] else arrays.read_npz(path, dtype)
+        members = arrays.zip_members(path)
+        if any(member.endswith("/data.pkl") for member in members):
+            return pickles.read(path, wants_codes)
+        return arrays.read_npz(path, members, element)
     if pickles.recognises(head):
-        return pickles.read(path)
+        return pickles.read(path, wants_codes)
     if binary.is_atb(head):
         return binary.read_atb(path)
     if path.name.endswith(".index.json"):
         return safetensors.read_index(path)
-    if binary.fits_raw(path, dtype, shape) or not text.recognises(head):
-        return binary.read_raw(path, head, dtype, shape)
-    return {"": lambda: text.read(path, shape)}
+    if binary.fits_raw(path, element, shape):
+        return binary.read_raw(path, head, element, shape)
+    foreign.refuse_by_content(path, head)
+    if not text.recognises(head):
+        return binary.read_raw(path, head, element, shape)
+    if printed.recognises(head):
+        return printed.read(path)
+    return {"": lambda: text.read(path, shape, header, index)}
 
 
 def _choose(path: Path, names: list[str], name: str | None) -> str:
@@ -77,14 +116,3 @@ def _choose(path: Path, names: list[str], name: str | None) -> str:
     more = f", and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
     problem = f"has no tensor {name!r}" if name else f"holds {len(names)} tensors"
     raise LabError(f"{path} {problem}. Name one of: {', '.join(listed[:_LISTED])}{more}.")
-
-
-def _convert(tensor: Tensor, dtype: torch.dtype, path: Path) -> Tensor:
-    # NumPy has no bfloat16 or FP8, so people save their bits as integers of the same width.
-    beyond_numpy = dtype == torch.bfloat16 or (dtype.is_floating_point and dtype.itemsize == 1)
-    if beyond_numpy and not tensor.is_floating_point() and tensor.itemsize == dtype.itemsize:
-        return tensor.view(dtype)
-    converted = tensor.to(dtype)
-    if not dtype.is_floating_point and not converted.double().equal(tensor.double()):
-        raise LabError(f"{path} holds values that {dtype_name(dtype)} cannot. Leave dtype out.")
-    return converted

@@ -9,10 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.data.limits import check_size, within_memory
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
 
-MAX_TENSOR_BYTES = 2**34
+# What holds a q-type's codes. Bytes viewed as the q-type itself have no scale, and crash torch.
+CODES = {
+    torch.qint8: torch.int8,
+    torch.quint8: torch.uint8,
+    torch.qint32: torch.int32,
+    torch.quint4x2: torch.uint8,
+    torch.quint2x4: torch.uint8,
+}
 _ALIASES = {
     "fp16": "float16",
     "bf16": "bfloat16",
@@ -28,12 +36,7 @@ _ALIASES = {
 def as_tensor(value: Any, name: str) -> Tensor:
     """A dense CPU tensor from a tensor, a NumPy array or nested lists. It may share memory."""
     if isinstance(value, Tensor):
-        if value.is_meta:
-            raise LabError(f"{name} is on the meta device and holds no values. Load them first.")
-        tensor = value.detach().cpu()
-        if tensor.is_quantized:
-            return tensor.dequantize()
-        return tensor if tensor.layout == torch.strided else tensor.to_dense()
+        return _dense(value, name)
     try:
         array = np.asarray(value)
         # ml_dtypes' bfloat16 and float8 have torch's names, but torch cannot convert them.
@@ -46,6 +49,28 @@ def as_tensor(value: Any, name: str) -> Tensor:
             f"{name} is a {type(value).__name__} that is not a rectangular array of numbers. "
             "Pass a torch tensor or a NumPy array."
         ) from None
+
+
+def _dense(value: Tensor, name: str) -> Tensor:
+    if value.is_meta:
+        raise LabError(f"{name} is on the meta device and holds no values. Load them first.")
+    if value.is_nested:
+        raise LabError(f"{name} is a nested tensor. Pass one of its parts, or pad it.")
+    tensor = value.detach().cpu()
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.layout == torch.strided:
+        return tensor
+    check_size(tensor.shape, 8 * tensor.itemsize, name)
+    with within_memory(name):
+        if tensor.is_floating_point() and tensor.itemsize == 1:  # torch cannot add FP8
+            return tensor.float().to_dense().to(tensor.dtype)
+        return tensor.to_dense()
+
+
+def has_values(dtype: torch.dtype) -> bool:
+    """Whether torch can convert it. Its packed, sub-byte and q-types only label bytes."""
+    return re.match(r"bits|q|float4|u?int[1-7]$", dtype_name(dtype)) is None
 
 
 def read_dtype(dtype: Any) -> torch.dtype:
@@ -66,7 +91,7 @@ def read_shape(shape: Any) -> tuple[int, ...]:
         sizes = tuple(int(str(size)) for size in np.atleast_1d(parts))
     except (TypeError, ValueError):
         raise refusal from None
-    if min(sizes, default=0) < -1 or sizes.count(-1) > 1:
+    if min(sizes, default=0) < -1 or sizes.count(-1) > 1 or abs(math.prod(sizes)) >= 2**63:
         raise refusal
     return sizes
 
@@ -76,24 +101,6 @@ def fit_shape(shape: Sequence[int], count: int) -> tuple[int, ...] | None:
     known = math.prod(size for size in shape if size != -1)
     filled = tuple(count // max(known, 1) if size == -1 else size for size in shape)
     return filled if math.prod(filled) == count else None
-
-
-def check_size(shape: Sequence[int], itemsize: int, source: object) -> int:
-    """The bytes that a tensor takes, refused if past the limit."""
-    size = math.prod(shape) * itemsize
-    if min(shape, default=0) < 0 or size > MAX_TENSOR_BYTES:
-        raise LabError(
-            f"{source} claims a tensor of shape {list(shape)}, {size:,} bytes. The limit is "
-            f"{MAX_TENSOR_BYTES >> 30} GiB: the header is damaged, or the tensor needs splitting."
-        )
-    return size
-
-
-def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
-    """Row-major little-endian bytes as a tensor."""
-    if not data:
-        return torch.empty(tuple(shape), dtype=dtype)
-    return torch.frombuffer(bytearray(data), dtype=dtype).reshape(tuple(shape))
 
 
 def describe(tensor: Tensor) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,13 +14,16 @@ from torch import Tensor
 
 from labkit.data.documents import existing
 from labkit.data.files import load
+from labkit.data.limits import at_most, check_size
 from labkit.data.tensors import as_tensor, describe
-from labkit.errors import LabError
+from labkit.errors import LabError, LabWarning
 from labkit.formats.packing import as_bytes
 
 MAX_VALUES = 2**28  # the largest projection of a 70B model has 235 million
-FILE_OPTIONS = ("name", "dtype", "shape")
-HELD, _TURNED = "held:", ", transposed"
+_SWITCHES = ("header", "index")
+FILE_OPTIONS = ("name", "dtype", "shape", *_SWITCHES)
+_ANSWERS = {"true": True, "yes": True, "false": False, "no": False}
+HELD, _TURNED, _DOUBTED = "held:", ", transposed", ", read with a warning"
 _HELD: "WeakValueDictionary[str, Given]" = WeakValueDictionary()
 
 
@@ -30,6 +34,7 @@ class Given:
     file: Path | None = None  # None where no lasting file holds it, as after an upload
     options: dict[str, str] = field(default_factory=dict)  # for labkit.load
     transposed: bool = False  # since it was read from the file
+    doubts: tuple[str, ...] = ()  # what labkit.load warned of
     handle: str = field(init=False, default_factory=lambda: HELD + secrets.token_hex(4))
 
     def __post_init__(self) -> None:
@@ -53,7 +58,7 @@ class Given:
         path = repr(str(self.file.relative_to(Path.cwd()) if near else self.file))
         if not self.options and not self.transposed:
             return path
-        options = "".join(f", {key}={value!r}" for key, value in self.options.items())
+        options = "".join(f", {key}={value!r}" for key, value in _keywords(self.options).items())
         return f"labkit.load({path}{options}){'.mT' if self.transposed else ''}"
 
 
@@ -68,20 +73,40 @@ def held(handle: str) -> Given:
 
 def given_tensor(name: str, value: Any, label: str = "", /, **options: Any) -> Given:
     """From a tensor, an array or a file. It is copied, so later edits cannot stale a cache."""
-    file, chosen = None, {key: str(option) for key, option in options.items() if option}
-    if isinstance(value, str | os.PathLike):
-        file = existing(value).resolve()
-        tensor = load(file, **chosen)
-        label = label or " ".join([file.name, chosen.get("name", "")]).strip()
-    else:
+    chosen = {key: str(option) for key, option in options.items() if option not in (None, "")}
+    with at_most(MAX_VALUES):
+        if isinstance(value, str | os.PathLike):
+            given = _from_file(existing(value).resolve(), label, chosen)
+            check_size(given.value.shape, 8 * given.value.itemsize, name)  # text has no header
+            return given
         tensor = as_tensor(value, name)
-        label = label or getattr(value, "labkit_label", f"your {name}")
-    if tensor.numel() > MAX_VALUES:
-        raise LabError(
-            f"{name} has {tensor.numel():,} values, over the limit of {MAX_VALUES:,}. "
-            "Pass some of its rows."
-        )
-    return Given(tensor if file else tensor.clone(), label, file, chosen)
+        check_size(tensor.shape, 8 * tensor.itemsize, name)
+    label = label or getattr(value, "labkit_label", f"your {name}")
+    return Given(tensor.clone(), label, None, chosen)
+
+
+def _from_file(file: Path, label: str, options: dict[str, str]) -> Given:
+    """Warnings are kept too, since nobody sees what a widget's callback prints."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", LabWarning)
+        tensor = load(file, **_keywords(options))
+    for warning in caught:
+        warnings.warn(warning.message, stacklevel=2)
+    doubts = tuple(str(each.message) for each in caught if issubclass(each.category, LabWarning))
+    label = label or " ".join([file.name, options.get("name", "")]).strip()
+    if doubts and _DOUBTED not in label:  # a record's label has it already
+        label += _DOUBTED
+    return Given(tensor, label, file, options, doubts=doubts)
+
+
+def _keywords(options: dict[str, str]) -> dict[str, Any]:
+    """For labkit.load, from the text of a form, a record or the command line."""
+    keywords: dict[str, Any] = dict(options)
+    for key in options.keys() & _SWITCHES:
+        if options[key].lower() not in _ANSWERS:
+            raise LabError(f"{key} is {options[key]!r}, but must be true or false.")
+        keywords[key] = _ANSWERS[options[key].lower()]
+    return keywords
 
 
 def given_path(name: str, value: Any, label: str = "") -> Given:

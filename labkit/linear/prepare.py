@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from labkit.backends import choose_backend
-from labkit.data.tensors import as_tensor, read_dtype
+from labkit.data.tensors import as_tensor, has_values, read_dtype
 from labkit.errors import LabError
+from labkit.formats.records import dtype_name
 from labkit.linear.recipes import Options, default_dtype, recipe_named
 from labkit.linear.serving import LoadedLinear, run_anyway
 from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
@@ -78,6 +79,10 @@ def choose_transform(
 
 def _finite(value: Any, name: str, width: int | None) -> Tensor:
     tensor = as_tensor(value, name)
+    if tensor.is_complex() or not has_values(tensor.dtype):
+        raise LabError(f"{name} is {dtype_name(tensor.dtype)}. Pass real values, such as float32.")
+    if tensor.itemsize == 1 or not tensor.is_floating_point():
+        tensor = tensor.float()  # torch has little arithmetic on FP8 and unsigned integers
     if tensor.numel() == 0 or not tensor.isfinite().all():
         raise LabError(f"{name} is empty, or holds NaN or inf. Pass finite values.")
     if width is not None and tensor.shape[-1:] != (width,):

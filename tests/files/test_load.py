@@ -1,10 +1,16 @@
 """Every format that labkit.load reads, and what it says about a bad file."""
 
+import argparse
+import collections
+import gzip
 import json
 import os
 import pickle
+import random
 import sys
 import types
+import warnings
+import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +19,7 @@ import torch
 from safetensors.torch import save_file
 
 import labkit
+from labkit.data.readers import safetensors
 
 X = torch.tensor([[1.5, -2.0, 0.25], [1000.0, 5.0, -0.125]])
 
@@ -34,6 +41,8 @@ WRITERS = {
     "safetensors": lambda path: save_file({"权重": X}, path),
     "torch": lambda path: torch.save(X, path),
     "legacy torch": lambda path: torch.save({"a": X}, path, _use_new_zipfile_serialization=False),
+    "protocol 4": lambda path: torch.save({"a": X}, path, pickle_protocol=4),
+    "sparse": lambda path: torch.save(X.to_sparse(), path),
     "parameter": lambda path: torch.save({"m": {"w": torch.nn.Parameter(X)}, "step": 3}, path),
     "npy": written(np.save, X.numpy()),
     "big-endian Fortran npy": written(np.save, np.asfortranarray(X.numpy().astype(">f4"))),
@@ -88,7 +97,7 @@ def test_tables_as_spreadsheets_and_pandas_save_them(tmp_path, text, encoding):
         (b"1,2\n3\n", "line 2, column 2 is empty"),
         (b"1,234;2\n3;4\n", "decimals or thousands"),
         (bytes(range(24)), "give dtype and shape"),
-        ((2**60).to_bytes(8, "little") + b'{"weight":{}}', "claims a header"),
+        ((2**60).to_bytes(8, "little") + b'{"weight":{}}', "header too large"),
         (b"dims=999999,999999,999999\ndtype=0\n$End=1\n", "limit is 16 GiB"),
     ],
 )
@@ -177,3 +186,116 @@ def test_a_saved_view_keeps_its_dtype_and_values(tmp_path, dtype):
     torch.save(torch.arange(-3, 3).to(dtype).view(3, 2)[1:].T, tmp_path / "x.pt")
     found = labkit.load(tmp_path / "x.pt")
     assert (found.dtype, found.tolist()) == (dtype, [[-1, 1], [0, 2]])
+
+
+class Settings(dict):
+    def __setstate__(self, state):
+        raise AssertionError("code from the file ran")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_training_checkpoint_gives_its_tensors(tmp_path, protocol, is_zip):
+    settings = Settings(rate=0.1)
+    settings.itself = settings
+    content = {
+        "args": argparse.Namespace(folder=tmp_path, mean=X + 1),
+        "best": np.float64(0.5),
+        "random": np.random.RandomState(0).get_state(),
+        "losses": collections.deque([1.0, 2.0]),
+        "settings": settings,
+        "state": collections.defaultdict(dict, w=X),
+    }
+    path = tmp_path / "x.pt"
+    torch.save(content, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(labkit.LabError, match=r"one of: args\.mean, state\.w\.$"):
+        labkit.load(path)
+    assert labkit.load(path, "state.w").equal(X) and labkit.load(path, "args.mean").equal(X + 1)
+
+
+def test_no_key_hides_another(tmp_path):
+    shared = {"w": X}
+    content = {"a.b": X, "a": {"b": -X}, "model": shared, "ema": shared}
+    content["loop"] = content
+    torch.save(content, tmp_path / "x.pt")
+    with pytest.raises(labkit.LabError, match=r"\['a'\]\['b'\]"):
+        labkit.load(tmp_path / "x.pt", "a.b")
+    for name, expected in {"['a.b']": X, "['a']['b']": -X, "model.w": X, "ema.w": X}.items():
+        assert labkit.load(tmp_path / "x.pt", name).equal(expected)
+
+
+def archive(member):
+    def write(path):
+        with zipfile.ZipFile(path, "w") as file:
+            file.writestr(member, "1,2")
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (b"GGUF\3\0\0\0" + bytes(16), "GGUF"),
+        (b"\x08\x08\x12\x07pytorch\x1a\x052.1.0", "ONNX"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(8), "HDF5"),
+        (b"PAR1\x15\x04\x15\x20", "Parquet"),
+        (b"MATLAB 5.0 MAT-file, Platform: posix", "MATLAB"),
+        (b"IMOD\0\1\0\0", "Ascend model"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "Excel"),
+        (gzip.compress(b"1,2\n", mtime=0), "gzip"),
+        (pickle.dumps({"a": [1.0]}, protocol=4), "plain pickle"),
+        (archive("xl/workbook.xml"), "Excel"),
+        (archive("x.csv"), "zip archive"),
+        (
+            lambda path: torch.jit.CompilationUnit("def f(x): return x").f.save(str(path)),
+            "TorchScript",
+        ),
+    ],
+)
+def test_other_formats_are_named(tmp_path, content, kind):
+    path = tmp_path / "x.bin"
+    content(path) if callable(content) else path.write_bytes(content)
+    with pytest.raises(labkit.LabError, match=kind):
+        labkit.load(path, dtype="uint8", shape=-1)
+
+
+def test_an_index_opens_a_shard_once_and_sees_it_rewritten(tmp_path, monkeypatch):
+    save_file({"a": X, "b": -X}, tmp_path / "m.safetensors")
+    index = tmp_path / "m.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys("ab", "m.safetensors")}))
+    opened, safe_open = [], safetensors.safe_open
+    monkeypatch.setattr(
+        safetensors, "safe_open", lambda *a, **k: opened.append(a) or safe_open(*a, **k)
+    )
+    shelf = safetensors.read_folder(tmp_path)
+    assert shelf["a"]().equal(X) and shelf["b"]().equal(-X) and len(opened) == 1
+    save_file({"a": 2 * X}, tmp_path / "m.safetensors")
+    os.utime(tmp_path / "m.safetensors", (1, 1))
+    assert shelf["a"]().equal(2 * X)
+    index.write_text(json.dumps({"weight_map": {"a": 3}}))
+    with pytest.raises(labkit.LabError, match=r"weight_map\.a"):
+        labkit.load(tmp_path)
+
+
+def test_a_mutated_file_gives_a_tensor_or_a_lab_error(tmp_path):
+    rng, path, seeds = random.Random(0), tmp_path / "x.bin", []
+    for write in WRITERS.values():
+        write(path)
+        seeds.append(path.read_bytes())
+    seeds += [b"$Version=1\ndtype=2\ndims=0,3\ndata=x.bin\n$End=1\n"] * 3
+    pieces = [b"", b"\0", b"\xff", b"\n", b"-", b",", b"=", b"0", b"9" * 20, b"a" * 300]
+    options = [{}, {}, {"dtype": "int4", "shape": -1}, {"dtype": "fp16"}, {"shape": "3x2"}]
+    outcomes = set()
+    for _ in range(400):
+        data = bytearray(rng.choice(seeds))
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(data))
+            data[at : at + rng.randint(0, 2)] = rng.choice([*pieces, rng.randbytes(1)])
+        path.write_bytes(data)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                outcomes.add(type(labkit.load(path, **rng.choice(options))))
+        except labkit.LabError as error:
+            outcomes.add(type(error))
+    assert outcomes == {torch.Tensor, labkit.LabError}

@@ -1,16 +1,21 @@
 """The two kinds of .bin: bare bytes, and ATB's dumps with a text header."""
 
 import math
+import os
 import re
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
 
-from labkit.data.documents import existing, read_head, well_formed
-from labkit.data.readers import Shelf
-from labkit.data.tensors import check_size, fit_shape, from_bytes
+from labkit.data.documents import existing, read_head
+from labkit.data.elements import Element
+from labkit.data.limits import check_size, within_memory
+from labkit.data.readers import Shelf, foreign
+from labkit.data.tensors import CODES, fit_shape
 from labkit.errors import LabError
+from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import dtype_name
 
 # CANN's aclDataType
@@ -19,26 +24,28 @@ _ATB_TYPES = {
     **{6: torch.int16, 9: torch.int64, 10: torch.int64, 11: torch.float64, 12: torch.bool},
     27: torch.bfloat16,
 }
-_NAMED_FORMATS = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".pkl")
+_NAMED_FORMATS = (".safetensors", ".npy", ".npz", ".pt", ".pth")
+_STEP = 2**24  # bytes read at a time, since a zip's member is read through a copy
 
 
-def fits_raw(path: Path, dtype: torch.dtype | None, shape: tuple[int, ...] | None) -> bool:
+def fits_raw(path: Path, element: Element | None, shape: tuple[int, ...] | None) -> bool:
     """Whether a file is best read as bare bytes, even if those happen to look like text."""
-    if dtype is None or shape is None or path.suffix.lower() in (".csv", ".tsv", ".txt"):
+    if element is None or shape is None or path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return False
-    return math.prod(shape) * dtype.itemsize == path.stat().st_size
+    return math.prod(shape) * element.bits == 8 * path.stat().st_size
 
 
 def read_raw(
-    path: Path, head: bytes, dtype: torch.dtype | None, shape: tuple[int, ...] | None
+    path: Path, head: bytes, element: Element | None, shape: tuple[int, ...] | None
 ) -> Shelf:
     size = path.stat().st_size
-    if dtype is not None and shape is not None:
-        return {"": lambda: read_bytes(path, 0, dtype, shape)}
+    if element is not None and shape is not None:
+        return {"": lambda: _read_elements(path, 0, element, shape)}
     if re.match(rb"\x80[\x02-\x05]", head) and path.suffix in _NAMED_FORMATS:
         raise LabError(f"{path} is a plain pickle, which could run code. Save it with torch.save.")
     if path.suffix in _NAMED_FORMATS:
         raise LabError(f"{path} is truncated, damaged or not a {path.suffix} file. Copy it again.")
+    foreign.refuse_by_suffix(path)
     raise LabError(f"{path} has no header ({size:,} bytes). For raw data, give dtype and shape.")
 
 
@@ -48,19 +55,20 @@ def is_atb(head: bytes) -> bool:
 
 def read_atb(path: Path) -> Shelf:
     fields, start = _atb_header(path)
-    with well_formed(f"The ATB header of {path}"):
-        shape = tuple(int(size) for size in fields["dims"].split(",") if size.strip())
-        number = int(fields["dtype"])
-    if number not in _ATB_TYPES:
-        raise LabError(f"{path} has ATB dtype {number}; labkit reads {sorted(_ATB_TYPES)}.")
-    check_size(shape, _ATB_TYPES[number].itemsize, path)
+    shape, numbers = _atb_numbers(fields, "dims", path), _atb_numbers(fields, "dtype", path)
+    if len(numbers) != 1 or numbers[0] not in _ATB_TYPES:
+        raise LabError(
+            f"{path} has ATB dtype {fields['dtype']}; labkit reads {sorted(_ATB_TYPES)}."
+        )
+    dtype = _ATB_TYPES[numbers[0]]
+    check_size(shape, 8 * dtype.itemsize, path)
     if fields.get("data") and start == path.stat().st_size:
         places = [path.parent / fields["data"], path.parent / Path(fields["data"]).name]
-        found = next((place for place in places if place.is_file()), None)
+        found = next(filter(os.path.isfile, places), None)
         if found is None:
             raise LabError(f"{path} keeps its data in {fields['data']}. Copy that file beside it.")
         path, start = found, _atb_header(found)[1] if is_atb(read_head(found)) else 0
-    return {"": lambda: read_bytes(path, start, _ATB_TYPES[number], shape)}
+    return {"": lambda: read_bytes(path, start, dtype, shape)}
 
 
 def _atb_header(path: Path) -> tuple[dict[str, str], int]:
@@ -74,17 +82,46 @@ def _atb_header(path: Path) -> tuple[dict[str, str], int]:
     }, end.end()
 
 
-def read_bytes(path: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    size = existing(path).stat().st_size - start
-    filled = fit_shape(shape, size // dtype.itemsize)
-    if filled is None or size % dtype.itemsize:
-        needed = abs(math.prod(shape)) * dtype.itemsize
+def _atb_numbers(fields: dict[str, str], key: str, path: Path) -> tuple[int, ...]:
+    try:
+        return tuple(int(number) for number in fields[key].split(",") if number.strip())
+    except (KeyError, ValueError):
         raise LabError(
-            f"{path} has {size:,} bytes of data, but {dtype_name(dtype)} {list(shape)} needs "
-            f"{'a multiple of ' * (-1 in shape)}{needed:,}. The file is truncated, or the dtype "
-            "or shape is wrong."
+            f"The ATB header of {path} has no whole numbers for {key}. Dump it again."
+        ) from None
+
+
+def read_bytes(path: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    """Row-major and little-endian. A packed dtype stays packed, and a q-type gives its codes."""
+    return _read_elements(path, start, Element(dtype_name(dtype), CODES.get(dtype, dtype)), shape)
+
+
+def _read_elements(path: Path, start: int, element: Element, shape: tuple[int, ...]) -> Tensor:
+    size = existing(path).stat().st_size - start
+    count, spare = divmod(8 * size, element.bits)
+    filled = fit_shape(shape, count)
+    if filled is None or spare:
+        needed = abs(math.prod(shape)) * element.bits / 8
+        raise LabError(
+            f"{path} has {size:,} bytes of data, but {element.name} {list(shape)} needs "
+            f"{'a multiple of ' * (-1 in shape)}{needed:,.15g}. The file is truncated, or the "
+            "dtype or shape is wrong."
         )
-    check_size(filled, dtype.itemsize, path)
-    with path.open("rb") as file:
+    check_size(filled, element.bits, path)
+    if size == 0:
+        return torch.empty(filled, dtype=element.dtype)
+    with within_memory(path), path.open("rb") as file:
         file.seek(start)
-        return from_bytes(file.read(), dtype, filled)
+        data = take_bytes(file, size, path)
+        if element.nibbles:
+            data = unpack_nibbles(data, element.nibbles)
+    return data.view(element.dtype).reshape(filled)
+
+
+def take_bytes(file: IO[bytes], size: int, path: Path) -> Tensor:
+    data = torch.empty(size, dtype=torch.uint8)
+    for start in range(0, size, _STEP):
+        part = data[start : start + _STEP].numpy()
+        if file.readinto(part) < len(part):  # type: ignore[attr-defined]
+            raise LabError(f"{path} is truncated. Copy it again.")
+    return data

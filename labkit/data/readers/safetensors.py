@@ -2,21 +2,27 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from labkit.data.documents import parse_json, read_head, read_json, well_formed
+from labkit.data.documents import read_head, read_json, validated
+from labkit.data.limits import check_size, within_memory
 from labkit.data.readers import Shelf
-from labkit.data.tensors import check_size
 from labkit.errors import LabError
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,6})\.safetensors")
+
+
+class Index(BaseModel):
+    weight_map: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -27,19 +33,23 @@ class Entry:
     name: str
     dtype: str  # the format's name, such as "I8" or "BF16"
     shape: tuple[int, ...]
-    size: int  # bytes
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def bits(self) -> int:
+        """Of one value. Every name but BOOL states them first."""
+        stated = re.search(r"\d+", self.dtype)
+        return int(stated[0]) if stated else 8
+
     def load(self) -> Tensor:
-        with Shards() as shards:
-            return shards.copy(self)
+        return _Reader().load(self.file, self.name)
 
 
 class Shards:
-    """Reads many entries, opening each file once, since opening parses the whole header."""
+    """Maps many entries, opening each file once, since opening parses the whole header."""
 
     def __init__(self) -> None:
         self._files: dict[Path, Any] = {}
@@ -57,16 +67,44 @@ class Shards:
 
     def view(self, entry: Entry) -> Tensor:
         """Mapped from the file. Do not keep it: it crashes the process if that is rewritten."""
-        try:
+        with _readable(entry.file):
             if entry.file not in self._files:
                 self._files[entry.file] = safe_open(entry.file, "pt")
             return self._files[entry.file].get_tensor(entry.name)
-        except (SafetensorError, OSError, RuntimeError) as error:
-            raise LabError(f"{entry.file} is damaged ({error}). Copy it again.") from None
 
     def copy(self, entry: Entry) -> Tensor:
-        check_size([entry.size], 1, entry.file)
-        return self.view(entry).clone()
+        check_size(entry.shape, entry.bits, entry.file)
+        with within_memory(entry.file):
+            return self.view(entry).clone()
+
+
+class _Reader:
+    """Opens each file once and maps none, so a model can keep it for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, tuple[int, Any, dict[str, Entry]]] = {}
+
+    def entries(self, path: Path) -> dict[str, Entry]:
+        if not path.is_file():
+            raise LabError(f"The shard {path} is missing. Download or copy it again.")
+        written = path.stat().st_mtime_ns
+        if path not in self._files or self._files[path][0] != written:
+            _check_start(path)
+            with _readable(path):
+                file = safe_open(path, "pt", backend="pread")
+                self._files[path] = written, file, _entries(path, file)
+        return self._files[path][2]
+
+    def load(self, path: Path, name: str) -> Tensor:
+        entry = self.entries(path).get(name)
+        if entry is None:
+            raise LabError(f"{name} should be in {path}, which lacks it. Copy the folder again.")
+        if entry.bits < 8:  # safetensors 0.8 can only map these
+            with Shards() as shards:
+                return shards.copy(entry)
+        check_size(entry.shape, entry.bits, path)
+        with _readable(path):
+            return self._files[path][1].get_tensor(name)
 
 
 def recognises(head: bytes) -> bool:
@@ -75,38 +113,23 @@ def recognises(head: bytes) -> bool:
 
 def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     """The entries and the metadata, once the file is known to be whole."""
-    head, actual = read_head(path, 64), path.stat().st_size
-    length = int.from_bytes(head[:8], "little")
-    if not recognises(head) and actual > 12:
-        raise LabError(f"{path} is not a safetensors file. Copy it again.")
-    if length > _MAX_HEADER_BYTES:
-        raise LabError(f"{path} claims a header of {length:,} bytes, so it is damaged.")
-    if 8 + length > actual:
-        raise LabError(f"{path} is truncated inside its header. Copy it again.")
-    header = parse_json(read_head(path, 8 + length)[8:].decode(errors="replace"), path)
-    metadata, entries, needed = header.pop("__metadata__", None) or {}, {}, 8 + length
-    with well_formed(path):
-        for name, item in header.items():
-            shape, (start, stop) = tuple(map(int, item["shape"])), item["data_offsets"]
-            entries[name] = Entry(path, name, item["dtype"], shape, stop - start)
-            needed = max(needed, 8 + length + stop)
-    if needed > actual:
-        raise LabError(
-            f"{path} is truncated or damaged: its header needs {needed:,} bytes, and it has "
-            f"{actual:,}. Copy it again."
-        )
-    return entries, metadata
+    _check_start(path)
+    # For "pt", torch would map the file as writable, which counts against a memory limit.
+    with _readable(path), safe_open(path, "np") as file:
+        return _entries(path, file), file.metadata() or {}
 
 
-def read(path: Path) -> Shelf:
-    return {name: entry.load for name, entry in read_header(path)[0].items()}
+def read(*files: Path) -> Shelf:
+    reader = _Reader()
+    return {
+        name: partial(reader.load, file, name) for file in files for name in reader.entries(file)
+    }
 
 
 def shard_map(index: Path) -> dict[str, Path]:
     """The shard of each tensor. Shards lie beside their index."""
-    document = read_json(index)
-    with well_formed(index):
-        return {name: index.with_name(Path(f).name) for name, f in document["weight_map"].items()}
+    shards = validated(Index, read_json(index), index).weight_map
+    return {name: index.parent / Path(file).name for name, file in shards.items()}
 
 
 def sibling_shards(files: list[Path]) -> list[Path]:
@@ -121,7 +144,8 @@ def sibling_shards(files: list[Path]) -> list[Path]:
 
 
 def read_index(index: Path) -> Shelf:
-    return {name: partial(_from_shard, shard, name) for name, shard in shard_map(index).items()}
+    reader = _Reader()
+    return {name: partial(reader.load, shard, name) for name, shard in shard_map(index).items()}
 
 
 def read_folder(folder: Path) -> Shelf:
@@ -130,17 +154,27 @@ def read_folder(folder: Path) -> Shelf:
     files = sibling_shards(sorted(folder.glob("[!.]*.safetensors")))
     if not files:
         raise LabError(f"{folder} is a folder without safetensors files. Name a file in it.")
-    return {name: load for file in files for name, load in read(_present(file)).items()}
+    return read(*files)
 
 
-def _present(shard: Path) -> Path:
-    if not shard.is_file():
-        raise LabError(f"The shard {shard} is missing. Download or copy it again.")
-    return shard
+def _check_start(path: Path) -> None:
+    head = read_head(path, 64)
+    if len(head) > 12 and not recognises(head):
+        raise LabError(f"{path} is not a safetensors file. Copy it again.")
 
 
-def _from_shard(shard: Path, name: str) -> Tensor:
-    entries = read_header(_present(shard))[0]
-    if name not in entries:
-        raise LabError(f"The index puts {name} in {shard}, which lacks it. Copy both again.")
-    return entries[name].load()
+def _entries(path: Path, file: Any) -> dict[str, Entry]:
+    slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    return {
+        name: Entry(path, name, part.get_dtype(), tuple(part.get_shape()))
+        for name, part in slices.items()
+    }
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        with within_memory(path):
+            yield
+    except (SafetensorError, OSError, RuntimeError) as error:
+        raise LabError(f"{path} is truncated or damaged ({error}). Copy it again.") from None

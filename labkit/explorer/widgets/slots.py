@@ -16,7 +16,13 @@ from labkit.explorer.view import View
 from labkit.explorer.widgets.parts import Reporting, button, note, reveal, text_field
 from labkit.explorer.widgets.uploads import Upload
 
-_HINTS = {"name": "if the file has several", "dtype": "for raw .bin", "shape": "such as 512x4096"}
+_HINTS = {
+    "name": "if the file has several",
+    "dtype": "for raw .bin",
+    "shape": "such as 512x4096",
+    "header": "true or false, for a table",
+    "index": "true or false, for a table",
+}
 
 
 class Slots(w.Accordion):
@@ -75,7 +81,8 @@ class Slot(w.VBox):
             is_tensor = isinstance(given.value, Tensor)
             text = f"{given.label} ({describe(given.value)})" if is_tensor else given.label
         hint = f" ({hint})" if hint else ""
-        self.holds.value = f"<b>{self._name}</b>{hint}: {escape(text)}"
+        lines = map(escape, [text, *(given.doubts if given else ())])
+        self.holds.value = f"<b>{self._name}</b>{hint}: {'<br>'.join(lines)}"
         self.clear.disabled = self.transpose.disabled = given is None
 
     def _forget_options(self, _: Any) -> None:

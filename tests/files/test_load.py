@@ -247,7 +247,7 @@ def archive(member):
         (archive("xl/workbook.xml"), "Excel"),
         (archive("x.csv"), "zip archive"),
         (
-            lambda path: torch.jit.CompilationUnit("def f(x): return x").f.save(str(path)),
+            lambda path: torch.jit.CompilationUnit("def f(x): return x\n").f.save(str(path)),
             "TorchScript",
         ),
     ],

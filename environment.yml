@@ -14,5 +14,5 @@ dependencies:
   - matplotlib-base>=3.9
   - pydantic>=2.7
   - pyyaml
-  - safetensors
+  - safetensors>=0.8
   - tqdm

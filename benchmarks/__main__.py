@@ -12,7 +12,10 @@ import torch
 
 from labkit.ops.core.integer import uses_int_mm
 
-NAMES = ("operators", "grouped", "threads", "sliders", "memory", "model", "depth", "audit")
+NAMES = (
+    *("operators", "grouped", "threads", "sliders", "memory"),
+    *("model", "depth", "audit", "files", "compare"),
+)
 
 
 def main() -> int:

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, NonNegativeInt, R
 
 from labkit.data.documents import read_text, validated
 from labkit.data.files import load
-from labkit.data.tensors import check_size, read_dtype
+from labkit.data.limits import check_size
+from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 
 # msprobe writes {} for a torch dtype, unless its keyword is dtype or output_dtype.
@@ -99,7 +100,7 @@ class Dump:
     def _tensor(self, record: _Tensor) -> Any:
         what = f"a {record.dtype} {record.shape} tensor"
         if 0 in record.shape:  # it has no memory, so msprobe writes no file
-            check_size([size or 1 for size in record.shape], 1, what)  # or its strides overflow
+            check_size([size or 1 for size in record.shape], 8, what)  # or its strides overflow
             return torch.empty(record.shape, dtype=read_dtype(record.dtype))
         if not record.data_name:
             if self.task == "statistics":

@@ -43,12 +43,26 @@ def as_tensor(value: Any, name: str) -> Tensor:
         if array.dtype.name.startswith(("bfloat16", "float8")):
             raw = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
             return raw.view(read_dtype(array.dtype.name))
-        return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
     except (TypeError, ValueError):
         raise LabError(
             f"{name} is a {type(value).__name__} that is not a rectangular array of numbers. "
             "Pass a torch tensor or a NumPy array."
         ) from None
+
+
+def is_dense(value: Any) -> bool:
+    """Whether it is a plain tensor with values, on any device."""
+    plain = isinstance(value, Tensor) and value.layout == torch.strided
+    return plain and not (value.is_meta or value.is_nested or value.is_quantized)
+
+
+def real_values(tensor: Tensor, name: str) -> Tensor:
+    if tensor.numel() == 0 or tensor.is_complex() or not has_values(tensor.dtype):
+        raise LabError(
+            f"{name} is empty, complex or packed ({describe(tensor)}). Pass real values."
+        )
+    return tensor
 
 
 def _dense(value: Tensor, name: str) -> Tensor:

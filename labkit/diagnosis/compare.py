@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.data.tensors import as_tensor
+from labkit.data.tensors import as_tensor, real_values
 from labkit.diagnosis.rules import Verdict, verdicts
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
@@ -198,9 +198,7 @@ def _worst(y: Tensor, g: Tensor, steps: Tensor) -> list[Mismatch]:
 
 
 def _real(value: Any, name: str) -> Tensor:
-    tensor = as_tensor(value, name)
-    if tensor.numel() == 0 or tensor.is_complex():
-        raise LabError(f"{name} is empty or complex. Pass real values.")
+    tensor = real_values(as_tensor(value, name), name)
     wide_unsigned = tensor.dtype in (torch.uint16, torch.uint32, torch.uint64)
     return tensor.long() if wide_unsigned else tensor  # torch has no arithmetic on those
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from labkit.backends import backend as backend_named
 from labkit.backends.base import Backend
-from labkit.data.tensors import as_tensor
+from labkit.data.tensors import as_tensor, is_dense
 from labkit.errors import ContractError, LabError, NotModelledError
 from labkit.formats.records import INT4, INT8, dtype_name
 from labkit.formats.scales import scale_value
@@ -47,7 +47,7 @@ class LoadedLinear:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x if isinstance(x, Tensor) else as_tensor(x, "x")
+        x = x if is_dense(x) else as_tensor(x, "x")  # which would move it off its device
         y = self._forward(x, trace=False)["y"].reshape(*x.shape[:-1], -1)
         return y.to(x.device, x.dtype if x.is_floating_point() else self.dtype)
 

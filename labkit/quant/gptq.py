@@ -46,7 +46,7 @@ def gptq(
                 peak, group = row_peaks(columns[at : at + group_size].T), at // group_size
                 fresh = stored_scale(symmetric_scale(peak, fmt, top), scale_dtype)
                 scales[group] = fresh.where(peak > 0, scales[group])
-        errors = torch.empty(end - first, len(weight))
+        errors = columns.new_empty(end - first, len(weight))
         for done, position in enumerate(order[first:end].tolist()):
             at, scale = first + done, scales[position // group_size]
             column = columns[at] - shares[first:at, at] @ errors[:done]

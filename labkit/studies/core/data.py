@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit.data.samples import LAYERS, bundled_layer, synthetic
-from labkit.data.tensors import describe
+from labkit.data.tensors import describe, real_values
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.study import IncompleteError, StudySettings, control
@@ -125,9 +125,7 @@ def matrix(context: Context, settings: DataSettings, name: str) -> Matrix:
 
 def finite_rows(tensor: Tensor, name: str) -> Tensor:
     """Any real tensor as contiguous rows, in its own 16-bit float type or else in float32."""
-    if tensor.numel() == 0 or tensor.is_complex():
-        raise LabError(f"{name} is empty or complex ({describe(tensor)}). Pass real values.")
-    rows = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+    rows = real_values(tensor, name).reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
     rows = (rows if rows.dtype in (torch.float16, torch.bfloat16) else rows.float()).contiguous()
     if not -_LARGEST <= float(rows.amin()) <= float(rows.amax()) <= _LARGEST:
         bad = ~(rows.float().abs() <= _LARGEST)

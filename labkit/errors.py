@@ -19,3 +19,7 @@ class NotModelledError(LabError):
 
 class NoSuchModelError(NotModelledError, AttributeError):
     """A name of the vendor's that labkit lacks. `hasattr` is false for it."""
+
+
+class LabWarning(UserWarning):
+    """Input that could be read two ways, or of which a part was left out."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.data.documents import read_text
+from labkit.data.streams import open_text
 from labkit.errors import LabError
 
 _KEYS = ("inputs_pretokenized", "text")  # msModelSlim's, and that of most data sets
@@ -12,10 +13,14 @@ _KEYS = ("inputs_pretokenized", "text")  # msModelSlim's, and that of most data 
 
 def read_texts(path: Path) -> list[str]:
     """The entries of a .json list or a .jsonl file. Any other file is one text."""
-    text, suffix = read_text(path), path.suffix.lower()
+    suffix = path.suffix.lower()
     if suffix == ".jsonl":
-        lines = {f"line {n} of {path}": line for n, line in enumerate(text.split("\n"), 1)}
-        return [_text(_parse(line, at), at) for at, line in lines.items() if line.strip()]
+        with open_text(path) as file:
+            lines = ((f"line {n} of {path}", line) for n, line in enumerate(file, 1))
+            return [_text(_parse(line, at), at) for at, line in lines if line.strip()]
+    text = read_text(path)
+    if text[:16].count("\0") > 2:
+        raise LabError(f"{path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8.")
     if suffix != ".json":
         return [text]
     entries = _parse(text, str(path))

@@ -1,8 +1,12 @@
+import contextlib
 import json
+import random
 
 import pytest
 
 from labkit.cli import main
+from labkit.data.profiles import Cost, read_profile
+from labkit.errors import LabError
 
 KERNELS = (
     "Step Id,Device_id,Name,Type,Accelerator Core,Start Time(us),Duration(us),Input Shapes\n"
@@ -60,3 +64,46 @@ def test_a_bad_profile_names_its_fault(tmp_path, capsys, text, message):
     (tmp_path / "k.csv").write_text(text)
     assert main(["profile", str(tmp_path / "k.csv")]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_msprof_op_folders_are_summed_by_kernel(tmp_path):
+    launches = {
+        "OPPROF_1_A/OpBasicInfo.csv": "add_custom,vector,8.5",
+        "OPPROF_2_B/matmul/0/OpBasicInfo_1.csv": "matmul,cube,20",
+        "OPPROF_2_B/matmul/1/OpBasicInfo_2.csv": "matmul,cube,21.25",
+        "OPPROF_3_C/device0/fused/0/OpBasicInfo_3.csv": "fused,mix,3",
+    }
+    for name, row in launches.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(f"Op Name,Op Type,Task Duration(us),Block Dim,\n{row},8,\n")
+    expected = [Cost("matmul", 2, 41.25), Cost("add_custom", 1, 8.5), Cost("fused", 1, 3)]
+    assert read_profile(tmp_path).operators == expected
+
+
+@pytest.mark.parametrize("end", ["", "\n", "Name,Type,Duration(us)\n", "Total,,1\n"])
+def test_a_long_profile_counts_every_row(tmp_path, end):
+    rows = "a,Cast,0.25\nb,NA,2\nc,Add,N/A\nd,Add,\n" * 2**13  # one whole chunk
+    (tmp_path / "k.csv").write_text(f"Title\nName,Type,Duration(us)\n{rows}{end}")
+    found = read_profile(tmp_path / "k.csv")
+    assert found.operators == [Cost("b", 2**13, 2**14), Cost("Cast", 2**13, 2**11)]
+    assert found.untimed_rows == 2**14
+
+
+@pytest.mark.parametrize("row", ["Add,A,1,inf", "Add,A,1.5,2", "Add,A,1,fast", ",A,1,2"])
+def test_a_bad_row_is_named(tmp_path, row):
+    (tmp_path / "k.csv").write_text(f"{STATISTICS}\n{row}\n")
+    with pytest.raises(LabError, match="line 6"):
+        read_profile(tmp_path / "k.csv")
+
+
+def test_a_mangled_profile_gives_costs_or_a_lab_error(tmp_path):
+    rng = random.Random(0)
+    pieces = [*',;\t \n\r"-.e_\0é', "", "nan", "inf", "Total", "9" * 30, "1e308", "\n\n"]
+    for _ in range(250):
+        letters = list(rng.choice([KERNELS, STATISTICS]))
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randrange(30, len(letters) + 30)
+            letters[at : at + rng.choice([0, 1, 9])] = [rng.choice(pieces)]
+        (tmp_path / "k.csv").write_text("".join(letters), encoding="utf-8")
+        with contextlib.suppress(LabError):
+            assert read_profile(tmp_path / "k.csv").operators

@@ -2,75 +2,110 @@
 
 import re
 import unicodedata
+import warnings
+from collections.abc import Callable
 
 import numpy as np
 
-from labkit.errors import LabError
+from labkit.errors import LabError, LabWarning
 
-_NUMBER = re.compile(
-    r"[-+]?(nan|inf(inity)?|(\d[\d.,]*\d|\d)?[.,]?\d*(?<=[\d.])(e[-+]?\d+)?)", re.I
-)
-_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
+_MISSING = ("nan", "na", "n/a", "#n/a", "<na>", "null", "none")
+EXACT_IN_FLOAT = 2**53
+_PLAIN = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?")
+_SPELLED = {
+    mark: re.compile(
+        rf"[-+]?(nan|inf(inity)?|(?=\{mark}?\d)"
+        rf"(\d*|[1-9]\d{{0,2}}(\{group}\d{{2,3}})*\{group}\d{{3}})"
+        rf"(\{mark}\d*)?(e[-+]?\d+)?)",
+        re.I,
+    )
+    for mark, group in (".,", ",.")
+}
 
 
 def clean(cell: str) -> str:
     """Undo typography: wide digits, real minus signs, brackets for negatives, spaced thousands."""
-    text = unicodedata.normalize("NFKC", cell).strip(" \t\"'\u200b\ufeff")
+    if _PLAIN.fullmatch(text := cell.strip()):
+        return text
+    text = unicodedata.normalize("NFKC", text).strip(" \t\"'\u200b\ufeff")
     text = text.replace("−", "-").replace("–", "-").replace("∞", "inf").removeprefix('="')
     text = re.sub(r"^\((\d[^()]*)\)$|^(\d[\d.,]*)-$", r"-\1\2", text)
     if re.fullmatch(r"[-+]?\d{1,3}([ '’]\d{3})+([.,]\d+)?", text):
         return re.sub(r"[ '’]", "", text)
-    return text
+    return "nan" if text.lower() in _MISSING else text
+
+
+def clean_all(cells: np.ndarray) -> np.ndarray:
+    # Most files need no cleaning, and a big one has millions of cells.
+    text = "\n".join([*cells.ravel().tolist(), ""])
+    if re.fullmatch(r"[-+.,0-9eE\n]*", text) and "-\n" not in text:
+        return cells
+    return np.frompyfunc(clean, 1, 1)(cells)
 
 
 def is_number(cell: str) -> bool:
-    return len(cell) < 400 and cell != "." and _NUMBER.fullmatch(cell) is not None
+    return len(cell) < 400 and any(pattern.fullmatch(cell) for pattern in _SPELLED.values())
 
 
-def to_array(rows: list[tuple[int, list[str]]]) -> np.ndarray:
-    """Rows of (line number, cells) as int64 if all are integers, else as float64."""
-    if any("," in "".join(cells) for _, cells in rows):
-        decimal = _decimal_mark(rows)
-        table = str.maketrans({",": ".", ".": None} if decimal == "," else {",": None})
-        rows = [(line, [cell.translate(table) for cell in cells]) for line, cells in rows]
+def is_integer(cell: str) -> bool:
+    return re.fullmatch(r"[-+]?\d{1,400}", cell) is not None
+
+
+def to_array(cells: np.ndarray, mark: str, place: Callable[[int], str]) -> tuple[np.ndarray, str]:
+    """Clean cells as int64 if all are integers, else as float64, and the file's decimal mark.
+
+    `mark` is the one that earlier cells showed, or "". `place` says where a cell is in the file.
+    """
+    text = "".join(cells.tolist())
+    if "," in text or "_" in text or mark == ",":  # Python would take 1_0 for 10
+        mark = mark or _decimal_mark(cells, place)
+        _check(cells, mark, place)
+        plain = str.maketrans({",": ".", ".": None} if mark == "," else {",": None})
+        cells = np.array([cell.translate(plain) for cell in cells], dtype=object)
+    elif "." in text:
+        mark = "."
     try:
-        return np.array([cells for _, cells in rows], dtype=np.int64)
+        return cells.astype(np.int64), mark
     except (ValueError, OverflowError):
-        return np.stack([_floats(line, cells) for line, cells in rows])
+        return _floats(cells, place), mark
 
 
-def _floats(line: int, cells: list[str]) -> np.ndarray:
-    values = []
-    for column, cell in enumerate(cells, start=1):
-        try:
-            values.append(float(cell))
-        except ValueError:
+def _floats(cells: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    try:
+        values = cells.astype(np.float64)
+    except ValueError as error:
+        _check(cells, ".", place)
+        raise LabError(f"{error}. Write plain numbers.") from None
+    for at in np.flatnonzero(abs(values) >= EXACT_IN_FLOAT).tolist():
+        cell, value = cells[at], float(values[at])
+        if int(cell) != value if is_integer(cell) else np.isinf(value) and cell[-1].isdigit():
+            message = f"{place(at)} holds {cell[:40]}, which float64 rounds to {value:.0f}."
+            warnings.warn(message, LabWarning, stacklevel=2)
+            break
+    return values
+
+
+def _check(cells: np.ndarray, mark: str, place: Callable[[int], str]) -> None:
+    for at, cell in enumerate(cells):
+        if not is_number(cell):
             problem = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
+            raise LabError(f"{place(at)} {problem}. Write a number, or nan for a missing one.")
+        if not _SPELLED[mark].fullmatch(cell):
             raise LabError(
-                f"line {line}, column {column} {problem}. Every row needs {len(cells)} numbers; "
-                "write nan for a missing one."
-            ) from None
-    return np.array(values)
+                f"{place(at)} holds {cell!r}, but other cells mark decimals with {mark!r}. "
+                "Use one decimal mark."
+            )
 
 
-def _decimal_mark(rows: list[tuple[int, list[str]]]) -> str:
-    """The one decimal mark of a file with commas in its numbers."""
-    proofs: dict[str, str] = {}
-    doubt = ""
-    for line, cells in rows:
-        for cell in filter(is_number, cells):
-            marks = re.findall(r"[.,]", cell)
-            if marks and not _GROUPED[marks[-1]].fullmatch(cell):
-                proofs.setdefault(marks[-1], f"{cell!r} on line {line}")
-            elif len(marks) > 1:
-                proofs.setdefault("." if marks[0] == "," else ",", f"{cell!r} on line {line}")
-            elif marks == [","]:
-                doubt = doubt or f"{cell!r} on line {line}"
-    if len(proofs) == 2:
-        raise LabError(f"{proofs['.']} and {proofs[',']} use different decimal marks. Use one.")
-    if doubt and not proofs:
-        raise LabError(
-            f"in {doubt}, the comma may mark decimals or thousands. Save the file with decimal "
-            "points and no thousands separators."
-        )
-    return next(iter(proofs), ".")
+def _decimal_mark(cells: np.ndarray, place: Callable[[int], str]) -> str:
+    for cell in cells:
+        marks = [mark for mark, pattern in _SPELLED.items() if pattern.fullmatch(cell)]
+        if len(marks) == 1:
+            return marks[0]
+    for at, cell in enumerate(cells):
+        if "," in cell and is_number(cell):
+            raise LabError(
+                f"{place(at)} holds {cell!r}, whose comma may mark decimals or thousands. Save "
+                "the file with decimal points and no thousands separators."
+            )
+    return "."

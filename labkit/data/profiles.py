@@ -41,7 +41,7 @@ _VAGUE = re.compile(
 )
 
 _TOTALS = ("total", "grand total", "合计", "总计")  # rows that a spreadsheet user adds
-_CHUNK_ROWS = 2**15
+_CHUNK_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Layout:
     type: int
     name: int
     numbers: list[int]  # the time's column, and any count's
-    time_title: str  # which marks a repeat of the header
+    type_title: str  # which marks a repeat of the header
 
 
 def read_profile(path: str | Path) -> Profile:
@@ -107,26 +107,26 @@ def _find_files(folder: Path) -> list[Path]:
 
 
 def _read_costs(path: Path) -> tuple[list[Cost], int]:
-    import pandas as pd  # late, so that --help is instant
-
     costs, untimed, mark = [], 0, ""
     incomplete: dict[int, bool] = {}  # rows without a type or a time, and whether they have a type
     with open_text(path) as file:
         layout = _read_header(file)
         for chunk in _read_chunks(file, layout):
-            rows, types = chunk.index.to_numpy(), _types(chunk, layout)
-            times = chunk[layout.numbers[0]].to_numpy()
-            is_typed = types != ""
-            is_used = is_typed & (types != _TOTALS[0]) & (times != layout.time_title)
+            rows, (codes, types) = chunk.index.to_numpy(), _types(chunk, layout)
+            incomplete |= dict.fromkeys(rows[(types == "")[codes]].tolist(), False)
+            is_used = ~np.isin(types, ["", _TOTALS[0], layout.type_title])[codes]
+            rows, codes = rows[is_used], codes[is_used]
             cells = chunk[layout.numbers].to_numpy()[is_used]
-            incomplete |= dict.fromkeys(rows[~is_typed].tolist(), False)
-            rows, types, cells = rows[is_used], types[is_used], clean_all(cells)
-            incomplete |= dict.fromkeys(rows[cells[:, 0] == ""].tolist(), True)
-            is_timed = (cells[:, 0] != "") & (cells[:, 0] != "nan")
+            lines = rows + layout.line + 1
+            if cells.dtype.kind not in "fi":  # not numbers as pandas spells them
+                cells = clean_all(np.frompyfunc(str, 1, 1)(cells))
+                is_blank = cells[:, 0] == ""
+                incomplete |= dict.fromkeys(rows[is_blank].tolist(), True)
+                cells[is_blank | (cells[:, 0] == "nan")] = "nan"  # whatever their counts hold
+                cells, mark = _parse(cells, lines, mark)
+            is_timed = ~np.isnan(cells[:, 0])
             untimed += int((~is_timed).sum())
-            numbers, mark = _numbers(cells[is_timed], rows[is_timed] + layout.line + 1, mark)
-            sums = pd.DataFrame(numbers).groupby(types[is_timed], sort=False).sum()
-            costs += [Cost(name, int(calls), float(us)) for name, us, calls in sums.itertuples()]
+            costs += _sums(cells[is_timed], lines[is_timed], codes[is_timed], types)
         _check_rows(file, incomplete)
     if not costs:
         raise LabError("it has no timed operators. Check that the profiled step ran on the NPU.")
@@ -154,14 +154,17 @@ def _read_header(file: TextIO) -> Layout:
                     type=types[0],
                     name=(names or types)[0],
                     numbers=times[:1] + counts,
-                    time_title=cells[times[0]],
+                    type_title=_tidy(cells[types[0]]),
                 )
     raise LabError("it has no Type and Duration(us) columns, nor OP Type and Total Time(us).")
 
 
 def _read_chunks(file: TextIO, layout: Layout) -> Iterator["DataFrame"]:
-    import pandas as pd
+    import pandas as pd  # late, so that --help is instant
 
+    dtypes = {layout.name: "object", layout.type: "category"}
+    if layout.delimiter != ",":  # then 1.234 may be a thousand
+        dtypes |= dict.fromkeys(layout.numbers, "object")
     try:
         yield from pd.read_csv(
             file,
@@ -169,8 +172,9 @@ def _read_chunks(file: TextIO, layout: Layout) -> Iterator["DataFrame"]:
             names=range(layout.width),
             usecols=sorted({layout.type, layout.name, *layout.numbers}),
             index_col=False,
-            dtype=object,
-            na_filter=False,
+            dtype=dtypes,
+            keep_default_na=False,
+            na_values={layout.numbers[0]: ["N/A", "NA"]},
             skipinitialspace=True,
             skip_blank_lines=False,  # so that a row's number gives its line
             low_memory=False,
@@ -180,15 +184,16 @@ def _read_chunks(file: TextIO, layout: Layout) -> Iterator["DataFrame"]:
         raise LabError(f"its rows do not fit its header ({error}). It may be cut short.") from None
 
 
-def _types(chunk: "DataFrame", layout: Layout) -> np.ndarray:
-    """Each row's operator. A million rows have few types, so each is looked at once."""
-    codes, kinds = chunk[layout.type].factorize()
-    types = np.array([_tidy(kind) for kind in kinds], object)[codes]
+def _types(chunk: "DataFrame", layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's place in a list of operators, and the list. A million rows have few types."""
+    column = chunk[layout.type].astype("category").cat  # which an empty chunk is not yet
+    kinds = column.categories.tolist()
+    codes = column.codes.to_numpy(np.int64, copy=True)
     vague = np.flatnonzero(np.array([_is_vague(kind) for kind in kinds], bool)[codes])
-    codes, names = chunk[layout.name].iloc[vague].factorize()
-    better = np.array(["" if _is_vague(name) else _tidy(name) for name in names], object)[codes]
-    types[vague] = np.where(better == "", types[vague], better)
-    return types
+    name_codes, names = chunk[layout.name].iloc[vague].factorize()
+    is_better = np.array([not _is_vague(name) for name in names], bool)[name_codes]
+    codes[vague[is_better]] = len(kinds) + name_codes[is_better]
+    return codes, np.array([_tidy(label) for label in [*kinds, *names]], object)
 
 
 def _tidy(label: str) -> str:
@@ -201,20 +206,26 @@ def _is_vague(cell: str) -> bool:
     return bool(_VAGUE.fullmatch(clean(cell)))
 
 
-def _numbers(cells: np.ndarray, lines: np.ndarray, mark: str) -> tuple[np.ndarray, str]:
-    """A time and a count for each row, and the decimal mark."""
-    width = cells.shape[1]
-    values, mark = to_array(cells.ravel(), mark, lambda at: f"line {lines[at // width]}")
+def _parse(cells: np.ndarray, lines: np.ndarray, mark: str) -> tuple[np.ndarray, str]:
+    values, mark = to_array(cells.ravel(), mark, lambda at: f"line {lines[at // cells.shape[1]]}")
+    return values.reshape(cells.shape), mark
+
+
+def _sums(cells: np.ndarray, lines: np.ndarray, codes: np.ndarray, types: np.ndarray) -> list[Cost]:
+    """From each row's time, and its count if it has one."""
+    import pandas as pd
+
     numbers = np.ones((len(cells), 2))
-    numbers[:, :width] = values.reshape(-1, width)
-    is_good = (abs(numbers) < 2**63).all(axis=1) & (numbers[:, 1] == numbers[:, 1].round())
+    numbers[:, : cells.shape[1]] = cells
+    is_good = (abs(numbers) < 2.0**63).all(axis=1) & (numbers[:, 1] == np.floor(numbers[:, 1]))
     if not is_good.all():
-        at = is_good.argmin()
+        time, count = numbers[is_good.argmin()]
         raise LabError(
-            f"line {lines[at]} holds {' and '.join(cells[at])}. "
+            f"line {lines[is_good.argmin()]} has {time:g} as a time and {count:g} as a count. "
             "A time must be finite, and a count whole."
         )
-    return numbers, mark
+    sums = pd.DataFrame(numbers).groupby(codes, sort=False).sum()
+    return [Cost(types[code], int(calls), float(us)) for code, us, calls in sums.itertuples()]
 
 
 def _check_rows(file: TextIO, is_typed: dict[int, bool]) -> None:

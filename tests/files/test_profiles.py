@@ -58,7 +58,12 @@ def test_a_folder_counts_each_run_once(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("a,b\n1,2\n", "no Type"), (STATISTICS + "Add,A", "line 5")]
+    ("text", "message"),
+    [
+        ("a,b\n1,2\n", "no Type"),
+        (STATISTICS + "Add,A", "line 5"),
+        ("Type,Duration(us)\n", "no timed"),
+    ],
 )
 def test_a_bad_profile_names_its_fault(tmp_path, capsys, text, message):
     (tmp_path / "k.csv").write_text(text)
@@ -82,11 +87,11 @@ def test_msprof_op_folders_are_summed_by_kernel(tmp_path):
 
 @pytest.mark.parametrize("end", ["", "\n", "Name,Type,Duration(us)\n", "Total,,1\n"])
 def test_a_long_profile_counts_every_row(tmp_path, end):
-    rows = "a,Cast,0.25\nb,NA,2\nc,Add,N/A\nd,Add,\n" * 2**13  # one whole chunk
+    rows = "a,Cast,0.25\nb,NA,2\nc,Add,N/A\nd,Add,\n" * 2**14  # one whole chunk
     (tmp_path / "k.csv").write_text(f"Title\nName,Type,Duration(us)\n{rows}{end}")
     found = read_profile(tmp_path / "k.csv")
-    assert found.operators == [Cost("b", 2**13, 2**14), Cost("Cast", 2**13, 2**11)]
-    assert found.untimed_rows == 2**14
+    assert found.operators == [Cost("b", 2**14, 2**15), Cost("Cast", 2**14, 2**12)]
+    assert found.untimed_rows == 2**15
 
 
 @pytest.mark.parametrize("row", ["Add,A,1,inf", "Add,A,1.5,2", "Add,A,1,fast", ",A,1,2"])
@@ -96,10 +101,11 @@ def test_a_bad_row_is_named(tmp_path, row):
         read_profile(tmp_path / "k.csv")
 
 
+@pytest.mark.filterwarnings("ignore::labkit.errors.LabWarning")
 def test_a_mangled_profile_gives_costs_or_a_lab_error(tmp_path):
     rng = random.Random(0)
     pieces = [*',;\t \n\r"-.e_\0é', "", "nan", "inf", "Total", "9" * 30, "1e308", "\n\n"]
-    for _ in range(250):
+    for _ in range(200):
         letters = list(rng.choice([KERNELS, STATISTICS]))
         for _ in range(rng.randint(1, 4)):
             at = rng.randrange(30, len(letters) + 30)

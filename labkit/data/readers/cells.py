@@ -50,7 +50,7 @@ def _visible(line: str) -> str:
 
 
 def _split(rows: list[str], delimiter: str, width: int) -> np.ndarray:
-    """By NumPy, as pandas takes a minute and gigabytes over one row of a million values."""
+    """By NumPy, since pandas builds an array for each column, and a row may have a million."""
     if delimiter == " ":
         rows = [re.sub(r"[ \t]+", " ", row.strip()) for row in rows]
     width = max(width, 1 + max(row.count(delimiter) for row in rows))

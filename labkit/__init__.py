@@ -7,7 +7,7 @@ is instant, and `labkit doctor` works where torch does not.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from labkit.errors import ContractError, LabError
+from labkit.errors import ContractError, LabError, LabWarning
 
 if TYPE_CHECKING:
     from labkit.backends import backend
@@ -30,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ContractError",
     "LabError",
+    "LabWarning",
     "audit",
     "backend",
     "capture",

@@ -1,25 +1,17 @@
-"""Bytes to text, in whatever encoding they were saved."""
+"""The encoding that a text was saved in."""
 
-from charset_normalizer import CharsetMatch, from_bytes
+from charset_normalizer import from_bytes
 
 from labkit.errors import LabError
 
 # Unicode, and what Chinese and Western Windows write. GB2312 is the everyday part of GBK. The rest
 # of GBK would claim cp1252's "années", and UTF-16 without its mark would claim any even length.
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "gb2312", "cp1252"]
-
-
-def decode_text(data: bytes, source: object) -> str:
-    return str(_best(data, source))
+GUESSED = ("gb2312", "cp1252")
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", *GUESSED]
 
 
 def encoding_of(data: bytes, source: object) -> str:
     """The name to open a file of these bytes with."""
-    encoding = _best(data, source).encoding
-    return "utf_8_sig" if encoding == "utf_8" else encoding
-
-
-def _best(data: bytes, source: object) -> CharsetMatch:
     # Every byte must decode, but only one character is scored for looking like prose. Scored on
     # more, a UTF-8 table with a minus sign often loses to cp1252.
     best = from_bytes(
@@ -32,4 +24,4 @@ def _best(data: bytes, source: object) -> CharsetMatch:
     ).best()
     if best is None:
         raise LabError(f"{source} is not text in any known encoding. Save it as UTF-8.")
-    return best
+    return "utf_8_sig" if best.encoding == "utf_8" else best.encoding

@@ -4,9 +4,9 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
-from labkit.data.decoding import decode_text
+from labkit.data.decoding import encoding_of
 from labkit.errors import LabError
 
 if TYPE_CHECKING:
@@ -44,14 +44,20 @@ def read_head(path: Path, size: int = 2**16) -> bytes:
     return head
 
 
-def read_text(path: Path) -> str:
+def open_text(path: Path) -> TextIO:
+    """Every kind of line end comes out as \\n."""
     read_head(path)
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise LabError(
             f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. "
             "Split it, or save tensors as .npy or safetensors."
         )
-    return decode_text(path.read_bytes(), path)
+    return path.open(encoding=encoding_of(path.read_bytes(), path))
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()
 
 
 def parse_json(text: str, source: object) -> dict[str, Any]:

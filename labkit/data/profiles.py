@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
-from labkit.data.documents import existing
+from labkit.data.documents import existing, open_text
 from labkit.data.readers.numbers import clean, clean_all, to_array
-from labkit.data.streams import open_text
 from labkit.errors import LabError
 
 if TYPE_CHECKING:

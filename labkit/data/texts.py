@@ -1,12 +1,13 @@
 """Calibration and evaluation texts: plain, or in the two forms that msModelSlim takes."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
-from labkit.data.documents import read_text
-from labkit.data.streams import open_text
-from labkit.errors import LabError
+from labkit.data.decoding import GUESSED
+from labkit.data.documents import open_text
+from labkit.errors import LabError, LabWarning
 
 _KEYS = ("inputs_pretokenized", "text")  # msModelSlim's, and that of most data sets
 
@@ -14,11 +15,14 @@ _KEYS = ("inputs_pretokenized", "text")  # msModelSlim's, and that of most data 
 def read_texts(path: Path) -> list[str]:
     """The entries of a .json list or a .jsonl file. Any other file is one text."""
     suffix = path.suffix.lower()
-    if suffix == ".jsonl":
-        with open_text(path) as file:
+    with open_text(path) as file:
+        if file.encoding in GUESSED:
+            doubt = f"{path} is not Unicode, and is read as {file.encoding}."
+            warnings.warn(f"{doubt} If that is wrong, save it as UTF-8.", LabWarning, stacklevel=2)
+        if suffix == ".jsonl":
             lines = ((f"line {n} of {path}", line) for n, line in enumerate(file, 1))
             return [_text(_parse(line, at), at) for at, line in lines if line.strip()]
-    text = read_text(path)
+        text = file.read()
     if text[:16].count("\0") > 2:
         raise LabError(f"{path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8.")
     if suffix != ".json":

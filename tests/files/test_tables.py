@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from labkit.data.decoding import decode_text
+from labkit.data.decoding import encoding_of
 from labkit.data.documents import MAX_TEXT_BYTES
 from labkit.data.profiles import read_profile
 from labkit.data.readers import text
@@ -45,7 +45,8 @@ def read(tmp_path):
     ],
 )
 def test_short_files_decode(words, encoding):
-    assert decode_text(words.encode(encoding), "x") == words
+    data = words.encode(encoding)
+    assert data.decode(encoding_of(data, "x")) == words
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16", "utf-32"])
@@ -148,6 +149,9 @@ def test_calibration_text_keeps_its_letters(tmp_path):
     lines = [json.dumps({"text": entry}, ensure_ascii=False) for entry in texts]
     (tmp_path / "a.jsonl").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     assert read_texts(tmp_path / "a.jsonl") == texts
+    (tmp_path / "a.txt").write_bytes(texts[0].encode("cp1252"))
+    with pytest.warns(LabWarning, match="read as cp1252"):
+        assert read_texts(tmp_path / "a.txt") == texts[:1]
     (tmp_path / "a.txt").write_bytes(texts[0].encode("utf-16-le"))
     with pytest.raises(LabError, match="Save it as UTF-8"):
         read_texts(tmp_path / "a.txt")

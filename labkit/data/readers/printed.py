@@ -17,7 +17,7 @@ from torch import Tensor
 
 from labkit.data.documents import read_text
 from labkit.data.readers import Shelf
-from labkit.errors import LabError
+from labkit.errors import LabError, LabWarning
 
 MAX_RANK, MAX_PRINTS = 32, 100_000
 _TRIED = 20  # a table may have brackets on every line, and each try reads the whole head
@@ -113,6 +113,7 @@ def _prints(text: str, path: Path) -> Iterator[_Print]:
     if stray := stray or _STRAY.search(text[position:]):
         warnings.warn(
             f"{path}: {stray[0].strip()[:40]!r} is outside every printed tensor, and was left out.",
+            LabWarning,
             stacklevel=1,
         )
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.data.documents import open_text
 from labkit.data.readers.cells import Block, read_blocks
 from labkit.data.readers.numbers import EXACT_IN_FLOAT, is_integer, is_number, to_array
-from labkit.data.streams import open_text
 from labkit.data.tensors import fit_shape
 from labkit.errors import LabError, LabWarning
 

@@ -43,7 +43,8 @@ def as_tensor(value: Any, name: str) -> Tensor:
         if array.dtype.name.startswith(("bfloat16", "float8")):
             raw = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
             return raw.view(read_dtype(array.dtype.name))
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+        native = array.dtype.newbyteorder("=")
+        return torch.from_numpy(np.require(array, native, ["CONTIGUOUS", "ALIGNED", "WRITEABLE"]))
     except (TypeError, ValueError):
         raise LabError(
             f"{name} is a {type(value).__name__} that is not a rectangular array of numbers. "

@@ -40,7 +40,7 @@ def clean_all(cells: np.ndarray) -> np.ndarray:
     text = "\n".join([*cells.ravel().tolist(), ""])
     if re.fullmatch(r"[-+.,0-9eE\n]*", text) and "-\n" not in text:
         return cells
-    return np.frompyfunc(clean, 1, 1)(cells)
+    return np.asarray(np.frompyfunc(clean, 1, 1)(cells))
 
 
 def is_number(cell: str) -> bool:

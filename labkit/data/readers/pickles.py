@@ -63,7 +63,8 @@ def read(path: Path, codes: bool = False) -> Shelf:
         raise LabError(f"{path} holds Python objects, but no tensors. Save it as .npy instead.")
     if len(found) > MAX_TENSORS:
         raise LabError(f"{path} is over the limit of {MAX_TENSORS:,} tensors. Save fewer.")
-    uses, shelf = Counter(names), {}
+    uses = Counter(names)
+    shelf: Shelf = {}
     for name, (keys, record) in zip(names, found, strict=True):
         # Dots cannot tell the key "a.b" from "b" inside "a".
         unique = name if uses[name] == 1 else "".join(f"[{key!r}]" for key in keys)

@@ -60,6 +60,7 @@ class Profile:
 @dataclass(frozen=True)
 class Layout:
     delimiter: str
+    rows_above: int
     line: int  # the header's
     width: int
     type: int
@@ -137,7 +138,7 @@ def _read_header(file: TextIO) -> Layout:
     for delimiter in ",;\t|":
         file.seek(0)
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-        for cells in islice(reader, 20):
+        for rows_above, cells in enumerate(islice(reader, 20)):
             titles = [re.sub(r"[\s_]", "", clean(c).lower()).replace("μ", "u") for c in cells]
             types, times, names, counts = (
                 [titles.index(name) for name in known if name in titles]
@@ -148,6 +149,7 @@ def _read_header(file: TextIO) -> Layout:
             if types and times:
                 return Layout(
                     delimiter=delimiter,
+                    rows_above=rows_above,
                     line=reader.line_num,
                     width=len(cells),
                     type=types[0],
@@ -164,10 +166,12 @@ def _read_chunks(file: TextIO, layout: Layout) -> Iterator["DataFrame"]:
     dtypes = {layout.name: "object", layout.type: "category"}
     if layout.delimiter != ",":  # then 1.234 may be a thousand
         dtypes |= dict.fromkeys(layout.numbers, "object")
+    file.seek(0)
     try:
         yield from pd.read_csv(
             file,
             sep=layout.delimiter,
+            header=layout.rows_above,  # without one, pandas 3.0 refuses a chunk of short rows
             names=range(layout.width),
             usecols=sorted({layout.type, layout.name, *layout.numbers}),
             index_col=False,

@@ -16,6 +16,9 @@ def read_texts(path: Path) -> list[str]:
     """The entries of a .json list or a .jsonl file. Any other file is one text."""
     suffix = path.suffix.lower()
     with open_text(path) as file:
+        if "\0" in file.read(16):
+            raise LabError(f"{path} is binary, or UTF-16 without its mark. Save it as UTF-8.")
+        file.seek(0)
         if file.encoding in GUESSED:
             doubt = f"{path} is not Unicode, and is read as {file.encoding}."
             warnings.warn(f"{doubt} If that is wrong, save it as UTF-8.", LabWarning, stacklevel=2)
@@ -23,8 +26,6 @@ def read_texts(path: Path) -> list[str]:
             lines = ((f"line {n} of {path}", line) for n, line in enumerate(file, 1))
             return [_text(_parse(line, at), at) for at, line in lines if line.strip()]
         text = file.read()
-    if text[:16].count("\0") > 2:
-        raise LabError(f"{path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8.")
     if suffix != ".json":
         return [text]
     entries = _parse(text, str(path))

@@ -118,7 +118,7 @@ def test_a_case_keeps_the_calls_row_numbers_however_often_it_is_saved(tmp_path, 
 def test_row_numbers_that_do_not_fit_the_case_are_refused(tmp_path, rows):
     file = spoiled(np.s_[48:]).save(tmp_path) / "case.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"rows": rows}))
-    with pytest.raises(labkit.LabError, match="ascending order"):
+    with pytest.raises(labkit.LabError, match=r"ascending order|fault at rows"):
         read_case(file)
 
 

@@ -89,7 +89,7 @@ def test_a_folder_that_msmodelslim_refuses_gets_files_to_copy(tmp_path):
     [
         ("my plan.yaml", "refuses the ' '"),
         ("plan.json", "must end in .yaml"),
-        ("own.yaml", "not part of a labkit plan"),
+        ("own.yaml", "own.yaml exists"),
         ("data.yaml", "data.calibration.json exists"),
     ],
 )

@@ -1,7 +1,5 @@
 """The encoding that a text was saved in."""
 
-from charset_normalizer import from_bytes
-
 from labkit.errors import LabError
 
 # Unicode, and what Chinese and Western Windows write. GB2312 is the everyday part of GBK. The rest
@@ -12,6 +10,8 @@ _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", *GUESSED]
 
 def encoding_of(data: bytes, source: object) -> str:
     """The name to open a file of these bytes with."""
+    from charset_normalizer import from_bytes  # late, so that --help is instant
+
     # Every byte must decode, but only one character is scored for looking like prose. Scored on
     # more, a UTF-8 table with a minus sign often loses to cp1252.
     best = from_bytes(

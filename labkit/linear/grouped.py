@@ -43,7 +43,7 @@ def grouped(experts: Experts) -> Grouped | None:
 
     def forward(x: Tensor, counts: Tensor) -> Tensor:
         parts = zip(experts, x.detach().split(counts.tolist()), strict=True)
-        rows = torch.cat([_transformed(expert, part) for expert, part in parts if len(part)])
+        rows = torch.cat([expert.operand(part) for expert, part in parts if len(part)])
         call = GroupedMatmul(
             **_activations(first, first.backend.place(rows)),
             **stored,
@@ -65,12 +65,6 @@ def grouped(experts: Experts) -> Grouped | None:
 def _kind(expert: LoadedLinear) -> tuple[object, ...]:
     layer = expert.layer
     return layer.scheme, layer.shape, layer.weight.group_size, expert.dtype
-
-
-def _transformed(expert: LoadedLinear, rows: Tensor) -> Tensor:
-    if expert.transform.factors is not None or expert.transform.rotate:
-        rows = expert.transform.activations(rows)
-    return rows.to(expert.dtype)
 
 
 def _activations(expert: LoadedLinear, x: Tensor) -> Arguments:

@@ -55,14 +55,18 @@ class LoadedLinear:
         """The output and the inner stages that `chains.Forward` lists, on the CPU."""
         return {name: stage.cpu() for name, stage in self._forward(x, trace=True).items()}
 
+    def operand(self, rows: Tensor) -> Tensor:
+        """Rows [M, K] as the operators get them: transformed, and in the layer's dtype."""
+        if self.transform.factors is not None or self.transform.rotate:
+            rows = self.transform.activations(rows)
+        return rows.to(self.dtype)
+
     def _forward(self, x: Tensor, trace: bool) -> Stages:
         depth = self.layer.shape[1]
         if x.shape[-1:] != (depth,) or x.numel() == 0:
             raise LabError(f"x has shape {list(x.shape)}, but the layer takes [..., {depth}].")
-        rows = x.detach().reshape(-1, depth)
-        if self.transform.factors is not None or self.transform.rotate:
-            rows = self.transform.activations(rows)
-        return self.forward(self.backend.place(rows.to(self.dtype)), trace)
+        rows = self.operand(x.detach().reshape(-1, depth))
+        return self.forward(self.backend.place(rows), trace)
 
 
 def serve(layer: QuantizedLinear, backend: Backend, placement: Placement) -> LoadedLinear:

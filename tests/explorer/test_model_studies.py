@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 import yaml
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import labkit
 from labkit.cli import main
@@ -16,6 +15,7 @@ from labkit.explorer.view import View
 from labkit.models.report import Survey
 from labkit.studies import study_named
 from tests.support.figures import misplaced_words, words_of
+from tests.support.models import byte_tokenizer
 from tests.support.needs import ROOT
 
 STORED = ROOT / "tests" / "stored"
@@ -26,10 +26,7 @@ LAYER = "model.layers.1.mlp.down_proj"
 
 
 def save_tiny(folder, kind="Llama", **sizes):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bytewise = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     sizes |= {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 256}
     config = getattr(transformers, f"{kind}Config")(
         num_attention_heads=2, num_key_value_heads=2, initializer_range=0.1, **sizes

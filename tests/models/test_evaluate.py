@@ -7,10 +7,10 @@ import math
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import labkit
 from tests.support.exports import ascend
+from tests.support.models import byte_tokenizer
 from tests.support.needs import reference
 
 TEXT = "the quick brown fox jumps over the lazy dog. "
@@ -22,10 +22,7 @@ NORM = f"{FIRST}.input_layernorm"
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bytewise = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise)
+    return byte_tokenizer()
 
 
 def llama(seed=0, hidden=32):

@@ -17,7 +17,7 @@ from labkit.errors import LabError, NotModelledError
 from labkit.linear.layer import QuantizedLinear
 from labkit.linear.serving import LoadedLinear, run_anyway, serve, serving_fault
 from labkit.models.layers import shape_of
-from labkit.models.running.attention import Int8Cache, has_cache
+from labkit.models.running.attention import CACHE_NOTE, Int8Cache, has_cache
 from labkit.models.running.loading import loading, skeleton_of, tokenizer_of
 from labkit.models.running.model import Model
 from labkit.models.running.serving import serving
@@ -99,9 +99,7 @@ class Export:
                 return None
             scales[kind] = scale.load().flatten()
             offsets[kind] = offset.load().flatten() if offset else torch.zeros(1)
-        self.notes.add(
-            "Every token reads the int8 KV cache, as in decoding. A prefill reads floats."
-        )
+        self.notes.add(CACHE_NOTE)
         return Int8Cache(scales, offsets, self.dtype)
 
 

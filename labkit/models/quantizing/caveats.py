@@ -10,6 +10,7 @@ from labkit.models.quantizing.calibration import Calibration
 from labkit.models.quantizing.judging import Trial
 from labkit.models.quantizing.quantizer import Setup, Target
 from labkit.models.quantizing.sizes import weight_share
+from labkit.models.running.attention import CACHE_NOTE
 from labkit.models.running.model import Model
 
 _ROUGH = 1.5  # the factor between an estimate and its measurement past which we warn
@@ -72,5 +73,5 @@ def of_trial(calibration: Calibration, target: Target, trial: Trial) -> list[str
         share = trial.rerouted / trial.routings
         notes.append(f"Quantizing changes the chosen experts in {share:.1%} of routings.")
     if trial.setup.kv_cache:
-        notes.append("Every token reads the int8 KV cache, as in decoding. A prefill reads floats.")
+        notes.append(CACHE_NOTE)
     return notes

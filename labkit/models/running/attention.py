@@ -14,6 +14,7 @@ from labkit.formats.records import INT8
 from labkit.formats.rounding import encode
 from labkit.models.running.model import Model
 
+CACHE_NOTE = "Every token reads the int8 KV cache, as in decoding. A prefill reads floats."
 # Takes "k" or "v" and states [1, heads, T, size], and returns what attention is to read.
 Change = Callable[[str, Tensor], Tensor]
 

@@ -1,13 +1,13 @@
 """Routed experts as separate layers, under the names that checkpoints and exporters use."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from labkit.linear.grouped import Grouped
+
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-Grouped = Callable[[Tensor, Tensor], Tensor]  # (rows sorted by expert, how many each has) to y
 
 
 class Experts(nn.Module):

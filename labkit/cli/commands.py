@@ -34,11 +34,14 @@ def run(args: Namespace) -> Reply:
     view = open_view(args.study, args.set, args.sweep)
     with reporting_shares(view.study.name) as progress:
         view.context = replace(view.context, progress=progress)
-        files = export(view, args.out) if args.out else []
-        sheet = view.sheet(whole=True)
+        files = export(view, args.out, args.inputs) if args.out else []
+        sheet, remedies = view.sheet(whole=True), view.remedies()
     lines = [sheet.title, sheet.summary, f"Origin: {sheet.origin}.", f"Data: {sheet.data}."]
     document = {key: getattr(sheet, key) for key in ("summary", "origin", "data", "numbers")}
     document |= {"settings": view.settings.model_dump(), "files": list(map(str, files))}
+    if view.study.remedies:
+        lines += [f"{remedy.gain_db:+.1f} dB: {remedy.label}" for remedy in remedies]
+        document["advice"] = list(map(asdict, remedies))
     if view.over:
         lines += _aligned(sheet.overview)
         document["points"] = [

@@ -9,6 +9,7 @@ from labkit.cli import commands, models
 
 _CHIPS = "310P, A2, A3 or 950"
 _FIGURE = "a .png, .svg, .pdf or .html; its .csv and .json are written beside it"
+_INPUTS = "also write your texts, tokens and tensors, which an export otherwise leaves out"
 
 
 def build_parser() -> ArgumentParser:
@@ -47,6 +48,7 @@ def build_parser() -> ArgumentParser:
         help="run at each of these values; give it twice for two settings",
     )  # fmt: skip
     add("--out", type=Path, help=_FIGURE)
+    add("--inputs", action="store_true", help=_INPUTS)
 
     add = command(commands.emulate)
     add("--chip", default="A2", help=f"{_CHIPS}; default: A2")
@@ -70,12 +72,12 @@ def build_parser() -> ArgumentParser:
 
     add = command(commands.diagnose)
     add("path", type=Path, help="a saved case, a folder of cases, or an msprobe dump")
-    add("--chip", help=f"{_CHIPS}; default: the case's, or A2")
+    add("--chip", help=f"{_CHIPS}; default: the case's, this host's, or A2")
     add("--save", type=Path, metavar="FOLDER", help="write the first departure as a case")
 
     add = command(commands.audit)
     add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
-    add("--chip", help=f"{_CHIPS}; default: A2, or the chip that a scheme needs")
+    add("--chip", help=f"{_CHIPS}; default: this host's, or one that serves every layer")
     add("--dtype", help="what it will be served in; default: the config's")
 
     add = command(models.survey)
@@ -93,6 +95,7 @@ def build_parser() -> ArgumentParser:
         help="print the N most harmful groups for msModelSlim, or leave these layers in float",
     )  # fmt: skip
     add("--out", type=Path, help=_FIGURE)
+    add("--inputs", action="store_true", help=_INPUTS)
 
     add = command(models.tune)
     _float_model(add)

@@ -17,7 +17,7 @@ class Reply:
         return dump_json(self.document).rstrip()
 
 
-def write_figure(study: str, out: Path | None, **values: Any) -> list[str]:
+def write_figure(study: str, out: Path | None, inputs: bool = False, **values: Any) -> list[str]:
     """Export a study if there is a path. Returns a line for each file."""
     if out is None:
         return []
@@ -25,4 +25,5 @@ def write_figure(study: str, out: Path | None, **values: Any) -> list[str]:
     from labkit.explorer.view import View
     from labkit.studies import study_named
 
-    return [f"Wrote {file}" for file in export(View(study_named(study), **values), out)]
+    view = View(study_named(study), **values)
+    return [f"Wrote {file}" for file in export(view, out, inputs)]

@@ -1,15 +1,24 @@
-"""The one way that labkit writes: all of a set of files or none, and never over a user's own."""
+"""The one way that labkit writes: all of a set of files or none, and never over a user's work.
+
+One file of each set holds a seal: its own hash, and those of the others. labkit replaces only a
+file that an intact seal vouches for, so neither a user's own file nor an edit is ever lost.
+"""
 
 import fcntl
+import hashlib
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from labkit.errors import LabError
 
+Name = TypeVar("Name")
+SEAL = "labkit-seal:" + "0" * 32  # a writer puts this where its format allows a comment
+_FILLED_SEAL = re.compile(rb"labkit-seal:([0-9a-f]{32})((?:-[0-9a-f]{32})*)")
 IsOurs = Callable[[Path], bool]  # whether labkit wrote the file that is there
 _STAGING = ".labkit-partial"
 _SEARCHED_BYTES = 2**25  # for a mark, which a PDF has near its end
@@ -45,21 +54,86 @@ def refuse_foreign(paths: Iterable[Path], is_ours: IsOurs) -> None:
             )
 
 
-def write_files(files: Mapping[Path, bytes], is_ours: IsOurs) -> list[Path]:
-    """After an error or an interrupt, the old files are as they were. Writers take turns."""
-    files = {destination(path): data for path, data in files.items()}
+def sealed(files: Mapping[Name, bytes]) -> dict[Name, bytes]:
+    """Fill in each SEAL. The last file that has one vouches for the whole set."""
+    files, blank = dict(files), SEAL.encode()
+    holders = [name for name, data in files.items() if blank in data]
+    for holder in holders:
+        others = [name for name in files if name != holder] if holder == holders[-1] else []
+        listed = b"".join(sorted(b"-" + _digest(files[name]) for name in others))
+        data = files[holder].replace(blank, blank + listed, 1)
+        files[holder] = data.replace(blank, b"labkit-seal:" + _digest(data), 1)
+    return files
+
+
+def unsealed(data: bytes) -> bytes:
+    """Return a file as it was before its seal was filled in."""
+    return _FILLED_SEAL.sub(SEAL.encode(), data, count=1)
+
+
+def unchanged(paths: Iterable[Path]) -> list[Path]:
+    """Return those of the files that are as labkit wrote them, by the seals among them."""
+    digests, vouched = {}, set()
+    for path in filter(os.path.isfile, paths):
+        data = path.read_bytes()
+        digests[path] = _digest(data)
+        seal = _FILLED_SEAL.search(data)
+        if seal and seal[1] == _digest(data.replace(seal[1], b"0" * 32, 1)):
+            vouched |= {digests[path], *seal[2].split(b"-")}
+    return [path for path, digest in digests.items() if digest in vouched]
+
+
+def check_replaceable(paths: Iterable[Path], beside: Iterable[Path] = ()) -> None:
+    """Refuse to lose any of these files. A seal that vouches for them may also lie `beside`."""
+    present = list(filter(os.path.lexists, paths))
+    ours = unchanged({*present, *beside}) if present else []
+    for path in present:
+        if path not in ours and not (path.is_file() and path.stat().st_size == 0):
+            raise LabError(
+                f"{path} exists, and is not a file that labkit wrote and nobody has changed. "
+                "Choose another name, or move or delete it."
+            )
+
+
+def write_files(
+    files: Mapping[Path, bytes],
+    is_ours: IsOurs | None = None,
+    *,
+    like: Iterable[Path] | None = None,
+    private: bool = False,
+) -> list[Path]:
+    """Seal and write a set of files, no more open to others than the files `like`.
+
+    After an error or an interrupt, the old files are as they were. Writers take turns.
+    """
+    files = sealed({destination(path): data for path, data in files.items()})
     folder = Path(os.path.commonpath([path.absolute().parent for path in files]))
     try:
         with _made(files), _staging(folder) as staging:
             changed = {path: data for path, data in files.items() if not _equals(path, data)}
-            refuse_foreign(changed, is_ours)
-            _swap_in(changed, staging)
+            if is_ours:
+                refuse_foreign(changed, is_ours)
+            else:
+                check_replaceable(changed, beside=files)
+            _swap_in(changed, staging, 0o700 if private else _permissions(like or ()))
     except OSError as error:
         raise LabError(
             f"Cannot write {next(iter(files))}: {error.strerror or error}. Nothing was changed. "
             "Free some space, or choose another place."
         ) from None
     return list(files)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).hexdigest()[:32].encode()
+
+
+def _permissions(sources: Iterable[Path]) -> int:
+    """Return the mode bits that every source grants to others, and all of the owner's."""
+    allowed = 0o777
+    for source in filter(os.path.exists, sources):
+        allowed &= source.stat().st_mode | 0o700
+    return allowed
 
 
 @contextmanager
@@ -85,7 +159,7 @@ def _staging(folder: Path) -> Iterator[Path]:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         try:
             shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
+            staging.mkdir(mode=0o700)
             yield staging
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -93,7 +167,7 @@ def _staging(folder: Path) -> Iterator[Path]:
         os.close(descriptor)
 
 
-def _swap_in(files: Mapping[Path, bytes], staging: Path) -> None:
+def _swap_in(files: Mapping[Path, bytes], staging: Path, allowed: int) -> None:
     """All that needs space comes before the first rename."""
     moves = [(path, staging / f"{n}.new", staging / f"{n}.old") for n, path in enumerate(files)]
     for path, new, old in moves:
@@ -101,6 +175,7 @@ def _swap_in(files: Mapping[Path, bytes], staging: Path) -> None:
             file.write(files[path])
             file.flush()
             os.fsync(file.fileno())  # some disks report that they are full only now
+        new.chmod(new.stat().st_mode & allowed & _permissions([path]))
         if path.exists():
             shutil.copy2(path, old)
     try:

@@ -6,6 +6,7 @@ import secrets
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -35,10 +36,16 @@ class Given:
     options: dict[str, str] = field(default_factory=dict)  # for labkit.load
     transposed: bool = False  # since it was read from the file
     doubts: tuple[str, ...] = ()  # what labkit.load warned of
+    folder: Path | None = None  # of the record that held a document, whose places start there
     handle: str = field(init=False, default_factory=lambda: HELD + secrets.token_hex(4))
 
     def __post_init__(self) -> None:
         _HELD[self.handle] = self
+
+    @cached_property
+    def sha256(self) -> str:
+        """The hash of a tensor's type, shape and values, or "" for any other input."""
+        return fingerprint([self.value]) if isinstance(self.value, Tensor) else ""
 
     def turned(self) -> "Given":
         """The tensor with its last two axes swapped."""
@@ -49,13 +56,13 @@ class Given:
             self, value=self.value.mT.contiguous(), label=label, transposed=not self.transposed
         )
 
-    @property
-    def code(self) -> str:
-        """Python for this very input. A variable's name could stand for other data."""
+    def code(self, *, folders: bool = True) -> str:
+        """Return Python for this very input. A variable's name could stand for other data."""
         if self.file is None:
             return repr(self.handle)
         near = self.file.is_relative_to(Path.cwd())
-        path = repr(str(self.file.relative_to(Path.cwd()) if near else self.file))
+        path = str(self.file.relative_to(Path.cwd()) if near else self.file)
+        path = repr(path if folders or path == self.file.name else f".../{self.file.name}")
         if not self.options and not self.transposed:
             return path
         options = "".join(f", {key}={value!r}" for key, value in _keywords(self.options).items())

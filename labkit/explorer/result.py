@@ -74,8 +74,9 @@ class Table:
 class Attachment:
     """A further export. It may bring other files, which go beside it."""
 
-    files: Callable[[Path], dict[Path, bytes]]  # from its own bare name
-    mark: bytes  # a regular expression for an earlier export of this kind, which may be replaced
+    # From its own bare name, and whether the user's texts and tensors may be written.
+    files: Callable[[Path, bool], dict[Path, bytes]]
+    mark: bytes = b""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,6 +88,7 @@ class Result:
     origin: str  # says whether it was modelled, measured or simulated
     data: str
     preview: str = ""  # the sample, if only a sample was computed
+    refusal: str = ""  # why the chip or the server would not run these settings
     files: dict[str, Attachment] = field(default_factory=dict)  # by suffix
     # Settings that an explorer takes over, so that the next run builds on this one.
     remember: dict[str, Any] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, get_args
 
 from matplotlib.axes import Axes
@@ -83,6 +84,15 @@ class Preset:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """A change of settings that was tried on the user's data, and what it gained there."""
+
+    label: str
+    changes: dict[str, Any]
+    gain_db: float
+
+
+@dataclass(frozen=True)
 class Study:
     name: str
     settings: type[StudySettings]
@@ -102,8 +112,11 @@ class Study:
     link: Callable[[Context, Any], Link | None] | None = None
     # What it read from its paths, as text and tensors. A replay checks that this is unchanged.
     contents: Callable[[Context, Any], Iterable[Any]] = lambda context, settings: ()
-    # The JSON object that its one path holds. A record carries it, and so can stand for that file.
-    document: Callable[[Context], dict[str, Any]] | None = None
+    # The JSON object that its one path holds, for a record in the given folder, which can then
+    # stand for that file. It holds the user's texts and tokens only if the last argument is true.
+    document: Callable[[Context, Path, bool], dict[str, Any]] | None = None
+    # What gains on this data, best first. It may be slow, so no slider waits for it.
+    remedies: Callable[[Context, Any], list[Remedy]] | None = None
 
     def check_names(self, names: Iterable[str], known: Sequence[str]) -> None:
         for name in names:

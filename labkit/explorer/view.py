@@ -13,7 +13,7 @@ from labkit.explorer.result import Result
 from labkit.explorer.sheets.pair import side_by_side
 from labkit.explorer.sheets.sheet import Sheet, single
 from labkit.explorer.sheets.sweep import swept
-from labkit.explorer.study import Preset, Study
+from labkit.explorer.study import Preset, Remedy, Study
 from labkit.explorer.sweeps import Grid, read_grid, run_points
 
 
@@ -23,6 +23,7 @@ class View:
         self.over: Grid = {}  # the settings that are swept, if any
         self.pinned: View | None = None
         self._sheets: dict[bool, Sheet] = {}  # by whether the whole data was asked for
+        self._remedies: list[Remedy] | None = None
         self.update(**values)
 
     def update(self, /, **values: Any) -> None:
@@ -37,7 +38,7 @@ class View:
         )
         if inputs != self.context.inputs:
             self.context = replace(self.context, inputs=inputs, _slots={})
-        self.settings, self._sheets = settings, {}
+        self.settings, self._sheets, self._remedies = settings, {}, None
         if other_file:
             self._forget_file(kept=values)
 
@@ -45,7 +46,7 @@ class View:
         """Run over these values of one or two settings. None goes back to a single result."""
         grid = {} if over is None else read_grid(self.study, self.settings, over)
         if grid != self.over:
-            self.over, self.pinned, self._sheets = grid, None, {}
+            self.over, self._sheets, self._remedies = grid, {}, None
 
     def pin(self) -> None:
         """Keep the present state beside the later ones."""
@@ -92,16 +93,35 @@ class View:
             return self.study.choices(self.context) if self.study.choices else {}
         return {}
 
+    def remedies(self) -> list[Remedy]:
+        """Try the study's remedies on the data, and return those that gain, best first."""
+        if self._remedies is None:
+            offers = self.study.remedies
+            self._remedies = offers(self.context, self.settings) if offers and not self.over else []
+        return self._remedies
+
     @property
     def code(self) -> str:
-        """The line of Python that opens this view."""
+        """The line of Python that opens this view, with its pin."""
+        return self._code(folders=True)
+
+    @property
+    def saved_code(self) -> str:
+        """That line without the names of folders, for a file that may be shared."""
+        return self._code(folders=False)
+
+    def _code(self, *, folders: bool) -> str:
         parts = [repr(self.study.name)]
         if self.over:
             parts.append(f"over={self.over!r}")
-        parts += [f"{name}={given.code}" for name, given in self.context.inputs.items()]
+        for name, given in self.context.inputs.items():
+            parts.append(f"{name}={given.code(folders=folders)}")
         changed = self.settings.model_dump(exclude_defaults=True, exclude=set(self.over))
         parts += [f"{name}={value!r}" for name, value in changed.items()]
-        return f"labkit.{'sweep' if self.over else 'explore'}({', '.join(parts)})"
+        line = f"labkit.{'sweep' if self.over else 'explore'}({', '.join(parts)})"
+        if self.pinned is None:
+            return line
+        return f"{line.removesuffix(')')}, pinned={self.pinned._code(folders=folders)})"
 
     def _make_sheet(self, whole: bool) -> Sheet:
         if self.over:

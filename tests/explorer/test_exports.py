@@ -10,6 +10,7 @@ import torch
 
 import labkit
 from labkit.cli import main
+from labkit.explorer.exports.files import download_name
 from labkit.explorer.view import View
 from labkit.studies import study_named
 from tests.support.figures import misplaced_words, words_of
@@ -41,7 +42,7 @@ def test_a_record_of_tensors_in_memory_replays_after_a_move(tmp_path, capsys):
     explorer = labkit.explore(
         "matmul", x=torch.randn(5, 16).bfloat16(), weight=np.eye(16), smooth=0.5
     )
-    explorer.export("here/fig.png")
+    explorer.export("here/fig.png", inputs=True)
     shutil.move("here", "there")
     assert main(["run", "there/fig.json", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["numbers"] == explorer.numbers
@@ -110,3 +111,66 @@ def test_a_file_name_in_another_encoding_exports_and_replays(tmp_path):
         == main(["run", "a.json"])
         == 0
     )
+
+
+def test_a_record_names_a_tensor_by_its_hash_and_replays_when_given_it(tmp_path, capsys):
+    x = torch.randn(8, 32)
+    written = labkit.explore("error", x=x).export("a.png")
+    assert [file.name for file in written] == ["a.png", "a.csv", "a.json"]
+    assert main(["run", "a.json"]) == 2 and "--set x=FILE" in capsys.readouterr().err
+    np.save("again.npy", x.numpy())
+    assert main(["run", "a.json", "--set", "x=again.npy", "--out", "b.png"]) == 0
+    assert (tmp_path / "b.png").read_bytes() == (tmp_path / "a.png").read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["png", "svg", "pdf", "html"])
+def test_no_tensor_or_folder_name_is_in_a_default_export(tmp_path, kind):
+    marker = b"MARKMARKMARKMARK"  # as float32, four values of about 13 million
+    x = torch.cat([torch.frombuffer(bytearray(marker), dtype=torch.float32), torch.ones(60)])
+    folder = tmp_path / marker.decode()
+    folder.mkdir()
+    np.save(folder / "x.npy", np.ones((4, 16), np.float32))
+    explorer = labkit.explore("error", x=x.view(4, 16))
+    explorer.pin()
+    explorer.set(x=folder / "x.npy")
+    written = explorer.export(f"out/a.{kind}")
+    assert sorted((tmp_path / "out").iterdir()) == sorted(written)
+    for file in written:
+        assert marker not in file.read_bytes() and bytes(tmp_path) not in file.read_bytes()
+    assert any(marker in file.read_bytes() for file in explorer.export("b.png", inputs=True))
+
+
+def test_a_record_finds_a_file_in_another_folder_after_both_have_moved(tmp_path):
+    (tmp_path / "project" / "data").mkdir(parents=True)
+    np.save("project/data/x.npy", np.ones((4, 16), np.float32))
+    assert main(["run", "error", "--set", "x=project/data/x.npy", "--out", "project/f/a.png"]) == 0
+    shutil.move("project", "moved")
+    assert main(["run", "moved/f/a.json"]) == 0
+
+
+def test_an_export_is_no_more_open_than_its_source(tmp_path):
+    np.save("x.npy", np.ones((4, 16), np.float32))
+    os.chmod("x.npy", 0o600)
+    written = labkit.explore("error", x="x.npy").export("a.png")
+    written += labkit.explore("error", x=labkit.load("x.npy")).export("b.png", inputs=True)
+    assert {file.stat().st_mode & 0o777 for file in written} == {0o600}
+
+
+def test_figures_of_two_views_under_one_name_each_keep_a_record(tmp_path):
+    def bits_in(name):
+        return json.loads((tmp_path / name).read_text())["settings"]["bits"]
+
+    labkit.explore("error", bits=4).export("k.png")
+    labkit.explore("error", bits=4).export("k.pdf")
+    for bits in (5, 6):
+        labkit.explore("error", bits=bits).export("k.svg")
+    assert (bits_in("k.json"), bits_in("k.svg.json")) == (4, 6)
+    for kind in ("png", "pdf"):
+        labkit.explore("error", bits=7).export(f"k.{kind}")
+    assert (bits_in("k.png.json"), bits_in("k.json"), bits_in("k.svg.json")) == (7, 7, 6)
+
+
+def test_downloads_of_two_views_have_different_names():
+    views = [View(study_named("error"), bits=4, x=torch.full((2, 2), n)) for n in (1.0, 2.0)]
+    names = {download_name(view, "png") for view in views}
+    assert len(names) == 2 and all(name.startswith("error_bits-4_") for name in names)

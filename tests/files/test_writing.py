@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.data.writing import write_files
+from labkit.data.writing import SEAL, write_files
 from labkit.models.report import as_survey
 from tests.support.needs import ROOT
 
@@ -38,7 +38,7 @@ def test_a_disk_that_fills_after_the_figure_leaves_the_old_export(tmp_path):
     labkit.explore("error", bits=4).export(tmp_path / "a.png")
     old, new = contents(tmp_path), labkit.explore("error", x=torch.rand(512, 1024))
     with full_disk(2**20):  # the figure fits, and the copy of x does not
-        new.export(tmp_path / "a.png")
+        new.export(tmp_path / "a.png", inputs=True)
     assert contents(tmp_path) == old
 
 
@@ -53,7 +53,8 @@ def test_a_case_that_did_not_fit_does_not_block_the_retry(tmp_path):
 
 @pytest.mark.parametrize("renames", [1, 2, 3])
 def test_an_interrupt_between_renames_puts_the_old_set_back(tmp_path, monkeypatch, renames):
-    write_files({tmp_path / "a": b"old", tmp_path / "c": b"old"}, lambda _: True)
+    write_files({tmp_path / "a": b"old", tmp_path / "c": SEAL.encode()})
+    old = contents(tmp_path)
     done, replace = [], Path.replace
 
     def interrupted(source, target):
@@ -63,17 +64,18 @@ def test_an_interrupt_between_renames_puts_the_old_set_back(tmp_path, monkeypatc
 
     monkeypatch.setattr(Path, "replace", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        write_files({tmp_path / name: b"new" for name in "abc"}, lambda _: True)
-    assert contents(tmp_path) == {"a": b"old", "c": b"old"}
+        write_files({tmp_path / name: b"new" for name in "abc"})
+    assert contents(tmp_path) == old
 
 
 def test_writers_at_once_leave_the_set_of_one_of_them(tmp_path):
     def write(number):
-        write_files({tmp_path / str(n): b"%d" % number for n in range(12)}, lambda _: True)
+        write_files({tmp_path / str(n): f"{number}{SEAL}".encode() for n in range(12)})
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(8)))
-    assert len(contents(tmp_path)) == 12 and len(set(contents(tmp_path).values())) == 1
+    assert len(contents(tmp_path)) == 12
+    assert len({data[0] for data in contents(tmp_path).values()}) == 1
 
 
 @pytest.mark.parametrize("kind", ["png", "svg", "pdf", "html"])
@@ -95,19 +97,40 @@ def test_a_users_own_file_stops_the_whole_export(tmp_path, name):
     assert contents(tmp_path) == mine
 
 
-def test_the_unmarked_files_of_a_first_version_export_are_replaced(tmp_path):
-    shutil.copy(STORED / "survey-record-v1.json", tmp_path / "a.json")
+@pytest.mark.parametrize("name", ["a.svg", "a.csv", "a.json", "a.yaml"])
+def test_an_export_that_was_edited_is_never_lost(tmp_path, name):
+    view = labkit.explore("survey", survey=STORED / "survey-v3.json", exclude=1)
+    view.export(tmp_path / "a.svg")
+    with (tmp_path / name).open("a") as file:
+        file.write("\n")
+    edited = contents(tmp_path)
+    view.set(exclude=2)
+    with pytest.raises(labkit.LabError, match="exists"):
+        view.export(tmp_path / "a.svg")
+    assert contents(tmp_path) == edited
+
+
+def test_a_report_replaces_an_earlier_one_unless_that_was_edited(tmp_path):
+    for bits in (4, 5):
+        page = labkit.report([labkit.explore("error", bits=bits)], tmp_path / "a.html")
+    page.write_text(page.read_text().replace("labkit report", "My report"))
+    with pytest.raises(labkit.LabError, match="exists"):
+        labkit.report([labkit.explore("error")], page)
+
+
+def test_a_users_figure_beside_a_first_version_record_stays(tmp_path):
+    shutil.copy(STORED / "record-v1" / "figure.json", tmp_path / "a.json")
     matplotlib.image.imsave(tmp_path / "a.png", [[0, 1]])
-    (tmp_path / "a.yaml").write_text("exclude: []\n")
     old = contents(tmp_path)
-    labkit.explore("survey", survey=STORED / "survey-v3.json").export(tmp_path / "a.png")
-    assert all(contents(tmp_path)[name] != old[name] for name in old)
+    with pytest.raises(labkit.LabError, match=r"a\.png exists"):
+        labkit.explore("tiles").export(tmp_path / "a.png")
+    assert contents(tmp_path) == old
 
 
 def test_a_survey_is_saved_at_home_and_only_over_a_survey(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     survey = as_survey(STORED / "survey-v3.json")
-    shutil.copy(STORED / "survey-v1.json", tmp_path / "s.json")
+    as_survey(STORED / "survey-v1.json").save("~/s.json")
     survey.save("~/s.json")
     assert as_survey(tmp_path / "s.json").ranking == survey.ranking
     shutil.copy(STORED / "survey-record-v1.json", tmp_path / "s.json")  # it holds a survey

@@ -12,12 +12,12 @@ from labkit.explorer.drawing.style import styled
 from labkit.explorer.drawing.text import is_wide
 from labkit.explorer.sheets.sheet import Sheet
 
-FIGURE_MARK = "labkit, with Matplotlib"
+_CREATOR = "labkit, with Matplotlib"
 # No dates, so that the same view gives the same bytes.
 FIGURES: dict[str, dict[str, Any]] = {
-    "png": {"Software": FIGURE_MARK},
-    "svg": {"Date": None, "Creator": FIGURE_MARK},
-    "pdf": {"CreationDate": None, "Creator": FIGURE_MARK},
+    "png": {"Software": _CREATOR},
+    "svg": {"Date": None, "Creator": _CREATOR},
+    "pdf": {"CreationDate": None, "Creator": _CREATOR},
 }
 
 

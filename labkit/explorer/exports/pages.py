@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
+from labkit.data.writing import SEAL
 from labkit.explorer.exports.figures import figure_bytes
 from labkit.explorer.exports.records import versions
 from labkit.explorer.result import Columns
 from labkit.explorer.sheets.sheet import Sheet, value_text
 
-START = '<!DOCTYPE html>\n<html lang="en" class="labkit-report">'
+_START = f'<!DOCTYPE html>\n<!-- {SEAL} -->\n<html lang="en">'
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 860px; margin: 2em auto; }
 img { width: 830px; max-width: 100%; }
@@ -25,7 +26,7 @@ p, td { overflow-wrap: anywhere; }
 def page_bytes(sheets: Sequence[Sheet]) -> bytes:
     made_with = ", ".join(f"{name} {version}" for name, version in versions().items())
     parts = [
-        START,
+        _START,
         f'<head><meta charset="utf-8"><title>labkit report</title><style>{_STYLE}</style></head>',
         f"<body><h1>labkit report</h1><p>Made with {escape(made_with)}.</p>",
         *map(_section, sheets),

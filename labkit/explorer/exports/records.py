@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -11,73 +12,86 @@ from pydantic import BaseModel, Field, model_validator
 from safetensors.torch import save
 
 from labkit.data.documents import dump_json, read_json, read_stored, stamp
+from labkit.data.places import find_place, place_of
+from labkit.data.writing import SEAL
 from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, Given, fingerprint, given_path, given_tensor
 from labkit.explorer.study import Study
 from labkit.explorer.view import View
 
-VERSION = 2  # version 1 has no "pinned", "sweep", "contents", "transposed" or "copy"
+# Version 1 has no "pinned", "sweep", "contents", "transposed" or "copy". Versions 1 and 2 have
+# plain paths, a path or the data for every input, and no seal.
+VERSION = 3
 
 
 def versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in ("labkit", "torch", "matplotlib")}
 
 
-def write_record(view: View, path: Path) -> dict[str, bytes]:
-    """The record's bytes, and those of each input that has no file of its own, by file name."""
-    files: dict[str, bytes] = {}
-    document = stamp("record", VERSION) | {"study": view.study.name}
-    document |= _side(view, path.resolve().parent, files)
-    if view.over:
-        document["sweep"] = view.over
+def record_of(view: View, folder: Path) -> dict[str, Any]:
+    """Describe a view with its pin and its sweep, and none of its data. Nothing is computed."""
+    return _document(view, folder, None)
+
+
+def write_record(view: View, path: Path, inputs: bool = False) -> dict[str, bytes]:
+    """Return the record by its file's name, and with `inputs` a copy of each that has no file."""
+    copies: dict[str, bytes] = {}
+    document = _document(view, path.resolve().parent, copies if inputs else None)
+    document |= _findings(view)
     if view.pinned:
-        document["pinned"] = _side(view.pinned, path.resolve().parent, files)
-    return files | {path.name: dump_json(document | {"versions": versions()}).encode()}
+        document["pinned"] |= _findings(view.pinned)
+    document |= {"versions": versions(), "seal": SEAL}
+    return copies | {path.name: dump_json(document).encode()}
 
 
-def _side(view: View, folder: Path, files: dict[str, bytes]) -> dict[str, Any]:
-    sheet, inputs = view.own_sheet(whole=True), {}
-    for name, given in view.context.inputs.items():
-        inputs[name], attached = _entry(name, given, name in view.study.tensors, folder)
-        files |= attached
-        if view.study.document and isinstance(given.value, Path):
-            inputs[name]["copy"] = view.study.document(view.context)
-    return {
-        "settings": view.settings.model_dump(),
-        "inputs": inputs,
-        "contents": _contents(view),
-        "origin": sheet.origin,
-        "data": sheet.data,
-        "summary": sheet.summary,
-        "numbers": sheet.numbers,
-    }
+def _document(view: View, folder: Path, copies: dict[str, bytes] | None) -> dict[str, Any]:
+    """The user's data goes into `copies`, if there is one."""
+    document = stamp("record", VERSION) | {"study": view.study.name} | _side(view, folder, copies)
+    if view.pinned:
+        document["pinned"] = _side(view.pinned, folder, copies)
+    return document
 
 
-def _entry(
-    name: str, given: Given, is_tensor: bool, folder: Path
-) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _side(view: View, folder: Path, copies: dict[str, bytes] | None) -> dict[str, Any]:
+    inputs = {name: _entry(view, name, folder, copies) for name in view.context.inputs}
+    return {"settings": view.settings.model_dump(), "inputs": inputs, "sweep": view.over}
+
+
+def _findings(view: View) -> dict[str, Any]:
+    sheet = view.own_sheet(whole=True)
+    words = {"origin": sheet.origin, "data": sheet.data, "summary": sheet.summary}
+    return {"contents": _contents(view), **words, "numbers": sheet.numbers}
+
+
+def _entry(view: View, name: str, folder: Path, copies: dict[str, bytes] | None) -> dict[str, Any]:
+    given, is_tensor = view.context.inputs[name], name in view.study.tensors
     entry: dict[str, Any] = {"label": given.label}
     if is_tensor:
-        entry |= {"sha256": fingerprint([given.value]), "options": {}}
-    if given.file is not None:
-        places = [os.path.relpath(given.file, folder), str(given.file), given.file.name]
-        entry["paths"] = list(dict.fromkeys(places))
-        if is_tensor:
-            entry |= {"options": given.options, "transposed": given.transposed}
-        return entry, {}
+        entry["sha256"] = given.sha256
+    if given.file:
+        entry["paths"] = list(dict.fromkeys([place_of(given.file, folder), given.file.name]))
+    if given.file and is_tensor:
+        entry |= {"options": given.options, "transposed": given.transposed}
+    if view.study.document and not is_tensor:
+        document = view.study.document(view.context, folder, copies is not None)
+        return entry | {"copy" if given.file else "inline": document}
+    if given.file or copies is None:
+        return entry
     if is_tensor:
-        file = f"{name}-{entry['sha256'][:12]}.safetensors"
-        return entry | {"paths": [file]}, {file: save({name: given.value.contiguous()})}
-    if isinstance(given.value, Path):  # an upload
+        data = save({name: given.value.contiguous()})
+        file = f"{name}-{given.sha256[:12]}.safetensors"
+    elif isinstance(given.value, Path):  # an upload
         data = given.value.read_bytes()
         file = f"{name}-{hashlib.sha256(data).hexdigest()[:12]}.upload"
-        return entry | {"paths": [file]}, {file: data}
-    inline = given.value if isinstance(given.value, dict) else given.value.to_dict()
-    return entry | {"inline": inline}, {}
+    else:
+        inline = given.value if isinstance(given.value, dict) else given.value.to_dict()
+        return entry | {"inline": inline}
+    copies[file] = data
+    return entry | {"paths": [file]}
 
 
 def _contents(view: View) -> str | None:
-    """A hash of what the study read from files and folders."""
+    """Return a hash of what the study read from files and folders."""
     if not any(isinstance(given.value, Path) for given in view.context.inputs.values()):
         return None
     return fingerprint(view.study.contents(view.context, view.settings))
@@ -93,9 +107,7 @@ class Input(BaseModel):
     copied: dict[str, Any] | None = Field(None, validation_alias="copy")  # of one that had
 
     @model_validator(mode="after")
-    def _can_be_found(self) -> "Input":
-        if self.inline is None and not self.paths:
-            raise ValueError("it needs paths or inline")
+    def _has_known_options(self) -> "Input":
         if self.options.keys() - set(FILE_OPTIONS):
             raise ValueError(f"options may hold only {', '.join(FILE_OPTIONS)}")
         return self
@@ -105,11 +117,11 @@ class Side(BaseModel):
     settings: dict[str, Any]
     inputs: dict[str, Input]
     contents: str | None = None
+    sweep: dict[str, list[Any]] | None = None  # a pin of version 2 has the sweep of its partner
 
 
 class Document(Side):
     study: str
-    sweep: dict[str, list[Any]] = {}
     pinned: Side | None = None
 
 
@@ -117,14 +129,15 @@ class Document(Side):
 class Record:
     path: Path
     document: Document
+    offered: Sequence[Given] = ()  # tensors at hand, which are matched by their hashes
 
     @property
     def study(self) -> str:
         return self.document.study
 
     def open(self, study: Study, changes: dict[str, Any]) -> View:
-        """The recorded view with these changes. An input among them is not looked for."""
-        view, over = self._open_side(study, self.document, changes), self.document.sweep
+        """Return the recorded view with these changes. An input among them is not looked for."""
+        view, over = self._open_side(study, self.document, changes), self.document.sweep or {}
         view.sweep({name: over[name] for name in over if name not in changes} or None)
         if pinned := self.document.pinned:
             shared = {
@@ -133,40 +146,51 @@ class Record:
                 if name in changes and entry == self.document.inputs.get(name)
             }
             view.pinned = self._open_side(study, pinned, shared)
-            view.pinned.sweep(view.over or None)
+            same = pinned.sweep is None or pinned.sweep == over
+            view.pinned.sweep((view.over if same else pinned.sweep) or None)
         return view
 
     def _open_side(self, study: Study, side: Side, changes: dict[str, Any]) -> View:
         entries = {name: entry for name, entry in side.inputs.items() if name not in changes}
         inputs = {name: self.find(name, entry) for name, entry in entries.items()}
         view = View(study, **side.settings | inputs)
-        kept = [name for name in study.paths if name in inputs]
+        files = [name for name in study.paths if name in inputs and inputs[name].file]
         replaced = changes.keys() & set(study.paths)
-        if side.contents and kept and not replaced and _contents(view) != side.contents:
-            raise self._lost(kept[0], f"{inputs[kept[0]].file} has changed since")
+        if side.contents and files and not replaced and _contents(view) != side.contents:
+            raise self._lost(files[0], f"{inputs[files[0]].file} has changed since")
         view.update(**side.settings | changes)
+        for name, entry in side.inputs.items():
+            given = view.context.inputs.get(name)
+            if name in changes and given and entry.sha256 and given.sha256 == entry.sha256:
+                view.update(**{name: replace(given, label=entry.label)})  # it is the same figure
         return view
 
     def find(self, name: str, entry: Input) -> Given:
-        if entry.inline is not None:
-            return given_path(name, entry.inline)
-        places = [self.path.parent / place for place in entry.paths]
-        present = list(filter(os.path.exists, places))
+        """Return the input that an entry describes, or say what is needed."""
+        folder = self.path.parent
+        for given in self.offered:
+            if entry.sha256 and given.sha256 == entry.sha256:
+                return given
+        present = list(filter(os.path.exists, (find_place(place, folder) for place in entry.paths)))
         for place in present:
             if entry.sha256 is None:
                 return given_path(name, place, entry.label)
             given = given_tensor(name, place, entry.label, **entry.options)
             if entry.transposed:
                 given = replace(given.turned(), label=given.label)
-            if fingerprint([given.value]) == entry.sha256:
+            if given.sha256 == entry.sha256:
                 return given
-        problem = f"{present[0]} has changed since" if present else f"{places[0]} is missing"
-        raise self._lost(name, problem)
+        if document := entry.inline or entry.copied:
+            return Given(document, entry.label or f"your {name}", folder=folder)
+        if present:
+            raise self._lost(name, f"{present[0]} has changed since")
+        if entry.paths:
+            raise self._lost(name, f"{Path(entry.paths[0]).name} is missing")
+        digest = f", with the hash {entry.sha256[:12]}" if entry.sha256 else ""
+        raise self._lost(name, f"holds no copy of it ({entry.label}{digest})")
 
     def _lost(self, name: str, problem: str) -> LabError:
-        return LabError(
-            f"{self.path} took {name} from a file, and {problem}. Give --set {name}=FILE."
-        )
+        return LabError(f"{self.path} needs {name}, and {problem}. Give --set {name}=FILE.")
 
 
 def unwrapped(source: Any, name: str) -> Any:

@@ -37,6 +37,11 @@ class Evaluation:
     notes: list[str]
 
     @property
+    def faulty(self) -> bool:
+        """Say whether the verdict suspects the checkpoint."""
+        return self.verdict.startswith("Suspect")
+
+    @property
     def verdict(self) -> str:
         """Is it the checkpoint or the engine?"""
         if self.suspects:
@@ -73,7 +78,7 @@ class Evaluation:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"verdict": self.verdict}
+        return asdict(self) | {"verdict": self.verdict, "faulty": self.faulty}
 
     def __repr__(self) -> str:
         figures = f"Perplexity {self.perplexity['quantized']:,.5g}"

@@ -14,6 +14,7 @@ from labkit.ops.core import dtypes
 from labkit.ops.core.chips import Chip
 from labkit.ops.core.layouts import format_of
 from labkit.ops.core.operator import Operator, Stages
+from labkit.torch_defaults import standard_defaults
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Backend:
         raise NotImplementedError
 
     def _function(self, operator: type[Operator]) -> Callable[..., Any]:
+        @standard_defaults()
         def function(*args: Any, **kwargs: Any) -> Any:
             call = make_call(operator.name, args, kwargs)
             return call.deliver(self.run(call))

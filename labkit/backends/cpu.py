@@ -17,12 +17,8 @@ class CpuBackend(Backend):
     def __init__(self, chip: Chip, reason: str = "") -> None:
         super().__init__(chip)
         self.label = f"modelled on the CPU as Ascend {chip.name}"
-        self._reason = reason
-
-    def __repr__(self) -> str:
-        if self._reason:
-            return f"<labkit back end: {self.label}. {self._reason}>"
-        return super().__repr__()
+        if reason:  # why an installed torch_npu was passed over
+            self.label += f" ({reason.removesuffix('.')})"
 
     def run(self, call: Operator, keep: Collection[str] = ()) -> Stages:
         call.verify(self.chip)

@@ -27,16 +27,29 @@ _SUPPLIERS = {
 }
 
 
+class NotInstalledError(LabError):
+    """The host has no torch_npu at all, so nobody expects a device."""
+
+
+def load_torch_npu() -> Any:
+    """Import torch_npu, or raise a LabError that says why it does not load."""
+    try:
+        import torch_npu
+    except Exception as error:  # without CANN's libraries it raises more than ImportError
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
+            absent = "No NPU: torch_npu is not installed. See `labkit doctor`."
+            raise NotInstalledError(absent) from None
+        cause = str(error).strip().partition("\n")[0].removesuffix(".")
+        raise LabError(f"No NPU: torch_npu does not load: {cause}. See `labkit doctor`.") from None
+    return torch_npu
+
+
 class NpuBackend(Backend):
     """Results come back on the CPU when every input was there, and otherwise stay on the device."""
 
-    def __init__(self, index: int) -> None:
-        try:
-            import torch_npu
-        except Exception as error:  # without CANN's libraries it raises more than ImportError
-            absent = isinstance(error, ModuleNotFoundError) and error.name == "torch_npu"
-            why = "is not installed" if absent else f"does not load ({error})"
-            raise LabError(f"No NPU: torch_npu {why}. See `labkit doctor`.") from None
+    def __init__(self, index: int | None = None) -> None:
+        torch_npu = load_torch_npu()
+        index = index or 0
         self.torch_npu = torch_npu
         self._npu = torch.npu  # type: ignore[attr-defined]
         try:

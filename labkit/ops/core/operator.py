@@ -15,6 +15,7 @@ from torch import Tensor
 from labkit.errors import ContractError, LabError
 from labkit.formats.records import Format
 from labkit.ops.core.chips import CHIPS, Chip, Family, Habits
+from labkit.torch_defaults import standard_defaults
 
 Stages = dict[str, Tensor]
 Call = TypeVar("Call", bound="Operator")
@@ -165,7 +166,7 @@ class Operator:
     def compute(self, chip: Chip, keep: Collection[str] = (), **changes: Any) -> Stages:
         """Run the model of a verified call on CPU tensors, with any changes to its habits."""
         run = Run(chip, replace(self.habits(chip), **changes), {*self.outputs, *keep})
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), standard_defaults():
             return self.model(run)
 
 

@@ -7,7 +7,7 @@ dependencies:
   - pytorch-cpu>=2.7.1
   - numpy
   - pandas>=2.1
-  - charset-normalizer>=3.3
+  - chardet>=7
   - jupyterlab>=4.2
   - ipywidgets>=8.1
   - anywidget

@@ -4,11 +4,14 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
+import numpy as np
+import torch
 from matplotlib.axes import Axes
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from labkit.data.tensors import dtype_text
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing.frames import Frame
@@ -62,12 +65,18 @@ def control(
     when: Mapping[str, Sequence[Any]] | None = None,
     with_inputs: Sequence[int] | None = None,
     of_file: bool = False,
+    role: Literal["choice", "data", "view"] = "choice",
+    axis: str = "",
 ) -> Any:
     """A setting. Its control shows `when` other settings have these values, and `with_inputs`
-    these numbers of the user's inputs. One that is `of_file` starts afresh with each new file."""
+    these numbers of the user's inputs. One that is `of_file` starts afresh with each new file.
+
+    Its `role` is "data" if it picks what is studied, and "view" if it picks only what is shown.
+    A sweep stars only a "choice", and labels its `axis` with this quantity and unit.
+    """
     low, high = between or (None, None)
     hints: dict[str, Any] = {"step": step, "log": log, "when": when or {}}
-    hints |= {"inputs": with_inputs, "of_file": of_file}
+    hints |= {"inputs": with_inputs, "of_file": of_file, "role": role, "axis": axis}
     return Field(
         default, title=title, description=description, ge=low, le=high, json_schema_extra=hints
     )
@@ -106,6 +115,8 @@ class Study:
     suits_presets: Callable[[Context], bool] = lambda context: not context.inputs
     # Menus that depend on the inputs, by setting. A slider runs from the first to the last.
     choices: Callable[[Context], dict[str, list[str]]] | None = None
+    # Menu entries that do the same as another on this data, by setting. A menu shows the other.
+    twins: Callable[[Context, Any], dict[str, dict[str, str]]] = lambda context, settings: {}
     # For a form: the inputs that it takes now, each with a hint. Otherwise it takes all.
     slots: Callable[[Context, Any], dict[str, str]] | None = None
     # What opens below this study. That may be slow, so it is made only when the link is a new one.
@@ -131,8 +142,8 @@ class Study:
 
 
 def _plain(value: Any, annotation: Any) -> Any:
-    if type(value).__name__ == "dtype":
-        return str(value).removeprefix("torch.")
+    if isinstance(value, type | torch.dtype | np.dtype):
+        return dtype_text(value)
     if isinstance(value, str):
         # pydantic reads numbers and booleans from text, but not the entries of a menu.
         menu = {str(entry).lower(): entry for entry in get_args(annotation)}

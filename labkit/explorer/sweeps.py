@@ -17,7 +17,7 @@ MAX_POINTS, MAX_CURVES = 1000, 12
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """What a sweep keeps of a result. One that the study refused has no numbers."""
+    """What a sweep keeps of a result. One that could not be computed has no numbers."""
 
     values: dict[str, Any]  # of the swept settings
     relevant: dict[str, Any]  # the settings that had an effect
@@ -26,7 +26,7 @@ class Point:
     origin: str = ""
     data: str = ""
     preview: str = ""
-    refusal: str = ""
+    refusal: str = ""  # why the study, the chip or the server would not run it
 
 
 def read_grid(study: Study, settings: StudySettings, over: Mapping[str, Any]) -> Grid:
@@ -55,7 +55,7 @@ def read_grid(study: Study, settings: StudySettings, over: Mapping[str, Any]) ->
 
 
 def run_points(study: Study, context: Context, settings: StudySettings, grid: Grid) -> list[Point]:
-    """A point that is refused is kept with its reason, unless all are."""
+    """Run each point. One that fails is kept with its reason, unless all do."""
     combinations = list(itertools.product(*grid.values()))
     points, errors = [], []
     for done, combination in enumerate(combinations):
@@ -71,11 +71,17 @@ def run_points(study: Study, context: Context, settings: StudySettings, grid: Gr
             errors.append(error)
             points.append(Point(values, relevant, {}, {}, refusal=str(error)))
             continue
-        words = result.origin, result.data, result.preview
+        words = result.origin, result.data, result.preview, result.refusal
         points.append(Point(values, relevant, result.numbers, result.measures, *words))
     if len(errors) == len(points):
         raise errors[0]
     return points
+
+
+def role_of(study: Study, setting: str) -> str:
+    """Say whether a setting is a "choice", picks the "data", or only changes the "view"."""
+    hints: Any = study.settings.model_fields[setting].json_schema_extra
+    return str(hints["role"])
 
 
 def usual_values(field: Mapping[str, Any]) -> list[Any]:

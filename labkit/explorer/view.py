@@ -10,7 +10,7 @@ from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.inputs import HELD, Given, given_path, given_tensor, held
 from labkit.explorer.result import Result
-from labkit.explorer.sheets.pair import side_by_side
+from labkit.explorer.sheets.pair import same_inputs, side_by_side
 from labkit.explorer.sheets.sheet import Sheet, single
 from labkit.explorer.sheets.sweep import swept
 from labkit.explorer.study import Preset, Remedy, Study
@@ -68,8 +68,9 @@ class View:
         """What the screen and every export show."""
         if self.pinned is None:
             return self.own_sheet(whole=whole)
-        sides = [view.own_sheet(whole=whole) for view in (self.pinned, self)]
-        return side_by_side(self.study, *sides)
+        pinned, now = (view.own_sheet(whole=whole) for view in (self.pinned, self))
+        agree = same_inputs(self.pinned.context.inputs, self.context.inputs)
+        return side_by_side(self.study, pinned, now, inputs_agree=agree)
 
     def own_sheet(self, *, whole: bool = False) -> Sheet:
         """The sheet without its pinned partner."""
@@ -92,6 +93,10 @@ class View:
         with suppress(LabError):  # running the study reports the same fault
             return self.study.choices(self.context) if self.study.choices else {}
         return {}
+
+    @property
+    def twins(self) -> dict[str, dict[str, str]]:
+        return self.study.twins(self.context, self.settings)
 
     def remedies(self) -> list[Remedy]:
         """Try the study's remedies on the data, and return those that gain, best first."""

@@ -15,14 +15,16 @@ def levels(fmt: Format, scale: Tensor, zero_point: Tensor) -> Tensor:
 
 def rounding_noise(values: Distribution, fmt: Format, real: Tensor, rounding: Rounding) -> Tensor:
     """The squared error [P] of each grid in `real`. Tie rules do not change it."""
-    below, above = real[:, :-1], real[:, 1:]
-    if rounding == "floor":
-        return values.noise(real, above)
-    if rounding == "zero":
-        # A negative value that sits on a level stays there, so its edge is just past the level.
-        just_past = below.float().nextafter(torch.tensor(torch.inf)).double()
-        return values.noise(real, torch.where(grid(fmt)[1:] > 0, above, just_past))
-    return values.noise(real, (below + above) / 2)
+    return values.noise(real, _edges(fmt, real, rounding))
+
+
+def flushed_share(values: Distribution, fmt: Format, real: Tensor, rounding: Rounding) -> float:
+    """Return the share of the values that are not zero, but go to zero on the grid `real` [L]."""
+    ends = real.new_tensor([torch.inf])
+    on_level = values.below(torch.cat([-ends, _edges(fmt, real[None], rounding)[0], ends])).diff()
+    zero = torch.zeros(1)
+    zeros = values.below(zero.nextafter(zero + 1)) - values.below(zero)
+    return float(on_level[real == 0].sum() - zeros) / len(values.ordered)
 
 
 def predicted_noise(values: Distribution, real: Tensor, rounding: Rounding) -> Tensor:
@@ -33,3 +35,15 @@ def predicted_noise(values: Distribution, real: Tensor, rounding: Rounding) -> T
     divisor = 3 if rounding in ("zero", "floor") else 12
     inside = (values.below(real).diff() * real.diff() ** 2).sum(-1) / divisor
     return inside + values.excess(real[:, 0], real[:, -1])
+
+
+def _edges(fmt: Format, real: Tensor, rounding: Rounding) -> Tensor:
+    """Return the values [P, L - 1] at which each grid passes from one level to the next."""
+    below, above = real[:, :-1], real[:, 1:]
+    if rounding == "floor":
+        return above
+    if rounding == "zero":
+        # A negative value that sits on a level stays there, so its edge is just past the level.
+        just_past = below.float().nextafter(torch.tensor(torch.inf)).double()
+        return torch.where(grid(fmt)[1:] > 0, above, just_past)
+    return (below + above) / 2

@@ -13,7 +13,7 @@ from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, decades, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, PALE, RED
 from labkit.explorer.result import Result, Table, measure
-from labkit.explorer.study import Preset, Study
+from labkit.explorer.study import Preset, Study, control
 from labkit.quant.transform import Transform, smoothing_factors
 from labkit.studies.core.data import TENSORS, Matrix, layer_tensors, matrix
 from labkit.studies.core.layer import TransformSettings, transform_words
@@ -23,6 +23,13 @@ from labkit.studies.core.tokens import index_scale
 _NAMED = 5  # outliers named in words and on the figure; the CSV marks them all
 _USUAL_SMOOTH = 0.5
 _PIECE = 2**21  # values transformed at once
+
+
+class Settings(TransformSettings):
+    smooth: float = control(
+        0.0, "Smooth", "SmoothQuant's α; 0 turns it off",
+        between=(0, 1), step=0.05, with_inputs=[0, 2], axis="Smoothing strength (α)",
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +51,10 @@ class Remedies(Table):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Channels(Result):
-    channel_ratio: float = measure("x's largest channel over its median", best="lowest")
-    token_ratio: float = measure("x's largest token over its median", best="lowest")
+    # None has a best value: what x loses in range, the weight gains. `matmul` judges the output.
+    channel_ratio: float = measure("x's largest channel over its median")
     weight_ratio: float = measure("The weight's largest channel over its median")
+    token_ratio: float = measure("x's largest token over its median")
     outlier_channels: str  # their numbers, largest first
     outlier_tokens: str
     transformed: bool
@@ -65,9 +73,9 @@ class _Profile:
     weight: np.ndarray | None  # by input channel
 
 
-def run(context: Context, settings: TransformSettings) -> Channels:
+def run(context: Context, settings: Settings) -> Channels:
     weight: Matrix | None = None
-    if set(context.inputs) == {"x"} and not settings.smooth:
+    if set(context.inputs) == {"x"}:
         x = matrix(context, settings, "x")
         label = x.label
     else:
@@ -79,14 +87,14 @@ def run(context: Context, settings: TransformSettings) -> Channels:
             if smooth:
                 given = profile(0, False)
                 factors = smoothing_factors(
-                    torch.tensor(given.channels), torch.tensor(given.weight), smooth
+                    torch.from_numpy(given.channels), torch.from_numpy(given.weight), smooth
                 )
             return _profile(x, weight, Transform(factors, rotate))
 
         slot = "profile", bool(smooth), rotate
         return context.cached(slot, (x.key, smooth), make)
 
-    chosen = settings.smooth, settings.rotate
+    chosen = 0.0 if weight is None else settings.smooth, settings.rotate
     tried = [(0.0, False)]
     if weight is not None:
         tried.append((settings.smooth or _USUAL_SMOOTH, False))
@@ -94,12 +102,12 @@ def run(context: Context, settings: TransformSettings) -> Channels:
         tried.append((0.0, True))
     profiles = {choice: profile(*choice) for choice in [*tried, chosen]}
     before, after, words = profiles[0, False], profiles[chosen], transform_words(*chosen)
-    summary = f"{_named('channel', before.channels)} {_named('token', before.tokens)}"
+    summary = f"{_named('channel', after.channels)} {_named('token', after.tokens)}"
     if words:
-        summary += (
-            f" Once {' and '.join(words)}, the largest channel is "
-            f"{times_text(peak_ratio(after.channels))} the median, and the largest token "
-            f"{times_text(peak_ratio(after.tokens))}."
+        summary = (
+            f"Once {' and '.join(words)}: {summary} As given, the largest channel was "
+            f"{times_text(peak_ratio(before.channels))} the median, and the largest token "
+            f"{times_text(peak_ratio(before.tokens))}."
         )
     if weight is None:
         summary += " Smoothing is left out, since it needs the weight too."
@@ -176,9 +184,10 @@ def _draw_peaks(axes: Axes, peaks: Peaks, transformed: bool, title: str, noun: s
     if transformed:
         marks.dots(axes, peaks.index, before, PALE, label="as given")
     marks.dots(axes, peaks.index, after, BLUE, label="after" if transformed else "as given")
-    largest = outliers(peaks.peak)[:_NAMED]
-    marks.ring(axes, largest, before[largest], "largest outliers")
-    marks.point_values(axes, [(at, before[at], str(at)) for at in largest])
+    largest = outliers(peaks.peak_after)[:_NAMED]
+    if len(largest):
+        marks.ring(axes, largest, after[largest], "largest outliers")
+        marks.point_values(axes, [(at, after[at], str(at)) for at in largest])
     return Frame(
         title, index_scale(noun, len(before)), Scale("Largest magnitude", limits, log=True)
     )
@@ -210,7 +219,7 @@ def remedy_bars(result: Channels, axes: Axes) -> Frame:
     colours = [RED if chosen else BLUE for chosen in table.chosen]
     y = marks.bars(axes, table.transform, table.channel_ratio, notes, colours)
     x = Scale("x's largest channel over its median", from_zero(table.channel_ratio))
-    return Frame("What each remedy leaves (red: chosen)", x, y)
+    return Frame("What each transform leaves (red: chosen)", x, y)
 
 
 PRESETS = [
@@ -227,9 +236,9 @@ PRESETS = [
     Preset(
         "An outlier token",
         "Token 0 is over 1,000 times the median. Rotation mixes channels, never tokens, so it "
-        "stays an outlier: it needs a scale of its own.",
+        "stays an outlier.",
         {"data": "outlier-tokens", "rotate": True},
     ),
 ]
 PANELS = [[by_channel, by_token], [weight_by_channel, remedy_bars]]
-STUDY = Study("channels", TransformSettings, run, PANELS, TENSORS, presets=PRESETS)
+STUDY = Study("channels", Settings, run, PANELS, TENSORS, presets=PRESETS)

@@ -37,8 +37,9 @@ class Settings(TensorSettings):
     ] = control("npu_dynamic_quant", "Operator", "The static ones get a scale for each channel")
     dtype: Literal["float16", "bfloat16"] = control("float16", "Dtype", "310P has no bfloat16")
     against: Literal["auto", "310P", "A2", "A3", "950"] = control(
-        "auto", "Against", "The model to compare with; auto is the device's chip, or A2"
-    )
+        "auto", "Against", "The model to compare with; auto is the device's chip, or A2",
+        role="view",
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,24 +86,26 @@ def run(context: Context, settings: Settings) -> Chips:
         except ContractError as error:
             refusals[name] = str(error)
     unequal = {name: found != golden for name, found in codes.items()}
-    counts = {name: round(sample.sum(mask.sum(1))) for name, mask in unequal.items()}
+    counts = {name: int(mask.sum()) for name, mask in unequal.items()}
     unequal_anywhere = torch.stack(list(unequal.values())).any(0)
     rows, columns = unequal_anywhere.nonzero()[:_EXPORTED].T
     differing = [f"the {name} in {count:,}" for name, count in counts.items() if count]
+    sampled = "" if sample.is_whole else f" sampled from {data.values.numel():,}"
     sentences = [
-        f"Of {data.values.numel():,} codes, these differ from the {base} model: "
+        f"Of {x.numel():,} codes{sampled}, these differ from the {base} model: "
         f"{', '.join(differing) or 'none'}."
     ]
     if counts.get("device") == 0:
-        sentences.append("The device equals it.")
-    sentences += [f"The {name} refuses: {why}" for name, why in refusals.items() if why]
+        sentences.append("The device equals it in all of them.")
+    refused = [f"The {name} refuses: {why}" for name, why in refusals.items() if why]
     origin = "modelled on the CPU for each chip"
     return Chips(
         title=f"{settings.operator} on each chip, with {settings.dtype} input",
-        summary=" ".join(sentences),
+        summary=" ".join(sentences + refused),
         origin=f"{origin}; the device is {here.label}" if here.measured else origin,
         data=data.label,
         preview="" if sample.is_whole else f"{len(x):,} of {sample.total:,} rows",
+        refusal=" ".join(refused),
         most_mismatches=max(counts.values()),
         against=base,
         each={f"{name} mismatches": count for name, count in counts.items()},

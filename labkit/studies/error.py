@@ -17,17 +17,18 @@ from labkit.explorer.study import Preset, Study, control
 from labkit.formats.records import Format, Rounding
 from labkit.formats.rounding import grid
 from labkit.metrics import decibels
-from labkit.quant.clipping import levels, predicted_noise, rounding_noise
+from labkit.quant.clipping import flushed_share, levels, predicted_noise, rounding_noise
 from labkit.quant.distribution import Distribution, distribution
 from labkit.quant.scales import clipped_scale, row_peaks
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor
-from labkit.studies.core.formats import FormatSettings, format_and_backend, origin
+from labkit.studies.core.formats import FormatSettings, format_and_backend, origin, refusal
 from labkit.studies.core.maps import PeakMap, peak_map
+from labkit.studies.core.outliers import OUTLIER_RATIO
 from labkit.studies.core.routes import with_scale
 from labkit.studies.core.sampling import rows_within, sample_rows
-from labkit.studies.core.tokens import Accuracy, token_health
+from labkit.studies.core.tokens import Accuracy, health_sentence, token_health
 
-_CLIPS = torch.arange(1, 101, dtype=torch.float64) / 100
+_CLIPS = torch.arange(1, 101, dtype=torch.float64, device="cpu") / 100
 _STEP_BINS, _STEP_RANGE = 48, 1.5
 _RULES = {
     "even": "ties to even",
@@ -40,8 +41,9 @@ _RULES = {
 
 class Settings(FormatSettings):
     clip: float = control(
-        1.0, "Clip", "The share of the range that the grid covers", between=(0.01, 1), step=0.01
-    )
+        1.0, "Clip", "The share of the range that the grid covers",
+        between=(0.01, 1), step=0.01, axis="Clip (share of the range kept)",
+    )  # fmt: skip
     symmetric: bool = control(True, "Symmetric", "Off adds a zero point", when={"format": ["int"]})
     rounding: Literal["chip", "even", "away", "up", "zero", "floor"] = control(
         "chip", "Rounding", "even, away and up differ on ties; zero and floor truncate"
@@ -115,32 +117,36 @@ def run(context: Context, settings: Settings) -> Error:
     copy = (codes.values - zero_point) * scale
     error, real = copy - x, levels(fmt, scale, zero_point)[0]
     noise = _row_energies(error)
-    health = token_health(
-        context.cached("signal", key, lambda: _row_energies(x)), noise, sample.weight
-    )
+    signal = context.cached("signal", key, lambda: _row_energies(x))
+    health = token_health(signal, noise, sample.weight)
     context.progress_of_whole(0.8)
     # The margin keeps a peak that the scale's rounding puts just outside the grid from counting.
-    margin = real.abs().max() * torch.tensor([-1e-6, 1e-6])
+    margin = real.abs().max() * real.new_tensor([-1e-6, 1e-6])
     inside = int(values.below(real[[0, -1]] + margin).diff())
-    flushed = sample.sum(((copy == 0) & (x != 0)).sum(1, dtype=torch.int32))
-    size = data.values.numel()
+    if sample.is_whole:
+        all_noise, flushed = sample.sum(noise), int(((copy == 0) & (x != 0)).sum()) / x.numel()
+    else:  # the sorted values answer for the whole tensor
+        all_noise = float(rounding_noise(values, fmt, real[None], rounding))
+        flushed = flushed_share(values, fmt, real, rounding)
     best = np.flatnonzero(sweep.sqnr_db == sweep.sqnr_db.max())[-1]  # of equals, the least clipping
-    sqnr_db, clipped = decibels(values.energy, sample.sum(noise)), 1 - inside / size
+    sqnr_db, clipped = decibels(values.energy, all_noise), 1 - inside / data.values.numel()
     kind = f"asymmetric {fmt.name}" if fmt.is_integer and not settings.symmetric else fmt.name
     return Error(
         title=f"Quantization error of {data.name} as {kind}, one scale, {_RULES[rounding]}",
-        summary=f"SQNR {db_text(sqnr_db)}. {health.sentence(data.line)} Of the values, "
-        f"{percent_text(clipped)} are clipped and {percent_text(flushed / size)} flushed to zero. "
-        f"SQNR is highest at clip {sweep.clip[best]:.2f} ({db_text(sweep.sqnr_db[best])}).",
+        summary=f"SQNR {db_text(sqnr_db)}. {health_sentence(sample, signal, noise, data.line)} "
+        f"Of the values, {percent_text(clipped)} are clipped and {percent_text(flushed)} flushed "
+        f"to zero. SQNR is highest at clip {sweep.clip[best]:.2f} "
+        f"({db_text(sweep.sqnr_db[best])}).",
         origin=origin(backend, codes.operator, "the curves are modelled"),
         data=data.label,
         preview="" if sample.is_whole else f"{len(x):,} of {sample.total:,} rows",
+        refusal=refusal(settings.chip, backend, codes.operator),
         sqnr_db=sqnr_db,
         median_token_sqnr_db=health.median_db,
         ruined_share=health.ruined_share,
         line=data.line,
         clipped_share=clipped,
-        flushed_share=flushed / size,
+        flushed_share=flushed,
         theory_db=decibels(values.energy, float(predicted_noise(values, real[None], rounding))),
         clip=settings.clip,
         best_clip=float(sweep.clip[best]),
@@ -214,14 +220,18 @@ def error_distribution(result: Error, axes: Axes) -> Frame:
 
 def error_map(result: Error, axes: Axes) -> Frame:
     x, y = result.map.draw(axes, result.map.peaks, "Sampled row" if result.preview else "Row")
-    marks.ring(axes, *result.map.where(result.map.peaks.argmax()))
+    title, peaks = "Where the error sits", result.map.peaks
+    if peaks.max() > OUTLIER_RATIO * np.median(peaks):
+        marks.ring(axes, *result.map.where(peaks.argmax()))
+        title += " (circle: the largest)"
     top = next_round_number(result.peak)
     colour = Scale("Largest |error|", (top / 1e4, top), log=True)
-    return Frame("Where the error sits (circle: the largest)", x, y, colour)
+    return Frame(title, x, y, colour)
 
 
 def clipping_curve(result: Error, axes: Axes) -> Frame:
-    sweep, limits = result.sweep, fitted(result.sweep.sqnr_db, span=2, headroom=0.25)
+    sweep = result.sweep
+    limits = fitted([sweep.sqnr_db, sweep.theory_db], span=2, headroom=0.25)
     best, now = np.clip([result.best_sqnr_db, result.sqnr_db], *limits)
     marks.line(axes, sweep.clip, sweep.sqnr_db, BLUE, label="actual")
     marks.line(axes, sweep.clip, sweep.theory_db, ORANGE, ls="--", label="noise theory")
@@ -251,8 +261,8 @@ PRESETS = [
     ),
     Preset(
         "Two bits",
-        "The noise theory is now 11 dB too gloomy: most values lie near zero, so their errors "
-        "are not spread evenly over a step.",
+        "At clip 1, the noise theory lies 11 dB under the actual SQNR: most values are near "
+        "zero, so their errors are not spread evenly over a step.",
         {"tensor": "weight", "bits": 2},
     ),
     Preset(

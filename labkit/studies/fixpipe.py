@@ -46,25 +46,35 @@ _ROWS, _PREVIEW_ROWS = 128, 256
 
 
 class Settings(StudySettings):
-    step: int = control(5, "Step", "1 accumulate, 2 bias, 3 ReLU, 4 scale, 5 cast", between=(1, 5))
+    step: int = control(
+        5, "Step", "1 accumulate, 2 bias, 3 ReLU, 4 scale, 5 cast",
+        between=(1, 5), role="view", axis="Step (1 to 5)",
+    )  # fmt: skip
     largest: int = control(
-        127, "Codes up to", "Upstream's tests stop at 5", between=(1, 127), with_inputs=[0]
-    )
+        127, "Codes up to", "Upstream's tests stop at 5",
+        between=(1, 127), with_inputs=[0], role="data", axis="Largest magnitude (int8 codes)",
+    )  # fmt: skip
     depth: int = control(
-        1024, "K", "Products in each sum", between=(32, 4096), step=32, with_inputs=[0]
-    )
+        1024, "K", "Products in each sum",
+        between=(32, 4096), step=32, with_inputs=[0], role="data", axis="K (products in each sum)",
+    )  # fmt: skip
     bias: int = control(
-        0, "Bias", "An int32 added to every sum", between=(-500_000, 500_000), step=1000
-    )
+        0, "Bias", "An int32 added to every sum",
+        between=(-500_000, 500_000), axis="Bias (units of the sum)",
+    )  # fmt: skip
     relu: bool = control(False, "ReLU", "Applied before the scale")
-    scale: float = control(0.0123, "Scale", "Its size, as a float32", between=(1e-5, 10), log=True)
+    scale: float = control(
+        0.0123, "Scale", "Its size, as a float32",
+        between=(1e-5, 10), log=True, axis="Scale (output per unit of the sum)",
+    )  # fmt: skip
     negative: bool = control(False, "Negative scale", "Makes results after ReLU non-positive")
     out: Literal["float16", "int8"] = control(
         "float16", "Output", "The type that leaves the fixpipe"
     )
     offset: int = control(
-        0, "Offset", "Added after rounding", between=(-256, 255), when={"out": ["int8"]}
-    )
+        0, "Offset", "Added after rounding",
+        between=(-256, 255), when={"out": ["int8"]}, axis="Offset (int8 codes)",
+    )  # fmt: skip
     chip: ChipChoice = chip_control()
 
 
@@ -94,8 +104,9 @@ class Goldens(Table):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fixpipe(Result):
-    golden_wrong_share: float = measure("Outputs wrong in upstream's golden", "%", "lowest")
-    saturated_share: float = measure("Outputs that saturate", "%", "lowest")
+    # Neither has a best value: a scale that turns every output into 0 brings both to none.
+    golden_wrong_share: float = measure("Outputs wrong in upstream's golden", "%")
+    saturated_share: float = measure("Outputs that saturate", "%")
     golden_inf_share: float = measure("Sums that overflow float16", "%")
     step: int
     word: str
@@ -110,7 +121,8 @@ def run(context: Context, settings: Settings) -> Fixpipe:
     backend, out = context.backend(settings.chip), read_dtype(settings.out)
     key = settings.largest, settings.depth, context.whole
     a, b, label, preview = context.cached("codes", key, lambda: _codes(context, settings))
-    scale = torch.full((len(b),), -settings.scale if settings.negative else settings.scale)
+    typed = -settings.scale if settings.negative else settings.scale
+    scale = torch.full((len(b),), typed, dtype=torch.float32)
     offset = settings.offset if out == torch.int8 else 0
     words = backend.npu_trans_quant_param(scale, torch.full_like(scale, offset))
     bias = torch.full((len(b),), settings.bias, dtype=torch.int32)
@@ -139,12 +151,15 @@ def run(context: Context, settings: Settings) -> Fixpipe:
     limits = torch.finfo(out) if out.is_floating_point else torch.iinfo(out)
     saturated = _share((y == limits.min) | (y == limits.max))
     origin = f"{backend.label}, through {call.name}"
+    cut = f"turn the scale {typed:.12g} into {float(kept[0]):.7g}"
+    if kept.equal(scale):
+        cut = f"hold the scale {typed:.12g} exactly"
+    outputs = "the sampled outputs" if preview else "outputs"
     return Fixpipe(
         title=f"The fixpipe, from int32 sums to {settings.out}",
-        summary=f"19 bits turn the scale {float(scale[0]):.7g} into {float(kept[0]):.7g}, and "
-        f"{percent_text(saturated)} of outputs saturate. The golden of PyPTO's own tests casts to "
-        f"float16 first and keeps the whole scale: it is wrong in {percent_text(_share(upstream))} "
-        "of outputs.",
+        summary=f"19 bits {cut}, and {percent_text(saturated)} of {outputs} saturate. The golden "
+        "of PyPTO's own tests casts to float16 first and keeps the whole scale: it is wrong in "
+        f"{percent_text(_share(upstream))} of {outputs}.",
         origin=f"{origin}; steps 1 to 4 are modelled" if backend.measured else origin,
         data=label,
         preview=preview,

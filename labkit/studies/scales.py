@@ -13,9 +13,9 @@ from labkit.explorer.drawing.style import BLUE, RED
 from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Preset, Study, control
 from labkit.quant.blocks import Calibration
-from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor
-from labkit.studies.core.formats import FormatSettings, format_and_backend, origin
-from labkit.studies.core.scaling import BLOCK, MX_GROUP, Granularity, Scaler, Scaling, Storage
+from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor, tensor_name
+from labkit.studies.core.formats import FormatSettings, format_and_backend, origin, refusal
+from labkit.studies.core.scaling import MX_GROUP, Granularity, Scaler, Scaling, Storage
 from labkit.studies.core.tokens import Accuracy
 
 _SPREAD_BINS, _WIDEST_SPREAD = 48, 24  # the spread is in powers of two
@@ -23,8 +23,12 @@ _NAMES_AT = 0.56  # of the first panel's width
 
 
 class Settings(FormatSettings):
-    granularity: Granularity = control("token", "One scale per", "Which values share a scale")
-    group_size: Literal[16, 32, 64, 128, 256] = control(128, "Group size", "Values along a row")
+    granularity: Granularity = control(
+        "token", "Scale per", "Which values share a scale", axis="One scale per"
+    )
+    group_size: Literal[16, 32, 64, 128, 256] = control(
+        128, "Group size", "Values along a group, or a side of a block", axis="Group size (values)"
+    )
     calibration: Calibration = control("min-max", "Calibration", "How each scale is chosen")
     percentile: float = control(
         99.5,
@@ -32,6 +36,7 @@ class Settings(FormatSettings):
         "Of magnitudes, for percentile calibration",
         between=(90, 100),
         step=0.01,
+        axis="Percentile of the magnitudes (%)",
     )
     storage: Storage = control(
         "fp32",
@@ -75,20 +80,24 @@ def run(context: Context, settings: Settings) -> Scales:
     fmt, backend = format_and_backend(context, settings, settings.chip)
     scaler, is_mx = Scaler(context, data, fmt, backend), settings.granularity == "mx"
     names = {
-        "token": data.line,
         "group": f"group {settings.group_size}",
-        "block": f"block {BLOCK}",
+        "block": f"block {settings.group_size}",
         "mx": f"MX {MX_GROUP}",
     }
 
+    twin = twins(context, settings).get("granularity", {})
+    if settings.granularity in twin:
+        settings = settings.changed({"granularity": twin[settings.granularity]})
+
     def choices(setting: str, kind: object, progress: float) -> Choices:
         context.progress_of_whole(progress)
-        options, base = get_args(kind), settings
+        options, base = [option for option in get_args(kind) if option not in twin], settings
         # MX fixes its own scales, so its choices are shown on plain groups of the same size.
         stands_in = is_mx and setting != "granularity"
         if stands_in:
             base = settings.changed({"granularity": "group", "group_size": MX_GROUP})
-        found = [scaler.outcome(_scaling(base.model_copy(update={setting: o}))) for o in options]
+        varied = (base.model_copy(update={setting: option}) for option in options)
+        found = [scaler.outcome(_scaling(each, data.name)) for each in varied]
         return Choices(
             choice=[names.get(option, option) for option in options],
             chosen=[option == getattr(settings, setting) and not stands_in for option in options],
@@ -97,17 +106,18 @@ def run(context: Context, settings: Settings) -> Scales:
             operator=[outcome.operator or "none (modelled)" for outcome in found],
         )
 
-    now = scaler.outcome(_scaling(settings))
-    health = now.health()
+    now = scaler.outcome(_scaling(settings, data.name))
+    health = now.health
     per = names.get(settings.granularity, settings.granularity)
     how = "the MX rule" if is_mx else f"{settings.calibration}, {settings.storage}"
     return Scales(
         title=f"Scales for {data.name} as {fmt.name}",
-        summary=f"One scale per {per} ({how}): {db_text(now.sqnr_db)} at {now.bits_per_value:.3f} "
-        f"bits per value. {health.sentence(data.line)} Red marks your choice.",
+        summary=f"One scale per {per} ({how}): {now.sqnr_text} at {now.bits_per_value:.3f} "
+        f"bits per value. {now.sentence(data.line)} Red marks your choice.",
         origin=origin(backend, now.operator, "the CSV marks modelled points"),
         data=data.label,
-        preview=now.preview and f"{now.preview}, each with its true scale",
+        preview=now.preview,
+        refusal=refusal(settings.chip, backend, now.operator),
         sqnr_db=now.sqnr_db,
         median_token_sqnr_db=health.median_db,
         ruined_share=health.ruined_share,
@@ -121,13 +131,22 @@ def run(context: Context, settings: Settings) -> Scales:
     )
 
 
-def _scaling(settings: Settings) -> Scaling:
+def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
+    """A weight has no tokens: its rows are its output channels."""
+    is_weight = tensor_name(context, settings) == "weight"
+    return {"granularity": {"token": "channel"}} if is_weight else {}
+
+
+def _scaling(settings: Settings, tensor: str) -> Scaling:
     """Settings that play no part are left out, so that moving them recomputes nothing."""
     if settings.granularity == "mx":
         return Scaling("mx")
-    size = settings.group_size if settings.granularity == "group" else 0
+    kind = settings.granularity
+    if kind == "channel" and tensor == "weight":
+        kind = "token"  # a scale for each row
+    size = settings.group_size if kind in ("group", "block") else 0
     percent = settings.percentile if settings.calibration == "percentile" else 100
-    return Scaling(settings.granularity, size, settings.calibration, percent, settings.storage)
+    return Scaling(kind, size, settings.calibration, percent, settings.storage)
 
 
 def _spread(scales: np.ndarray) -> Spread:
@@ -190,7 +209,7 @@ PRESETS = [
     Preset(
         "Per channel",
         "This layer has outlier channels, so a scale per channel gains about 20 dB. A matmul "
-        "cannot use that on x, since it sums across channels; smoothing gets at that gain.",
+        "cannot use that on x, since it sums across channels.",
         {"granularity": "channel"},
         against={"granularity": "token"},
     ),
@@ -227,4 +246,4 @@ PRESETS = [
     ),
 ]
 PANELS = [[error_against_bits, calibration_bars], [storage_cost, scale_spread]]
-STUDY = Study("scales", Settings, run, PANELS, TENSORS, presets=PRESETS)
+STUDY = Study("scales", Settings, run, PANELS, TENSORS, presets=PRESETS, twins=twins)

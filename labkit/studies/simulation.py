@@ -24,17 +24,24 @@ _MOST_SHAPES = 12
 
 
 def _tile(axis: str) -> Any:
-    return control(128, f"Tile {axis}", f"The cube tile along {axis}", between=(32, 512), step=32)
+    return control(
+        128, f"Tile {axis}", f"The cube tile along {axis}",
+        between=(32, 512), step=32, axis=f"Tile along {axis} (elements)",
+    )  # fmt: skip
 
 
 class Settings(StudySettings):
-    size: int = control(512, "M = K = N", "The matmul's size", between=(128, 1024), step=128)
+    size: int = control(
+        512, "M = K = N", "The matmul's size",
+        between=(128, 1024), step=128, role="data", axis="M = K = N (elements)",
+    )  # fmt: skip
     m: int = _tile("m")
     k: int = _tile("k")
     n: int = _tile("n")
     beside: str = control(
-        "64x64x64 128x128x128 128x256x256", "Beside", "Tiles to compare with; each run joins them"
-    )
+        "64x64x64 128x128x128 128x256x256", "Beside", "Tiles to compare with; each run joins them",
+        role="view",
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,11 +17,17 @@ from labkit.ops.pypto_matmul.tiles import KIB, Tiles, buffers, check_tiles
 
 
 def _inner(axis: str) -> Any:
-    return control(128, f"{axis}L0", f"The L0 tile along {axis}", between=(16, 512), step=16)
+    return control(
+        128, f"{axis}L0", f"The L0 tile along {axis}",
+        between=(16, 512), step=16, axis=f"{axis}L0 (elements)",
+    )  # fmt: skip
 
 
 def _outer(axis: str) -> Any:
-    return control(1, f"{axis}L1 / {axis}L0", "How many L0 tiles an L1 tile holds", between=(1, 8))
+    return control(
+        1, f"{axis}L1 / {axis}L0", "How many L0 tiles an L1 tile holds",
+        between=(1, 8), axis=f"{axis}L1 (L0 tiles)",
+    )  # fmt: skip
 
 
 class Settings(StudySettings):
@@ -69,13 +75,16 @@ def run(context: Context, settings: Settings) -> Fit:
     try:
         check_tiles(tiles, width, a_trans=settings.a_trans, **has)
     except ContractError as error:
-        refusal = f"Refused: {error}"
+        refusal = str(error)
     share = fullest.used / fullest.capacity
+    verdict = f"They fit. The fullest buffer is {fullest.name}, at {share:.0%}."
+    turned = ", with a transposed" if settings.a_trans else ""
     return Fit(
-        title=f"Buffer use of {settings.dtype} cube tiles",
-        summary=refusal or f"They fit. The fullest buffer is {fullest.name}, at {share:.0%}.",
+        title=f"Buffer use of {settings.dtype} cube tiles{turned}",
+        summary=f"Refused: {refusal}" if refusal else verdict,
         origin="modelled from PyPTO's tile rules and the buffer sizes of A2 and A3",
         data=f"tiles={ {axis: list(pair) for axis, pair in tiles._asdict().items()} }",
+        refusal=refusal,
         fullest_share=share,
         fits=not refusal,
         each={f"{buffer.name}_share": buffer.used / buffer.capacity for buffer in found},

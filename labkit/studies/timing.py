@@ -19,9 +19,16 @@ from labkit.explorer.study import Study, StudySettings, UnmetError, control
 _TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
 
 
+def _width(letter: str, side: str) -> Any:
+    return control(
+        4096, letter, f"The weight's {side} width",
+        between=(256, 16384), step=256, role="data", axis=f"{letter} ({side} channels)",
+    )  # fmt: skip
+
+
 class Settings(StudySettings):
-    k: int = control(4096, "K", "The weight's input width", between=(256, 16384), step=256)
-    n: int = control(4096, "N", "The weight's output width", between=(256, 16384), step=256)
+    k: int = _width("K", "input")
+    n: int = _width("N", "output")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +75,11 @@ def _work(npu: Backend, m: int, k: int, n: int) -> list[Callable[[], object]]:
     They call torch_npu straight, since labkit's checks would add to the time of a small call.
     """
     generator = torch.Generator().manual_seed(0)
-    x, weight = (npu.place(torch.randn(s, generator=generator).half()) for s in ((m, k), (n, k)))
-    step = npu.place(torch.full((k,), 25.0).half())
-    words = npu.npu_trans_quant_param(npu.place(torch.full((n,), 1e-3)))
+    x, weight = (
+        npu.place(torch.randn(rows, k, generator=generator, dtype=torch.float16)) for rows in (m, n)
+    )
+    step = npu.place(torch.full((k,), 25.0, dtype=torch.float16))
+    words = npu.npu_trans_quant_param(npu.place(torch.full((n,), 1e-3, dtype=torch.float32)))
     codes, weight_codes = (
         npu.npu_quantize(t, step, None, torch.qint8, -1, False) for t in (x, weight)
     )

@@ -33,7 +33,7 @@ def test_a_pin_is_one_figure_on_shared_scales_and_every_export_holds_both(tmp_pa
     explorer.set(clip=0.5, bits=4)
     assert "Clip 1 → 0.5" in words_of(explorer._display.sheet)
     assert "SQNR: 28.1 dB → 6.1 dB (−22.0 dB)" in repr(explorer) and "_share" not in repr(explorer)
-    explorer.export("a.svg")
+    explorer.export("a.svg", inputs=True)
     sides = {
         r["side"]: float(r["value"]) for r in rows_of(tmp_path / "a.csv") if r["name"] == "sqnr_db"
     }
@@ -108,7 +108,7 @@ def test_the_command_the_form_and_the_function_sweep_alike(tmp_path, capsys):
 def test_a_sweep_says_what_it_left_out_and_what_had_no_effect():
     small = {"x": torch.randn(4, 32), "weight": torch.randn(16, 32), "chip": "A2"}
     sweep = labkit.sweep("matmul", over={"recipe": ["fp8", "w8a16"], "clip": [0.5, 1]}, **small)
-    assert "2 of 4 points are left out" in repr(sweep) and "clip has no effect" in repr(sweep)
+    assert "2 of 4 points are refused" in repr(sweep) and "clip has no effect" in repr(sweep)
     with pytest.raises(labkit.ContractError):
         labkit.sweep("matmul", over={"recipe": ["fp8"]}, **small)
 
@@ -146,7 +146,7 @@ def test_a_report_is_one_offline_file_in_which_names_stay_text(tmp_path):
         assert text in page
     (tmp_path / "mine.html").write_text("<html>mine")
     for views_given, path, message in [
-        (views, "mine.html", "not a labkit export"),
+        (views, "mine.html", "not a file that labkit wrote"),
         (views, "review.pdf", "must end in .html"),
         ([], "a.html", "empty"),
         ([torch.ones(1)], "a.html", "got a Tensor"),

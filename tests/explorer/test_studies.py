@@ -61,10 +61,11 @@ AWKWARD = {
 @pytest.mark.parametrize("name", WITH_TENSORS)
 @pytest.mark.parametrize("kind", AWKWARD)
 def test_awkward_data_gives_an_answer_or_a_message(name, kind):
+    x = AWKWARD[kind]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", RuntimeWarning)
-            result = View(study_named(name), x=AWKWARD[kind], weight=AWKWARD[kind]).sheet()
+            result = View(study_named(name), x=x, weight=x[0] if x.ndim == 3 else x).sheet()
             Canvas().render(result)
     except labkit.LabError as error:
         assert name == "faults" or "overflows float16" in str(error)
@@ -147,7 +148,7 @@ def test_a_setting_without_an_operator_is_labelled():
         ("token", (1, 256), 1 / 8),
         ("channel", (128, 1), 1 / 4),
         ("group", (1, 32), 1),
-        ("block", (128, 128), 1 / 512),
+        ("block", (32, 32), 1 / 32),
     ],
 )
 def test_each_granularity_equals_plain_fake_quantization(granularity, shape, bits):

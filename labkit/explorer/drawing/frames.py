@@ -11,7 +11,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import FuncFormatter, NullLocator
 
 from labkit.explorer.drawing.style import FONT_SIZE, HEAT, INK, SMALL
-from labkit.explorer.drawing.text import shorten, width_of
+from labkit.explorer.drawing.text import shorten, width_of, wrap
 
 Limits = tuple[float, float]
 Box = tuple[float, float, float, float]  # left, bottom, width and height, in inches
@@ -136,9 +136,10 @@ def furnish(frame: Frame, axes: Axes, cell: Box) -> None:
     page = np.divide(axes.figure.bbox.size, axes.figure.dpi)
     box = [cell[0] + left, cell[1] + bottom, width, height]
     axes.set_position(tuple(np.divide(box, [*page, *page])))
-    axes.set(xlabel=frame.x.label, ylabel=shorten(frame.y.label, height + 0.4))
+    upright = wrap(frame.y.label, height + 0.15, most=2)
+    axes.set(xlabel=frame.x.label, ylabel="\n".join(upright))
     axes.xaxis.set_label_coords(0.5, -below / height)
-    axes.yaxis.set_label_coords((0.32 - left) / width, 0.5)
+    axes.yaxis.set_label_coords((0.26 + 0.06 * len(upright) - left) / width, 0.5)
     start, size = (0.2 - left) / width, FONT_SIZE + 0.5
     axes.set_title(
         shorten(frame.title, cell[2] - 0.22, size, "bold"), x=start, y=1 + (top - 0.22) / height,

@@ -39,6 +39,10 @@ def star(axes: Axes, x: float, y: float, colour: str, label: str) -> None:
     dots(axes, x, y, colour, marker="*", ms=14, clip_on=False, label=label)
 
 
+def crosses(axes: Axes, x: Any, y: Any, colour: str, label: str = "") -> None:
+    dots(axes, x, y, colour, marker="x", ms=7, mew=1.5, clip_on=False, label=label)
+
+
 def point_values(
     axes: Axes, points: Iterable[tuple[float, float, str]], *, below: bool = False
 ) -> None:

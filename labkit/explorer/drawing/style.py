@@ -10,8 +10,11 @@ from typing import Any
 import matplotlib
 from matplotlib import font_manager
 
-# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
-BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7"
+from labkit.torch_defaults import standard_defaults
+
+# Okabe and Ito's palette, which people with any common colour blindness can tell apart. Its
+# vermilion reads as orange, so a darker red takes its place: figures name that colour in words.
+BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#C4122F", "#CC79A7"
 INK, GREY, PALE, GRID = "#222222", "#767676", "#C8C8C8", "#E8E8E8"
 HEAT = "viridis"
 FONT_SIZE, SMALL = 9, 8.5  # points; on screen, 12.5 and 11.8 pixels
@@ -47,7 +50,7 @@ _STYLE = {
 @contextmanager
 def styled() -> Iterator[None]:
     settings: Any = _STYLE | {"font.family": _families()}
-    with DRAWING, matplotlib.rc_context(settings), warnings.catch_warnings():
+    with DRAWING, standard_defaults(), matplotlib.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 

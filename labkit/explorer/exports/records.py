@@ -13,6 +13,7 @@ from safetensors.torch import save
 
 from labkit.data.documents import dump_json, read_json, read_stored, stamp
 from labkit.data.places import find_place, place_of
+from labkit.data.readers.text import vouched_for
 from labkit.data.writing import SEAL
 from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, Given, fingerprint, given_path, given_tensor
@@ -121,6 +122,7 @@ class Side(BaseModel):
 
 
 class Document(Side):
+    format_version: int = VERSION
     study: str
     pinned: Side | None = None
 
@@ -175,7 +177,8 @@ class Record:
         for place in present:
             if entry.sha256 is None:
                 return given_path(name, place, entry.label)
-            given = given_tensor(name, place, entry.label, **entry.options)
+            with vouched_for():
+                given = given_tensor(name, place, entry.label, **entry.options)
             if entry.transposed:
                 given = replace(given.turned(), label=given.label)
             if given.sha256 == entry.sha256:
@@ -206,4 +209,14 @@ def unwrapped(source: Any, name: str) -> Any:
 
 
 def read_record(path: Path) -> Record:
-    return Record(path, read_stored(path, Document, "record", VERSION))
+    return Record(path, _upgraded(read_stored(path, Document, "record", VERSION)))
+
+
+def _upgraded(document: Document) -> Document:
+    """Give an earlier version's record the settings that mean the same today."""
+    document = document.model_copy(deep=True)
+    for side in filter(None, [document, document.pinned]):
+        in_blocks = document.study == "scales" and side.settings.get("granularity") == "block"
+        if document.format_version <= 2 and in_blocks:  # blocks were 128 x 128 at any group size
+            side.settings["group_size"] = 128
+    return document

@@ -29,6 +29,7 @@ class Sheet:
     tables: list[tuple[str, Columns]]  # the CSV
     overview: Columns  # the numbers in words, for a reader
     files: dict[str, Attachment] = field(default_factory=dict)
+    swept: tuple[str, ...] = ()  # the settings that a sweep runs over
     paired: bool = False  # each two drawings in turn share their scales
 
 
@@ -60,7 +61,7 @@ def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
 
 
 def value_text(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value) or "(none)"
+    return f"{value:.12g}" if isinstance(value, float) else str(value) or "(none)"
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit.data.samples import LAYERS, bundled_layer, synthetic
-from labkit.data.tensors import describe, real_values
+from labkit.data.tensors import as_float32, describe, real_values
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.study import IncompleteError, StudySettings, control
@@ -22,6 +22,7 @@ TENSORS = ("x", "weight")
 WHOLE_VALUES, PREVIEW_VALUES = 2**20, 2**17
 _SYNTHETIC = {"data": ["uniform", "normal", "heavy-tailed", "outliers"]}
 _SHAPES = {"x": (256, 512), "weight": (512, 512)}
+_NARROWEST_EXPERT = 32  # a weight of three axes with a shorter last one is a 1-D convolution's
 _LARGEST = 1e30  # leaves float32 room for scales and sums
 
 
@@ -31,28 +32,33 @@ def chip_control() -> Any:
 
 class DataSettings(StudySettings):
     data: DataChoice = control(
-        "outlier-channels", "Data", "Three real layers, or synthetic values", with_inputs=[0]
-    )
+        "outlier-channels", "Data", "Three real layers, or synthetic values",
+        with_inputs=[0], role="data",
+    )  # fmt: skip
     tail: float = control(
         3.0, "Tail", "Student's t degrees of freedom; fewer is heavier",
         between=(1.5, 10), step=0.1, when={"data": ["heavy-tailed"]}, with_inputs=[0],
+        role="data", axis="Tail (degrees of freedom)",
     )  # fmt: skip
     outliers: int = control(
         4, "Outliers", "How many channels are large",
         between=(0, 32), when={"data": ["outliers"]}, with_inputs=[0],
+        role="data", axis="Outliers (channels)",
     )  # fmt: skip
     outlier_size: float = control(
-        30.0, "Their size", "How many times larger those channels are",
+        30.0, "Outlier size", "How many times larger those channels are",
         between=(1, 1000), log=True, when={"data": ["outliers"]}, with_inputs=[0],
+        role="data", axis="Outlier size (times the other channels)",
     )  # fmt: skip
     seed: int = control(
-        0, "Seed", "Of the random values", between=(0, 999), when=_SYNTHETIC, with_inputs=[0]
-    )
+        0, "Seed", "Of the random values",
+        between=(0, 999), when=_SYNTHETIC, with_inputs=[0], role="data", axis="Seed (number)",
+    )  # fmt: skip
 
 
 class TensorSettings(DataSettings):
     tensor: Literal["x", "weight"] = control(
-        "x", "Tensor", "The activations or the weight", with_inputs=[0, 2]
+        "x", "Tensor", "The activations or the weight", with_inputs=[0, 2], role="data"
     )
 
 
@@ -79,18 +85,30 @@ class Matrix:
 
 
 def one_tensor(context: Context, settings: TensorSettings) -> Matrix:
-    alone = len(context.inputs) == 1
-    return matrix(context, settings, next(iter(context.inputs)) if alone else settings.tensor)
+    return matrix(context, settings, tensor_name(context, settings))
+
+
+def tensor_name(context: Context, settings: TensorSettings) -> str:
+    """Say whether a study of one tensor works on "x" or on "weight"."""
+    return next(iter(context.inputs)) if len(context.inputs) == 1 else settings.tensor
 
 
 def layer_tensors(context: Context, settings: DataSettings) -> tuple[Matrix, Matrix, str]:
     """x [M, K], the weight [N, K], and a label for both."""
     x, weight = (matrix(context, settings, name) for name in TENSORS)
     (m, k), (n, depth) = x.values.shape, weight.values.shape
+    given = context.inputs["weight"].value if "weight" in context.inputs else weight.values
+    if given.dim() == 3 and len(given) > 1 and not _is_convolution(given):
+        raise LabError(
+            f"weight is {list(given.shape)}, which holds {len(given)} experts, but a layer has "
+            "one weight [N, K]. Pick an expert, as in weight[0], with the tokens routed to it."
+        )
     if k != depth:
         fix = "Pass a layer's input with its own weight."
         if k == n:
             fix = "Pass weight.T, or press Transpose in its slot."
+        if _is_convolution(given):
+            fix = "For a convolution, pass x's patches, from torch.nn.functional.unfold(...).mT."
         raise LabError(
             f"x is [{m}, {k}] and weight is [{n}, {depth}], but weight must be [N, {k}]. {fix}"
         )
@@ -105,8 +123,13 @@ def matrix(context: Context, settings: DataSettings, name: str) -> Matrix:
                 f"This study needs {name} too: x is [..., K] and weight is [N, K]."
             )
         given = context.inputs[name]
-        rows = context.cached(("data", name), None, lambda: finite_rows(given.value, name))
-        return Matrix(rows, name, given.label, name, describe(given.value))
+        values, given_as = given.value, describe(given.value)
+        if name == "weight" and _is_convolution(values):
+            values = values.flatten(1)
+        rows = context.cached(("data", name), None, lambda: finite_rows(values, name))
+        if name == "weight" and given.value.dim() > 2:
+            given_as += f", as {len(rows)}x{rows.shape[1]}"
+        return Matrix(rows, name, given.label, name, given_as)
     if settings.data in LAYERS:
         source = f"SmolLM2-135M {LAYERS[settings.data].removeprefix('model.')} {name}"
         return Matrix(bundled_layer(settings.data)[TENSORS.index(name)], name, source, source)
@@ -123,10 +146,17 @@ def matrix(context: Context, settings: DataSettings, name: str) -> Matrix:
     return Matrix(values, name, f"synthetic {kind} {name}, seed {settings.seed}", key)
 
 
+def _is_convolution(weight: Tensor) -> bool:
+    """Say whether it is [N, channels, *kernel], so that each output channel has one long row."""
+    return weight.dim() > 3 or (weight.dim() == 3 and weight.shape[-1] < _NARROWEST_EXPERT)
+
+
 def finite_rows(tensor: Tensor, name: str) -> Tensor:
     """Any real tensor as contiguous rows, in its own 16-bit float type or else in float32."""
     rows = real_values(tensor, name).reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
-    rows = (rows if rows.dtype in (torch.float16, torch.bfloat16) else rows.float()).contiguous()
+    if rows.dtype not in (torch.float16, torch.bfloat16):
+        rows = as_float32(rows, name)
+    rows = rows.contiguous()
     if not -_LARGEST <= float(rows.amin()) <= float(rows.amax()) <= _LARGEST:
         bad = ~(rows.float().abs() <= _LARGEST)
         first = divmod(int(bad.view(-1).byte().argmax()), rows.shape[1])

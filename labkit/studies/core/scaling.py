@@ -1,26 +1,35 @@
 """Quantize a tensor under one way of scaling, and keep what other ways can reuse."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from labkit.backends.base import Backend
 from labkit.explorer.context import Context
+from labkit.explorer.result import db_text
 from labkit.formats.records import Format
 from labkit.formats.scales import SCALE_BITS, ScaleType, store_scale
+from labkit.formats.sizes import ceil_div
 from labkit.metrics import decibels
-from labkit.quant.blocks import MSE_CANDIDATES, Blocks, Calibration, calibrate
+from labkit.quant.blocks import MSE_CANDIDATES, Blocks, Calibration, calibrate, row_squares
 from labkit.quant.clipping import levels, rounding_noise
 from labkit.quant.distribution import distribution
-from labkit.quant.scales import SMALLEST_SCALE, clipped_scale, mx_scale
+from labkit.quant.scales import SMALLEST_SCALE, clipped_scale, mx_scale, row_peaks
 from labkit.studies.core.data import Matrix
 from labkit.studies.core.routes import Codes, dynamically, with_scale
-from labkit.studies.core.sampling import sample_blocks
-from labkit.studies.core.tokens import Health, token_health
+from labkit.studies.core.sampling import (
+    Sample,
+    SampledBlocks,
+    range_text,
+    rows_within,
+    sample_blocks,
+    sample_rows,
+)
+from labkit.studies.core.tokens import Health, health_sentence, token_health
 
 Granularity = Literal["tensor", "channel", "token", "group", "block", "mx"]
 Storage = Literal[
@@ -42,7 +51,7 @@ _STORAGE: dict[Storage, tuple[ScaleType, ScaleUse]] = {
     "19-bit read-back": ("19-bit", "read-back"),
     "bf16 read-back": ("bf16", "read-back"),
 }
-BLOCK, MX_GROUP = 128, 32
+MX_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -64,12 +73,43 @@ class Scaling:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    sqnr_db: float
+    """What a scaling did to the tensor, or to a sample of its rows or of its blocks."""
+
     bits_per_value: float
-    scale: Tensor  # of each block, or each sampled block
+    scale: Tensor  # of each block worked on
     operator: str | None
-    preview: str
-    health: Callable[[], Health]  # only the chosen scaling's is needed
+    rows: Sample
+    blocks: Sample  # of those rows
+    by_row: tuple[Tensor, Tensor]  # the energies of the signal and of the error
+    row_counts: Tensor  # in proportion to how many of the tensor's rows each stands for
+    margin_db: float  # how far the whole's SQNR may be from this one
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(*(self.rows.sum(energies) for energies in self.by_row))
+
+    @property
+    def health(self) -> Health:
+        return token_health(*self.by_row, self.row_counts)
+
+    @property
+    def preview(self) -> str:
+        for sample, noun in ((self.rows, "rows"), (self.blocks, "blocks")):
+            if not sample.is_whole:
+                return f"{len(sample.index):,} of {sample.total:,} {noun}, with their true scales"
+        return ""
+
+    @property
+    def sqnr_text(self) -> str:
+        if not self.preview:
+            return db_text(self.sqnr_db)
+        return range_text(self.sqnr_db - self.margin_db, self.sqnr_db + self.margin_db)
+
+    def sentence(self, noun: str) -> str:
+        """Say how the tokens fare. Sampled blocks hold only parts of them, which cannot tell."""
+        if not self.blocks.is_whole:
+            return f"Compute all gives the figures for each {noun}."
+        return health_sentence(self.rows, *self.by_row, noun)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,27 +126,47 @@ class Scaler:
 
     def _shape(self, scaling: Scaling) -> tuple[int, int]:
         """Of the blocks worked on. One scale for the tensor is applied to a sample of rows."""
-        m, k = self.data.values.shape
-        shapes = {"group": (1, scaling.group_size), "block": (BLOCK, BLOCK), "mx": (1, MX_GROUP)}
-        shapes["channel"] = (m, 1) if self.data.name == "x" else (1, k)
+        (m, k), size = self.data.values.shape, scaling.group_size
+        shapes = {"group": (1, size), "block": (size, size), "mx": (1, MX_GROUP)}
+        shapes["channel"] = (m, 1)
         return shapes.get(scaling.granularity, (1, k))
 
+    def _sample(self, shape: tuple[int, int]) -> tuple[Sample, SampledBlocks]:
+        """Take whole rows where blocks lie within one, so that each token's error is known."""
+        values, budget = self.data.values, self.data.budget(self.context)
+        if shape[0] > 1:
+            return sample_rows(row_peaks(values), None), sample_blocks(values, shape, budget)
+        rows = sample_rows(row_peaks(values), rows_within(budget, values.shape[1]))
+        return rows, sample_blocks(rows.take(values), shape, None)
+
     def _quantize(self, scaling: Scaling) -> Outcome:
-        data, shape, budget = self.data, self._shape(scaling), self.data.budget(self.context)
-        blocks = self.context.cached(
-            ("blocks", shape), (data.key, budget), lambda: sample_blocks(data.values, shape, budget)
-        )
+        data, shape = self.data, self._shape(scaling)
+        key = data.key, data.budget(self.context)
+        rows, blocks = self.context.cached(("blocks", shape), key, lambda: self._sample(shape))
         codes = self._by_operator(scaling, blocks) or self._by_scale(scaling, blocks)
-        noise = blocks.row_energies(codes.values.mul_(codes.scale[:, None]).sub_(blocks.values))
-        sample = blocks.sample
-        count = 1 if scaling.granularity == "tensor" else sample.total
+        error = codes.values.mul_(codes.scale[:, None]).sub_(blocks.values)
+        # Blocks at the edge reach past the last row, and a sample of them may stop short of it.
+        signal, noise, counts = (
+            pad(per_row, (0, len(rows.index) - len(per_row)))
+            for per_row in (blocks.row_signal, blocks.row_energies(error), blocks.row_counts)
+        )
+        margin_db = rows.margin_db(signal, noise)
+        if not blocks.sample.is_whole:
+            energies = (row_squares(part, blocks.peak) for part in (blocks.values, error))
+            margin_db = blocks.sample.margin_db(*energies)
+        count = math.prod(map(ceil_div, data.values.shape, shape))
+        if scaling.granularity == "tensor":
+            count = 1
+        bits = self.format.bits + SCALE_BITS[scaling.scale_type] * count / data.values.numel()
         return Outcome(
-            decibels(float(blocks.row_signal.sum()), float(noise.sum())),
-            self.format.bits + SCALE_BITS[scaling.scale_type] * count / data.values.numel(),
-            codes.scale,
-            codes.operator,
-            "" if sample.is_whole else f"{len(sample.index):,} of {sample.total:,} blocks",
-            partial(token_health, blocks.row_signal, noise, blocks.row_counts),
+            bits_per_value=bits,
+            scale=codes.scale,
+            operator=codes.operator,
+            rows=rows,
+            blocks=blocks.sample,
+            by_row=(signal, noise),
+            row_counts=counts * rows.weight,
+            margin_db=margin_db,
         )
 
     def _by_operator(self, scaling: Scaling, blocks: Blocks) -> Codes | None:

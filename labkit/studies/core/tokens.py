@@ -11,6 +11,7 @@ from torch import Tensor
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted
 from labkit.explorer.result import Measure, Result, Table, db_text, measure, percent_text
+from labkit.studies.core.sampling import Sample, range_text
 
 RUINED_DB = 6  # the error is then half the size of the signal: less than one bit is left
 
@@ -64,6 +65,18 @@ def token_health(signal: Tensor, noise: Tensor, counts: Tensor | None = None) ->
     total = weights.sum()
     middle = torch.searchsorted(weights.cumsum(0), total / 2)
     return Health(float(sqnr_db[middle]), float(weights[sqnr_db < RUINED_DB].sum() / total))
+
+
+def health_sentence(sample: Sample, signal: Tensor, noise: Tensor, noun: str) -> str:
+    """Say how the whole's tokens fare, claiming no more than the sampled ones' energies show."""
+    health, live = token_health(signal, noise, sample.weight), (signal > 0) | (noise > 0)
+    if sample.is_whole or not live.any():
+        return health.sentence(noun)
+    median = range_text(*sample.median_range(line_sqnr_db(signal, noise), live))
+    ruined = f"none of the sampled {noun}s is"
+    if health.ruined_share:
+        ruined = f"about {percent_text(health.ruined_share)} of {noun}s are"
+    return f"The median {noun}'s SQNR is {median}, and {ruined} ruined (under {RUINED_DB} dB)."
 
 
 def index_scale(noun: str, count: int) -> Scale:

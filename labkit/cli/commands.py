@@ -71,7 +71,9 @@ def profile(args: Namespace) -> Reply:
     found = read_profile(args.path)
     lines = [f"{'total (us)':>14} {'count':>8}  type"]
     lines += [f"{c.total_us:14,.2f} {c.count:8,}  {c.type}" for c in found.operators]
-    lines += [f"{found.untimed_rows} rows have no time."] * bool(found.untimed_rows)
+    if found.untimed_rows:
+        lines.append(f"{found.untimed_rows} rows have no time.")
+    lines += [f"Counted once: {name} repeats another file." for name in found.repeats]
     lines += write_figure("profile", args.out, path=args.path)
     return Reply("\n".join(lines), asdict(found))
 

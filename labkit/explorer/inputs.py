@@ -13,10 +13,11 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
+from labkit.data.digits import digits_of, with_digits
 from labkit.data.documents import existing
 from labkit.data.files import load
 from labkit.data.limits import at_most, check_size
-from labkit.data.tensors import as_tensor, describe
+from labkit.data.tensors import as_tensor, describe, dtype_text
 from labkit.errors import LabError, LabWarning
 from labkit.formats.packing import as_bytes
 
@@ -52,9 +53,8 @@ class Given:
         if self.value.dim() < 2:
             raise LabError(f"{self.label} is {describe(self.value)}, which has nothing to swap.")
         label = self.label.removesuffix(_TURNED) if self.transposed else self.label + _TURNED
-        return replace(
-            self, value=self.value.mT.contiguous(), label=label, transposed=not self.transposed
-        )
+        value = with_digits(self.value.mT.contiguous(), digits_of(self.value))
+        return replace(self, value=value, label=label, transposed=not self.transposed)
 
     def code(self, *, folders: bool = True) -> str:
         """Return Python for this very input. A variable's name could stand for other data."""
@@ -80,6 +80,8 @@ def held(handle: str) -> Given:
 
 def given_tensor(name: str, value: Any, label: str = "", /, **options: Any) -> Given:
     """From a tensor, an array or a file. It is copied, so later edits cannot stale a cache."""
+    if options.get("dtype") is not None:
+        options["dtype"] = dtype_text(options["dtype"])
     chosen = {key: str(option) for key, option in options.items() if option not in (None, "")}
     with at_most(MAX_VALUES):
         if isinstance(value, str | os.PathLike):
@@ -89,7 +91,7 @@ def given_tensor(name: str, value: Any, label: str = "", /, **options: Any) -> G
         tensor = as_tensor(value, name)
         check_size(tensor.shape, 8 * tensor.itemsize, name)
     label = label or getattr(value, "labkit_label", f"your {name}")
-    return Given(tensor.clone(), label, None, chosen)
+    return Given(with_digits(tensor.clone(), digits_of(value)), label, None, chosen)
 
 
 def _from_file(file: Path, label: str, options: dict[str, str]) -> Given:

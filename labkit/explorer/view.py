@@ -15,6 +15,7 @@ from labkit.explorer.sheets.sheet import Sheet, single
 from labkit.explorer.sheets.sweep import swept
 from labkit.explorer.study import Preset, Remedy, Study
 from labkit.explorer.sweeps import Grid, read_grid, run_points
+from labkit.torch_defaults import standard_defaults
 
 
 class View:
@@ -26,6 +27,7 @@ class View:
         self._remedies: list[Remedy] | None = None
         self.update(**values)
 
+    @standard_defaults()
     def update(self, /, **values: Any) -> None:
         """Change settings and inputs, or nothing if any is bad. None removes an input."""
         study, fields = self.study, self.study.settings.model_fields
@@ -61,9 +63,11 @@ class View:
             self.pin()
         self.update(**chosen)
 
+    @standard_defaults()
     def compute(self, *, whole: bool = False) -> Result:
         return self.study.run(self._context(whole), self.settings)
 
+    @standard_defaults()
     def sheet(self, *, whole: bool = False) -> Sheet:
         """What the screen and every export show."""
         if self.pinned is None:
@@ -72,6 +76,7 @@ class View:
         agree = same_inputs(self.pinned.context.inputs, self.context.inputs)
         return side_by_side(self.study, pinned, now, inputs_agree=agree)
 
+    @standard_defaults()
     def own_sheet(self, *, whole: bool = False) -> Sheet:
         """The sheet without its pinned partner."""
         if whole not in self._sheets:
@@ -89,15 +94,18 @@ class View:
         return {name: value for name, value in self.settings if name in found}
 
     @property
+    @standard_defaults()
     def menus(self) -> dict[str, list[str]]:
         with suppress(LabError):  # running the study reports the same fault
             return self.study.choices(self.context) if self.study.choices else {}
         return {}
 
     @property
+    @standard_defaults()
     def twins(self) -> dict[str, dict[str, str]]:
         return self.study.twins(self.context, self.settings)
 
+    @standard_defaults()
     def remedies(self) -> list[Remedy]:
         """Try the study's remedies on the data, and return those that gain, best first."""
         if self._remedies is None:

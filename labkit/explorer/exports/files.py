@@ -20,6 +20,7 @@ from labkit.explorer.exports.figures import FIGURES, figure_bytes
 from labkit.explorer.exports.records import record_of, write_record
 from labkit.explorer.exports.tables import csv_bytes
 from labkit.explorer.view import View
+from labkit.torch_defaults import standard_defaults
 
 _FIGURE_KINDS = [*FIGURES, "html"]
 KINDS = [*_FIGURE_KINDS, "csv", "json"]
@@ -80,6 +81,7 @@ def write_report(views: Sequence[View], path: Path) -> Path:
     return write_files({path: page}, like=_sources(views))[0]
 
 
+@standard_defaults()
 def _unsealed_files(view: View, kind: str, path: Path, inputs: bool) -> dict[str, bytes]:
     sheet = view.sheet(whole=True)
     if kind == "json":

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel, Field, model_validator
 from safetensors.torch import save
 
+from labkit.data.digits import digits_of, with_digits
 from labkit.data.documents import dump_json, read_json, read_stored, stamp
 from labkit.data.places import find_place, place_of
 from labkit.data.readers.text import vouched_for
@@ -19,6 +20,7 @@ from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, Given, fingerprint, given_path, given_tensor
 from labkit.explorer.study import Study
 from labkit.explorer.view import View
+from labkit.torch_defaults import standard_defaults
 
 # Version 1 has no "pinned", "sweep", "contents", "transposed" or "copy". Versions 1 and 2 have
 # plain paths, a path or the data for every input, and no seal.
@@ -31,64 +33,57 @@ def versions() -> dict[str, str]:
 
 def record_of(view: View, folder: Path) -> dict[str, Any]:
     """Describe a view with its pin and its sweep, and none of its data. Nothing is computed."""
-    return _document(view, folder, None)
+    document = stamp("record", VERSION) | {"study": view.study.name} | _side(view, folder)
+    if view.pinned:
+        document["pinned"] = _side(view.pinned, folder)
+    return document
 
 
+@standard_defaults()
 def write_record(view: View, path: Path, inputs: bool = False) -> dict[str, bytes]:
     """Return the record by its file's name, and with `inputs` a copy of each that has no file."""
-    copies: dict[str, bytes] = {}
-    document = _document(view, path.resolve().parent, copies if inputs else None)
-    document |= _findings(view)
-    if view.pinned:
-        document["pinned"] |= _findings(view.pinned)
+    folder = path.resolve().parent
+    document, copies = record_of(view, folder), {}
+    for side, shown in ((document, view), (document.get("pinned", {}), view.pinned)):
+        if shown is None:
+            continue
+        sheet = shown.own_sheet(whole=True)
+        side["contents"] = _contents(shown)
+        side |= {key: getattr(sheet, key) for key in ("origin", "data", "summary", "numbers")}
+        for name, entry in side["inputs"].items():
+            given = shown.context.inputs[name]
+            if shown.study.document and name in shown.study.paths:
+                key = "copy" if given.file else "inline"
+                entry[key] = shown.study.document(shown.context, folder, inputs)
+            elif inputs and given.file is None:
+                file, data = _copy(name, given)
+                entry["paths"], copies[file] = [file], data
     document |= {"versions": versions(), "seal": SEAL}
     return copies | {path.name: dump_json(document).encode()}
 
 
-def _document(view: View, folder: Path, copies: dict[str, bytes] | None) -> dict[str, Any]:
-    """The user's data goes into `copies`, if there is one."""
-    document = stamp("record", VERSION) | {"study": view.study.name} | _side(view, folder, copies)
-    if view.pinned:
-        document["pinned"] = _side(view.pinned, folder, copies)
-    return document
-
-
-def _side(view: View, folder: Path, copies: dict[str, bytes] | None) -> dict[str, Any]:
-    inputs = {name: _entry(view, name, folder, copies) for name in view.context.inputs}
+def _side(view: View, folder: Path) -> dict[str, Any]:
+    inputs = {name: _entry(given, folder) for name, given in view.context.inputs.items()}
     return {"settings": view.settings.model_dump(), "inputs": inputs, "sweep": view.over}
 
 
-def _findings(view: View) -> dict[str, Any]:
-    sheet = view.own_sheet(whole=True)
-    words = {"origin": sheet.origin, "data": sheet.data, "summary": sheet.summary}
-    return {"contents": _contents(view), **words, "numbers": sheet.numbers}
-
-
-def _entry(view: View, name: str, folder: Path, copies: dict[str, bytes] | None) -> dict[str, Any]:
-    given, is_tensor = view.context.inputs[name], name in view.study.tensors
+def _entry(given: Given, folder: Path) -> dict[str, Any]:
     entry: dict[str, Any] = {"label": given.label}
-    if is_tensor:
-        entry["sha256"] = given.sha256
     if given.file:
         entry["paths"] = list(dict.fromkeys([place_of(given.file, folder), given.file.name]))
-    if given.file and is_tensor:
+    if given.sha256:
+        entry |= {"sha256": given.sha256, "digits": digits_of(given.value)}
+    if given.sha256 and given.file:
         entry |= {"options": given.options, "transposed": given.transposed}
-    if view.study.document and not is_tensor:
-        document = view.study.document(view.context, folder, copies is not None)
-        return entry | {"copy" if given.file else "inline": document}
-    if given.file or copies is None:
-        return entry
-    if is_tensor:
-        data = save({name: given.value.contiguous()})
-        file = f"{name}-{given.sha256[:12]}.safetensors"
-    elif isinstance(given.value, Path):  # an upload
-        data = given.value.read_bytes()
-        file = f"{name}-{hashlib.sha256(data).hexdigest()[:12]}.upload"
-    else:
-        inline = given.value if isinstance(given.value, dict) else given.value.to_dict()
-        return entry | {"inline": inline}
-    copies[file] = data
-    return entry | {"paths": [file]}
+    return entry
+
+
+def _copy(name: str, given: Given) -> tuple[str, bytes]:
+    """Return a name and the bytes for a tensor from memory, or for an upload."""
+    if given.sha256:
+        return f"{name}-{given.sha256[:12]}.safetensors", save({name: given.value.contiguous()})
+    data = given.value.read_bytes()
+    return f"{name}-{hashlib.sha256(data).hexdigest()[:12]}.upload", data
 
 
 def _contents(view: View) -> str | None:
@@ -104,6 +99,7 @@ class Input(BaseModel):
     sha256: str | None = None  # of a tensor
     options: dict[str, str] = {}
     transposed: bool = False
+    digits: tuple[int | None, int] | None = None  # of a tensor that was read from a print
     inline: dict[str, Any] | None = None  # a document that had no file
     copied: dict[str, Any] | None = Field(None, validation_alias="copy")  # of one that had
 
@@ -131,12 +127,13 @@ class Document(Side):
 class Record:
     path: Path
     document: Document
-    offered: Sequence[Given] = ()  # tensors at hand, which are matched by their hashes
+    offered: Sequence[Given] = ()  # inputs at hand, matched by their hashes or else labels
 
     @property
     def study(self) -> str:
         return self.document.study
 
+    @standard_defaults()
     def open(self, study: Study, changes: dict[str, Any]) -> View:
         """Return the recorded view with these changes. An input among them is not looked for."""
         view, over = self._open_side(study, self.document, changes), self.document.sweep or {}
@@ -171,7 +168,8 @@ class Record:
         """Return the input that an entry describes, or say what is needed."""
         folder = self.path.parent
         for given in self.offered:
-            if entry.sha256 and given.sha256 == entry.sha256:
+            same = given.sha256 == entry.sha256 if entry.sha256 else given.label == entry.label
+            if same:
                 return given
         present = list(filter(os.path.exists, (find_place(place, folder) for place in entry.paths)))
         for place in present:
@@ -182,7 +180,7 @@ class Record:
             if entry.transposed:
                 given = replace(given.turned(), label=given.label)
             if given.sha256 == entry.sha256:
-                return given
+                return replace(given, value=with_digits(given.value, entry.digits))
         if document := entry.inline or entry.copied:
             return Given(document, entry.label or f"your {name}", folder=folder)
         if present:

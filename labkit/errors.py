@@ -1,5 +1,7 @@
 """The errors that labkit raises for bad input."""
 
+import re
+
 
 class LabError(ValueError):
     """Bad input. The message names the cause and the fix."""
@@ -22,4 +24,9 @@ class NoSuchModelError(NotModelledError, AttributeError):
 
 
 class LabWarning(UserWarning):
-    """Input that could be read two ways, or of which a part was left out."""
+    """Input of which a part was left out."""
+
+
+def without_folders(message: str) -> str:
+    """Cut each absolute path in another program's message to its last name, so it can be shared."""
+    return re.sub(r"(?<![\w.])/(?:[^\s/'\":]+/)+", "", message)

@@ -1,19 +1,28 @@
-"""Text and JSON as people save them, and the documents that labkit stores."""
+"""Text, JSON and YAML as people save them, and the documents that labkit stores."""
 
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
-from labkit.data.decoding import encoding_of
 from labkit.errors import LabError
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+    from yaml import Node
 
 Shape = TypeVar("Shape", bound="BaseModel")
 MAX_TEXT_BYTES = 2**29
+MAX_YAML_BYTES = 2**22
+# Unicode, and what Chinese and Western Windows write. Big5 and Shift-JIS would claim GBK's texts.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("gb18030", "cp1252"),
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -44,15 +53,29 @@ def read_head(path: Path, size: int = 2**16) -> bytes:
     return head
 
 
-def open_text(path: Path) -> TextIO:
-    """Every kind of line end comes out as \\n."""
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open a file in the encoding that it was saved in. Every kind of line end comes out as \\n."""
+    import chardet  # late, so that --help is instant
+
     read_head(path)
-    if path.stat().st_size > MAX_TEXT_BYTES:
+    size = path.stat().st_size
+    if size > MAX_TEXT_BYTES:
         raise LabError(
             f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text. "
             "Split it, or save tensors as .npy or safetensors."
         )
-    return path.open(encoding=encoding_of(path.read_bytes(), path))
+    found = chardet.detect(path.read_bytes(), max_bytes=size, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise LabError(f"{path} is not text in any known encoding. Save it as UTF-8.")
+    try:
+        with path.open(encoding=found["encoding"]) as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise LabError(
+            f"{path} holds a broken character ({error.reason} in {found['encoding']}), as if it "
+            "was cut short. Copy it again, or save it as UTF-8."
+        ) from None
 
 
 def read_text(path: Path) -> str:
@@ -72,6 +95,61 @@ def parse_json(text: str, source: object) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_text(path), path)
+
+
+def read_json_start(path: Path) -> tuple[dict[str, Any], bool]:
+    """Return what a JSON file holds of its object, and whether the file was cut short."""
+    from pydantic_core import from_json  # late, so that --help is instant
+
+    text = read_text(path)
+    try:
+        return parse_json(text, path), False
+    except LabError as refusal:
+        try:
+            document = from_json(text, allow_partial=True)
+        except ValueError:
+            raise refusal from None
+        if not isinstance(document, dict):
+            raise
+        return document, True
+
+
+def read_yaml(path: Path) -> Any:
+    """Return the plain values of a YAML file, whose size is limited with its aliases expanded."""
+    import yaml  # late, so that --help is instant
+
+    too_large = f"{path} is over the limit of {MAX_YAML_BYTES >> 20} MiB for YAML"
+    if len(read_head(path, MAX_YAML_BYTES + 1)) > MAX_YAML_BYTES:
+        raise LabError(f"{too_large}. Shorten it.")
+    text = read_text(path)
+    try:
+        loader = yaml.SafeLoader(text)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        if _expanded_size(root) <= MAX_YAML_BYTES:
+            return loader.construct_document(root)
+    except RecursionError:
+        raise LabError(f"{path} is nested too deeply, or holds itself. Flatten it.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise LabError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except (LookupError, AttributeError, TypeError):  # PyYAML trusts a tag, as in "!!bool x"
+        raise LabError(f"{path} has a value that does not fit its !!tag. Remove the tag.") from None
+    raise LabError(f"{too_large}, once its aliases (*name) are expanded. Use fewer of them.")
+
+
+def _expanded_size(root: "Node") -> int:
+    """Count the characters that a YAML node would have without aliases, visiting each once."""
+
+    @cache
+    def size(item: Any) -> int:
+        if isinstance(item, tuple):  # a key and its value
+            return sum(map(size, item))
+        if isinstance(item.value, str):
+            return 1 + len(item.value)
+        return 1 + sum(map(size, item.value))
+
+    return size(root)
 
 
 def dump_json(document: Any) -> str:

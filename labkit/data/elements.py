@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.data.tensors import CODES, has_values, read_dtype
+from labkit.data.tensors import CODES, dtype_text, has_values, read_dtype
 from labkit.errors import LabError
 from labkit.formats.packing import unpack_nibbles
 from labkit.formats.records import E1M2, E2M1, INT4, Format, dtype_name
@@ -36,7 +36,7 @@ class Element:
 
 
 def read_element(dtype: Any) -> Element:
-    name = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    name = dtype_text(dtype)
     if name in _NIBBLES:
         return Element(name, _NIBBLES[name].storage, _NIBBLES[name])
     found = read_dtype(dtype)
@@ -83,7 +83,8 @@ def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
 def _lost(before: Tensor, after: Tensor, dtype: torch.dtype) -> Tensor:
     if not dtype.is_floating_point and not dtype.is_complex:
         return before != after
-    lost = before.isfinite() != after.isfinite()
+    # A type without infinity may cast it to NaN.
+    lost = (before.isfinite() != after.isfinite()) | (before.isnan() != after.isnan())
     if dtype.itemsize == 1:  # some FP8 casts saturate, and E8M0 has no sign
         info = torch.finfo(dtype)
         half_step = info.eps * 2 ** math.floor(math.log2(info.max)) / 2

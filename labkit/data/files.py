@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from labkit.data.digits import digits_of, with_digits
 from labkit.data.documents import existing, read_head
 from labkit.data.elements import Element, convert, read_element, unpacked
 from labkit.data.limits import check_size, within_memory
@@ -23,10 +24,12 @@ from labkit.data.readers import (
 )
 from labkit.data.tensors import fit_shape, read_shape
 from labkit.errors import LabError
+from labkit.torch_defaults import standard_defaults
 
 _LISTED = 30
 
 
+@standard_defaults()
 def load(
     path: str | os.PathLike[str],
     name: str | None = None,
@@ -36,13 +39,14 @@ def load(
     header: bool | None = None,
     index: bool | None = None,
 ) -> Tensor:
-    """One tensor, on the CPU. `name` chooses it where the file holds several.
+    """Return one tensor, on the CPU. `name` chooses it where the file holds several.
 
     Reads safetensors (a file, an index or a folder of shards), torch's files (nested keys are
     joined with dots), .npy and .npz, ATB's .bin, CSV or text, a printed tensor, a case's folder,
     and raw bytes given `dtype` and `shape`. For the other formats those two convert and reshape.
     Four-bit types and q-types give their codes, one to a place, and `shape` counts those.
-    `header` and `index` say whether a table's first row and first column are labels.
+    `header` and `index` say whether a table's first row and first column are labels. A table
+    that can be read two ways is refused, with the keyword that settles it.
     No code in a file is run.
     """
     found = existing(path)
@@ -54,15 +58,20 @@ def load(
     with within_memory(found):
         shelf = open_shelf(found, element, shape, header, index)
         tensor = shelf[_choose(found, list(shelf), name)]()
+        digits = digits_of(tensor)
         if element is not None:
             tensor = convert(unpacked(tensor, element, shape), element, found)
-        if shape is None:
-            return tensor
-        filled = fit_shape(shape, tensor.numel())
-        if filled is None:
-            raise LabError(f"{found} has shape {list(tensor.shape)}, which is not {list(shape)}.")
-        check_size(filled, 8 * tensor.itemsize, found)
-        return tensor.reshape(filled)
+        if shape is not None:
+            tensor = _reshaped(tensor, shape, found)
+        return with_digits(tensor, digits)
+
+
+def _reshaped(tensor: Tensor, shape: tuple[int, ...], path: Path) -> Tensor:
+    filled = fit_shape(shape, tensor.numel())
+    if filled is None:
+        raise LabError(f"{path} has shape {list(tensor.shape)}, which is not {list(shape)}.")
+    check_size(filled, 8 * tensor.itemsize, path)
+    return tensor.reshape(filled)
 
 
 def open_shelf(

@@ -15,6 +15,10 @@ _max_values: ContextVar[int | None] = ContextVar("max_values", default=None)
 def check_size(shape: Sequence[int], bits: int, source: object) -> int:
     """The bytes that a tensor takes, refused if past a limit."""
     count, most = math.prod(shape), _max_values.get()
+    if most is not None and count > most:
+        raise LabError(
+            f"{source} has {count:,} values, over the limit of {most:,}. Pass some of its rows."
+        )
     size = count * bits // 8
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MAX_SIZE:
         size = max(size, _MAX_SIZE)
@@ -22,10 +26,6 @@ def check_size(shape: Sequence[int], bits: int, source: object) -> int:
         raise LabError(
             f"{source} claims a tensor of shape {str(list(shape))[:200]}. The limit is "
             f"{MAX_TENSOR_BYTES >> 30} GiB: the header is damaged, or the tensor needs splitting."
-        )
-    if most is not None and count > most:
-        raise LabError(
-            f"{source} has {count:,} values, over the limit of {most:,}. Pass some of its rows."
         )
     return size
 

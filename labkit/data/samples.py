@@ -22,7 +22,8 @@ Synthetic = Literal["uniform", "normal", "heavy-tailed", "outliers"]
 @cache
 def bundled_layer(name: str) -> tuple[Tensor, Tensor]:
     """x [256, K] and weight [N, K], in bfloat16."""
-    tensors = load_file(BUNDLED / f"{name}.safetensors")
+    with torch.device("cpu"):
+        tensors = load_file(BUNDLED / f"{name}.safetensors")
     return tensors["x"], tensors["weight"]
 
 

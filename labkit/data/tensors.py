@@ -34,22 +34,60 @@ _ALIASES = {
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
-    """A dense CPU tensor from a tensor, a NumPy array or nested lists. It may share memory."""
+    """Return a dense CPU tensor for a tensor, a NumPy array or lists. It may share their memory."""
+    if _has_mask(value):
+        raise LabError(
+            f"{name} has masked values, and a tensor has no place for a gap. Drop the rows that "
+            "hold them, or fill them in, as with .filled(0)."
+        )
     if isinstance(value, Tensor):
         return _dense(value, name)
     try:
         array = np.asarray(value)
-        # ml_dtypes' bfloat16 and float8 have torch's names, but torch cannot convert them.
-        if array.dtype.name.startswith(("bfloat16", "float8")):
-            raw = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
-            return raw.view(read_dtype(array.dtype.name))
-        native = array.dtype.newbyteorder("=")
-        return torch.from_numpy(np.require(array, native, ["CONTIGUOUS", "ALIGNED", "WRITEABLE"]))
+        check_size(array.shape, 8 * array.itemsize, name)  # before a mapped file is copied
+        with within_memory(name):
+            return _from_array(array)
+    except LabError:
+        raise
     except (TypeError, ValueError):
         raise LabError(
             f"{name} is a {type(value).__name__} that is not a rectangular array of numbers. "
             "Pass a torch tensor or a NumPy array."
         ) from None
+
+
+def _has_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(np.ma.is_masked, value))
+    return isinstance(value, torch.masked.MaskedTensor) or np.ma.is_masked(value)
+
+
+def _from_array(array: np.ndarray) -> Tensor:
+    # ml_dtypes' bfloat16 and float8 have torch's names, but torch cannot convert them.
+    if array.dtype.name.startswith(("bfloat16", "float8")):
+        raw = torch.from_numpy(array.view(f"i{array.itemsize}").copy())
+        return raw.view(read_dtype(array.dtype.name))
+    native = array.dtype.newbyteorder("=")
+    return torch.from_numpy(np.require(array, native, ["CONTIGUOUS", "ALIGNED", "WRITEABLE"]))
+
+
+def as_float32(tensor: Tensor, name: str) -> Tensor:
+    """Return the tensor in float32, unless a whole row lies below float32's normal range.
+
+    Beside a larger value in its row, what such a value loses is less than that one's rounding.
+    """
+    if tensor.dtype == torch.float64 and tensor.numel():
+        rows = torch.atleast_2d(tensor)
+        peaks = torch.maximum(rows.amax(-1), -rows.amin(-1)).flatten()
+        lost = ((peaks > 0) & (peaks < torch.finfo(torch.float32).tiny)).nonzero()
+        if len(lost):
+            row = int(lost[0])
+            raise LabError(
+                f"Row {row} of {name} has no value above {float(peaks[row]):.3g}, which is too "
+                "small for float32, the widest type that a study works in. Multiply it by a "
+                "power of two, or drop such rows."
+            )
+    return tensor.float()
 
 
 def is_dense(value: Any) -> bool:
@@ -71,6 +109,8 @@ def _dense(value: Tensor, name: str) -> Tensor:
         raise LabError(f"{name} is on the meta device and holds no values. Load them first.")
     if value.is_nested:
         raise LabError(f"{name} is a nested tensor. Pass one of its parts, or pad it.")
+    if not value.is_cpu:
+        check_size(value.shape, 8 * value.itemsize, name)
     tensor = value.detach().cpu()
     if tensor.is_quantized:
         return tensor.dequantize()
@@ -88,10 +128,15 @@ def has_values(dtype: torch.dtype) -> bool:
     return re.match(r"bits|q|float4|u?int[1-7]$", dtype_name(dtype)) is None
 
 
+def dtype_text(dtype: Any) -> str:
+    """Return the name in text, in a dtype of torch or NumPy, or in a type such as np.int8."""
+    return str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+
+
 def read_dtype(dtype: Any) -> torch.dtype:
     if isinstance(dtype, torch.dtype):
         return dtype
-    text = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+    text = dtype_text(dtype)
     found = vars(torch).get(_ALIASES.get(text, text))
     if not isinstance(found, torch.dtype):
         raise LabError(f"Unknown dtype {dtype!r}. Use a name such as float16, bfloat16 or int8.")

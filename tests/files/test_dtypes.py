@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 import labkit
 from labkit.data.readers.binary import read_bytes
 
+HAS_FLOAT4 = hasattr(torch, "float4_e2m1fn_x2")  # from torch 2.8
 BYTES = bytes([0x21, 0xF8, 0x07, 0x80])
 NIBBLES = [1, 2, 8, 15, 7, 0, 0, 8]  # the low one first
 SIGNED = [1, 2, -8, -1, 7, 0, 0, -8]
@@ -62,6 +63,10 @@ def test_packed_codes_in_other_formats(tmp_path):
     assert labkit.load(words, dtype="int4", shape=8).tolist() == SIGNED
     with pytest.raises(labkit.LabError, match="unpacked shape"):
         labkit.load(words, dtype="int4")
+
+
+@pytest.mark.skipif(not HAS_FLOAT4, reason="this torch has no float4")
+def test_torchs_own_packed_floats(tmp_path):
     pairs = torch.tensor(list(BYTES), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     save_file({"w": pairs}, tmp_path / "w")
     assert labkit.load(tmp_path / "w", dtype="fp4").tolist() == NIBBLES
@@ -99,6 +104,7 @@ def test_narrow_arrays_survive_numpy(tmp_path, kind, dtype, expected):
         ("fp32", np.inf, 1e39),
         ("e4m3", 460, 470),
         ("e4m3", np.nan, np.inf),
+        ("float8_e4m3fnuz", np.nan, np.inf),  # cast to NaN, as E4M3 is by torch 2.7
         ("float8_e8m0fnu", 2, -2),
         ("fp4", -6, 8),
         ("int4", -8, 8),
@@ -125,8 +131,9 @@ def test_prepare_refuses_tensors_without_plain_values():
         "meta": W.to("meta"),
         "nested": torch.nested.nested_tensor([W[0], W[1, :3]]),
         "complex64": W * 1j,
-        "float4": W.view(torch.float4_e2m1fn_x2),
     }
+    if HAS_FLOAT4:
+        weights["float4"] = W.view(torch.float4_e2m1fn_x2)
     for cause, weight in weights.items():
         with pytest.raises(labkit.LabError, match=cause):
             labkit.prepare(weight)

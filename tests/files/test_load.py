@@ -19,6 +19,7 @@ import torch
 from safetensors.torch import save_file
 
 import labkit
+from labkit.data.files import open_shelf
 from labkit.data.readers import safetensors
 
 X = torch.tensor([[1.5, -2.0, 0.25], [1000.0, 5.0, -0.125]])
@@ -140,6 +141,31 @@ def test_only_the_shard_that_is_needed_is_read(tmp_path):
     assert labkit.load(tmp_path, "a").equal(X)
     with pytest.raises(labkit.LabError, match=r"m-2\.safetensors is missing"):
         labkit.load(tmp_path, "b")
+
+
+def test_a_six_bit_tensor_is_named_and_does_not_spoil_its_file(tmp_path):
+    entries = {
+        "narrow": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [0, 3]},
+        "x": {"dtype": "F32", "shape": [2, 3], "data_offsets": [3, 27]},
+    }
+    header, path = json.dumps(entries).encode(), tmp_path / "x.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(3) + X.numpy().tobytes())
+    assert labkit.load(path, "x").equal(X)
+    with pytest.raises(labkit.LabError, match=r"6-bit floats.*another tensor"):
+        labkit.load(path, "narrow")
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_no_reader_follows_torchs_defaults(tmp_path, kind):
+    WRITERS[kind](tmp_path / "x")
+    expected = labkit.load(tmp_path / "x")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            found = [get() for get in open_shelf(tmp_path / "x").values()]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert [(each.dtype, each.tolist()) for each in found] == [(expected.dtype, X.tolist())]
 
 
 def test_a_tensor_saved_on_an_npu_loads_without_torch_npu(tmp_path, monkeypatch):

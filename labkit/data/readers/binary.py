@@ -109,7 +109,7 @@ def _read_elements(path: Path, start: int, element: Element, shape: tuple[int, .
         )
     check_size(filled, element.bits, path)
     if size == 0:
-        return torch.empty(filled, dtype=element.dtype)
+        return torch.empty(filled, dtype=element.dtype, device="cpu")
     with within_memory(path), path.open("rb") as file:
         file.seek(start)
         data = take_bytes(file, size, path)
@@ -119,7 +119,7 @@ def _read_elements(path: Path, start: int, element: Element, shape: tuple[int, .
 
 
 def take_bytes(file: IO[bytes], size: int, path: Path) -> Tensor:
-    data = torch.empty(size, dtype=torch.uint8)
+    data = torch.empty(size, dtype=torch.uint8, device="cpu")
     for start in range(0, size, _STEP):
         part = data[start : start + _STEP].numpy()
         if file.readinto(part) < len(part):  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, TextIO
 
 import numpy as np
@@ -14,39 +14,58 @@ from labkit.errors import LabError
 # Blank lines, comments (but not #DIV/0! or #N/A), code fences, and Excel's sep= line.
 _SKIPPED = re.compile(r"\s*($|#(?![A-Z/0]+[!?]|N/A)|//|```|\"?sep=.\"?$)")
 _BLOCK_CHARACTERS = 2**16
+_TITLE_LINES = 10  # how far down a printed header is looked for
 
 
 @dataclass(frozen=True)
 class Block:
     lines: np.ndarray  # each row's line in the file
     cells: np.ndarray  # rows of strings, filled out with ""
+    spaced: np.ndarray  # whether each row has a blank line above it
+    delimiter: str
 
     def __getitem__(self, rows: Any) -> "Block":
-        return Block(self.lines[rows], self.cells[rows])
+        return Block(self.lines[rows], self.cells[rows], self.spaced[rows], self.delimiter)
 
     def __len__(self) -> int:
         return len(self.lines)
 
 
 def read_blocks(file: TextIO) -> Iterator[Block]:
-    """No block is narrower than the one before it."""
-    start, width, delimiter = 1, 1, ""
+    """Yield the file's rows in blocks, of which none is narrower than the one before it."""
+    start, width, delimiter, above = 1, 1, "", ""
     while lines := file.readlines(_BLOCK_CHARACTERS) + list(islice(file, 4)):
-        lines = [_visible(line.rstrip("\n\x1a")) for line in lines]
+        lines = [line.rstrip("\n\x1a") for line in lines]
+        if start == 1:
+            lines = _with_corner(lines)
         kept = [at for at, line in enumerate(lines) if not _SKIPPED.match(line)]
         if kept:
             rows = [lines[at] for at in kept]
             delimiter = delimiter or _delimiter(rows)
             cells = clean_all(_split(rows, delimiter, width))
             width = cells.shape[1]
-            yield Block(np.array(kept) + start, cells)
-        start += len(lines)
+            spaced = np.array([not line.strip() for line in [above, *lines]])
+            yield Block(np.array(kept) + start, cells, spaced[kept], delimiter)
+        start, above = start + len(lines), lines[-1]
 
 
-def _visible(line: str) -> str:
-    """UTF-16 without its mark arrives with a NUL beside each character."""
-    is_wide = "\0" in line and any(set(line[start::2]) == {"\0"} for start in (0, 1))
-    return line.replace("\0", "") if is_wide else line
+def _with_corner(lines: list[str]) -> list[str]:
+    """Give a printed DataFrame's header the empty cell above its index, as its CSV has.
+
+    pandas sets the index to the left, and pads every line to one length.
+    """
+    for at, (header, row) in enumerate(pairwise(lines[:_TITLE_LINES])):
+        if not header.startswith("  ") or not row[:1].strip() or len(header) != len(row):
+            continue
+        if header.endswith("\\") or " ... " in header:
+            raise LabError("it is a print with columns left out or wrapped. Save it with to_csv.")
+        titles = re.split(r" {2,}", header.strip())
+        # A named index has a line of its own.
+        body = at + 2 if row.endswith("  ") else at + 1
+        if body < len(lines) and len(lines[body].split()) == len(titles) + 1:
+            header = " ".join(['""', *(title.replace(" ", "_") for title in titles)])
+            return [*lines[:at], header, *[""] * (body - at - 1), *lines[body:]]
+    return lines
 
 
 def _split(rows: list[str], delimiter: str, width: int) -> np.ndarray:

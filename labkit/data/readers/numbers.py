@@ -2,12 +2,11 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 
-from labkit.errors import LabError, LabWarning
+from labkit.errors import LabError
 
 _MISSING = ("nan", "na", "n/a", "#n/a", "<na>", "null", "none")
 EXACT_IN_FLOAT = 2**53
@@ -72,22 +71,36 @@ def to_array(cells: np.ndarray, mark: str, place: Callable[[int], str]) -> tuple
 
 def _floats(cells: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
     try:
-        values = cells.astype(np.float64)
+        return cells.astype(np.float64)
     except ValueError as error:
         _check(cells, ".", place)
         raise LabError(f"{error}. Write plain numbers.") from None
+
+
+def first_changed(cells: np.ndarray, values: np.ndarray) -> int | None:
+    """Find an integer that float64 rounded, or a number that it made infinite."""
+    if values.dtype == np.int64:
+        return None
     for at in np.flatnonzero(abs(values) >= EXACT_IN_FLOAT).tolist():
         cell, value = cells[at], float(values[at])
         if int(cell) != value if is_integer(cell) else np.isinf(value) and cell[-1].isdigit():
-            message = f"{place(at)} holds {cell[:40]}, which float64 rounds to {value:.0f}."
-            warnings.warn(message, LabWarning, stacklevel=2)
-            break
-    return values
+            return int(at)
+    return None
+
+
+def first_grouped(cells: np.ndarray) -> int | None:
+    """Find the first cell with a point, if every point may separate thousands, as in 1.300."""
+    pointed = [at for at, cell in enumerate(cells) if "." in cell]
+    if pointed and all(re.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d{3}", cells[at]) for at in pointed):
+        return pointed[0]
+    return None
 
 
 def _check(cells: np.ndarray, mark: str, place: Callable[[int], str]) -> None:
     for at, cell in enumerate(cells):
         if not is_number(cell):
+            if cell in ("..", "..."):
+                raise LabError(f"{place(at)} is dots, for values left out. Save the whole table.")
             problem = f"holds {cell[:40]!r}, which is not a number" if cell else "is empty"
             raise LabError(f"{place(at)} {problem}. Write a number, or nan for a missing one.")
         if not _SPELLED[mark].fullmatch(cell):

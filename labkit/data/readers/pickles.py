@@ -150,7 +150,7 @@ def _copy(record: StandIn, path: Path, codes: bool) -> Tensor:
 @contextmanager
 def _readable(path: Path) -> Iterator[None]:
     try:
-        with within_memory(path), warnings.catch_warnings():
+        with within_memory(path), torch.device("cpu"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     except LabError:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -67,6 +68,7 @@ class Shards:
 
     def view(self, entry: Entry) -> Tensor:
         """Mapped from the file. Do not keep it: it crashes the process if that is rewritten."""
+        _check_torch_holds(entry)
         with _readable(entry.file):
             if entry.file not in self._files:
                 self._files[entry.file] = safe_open(entry.file, "pt")
@@ -163,6 +165,23 @@ def _check_start(path: Path) -> None:
         raise LabError(f"{path} is not a safetensors file. Copy it again.")
 
 
+def _check_torch_holds(entry: Entry) -> None:
+    if entry.bits >= 8:
+        return
+    if entry.dtype != "F4":
+        reason = "torch has no type for those"
+    elif not hasattr(torch, "float4_e2m1fn_x2"):
+        reason = "torch has no type for those before 2.8"
+    elif entry.shape[-1] % 2:
+        reason = "torch holds those only in rows of an even length"
+    else:
+        return
+    raise LabError(
+        f"{entry.name} in {entry.file} holds {entry.bits}-bit floats ({entry.dtype}), and "
+        f"{reason}. Save it in a wider type, or name another tensor of the file."
+    )
+
+
 def _entries(path: Path, file: Any) -> dict[str, Entry]:
     slices = {name: file.get_slice(name) for name in file.offset_keys()}
     return {
@@ -174,7 +193,7 @@ def _entries(path: Path, file: Any) -> dict[str, Entry]:
 @contextmanager
 def _readable(path: Path) -> Iterator[None]:
     try:
-        with within_memory(path):
+        with within_memory(path), torch.device("cpu"):
             yield
     except (SafetensorError, OSError, RuntimeError) as error:
         raise LabError(f"{path} is truncated or damaged ({error}). Copy it again.") from None

@@ -1,8 +1,12 @@
 """What counts as a tensor in a table, as spreadsheets, pandas and numpy.savetxt write it."""
 
+import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
@@ -10,20 +14,53 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.data.digits import digits_in, with_digits
 from labkit.data.documents import open_text
 from labkit.data.readers.cells import Block, read_blocks
-from labkit.data.readers.numbers import EXACT_IN_FLOAT, is_integer, is_number, to_array
-from labkit.data.tensors import fit_shape
+from labkit.data.readers.numbers import (
+    EXACT_IN_FLOAT,
+    first_changed,
+    first_grouped,
+    is_integer,
+    is_number,
+    to_array,
+)
 from labkit.errors import LabError, LabWarning
 
 _INDEX_NAMES = {"index", "idx", "id", "row", "token", "no", "no.", "序号"}
 _NO_NUMBERS = "found no rows of numbers. It should be a table with one number per cell."
-_EMPTY = "line {} has no numbers, and is left out. Write nan for a missing one."
-_WORDS = "the words in column {} are left out."
+_EMPTY = "line {} is empty, and may stand for missing values. Write nan for each, or delete it."
+_SAMPLED = 1000
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
 _DECIMAL = re.compile(r"(?<![\w.])\d+\.\d")
 
-Doubts = dict[str, str]  # by kind, so that each is said once
+# Words that may be a value in another spelling: 5%, 0x1F, about 0.5, float32(2), True.
+_VALUE_IN_WORDS = re.compile(rf"^[\W\d]|{_DECIMAL.pattern}|\w\(-?\d|^(true|false)$", re.IGNORECASE)
+_is_vouched_for: ContextVar[bool] = ContextVar("is_vouched_for", default=False)
+
+
+@dataclass
+class Doubts:
+    """What a reading guessed, what it left out, and how finely the numbers were printed."""
+
+    layout: list[str] = field(default_factory=list)  # guesses at which cells are data
+    values: list[str] = field(default_factory=list)  # guesses at what a cell holds
+    left_out: dict[str, str] = field(default_factory=dict)  # by kind, so that each is said once
+    longest: list[str] = field(default_factory=list)  # cells, which hold the most digits
+
+    def leave_out(self, columns: list[int]) -> None:
+        numbers = ", ".join(str(column + 1) for column in columns)
+        self.left_out.setdefault("words", f"the words in column {numbers} are left out.")
+
+
+@contextmanager
+def vouched_for() -> Iterator[None]:
+    """Take the likelier reading of a doubtful table, for a caller that knows the tensor's hash."""
+    token = _is_vouched_for.set(True)
+    try:
+        yield
+    finally:
+        _is_vouched_for.reset(token)
 
 
 def recognises(head: bytes) -> bool:
@@ -41,24 +78,30 @@ def recognises(head: bytes) -> bool:
 def read(
     path: Path, shape: tuple[int, ...] | None, header: bool | None = None, index: bool | None = None
 ) -> Tensor:
-    """int64 if every cell is an integer, else float64. One column comes back 1-D.
+    """Return int64 if every cell is an integer, else float64. One column comes back 1-D.
 
-    `header` and `index` say whether the first row and the first column are labels.
+    `header` and `index` say whether the first row and the first column are labels. A table that
+    can be read two ways is refused, unless `shape` has room for just the cells that were kept.
     """
-    doubts: Doubts = {}
+    doubts = Doubts()
+    count = None if shape is None or -1 in shape else math.prod(shape)
     with open_text(path) as file:
         try:
-            table = _read_table(read_blocks(file), shape, header, index, doubts)
+            table = _read_table(read_blocks(file), count, header, index, doubts)
         except LabError as error:
             raise LabError(f"{path}: {error}") from None
-    for doubt in doubts.values():
-        warnings.warn(f"{path}: {doubt}", LabWarning, stacklevel=2)
-    return torch.from_numpy(table[:, 0] if table.shape[1] == 1 else table)
+    unsettled = doubts.values if count == table.size else doubts.layout + doubts.values
+    if unsettled and not _is_vouched_for.get():
+        raise LabError(f"{path}: {unsettled[0]}")
+    for note in doubts.left_out.values():
+        warnings.warn(f"{path}: {note}", LabWarning, stacklevel=2)
+    tensor = torch.from_numpy(table[:, 0] if table.shape[1] == 1 else table)
+    return with_digits(tensor, digits_in(doubts.longest))
 
 
 def _read_table(
     blocks: Iterator[Block],
-    shape: tuple[int, ...] | None,
+    count: int | None,
     header: bool | None,
     index: bool | None,
     doubts: Doubts,
@@ -70,14 +113,14 @@ def _read_table(
     rows = _data_rows(chain([first], blocks), titles, doubts)
     if (body := next(rows, None)) is None:
         raise LabError(_NO_NUMBERS)
-    columns, labels = _choose_columns(titles, body.cells, index, doubts)
+    columns, labels = _choose_columns(titles, body, index, doubts)
     table = _join(_numbers(chain([body], rows), columns, labels, doubts), doubts)
     table = table.reshape(-1, len(columns))
     if index and header is None and not titles and not body.cells[0, labels[-1]]:
         raise LabError(f"line {body.lines[0]} has no label. Give header=True or header=False.")
     top = body.cells[0, columns]
     may_be_header = header is None and not any(titles) and top[0] == "0" and _counts_up(top)
-    if may_be_header and len(table) > 1 and _is_header(table, body.lines[0], shape, doubts):
+    if may_be_header and len(table) > 1 and _is_header(table, body.lines[0], count, doubts):
         return table[1:]
     return table
 
@@ -105,15 +148,20 @@ def _split_header(block: Block, header: bool | None, doubts: Doubts) -> tuple[li
     is_titled = bool(above) and all(block.cells[above[-1], columns[1:]])
     if not is_titled and (header or _is_numbered(block.cells[start:])):
         above.append(start)
-    for at in above if header is None else ():
-        row = block.cells[at]
-        is_pandas = list(row[:2]) == ["", "0"]
-        if not is_pandas and any(is_number(cell) or _DECIMAL.search(cell) for cell in row):
-            doubts["header"] = (
-                f"line {block.lines[at]} holds a number, but is left out as a heading. "
-                "Give header=True if it is one, or header=False if it is data."
-            )
+    is_as_wide = bool(above) and (is_titled or above[-1] == start)
+    if header is None and is_as_wide and _may_be_data(block.cells[above[-1]]):
+        doubts.layout.append(
+            f"line {block.lines[above[-1]]} holds both words and numbers. "
+            "Give header=True if it is a heading, or header=False if it is data."
+        )
     return (list(block.cells[above[-1]]), block[above[-1] + 1 :]) if above else ([], block)
+
+
+def _may_be_data(heading: np.ndarray) -> bool:
+    """Say whether a heading holds numbers, and has no corner above an index to explain them."""
+    if len(heading) > 1 and heading[0].lower() in ("", *_INDEX_NAMES):
+        return False
+    return any(is_number(cell) or _DECIMAL.search(cell) for cell in heading)
 
 
 def _is_numbered(cells: np.ndarray) -> bool:
@@ -127,58 +175,76 @@ def _is_numbered(cells: np.ndarray) -> bool:
 
 def _data_rows(blocks: Iterable[Block], titles: list[str], doubts: Doubts) -> Iterator[Block]:
     """Without empty rows, repeats of the header, and notes below the table."""
-    note, width = 0, 0
+    note, width, gap = 0, 0, 0
     for block in blocks:
         filled = block.cells != ""
         empty = ~filled.any(axis=1)
-        if empty.any():
-            line = block.lines[empty.argmax()]
-            doubts.setdefault("empty", _EMPTY.format(line))
+        gaps = block.lines[empty]
         if titles and not all(map(is_number, titles)):
             repeats = (block.cells[:, : len(titles)] == np.array(titles, object)).all(axis=1)
             empty |= repeats
         block, widths = block[~empty], filled.sum(axis=1)[~empty]
-        width = width or int(widths[:1].sum())
+        if not width and len(block):
+            width, gaps = int(widths[0]), gaps[gaps > block.lines[0]]
+        if width and not gap and len(gaps):
+            gap = gaps[0]
         end = len(block)
         # A row as wide as the data is no note, but a fault to report.
         while end and _is_words(block.cells[end - 1], width) and widths[end - 1] < max(width, 2):
             end -= 1
         if end and note:
             raise LabError(f"line {note} holds words among the rows of numbers. Delete it.")
+        if end and 0 < gap < block.lines[end - 1]:
+            doubts.layout.append(_EMPTY.format(gap))
         if end < len(block) and not note:
             note = block.lines[end]
-            text = " ".join(block.cells[end]).strip()[:40]
-            doubts["note"] = f"line {note} ({text!r}) and any below it are left out as notes."
+            _leave_out_note(" ".join(block.cells[end]).strip(), note, width, doubts)
         if end:
             yield block[:end]
+    if gap:
+        doubts.left_out["empty"] = f"line {gap} has only empty cells, and is left out."
+
+
+def _leave_out_note(text: str, line: int, width: int, doubts: Doubts) -> None:
+    place = f"line {line} ({text[:40]!r})"
+    doubts.left_out["note"] = f"{place} and any below it are left out as notes."
+    if width == 1 and (text.isalpha() or any(map(is_number, text.split()))):
+        doubts.layout.append(f"{place} may be a value or a note. Write a number, or delete it.")
 
 
 def _choose_columns(
-    titles: list[str], cells: np.ndarray, index: bool | None, doubts: Doubts
+    titles: list[str], body: Block, index: bool | None, doubts: Doubts
 ) -> tuple[list[int], list[int]]:
-    """The columns of data, and those that label rows."""
+    """Return the columns of data, and those that label rows."""
+    cells = body.cells
     filled = (cells != "").any(axis=0)
     used = np.flatnonzero(filled).tolist()
     titled = [column for column, title in enumerate(titles) if title]
     if len(used) > 1 and set(used) < set(titled):
         used = titled  # a titled column without values is a fault
     first = used[0]
+    _doubt_empty_columns(used, [] if body.delimiter == " " else titled, doubts)
     labels = [
         c for c in used if _is_notes(cells[:, c], c == first) and (c > first or index is None)
     ]
     if labels and len(labels) < len(used):
-        doubts["words"] = _WORDS.format(", ".join(str(column + 1) for column in labels))
-        doubts["words"] += " Give index=True if it labels the rows." * (labels == [first])
-    # Printed by pandas, the titles start one column late.
+        doubts.leave_out(labels)
+        for column in labels:
+            _doubt_words(cells[:, column], column, column == first, doubts)
+    is_pairs = body.delimiter == "," and len(used) == 2 and titled == [first]
+    if is_pairs and not index and all(is_integer(a) and b.isdigit() for a, b in cells[:, used]):
+        doubts.layout.append(
+            "it has one title, so its commas may mark decimals or part two columns of integers. "
+            "Save it with decimal points, or give the second column a title."
+        )
+    # With fewer titles than columns, it is not known which column has none.
     is_titled = len(titles) > used[-1] and bool(titles[used[-1]])
     title = titles[first].lower() if is_titled else None
-    if index or (index is None and len(used) > 1 and _is_index(title, cells[:, first], doubts)):
+    is_short = len(titled) == len(used) - 1
+    if index or (
+        index is None and len(used) > 1 and _is_index(title, is_short, cells[:, first], doubts)
+    ):
         labels.append(first)
-    if len(used) == 2 and titled == [first] and all(map(is_integer, cells[:, used].flat)):
-        doubts["pairs"] = (
-            "it has one title, but is read as two columns of integers. If its commas mark "
-            "decimals, save it with decimal points."
-        )
     if index and len(used) == 1:
         raise LabError("it has one column, so index=True leaves no data. Leave index out.")
     columns = [column for column in used if column not in labels]
@@ -195,23 +261,35 @@ def _is_notes(column: np.ndarray, is_first: bool) -> bool:
     return is_first or (len(column) > 1 and all(cell[0].isalpha() for cell in cells))
 
 
-def _is_index(title: str | None, column: np.ndarray, doubts: Doubts) -> bool:
-    """Whether a first column of numbers labels the rows."""
+def _doubt_empty_columns(used: list[int], titled: list[int], doubts: Doubts) -> None:
+    span = titled if set(used) <= set(titled) else used
+    if empty := set(range(span[0], span[-1] + 1)) - set(used):
+        doubts.layout.append(
+            f"column {min(empty) + 1} is empty, and may stand for missing values. "
+            "Write nan for each, or delete it."
+        )
+
+
+def _doubt_words(cells: Iterable[str], column: int, is_first: bool, doubts: Doubts) -> None:
+    if value := next(filter(_VALUE_IN_WORDS.search, cells), None):
+        fix = "give index=True if it labels the rows" if is_first else "delete the column"
+        doubts.layout.append(
+            f"column {column + 1} holds {value[:40]!r}, which may be a value or a remark. "
+            f"Write plain numbers, or {fix}."
+        )
+
+
+def _is_index(title: str | None, is_short: bool, column: np.ndarray, doubts: Doubts) -> bool:
+    """Say whether a first column of numbers labels the rows. `is_short` says a title is missing."""
     is_blank, is_named = title in ("", "unnamed: 0"), title in _INDEX_NAMES
     counts = _counts_up(column)
-    if is_blank and counts:
-        return True
     if (is_blank and all(map(is_integer, column))) or (is_named and counts):
-        doubts["index"] = (
-            "the first column is left out as row numbers. "
-            "Give index=True to confirm that, or index=False to keep it."
-        )
         return True
-    is_suspect = is_blank or is_named or (title is None and counts and len(column) > 2)
-    if is_suspect and any(map(is_number, column)):
-        doubts["index"] = (
-            "the first column is read as data, but may label the rows. "
-            "Give index=False to confirm that, or index=True to leave it out."
+    is_untitled = title is None and counts and (is_short or len(column) > 2)
+    if (is_blank or is_named or is_untitled) and any(map(is_number, column)):
+        doubts.layout.append(
+            "the first column may be data, or may label the rows. "
+            "Give index=False to keep it, or index=True to leave it out."
         )
     return False
 
@@ -219,27 +297,53 @@ def _is_index(title: str | None, column: np.ndarray, doubts: Doubts) -> bool:
 def _numbers(
     blocks: Iterable[Block], columns: list[int], labels: list[int], doubts: Doubts
 ) -> Iterator[np.ndarray]:
-    mark = ""
-    for block in blocks:
+    mark, is_single = "", len(columns + labels) == 1
+    for number, block in enumerate(blocks):
 
         def place(at: int, lines: np.ndarray = block.lines) -> str:
             return f"line {lines[at // len(columns)]}, column {columns[at % len(columns)] + 1}"
 
-        others = block.cells != ""
-        others[:, columns + labels] = False
-        for row, column in np.argwhere(others).tolist():
-            cell, line = block.cells[row, column], block.lines[row]
-            if not cell[0].isalpha() or is_number(cell):
-                raise LabError(
-                    f"line {line}, column {column + 1} holds {cell[:40]!r}, beside the table. "
-                    "Give every row as many numbers."
-                )
-            doubts.setdefault("words", _WORDS.format(column + 1))
-        gaps = block.lines[:-1][np.diff(block.lines) > 1]
-        if len(columns + labels) == 1 and len(gaps):
-            doubts.setdefault("empty", _EMPTY.format(gaps[0] + 1))
-        values, mark = to_array(block.cells[:, columns].ravel(), mark, place)
+        _check_beside(block, columns + labels, doubts)
+        if is_single:
+            _doubt_blank_lines(block if number else block[1:], doubts)
+        cells, had_mark = block.cells[:, columns].ravel(), bool(mark)
+        values, mark = to_array(cells, mark, place)
+        doubts.longest = sorted(doubts.longest + cells.tolist(), key=len)[-_SAMPLED:]
+        if (at := first_changed(cells, values)) is not None:
+            doubts.values.append(
+                f"{place(at)} holds {cells[at][:40]}, which float64 rounds to {values[at]:.0f}. "
+                "Save the tensor as .npy."
+            )
+        # Where a point separates thousands, a comma marks decimals, and cannot part the cells.
+        may_group = mark == "." and not had_mark and (is_single or block.delimiter != ",")
+        at = first_grouped(cells) if may_group else None
+        if at is not None and (number or any(map(is_integer, cells))):
+            doubts.values.append(
+                f"{place(at)} holds {cells[at]!r} among integers, so its point may mark decimals "
+                f"or thousands. Write {cells[at]}0 for decimals, or use no thousands separators."
+            )
         yield values
+
+
+def _doubt_blank_lines(column: Block, doubts: Doubts) -> None:
+    """In one column, a blank line is an empty cell, unless every line ends twice."""
+    is_double_spaced = len(column) > 1 and column.spaced.all()
+    if column.spaced.any() and not is_double_spaced:
+        doubts.layout.append(_EMPTY.format(column.lines[column.spaced][0] - 1))
+
+
+def _check_beside(block: Block, table: list[int], doubts: Doubts) -> None:
+    """Refuse any cell outside the table's columns that is not a remark."""
+    others = block.cells != ""
+    others[:, table] = False
+    for row, column in np.argwhere(others).tolist():
+        cell = block.cells[row, column]
+        if not cell[0].isalpha() or is_number(cell):
+            raise LabError(
+                f"line {block.lines[row]}, column {column + 1} holds {cell[:40]!r}, beside the "
+                "table. Give every row as many numbers."
+            )
+        doubts.leave_out([column])
 
 
 def _join(parts: Iterable[np.ndarray], doubts: Doubts) -> np.ndarray:
@@ -256,26 +360,26 @@ def _join(parts: Iterable[np.ndarray], doubts: Doubts) -> np.ndarray:
     if len(data) == 8 * integers:
         return np.frombuffer(data, np.int64)
     if largest > EXACT_IN_FLOAT:
-        doubts["rounded"] = "not every cell is an integer, so those past 2**53 are rounded."
+        doubts.values.append(
+            "not every cell is an integer, so float64 would round those past 2**53. "
+            "Save the integers by themselves."
+        )
     table = np.frombuffer(data, np.float64)
     table[:integers] = table[:integers].view(np.int64)
     return table
 
 
-def _is_header(table: np.ndarray, line: int, shape: tuple[int, ...] | None, doubts: Doubts) -> bool:
-    """Whether a first row 0, 1, 2... is the header that pandas writes by default."""
+def _is_header(table: np.ndarray, line: int, count: int | None, doubts: Doubts) -> bool:
+    """Say whether a first row 0, 1, 2... is the header that pandas writes by default."""
     rows, width = table.shape
-    if shape is not None and -1 not in shape:
-        return fit_shape(shape, (rows - 1) * width) is not None
-    doubt = (
-        f"line {line} counts from 0, so it may be a header or data. Give header=True or shape="
-        f"({rows - 1}, {width}) to skip it, and header=False or shape=({rows}, {width}) to keep it."
-    )
-    is_whole = table.dtype == np.int64
-    if width > 1 and not is_whole:
-        raise LabError(doubt)
-    if width > 1 or not is_whole or not _counts_up(map(str, table[:50, 0])):
-        doubts["header"] = f"{doubt} It is kept."
+    if count == (rows - 1) * width:
+        return True
+    if width > 1 or not _counts_up(map(str, table[:50, 0])):
+        doubts.layout.append(
+            f"line {line} counts from 0, so it may be a header or data. Give header=True or "
+            f"shape=({rows - 1}, {width}) to skip it, and header=False or shape=({rows}, {width}) "
+            "to keep it."
+        )
     return False
 
 

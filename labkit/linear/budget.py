@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 
 from labkit.formats.scales import scale_value
+from labkit.linear.scheme import rounding_range
 from labkit.linear.serving import LoadedLinear
 from labkit.ops.core.operator import Stages
+from labkit.quant.weights import Weight
+from labkit.torch_defaults import standard_defaults
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,31 +41,50 @@ class Budget:
         return {name: float(weighted @ t.reshape(-1)) / total for name, t in self.terms.items()}
 
 
-def error_budget(
-    reference: Tensor, x: Tensor, weight: Tensor, stored_weight: Tensor, trace: Stages
-) -> Budget:
-    """From reference = x @ weight.T to the traced output, for a layer without a bias.
+def weight_clipping(weight: Tensor, stored: Weight, stored_values: Tensor) -> Tensor | None:
+    """Return the error [N, K] of the symmetric weights that lay beyond their grid, if any did."""
+    low, high = rounding_range(stored.format)
+    scale = stored.spread(stored.scale)
+    clipped = (weight < low * scale) | (weight > high * scale)
+    return (stored_values - weight).mul_(clipped) if clipped.any() else None
 
-    All is float64. x and the weight are those after any smoothing or rotation.
+
+def error_budget(
+    reference: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    stored_weight: Tensor,
+    trace: Stages,
+    weight_clipped: Tensor | None = None,
+) -> Budget:
+    """Split the way from reference = x @ weight.T to the traced output of a layer without a bias.
+
+    All is float64. x and the weight are those after any smoothing or rotation. The whole error of
+    a value that was clipped counts as clipping; `weight_clipped` is that of the weight.
     """
     clipped = reference
     if "x_low" in trace:
-        excess = x.clamp(trace["x_low"], trace["x_high"]).sub_(x)
-        if len(columns := excess.any(0).nonzero()[:, 0]):
-            clipped = reference + excess[:, columns] @ weight[:, columns].T
-    rounded_x = trace["x_seen"] @ weight.T
+        beyond = (x < trace["x_low"]) | (x > trace["x_high"])
+        if len(columns := beyond.any(0).nonzero()[:, 0]):
+            excess = (trace["x_seen"][:, columns] - x[:, columns]).mul_(beyond[:, columns])
+            clipped = reference + excess @ weight[:, columns].T
+    clipped_both = rounded_x = trace["x_seen"] @ weight.T
+    if weight_clipped is not None:
+        clipped_both = rounded_x + trace["x_seen"] @ weight_clipped.T
     rounded_both = trace["x_seen"] @ stored_weight.T
     scaled, y = trace["scaled"].double(), trace["y"].double()
     terms = {
         "activation rounding": rounded_x - clipped,
         "activation clipping": clipped - reference,
-        "weight rounding": rounded_both - rounded_x,
+        "weight rounding": rounded_both - clipped_both,
+        "weight clipping": clipped_both - rounded_x,
         "scale truncation": scaled - rounded_both,
         "output cast": y - scaled,
     }
     return Budget(reference, y - reference, terms)
 
 
+@standard_defaults()
 def serving_budget(loaded: LoadedLinear, x: Tensor) -> Budget:
     """The same budget, from what the exporter meant to what `loaded` gives for x [M, K].
 

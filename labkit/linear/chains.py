@@ -16,10 +16,9 @@ from labkit.backends.base import Backend
 from labkit.errors import ContractError
 from labkit.formats.codes import code_values
 from labkit.formats.records import E2M1, HIF8, INT4, Format
-from labkit.formats.rounding import grid
 from labkit.formats.scales import e8m0_value
 from labkit.linear.layer import QuantizedLinear, fold_bias
-from labkit.linear.scheme import MX_GROUP
+from labkit.linear.scheme import MX_GROUP, rounding_range
 from labkit.ops.core.dtypes import FLOAT8_E8M0, REQUESTS
 from labkit.ops.core.operator import Stages
 from labkit.ops.core.vector import packed
@@ -221,8 +220,7 @@ def microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
         options["x2_dtype"] = REQUESTS[E2M1]
     if fmt is E2M1:
         quantizer["round_mode"] = "round"
-    # A value is clipped once it is more than half a step past the largest code.
-    limit = fmt.max + float(grid(fmt).diff()[-1]) / 2
+    low, high = rounding_range(fmt)
 
     def forward(x: Tensor, trace: bool) -> Stages:
         quantized = run(DynamicMxQuant(x, **quantizer))
@@ -232,7 +230,7 @@ def microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
         if trace:
             steps = weight.spread(e8m0_value(x_scale.cpu().flatten(1))).double()
             seen = code_values(codes.cpu(), fmt) * steps
-            stages |= {"x_seen": seen, "x_low": -limit * steps, "x_high": limit * steps}
+            stages |= {"x_seen": seen, "x_low": low * steps, "x_high": high * steps}
         return stages
 
     return forward

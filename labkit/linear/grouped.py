@@ -23,12 +23,14 @@ from labkit.ops.dynamic_quant import DynamicQuant
 from labkit.ops.grouped_matmul.arguments import ALONG_M
 from labkit.ops.grouped_matmul.operator import GroupedMatmul
 from labkit.quant.weights import Weight
+from labkit.torch_defaults import standard_defaults
 
 Grouped = Callable[[Tensor, Tensor], Tensor]  # (rows sorted by expert, how many each has) to y
 Experts = Sequence[LoadedLinear]
 Arguments = dict[str, Any]
 
 
+@standard_defaults()
 def grouped(experts: Experts) -> Grouped | None:
     """None where the experts differ in kind, or no such call is modelled or allowed."""
     first = experts[0]
@@ -41,6 +43,7 @@ def grouped(experts: Experts) -> Grouped | None:
         return None
     stored = {"output_dtype": first.dtype} | stored
 
+    @standard_defaults()
     def forward(x: Tensor, counts: Tensor) -> Tensor:
         parts = zip(experts, x.detach().split(counts.tolist()), strict=True)
         rows = torch.cat([expert.operand(part) for expert, part in parts if len(part)])

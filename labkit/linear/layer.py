@@ -13,6 +13,7 @@ from labkit.formats.scales import scale_value
 from labkit.linear.scheme import Scheme
 from labkit.quant.scales import affine_scale, mx_scale, row_peaks, symmetric_scale
 from labkit.quant.weights import Weight
+from labkit.torch_defaults import standard_defaults
 
 _FP4_HEADROOM = 8 / 7  # msModelSlim's rule for FP4 widens each peak, so that less is clipped
 
@@ -41,11 +42,13 @@ class QuantizedLinear:
         """[N, K]."""
         return tuple(self.weight.codes.shape)
 
+    @standard_defaults()
     def meant(self, x: Tensor) -> Tensor:
         """x [M, K] to [M, N] in float64, with no rounding but that to codes."""
         y, bias = self.meant_activations(x) @ self.meant_weight().T, self.meant_bias()
         return y if bias is None else y + bias
 
+    @standard_defaults()
     def meant_weight(self) -> Tensor:
         """[N, K] in float64."""
         if self.static is None or self.static.deq_scale is None:
@@ -65,6 +68,7 @@ class QuantizedLinear:
         total = static.quant_bias + _offset_sums(self.weight.codes, static.input_offset)
         return total * scale_value(static.deq_scale)
 
+    @standard_defaults()
     def meant_activations(self, x: Tensor) -> Tensor:
         """x [M, K] after the exporter's fake quantization, in float64."""
         scheme, wide = self.scheme, x.float()

@@ -10,12 +10,14 @@ from labkit.backends import choose_backend
 from labkit.data.tensors import as_tensor, has_values, read_dtype
 from labkit.errors import LabError
 from labkit.formats.records import dtype_name
-from labkit.linear.recipes import Options, default_dtype, recipe_named
+from labkit.linear.recipes import Options, default_dtype, own_dtype, recipe_named
 from labkit.linear.serving import LoadedLinear, run_anyway
 from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
 from labkit.quant.weights import WeightMethod, hessian_of, needs_hessian
+from labkit.torch_defaults import standard_defaults
 
 
+@standard_defaults()
 def prepare(
     weight: Any,
     recipe: str = "w8a8-dynamic",
@@ -35,18 +37,20 @@ def prepare(
 
     `calibration` holds activations [..., K]; w8a8-static, smoothing and GPTQ need it. `smooth` is
     SmoothQuant's alpha, and 0 turns it off. `fused_with` holds the other weights that take the
-    same x, so that all get the same factors. `dtype` is the 16-bit type that the layer runs in.
+    same x, so that all get the same factors. `dtype` is the 16-bit type that the layer runs in:
+    by default that of `calibration`, or else the weight's, or else bfloat16 if the chip has it.
     The layer's `unservable` says why vllm-ascend could not serve it, if it could not.
     """
     chosen = recipe_named(recipe)
     backend = choose_backend(chip, chosen.scheme.home_chip)
     weight = _finite(weight, "weight", None)
     if weight.dim() != 2:
-        raise LabError(f"weight has shape {list(weight.shape)}, but must be [N, K].")
-    runs_in = default_dtype(weight.dtype, backend) if dtype is None else read_dtype(dtype)
-    options = Options(runs_in, asymmetric=asymmetric, group_size=group_size, method=method)
+        fix = " Pick one expert, as in weight[0]." if weight.dim() == 3 else ""
+        raise LabError(f"weight has shape {list(weight.shape)}, but must be [N, K].{fix}")
     bias = None if bias is None else _finite(bias, "bias", len(weight)).reshape(-1)
     x = None if calibration is None else _finite(calibration, "calibration", weight.shape[1])
+    runs_in = default_dtype(own_dtype(x, weight), backend) if dtype is None else read_dtype(dtype)
+    options = Options(runs_in, asymmetric=asymmetric, group_size=group_size, method=method)
     if x is None and (smooth or chosen.scheme.is_static or needs_hessian(method)):
         raise LabError(
             "Smoothing, GPTQ and w8a8-static need calibration=, some activations [..., K]."

@@ -118,7 +118,15 @@ def recipe_named(name: str) -> Recipe:
     return RECIPES[name]
 
 
+def own_dtype(x: Tensor | None, weight: Tensor) -> torch.dtype:
+    """Return the type that a layer came in: that of x if it has 16 bits, or else the weight's."""
+    if x is not None and x.dtype in (torch.float16, torch.bfloat16):
+        return x.dtype
+    return weight.dtype
+
+
 def default_dtype(own: torch.dtype, backend: Backend) -> torch.dtype:
+    """Choose the 16-bit type to run in: the data's own if the chip has it, or else its widest."""
     return own if own in backend.chip.floats else backend.chip.floats[-1]
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from labkit.formats.records import E2M1, E4M3, HIF8, INT4, INT8, Format
+from labkit.formats.rounding import grid
 
 Activations = Literal["float", "static", "per-token", "per-group", "mx"]
 # Whose description of the checkpoint the server reads. Each has a loader of its own there.
@@ -34,6 +35,13 @@ class Scheme:
     def home_chip(self) -> str:
         """The chip that is modelled when none is named."""
         return "A2" if self.weight_format.is_integer else "950"
+
+
+def rounding_range(fmt: Format) -> tuple[float, float]:
+    """Return the limits past which a value is clipped: half a step beyond the outermost codes."""
+    values = grid(fmt)
+    half_step = float(values[-1] - values[-2]) / 2
+    return float(values[0]) - half_step, float(values[-1]) + half_step
 
 
 W8A8 = Scheme("W8A8", INT8, "static")

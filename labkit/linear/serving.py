@@ -19,6 +19,7 @@ from labkit.linear.scheme import Scheme
 from labkit.linear.server import Placement, mx_scale_alg, offered, scheme_objection
 from labkit.ops.core.operator import Stages
 from labkit.quant.transform import Transform
+from labkit.torch_defaults import standard_defaults
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,7 @@ class LoadedLinear:
             rows = self.transform.activations(rows)
         return rows.to(self.dtype)
 
+    @standard_defaults()
     def _forward(self, x: Tensor, trace: bool) -> Stages:
         depth = self.layer.shape[1]
         if x.shape[-1:] != (depth,) or x.numel() == 0:
@@ -89,6 +91,7 @@ def serve(layer: QuantizedLinear, backend: Backend, placement: Placement) -> Loa
     return LoadedLinear(layer, method.chain(layer, loading), backend, placement)
 
 
+@standard_defaults()
 def serving_fault(layer: QuantizedLinear, placement: Placement) -> str:
     """Why the server could not run this layer there, or "". It depends on shapes and types alone.
 

@@ -1,7 +1,8 @@
 """How far is a quantized matmul from the float64 product, and which step is to blame?"""
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,44 +11,45 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from labkit.backends.base import Backend
-from labkit.data.tensors import read_dtype
+from labkit.errors import ContractError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, ORANGE, RED
 from labkit.explorer.result import Table, db_text, exported_as, measure
-from labkit.explorer.study import Preset, Study, control
+from labkit.explorer.study import Preset, Remedy, Study, control
+from labkit.formats.records import dtype_name
 from labkit.linear.recipes import RECIPES, Options
 from labkit.quant.weights import WeightMethod
-from labkit.studies.core.advice import Situation, advice
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (
     Evaluation,
     LayerSettings,
-    Operands,
     describe_transform,
     evaluate,
     method_control,
     method_words,
     operands,
 )
+from labkit.studies.core.remedies import Changes, Outcome, find_remedies
 from labkit.studies.core.tokens import Accuracy, Lines, draw_lines
 
 _STATIC = {"recipe": [name for name, recipe in RECIPES.items() if recipe.scheme.is_static]}
 _GROUPED = {"recipe": [name for name, recipe in RECIPES.items() if recipe.grouped]}
 _INTEGER = {"recipe": [name for name, recipe in RECIPES.items() if recipe.takes_methods]}
 _BINS = 40  # of the accumulator's size in bits
+_USUAL_TRIALS = 45  # in a search for remedies
 
 
 class Settings(LayerSettings):
     recipe: Literal[tuple(RECIPES)] = control("w8a8-static", "Recipe", "The chain of operators")  # type: ignore[valid-type]
     clip: float = control(
         1.0, "Clip", "The share of the calibrated range that the static scale covers",
-        between=(0.01, 1), step=0.01, when=_STATIC,
+        between=(0.01, 1), step=0.01, when=_STATIC, axis="Clip (share of the range kept)",
     )  # fmt: skip
     asymmetric: bool = control(False, "Asymmetric", "Give x a zero point", when=_STATIC)
     group_size: Literal[32, 64, 128, 256] = control(
-        128, "Group size", "Weights that share a scale", when=_GROUPED
+        128, "Group size", "Weights that share a scale", when=_GROUPED, axis="Group size (values)"
     )
     method: WeightMethod = method_control(when=_INTEGER)
     chip: ChipChoice = chip_control()
@@ -82,41 +84,77 @@ class Matmul(Accuracy):
     sums: Sums = exported_as("accumulator")
 
 
-def run(context: Context, settings: Settings) -> Matmul:
+@dataclass(frozen=True, eq=False)
+class _Run:
+    found: Evaluation
+    backend: Backend
+    options: Options
+    host_refusal: str = ""  # of the host's NPU, in whose place another chip was modelled
+
+    @property
+    def refusal(self) -> str:
+        return self.host_refusal or self.found.unservable
+
+
+def _run_layer(context: Context, settings: Settings) -> _Run:
+    """Run the recipe on the chip. If none was named, a model takes over what the NPU refuses."""
     data, recipe = operands(context, settings), RECIPES[settings.recipe]
-    backend = context.backend(settings.chip, recipe.scheme.home_chip)
     method = settings.method if recipe.takes_methods else "min-max"
-    options = Options(
-        read_dtype(settings.dtype), settings.clip, settings.asymmetric, settings.group_size, method
-    )
-    found = evaluate(context, data, settings, recipe, backend, options)
-    accumulator, shares, largest = found.accumulator, found.shares, found.largest_cause
+
+    def run_on(backend: Backend, host_refusal: str = "") -> _Run:
+        dtype = data.dtype(settings.dtype, backend)
+        options = Options(dtype, settings.clip, settings.asymmetric, settings.group_size, method)
+        found = evaluate(context, data, settings, recipe, backend, options)
+        return _Run(found, backend, options, host_refusal)
+
+    home = recipe.scheme.home_chip
+    chosen = context.backend(settings.chip, home)
+    try:
+        return run_on(chosen)
+    except ContractError as error:
+        if settings.chip != "auto" or chosen.chip.family == home:
+            raise
+        return run_on(context.backend(home), f"This host's NPU refuses the recipe: {error}")
+
+
+def remedies(context: Context, settings: Settings) -> list[Remedy]:
+    """Try other settings on the same data, and return those that gain and can be served."""
+    # The trials get a cache of their own, so that they evict nothing that a slider needs.
+    apart, tried = replace(context.for_whole(), whole=context.whole).quiet(), itertools.count()
+
+    def attempt(changes: Changes) -> Outcome:
+        context.progress(min(next(tried) / _USUAL_TRIALS, 1))
+        ran = _run_layer(apart, settings.changed(changes))
+        dtype, chip = dtype_name(ran.options.dtype), ran.backend.chip.name
+        return Outcome(ran.found.sqnr_db, ran.found.health, ran.refusal, dtype, chip)
+
+    depth = operands(context, settings).x.shape[1]
+    return find_remedies(settings.model_dump(), depth, attempt)
+
+
+def run(context: Context, settings: Settings) -> Matmul:
+    ran = _run_layer(context, settings)
+    found, data = ran.found, ran.found.data
+    accumulator, shares = found.accumulator, found.shares
     peak = max(float(accumulator.amax()), -float(accumulator.amin()), 1.0)
     is_float = accumulator.is_floating_point()
-    summary = "The output is exact."
-    if found.sqnr_db < math.inf:
-        summary = (
-            f"SQNR {db_text(found.sqnr_db)} against float64. {found.health.sentence()} The "
-            f"largest cause is {largest}, with {shares[largest]:.0%} of the error. "
-            + advice(largest, _situation(settings, data, found, backend))
-        )
-    if found.unservable:
-        summary += f"\nThe server could not serve this layer: {found.unservable}"
-    origin = backend.label + method_words(method, data)
-    if backend.measured:
+    origin = ran.backend.label + method_words(ran.options.method, data)
+    if ran.backend.measured:
         origin += "; the budget's inner steps are modelled"
+    transform = describe_transform(settings, ran.options.dtype)
     return Matmul(
-        title=f"Error of the {recipe.name} matmul ({describe_transform(settings)})",
-        summary=summary,
+        title=f"Error of the {settings.recipe} matmul ({transform})",
+        summary=_summary(ran),
         origin=origin,
+        refusal=ran.refusal,
         data=data.label,
         preview=data.preview,
         sqnr_db=found.sqnr_db,
         median_token_sqnr_db=found.health.median_db,
         ruined_share=found.health.ruined_share,
-        largest_cause=largest,
+        largest_cause=found.largest_cause,
         bits_per_weight=found.weight.bits_per_value,
-        servable=not found.unservable,
+        servable=not ran.refusal,
         shares={f"{name.replace(' ', '_')}_share": share for name, share in shares.items()},
         accumulator="float32" if is_float else "int32",
         headroom_bits=(128 if is_float else 31) - math.log2(peak),
@@ -129,33 +167,35 @@ def run(context: Context, settings: Settings) -> Matmul:
         ),
         by_token=found.by_token,
         by_channel=found.by_channel,
-        sums=_bits_used(accumulator),
+        sums=_bits_used(accumulator, data.counts),
     )
 
 
-def _situation(
-    settings: Settings, data: Operands, found: Evaluation, backend: Backend
-) -> Situation:
-    return Situation(
-        smooth=settings.smooth,
-        rotate=settings.rotate,
-        can_rotate=data.x.shape[1] % 2 == 0,
-        is_static=settings.recipe in _STATIC["recipe"],
-        clip=settings.clip,
-        dtype=settings.dtype,
-        chip=backend.chip.name,
-        weight_format=found.weight.format,
-        group_size=settings.group_size if settings.recipe in _GROUPED["recipe"] else None,
-        outlier_channels=data.has_outlier_channels,
-        outlier_tokens=data.has_outlier_tokens,
-    )
+def _summary(ran: _Run) -> str:
+    found = ran.found
+    term = found.largest_term
+    if term == "none":
+        lines = ["The sampled outputs are exact." if found.data.preview else "The output is exact."]
+    else:
+        share = f"{'about ' if found.data.preview else ''}{found.shares[term]:.0%} of the error"
+        cause = f"{term}, with {share}"
+        if term in found.floors:
+            cause = f"the scale floor: {found.floors[term]}, so {term} has {share}"
+        lines = [f"{found.headline()} The largest cause is {cause}."]
+    if ran.host_refusal:
+        lines.append(ran.host_refusal)
+    if found.unservable:
+        lines.append(f"The server could not serve this layer: {found.unservable}")
+    return "\n".join(lines)
 
 
-def _bits_used(accumulator: Tensor) -> Sums:
+def _bits_used(accumulator: Tensor, counts: Tensor | None) -> Sums:
+    """Count the sums by their size in bits. Each stands for `counts` outputs, or for one."""
     exponent_field = accumulator.float().abs_().view(torch.int32) >> 23
     bits = exponent_field.sub_(126).clamp_(0, _BINS - 1)  # as frexp, at a tenth of its cost
-    counts = bits.view(-1).bincount(minlength=_BINS).numpy()
-    return Sums(np.arange(_BINS), 100 * counts / bits.numel())
+    weights = None if counts is None else counts.view(-1)
+    found = bits.view(-1).bincount(weights, minlength=_BINS).numpy()
+    return Sums(np.arange(_BINS), 100 * found / found.sum())
 
 
 def budget_bars(result: Matmul, axes: Axes) -> Frame:
@@ -165,7 +205,7 @@ def budget_bars(result: Matmul, axes: Axes) -> Frame:
         "none" if alone == math.inf else f"{round(percent)}%, {db_text(alone)}".replace("-", "−")
         for percent, alone in zip(percents, terms.sqnr_db, strict=True)
     ]
-    colours = [RED if name == result.largest_cause else BLUE for name in terms.term]
+    colours = [RED if percent == percents.max() > 0 else BLUE for percent in percents]
     y = marks.bars(axes, terms.term, percents, notes, colours)
     x = Scale("Share of the error (%)", from_zero(percents.round(), 100))
     return Frame("Error budget, with each term's SQNR alone", x, y)
@@ -177,7 +217,8 @@ def headroom(result: Matmul, axes: Axes) -> Frame:
     marks.rule(axes, 16, ORANGE, ":", "float16's limit")
     if result.accumulator == "int32":
         marks.rule(axes, 31, RED, "--", "int32's limit")
-    marks.corner_note(axes, [f"{result.headroom_bits:.1f} bits", "to spare"], 0.77)
+    spare = [f"{result.headroom_bits:.1f} bits", "to spare"]
+    marks.corner_note(axes, ["at most", *spare] if result.preview else spare, 0.77)
     x = Scale("log₂ of the sum's magnitude", (-1, _BINS - 1), whole=True)
     y = Scale("Outputs (%)", from_zero(sums.percent))
     return Frame(f"Headroom of the {result.accumulator} accumulator", x, y)
@@ -206,7 +247,7 @@ PRESETS = [
     ),
     Preset(
         "Rotate",
-        "Rotation spreads each outlier over many channels, and gains 14 dB.",
+        "Rotation spreads each outlier over many channels, and gains 13 dB.",
         {"rotate": True},
         against={"rotate": False},
     ),
@@ -219,7 +260,7 @@ PRESETS = [
     Preset(
         "Per token",
         "A scale for each token rescues them all: the median token gains over 30 dB.",
-        {"data": "outlier-tokens", "recipe": "w8a8-dynamic", "dtype": "bfloat16"},
+        {"data": "outlier-tokens", "recipe": "w8a8-dynamic"},
         against={"recipe": "w8a8-static"},
     ),
     Preset(
@@ -236,4 +277,5 @@ PRESETS = [
     ),
 ]
 PANELS = [[budget_bars, headroom], [by_token, by_channel]]
-STUDY = Study("matmul", Settings, run, PANELS, (*TENSORS, "calibration", "bias"), presets=PRESETS)
+INPUTS = (*TENSORS, "calibration", "bias")
+STUDY = Study("matmul", Settings, run, PANELS, INPUTS, presets=PRESETS, remedies=remedies)

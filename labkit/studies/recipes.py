@@ -2,19 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from labkit.backends.base import Backend
-from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
-from labkit.explorer.study import Preset, Study
+from labkit.explorer.study import Preset, Study, control
 from labkit.linear.recipes import RECIPES, Options, Recipe
 from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
@@ -32,6 +32,12 @@ _NAMES_AT = 0.5  # of the first panel's width
 
 
 class Settings(LayerSettings):
+    headline: Literal[("best", *RECIPES)] = control(  # type: ignore[valid-type]
+        "best",
+        "Headline",
+        "Whose figures to headline and compare; best is of those that are served",
+        role="view",
+    )
     method: WeightMethod = method_control()
     chip: ChipChoice = chip_control()
 
@@ -46,6 +52,10 @@ class _Row:
     health: Health = Health(math.nan, math.nan)
     bits_per_weight: float = math.nan
     largest_cause: str = ""
+    accuracy: str = ""  # in words, with intervals for a preview
+
+
+_NONE = _Row("none", "", unservable="vllm-ascend serves none of the recipes for this layer.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +78,7 @@ class Rows(Table):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recipes(Accuracy):
-    """The headline figures are those of the best recipe that the server can serve."""
+    """The headline figures are those of one recipe: by default, the best that can be served."""
 
     best_recipe: str = measure("Best recipe")
     each: dict[str, float]
@@ -77,10 +87,12 @@ class Recipes(Accuracy):
 
 def run(context: Context, settings: Settings) -> Recipes:
     data, chosen = operands(context, settings), context.backend(settings.chip)
+    dtype = data.dtype(settings.dtype, chosen)
+    transform = describe_transform(settings, dtype)
 
     def attempt(recipe: Recipe, backend: Backend) -> _Row:
         method = settings.method if recipe.takes_methods else "min-max"
-        options = Options(read_dtype(settings.dtype), method=method)
+        options = Options(dtype, method=method)
         try:
             found = evaluate(context.quiet(), data, settings, recipe, backend, options)
         except LabError as error:
@@ -93,16 +105,11 @@ def run(context: Context, settings: Settings) -> Recipes:
             health=found.health,
             bits_per_weight=found.weight.bits_per_value,
             largest_cause=found.largest_cause,
+            accuracy=f"SQNR {found.sqnr_text}, and {found.median_text} for the median token",
         )
 
     def row_on(recipe: Recipe, backend: Backend) -> _Row:
-        key = (
-            data.whole_x.key,
-            data.preview,
-            describe_transform(settings),
-            settings.method,
-            backend.label,
-        )
+        key = data.whole_x.key, data.preview, transform, settings.method, backend.label
         return context.cached(("row", recipe.name), key, lambda: attempt(recipe, backend), keep=4)
 
     rows = []
@@ -116,21 +123,23 @@ def run(context: Context, settings: Settings) -> Recipes:
         rows.append(row)
     usable = [row for row in rows if not row.refusal]
     servable = [row for row in usable if not row.unservable]
-    best = max(servable, key=lambda row: row.health.median_db, default=_Row("none", ""))
+    best = max(servable, key=lambda row: row.health.median_db, default=_NONE)
+    shown = next((row for row in rows if row.recipe == settings.headline), best)
     origin = chosen.label + method_words(settings.method, data)
     if settings.method != "min-max":
         origin += "; FP8 and FP4 weights keep min-max"
     if len(usable) < len(rows):
         origin += "; grey recipes are modelled as a chip that runs them"
     return Recipes(
-        title=f"Every recipe's error ({describe_transform(settings)})",
-        summary=_summary(chosen.chip.name, rows, best),
+        title=f"Every recipe's error ({transform})",
+        summary=_summary(chosen.chip.name, rows, best, shown, bool(data.preview)),
         origin=origin,
+        refusal=shown.refusal or shown.unservable,
         data=data.label,
         preview=data.preview,
-        sqnr_db=best.sqnr_db,
-        median_token_sqnr_db=best.health.median_db,
-        ruined_share=best.health.ruined_share,
+        sqnr_db=shown.sqnr_db,
+        median_token_sqnr_db=shown.health.median_db,
+        ruined_share=shown.health.ruined_share,
         best_recipe=best.recipe,
         each={f"{row.recipe}_sqnr_db": row.sqnr_db for row in usable},
         recipes=Rows(
@@ -147,22 +156,29 @@ def run(context: Context, settings: Settings) -> Recipes:
     )
 
 
-def _summary(chip: str, rows: list[_Row], best: _Row) -> str:
+def _summary(chip: str, rows: list[_Row], best: _Row, shown: _Row, is_sampled: bool) -> str:
     refused = [row.recipe for row in rows if row.refusal]
     if len(refused) == len(rows):
         return f"{chip} runs none of them: {rows[0].refusal}"
-    sentences = [
-        f"The most accurate that vllm-ascend serves on {chip} is {best.recipe}: its median token "
-        f"has {db_text(best.health.median_db)}, and the whole {db_text(best.sqnr_db)}."
-    ]
-    if math.isnan(best.sqnr_db):
-        sentences = [f"vllm-ascend serves none of them on {chip}."]
+    sentences = []
+    if shown is not best:
+        sentences.append(f"{shown.recipe} has {shown.accuracy or 'no chip that takes this layer'}.")
+    if best is _NONE:
+        sentences.append(f"vllm-ascend serves none of them on {chip}.")
+    else:
+        where = " in the sample" if is_sampled else ""
+        figures = f": {best.accuracy}" if shown is best else ""
+        sentences.append(
+            f"Of those that vllm-ascend serves on {chip}, the most accurate{where} is "
+            f"{best.recipe}{figures}."
+        )
     ruinous = [
         f"{row.recipe} {percent_text(row.health.ruined_share)}"
         for row in rows
         if row.health.ruined_share > 0
     ]
-    sentences.append(f"Tokens ruined (under {RUINED_DB} dB): {', '.join(ruinous) or 'none'}.")
+    tokens = "Sampled tokens" if is_sampled else "Tokens"
+    sentences.append(f"{tokens} ruined (under {RUINED_DB} dB): {', '.join(ruinous) or 'none'}.")
     if unservable := [row.recipe for row in rows if row.unservable and not row.refusal]:
         names = ", ".join(unservable)
         sentences.append(f"Red, since it could not serve them so (the CSV says why): {names}.")
@@ -199,31 +215,31 @@ PRESETS = [
     Preset("950", "950 runs the FP8 and MX recipes, and refuses only w4a8.", {"chip": "950"}),
     Preset(
         "Smooth",
-        "Smoothing helps both W8A8 recipes by over 5 dB.",
-        {"smooth": 0.5},
+        "Smoothing gains w8a8-static 11 dB, and w8a8-dynamic 10.",
+        {"smooth": 0.5, "headline": "w8a8-static"},
         against={"smooth": 0},
     ),
     Preset(
-        "bfloat16",
-        "vllm-ascend can serve w8a8-dynamic in bfloat16, but not in float16.",
-        {"dtype": "bfloat16"},
+        "float16",
+        "w8a8-dynamic turns red: vllm-ascend serves it in bfloat16, but not in float16.",
+        {"dtype": "float16", "headline": "w8a8-dynamic"},
     ),
     Preset(
         "SSZ",
         "On this mild layer, searching for each scale gains w4a8 2 dB.",
-        {"method": "ssz", "data": "mild"},
+        {"method": "ssz", "data": "mild", "headline": "w4a8"},
         against={"method": "min-max"},
     ),
     Preset(
         "SSZ misleads",
         "SSZ never sees x. Here it clips weights that matter, and w4a8 loses 20 dB.",
-        {"method": "ssz", "data": "outlier-tokens"},
+        {"method": "ssz", "data": "outlier-tokens", "headline": "w4a8"},
         against={"method": "min-max"},
     ),
     Preset(
         "One loud token",
         "Only w8a8-static ruins tokens here, though the SQNR of its whole output is over 30 dB.",
-        {"data": "outlier-tokens"},
+        {"data": "outlier-tokens", "headline": "w8a8-static"},
     ),
 ]
 STUDY = Study("recipes", Settings, run, [[error_against_bits, causes]], TENSORS, presets=PRESETS)

@@ -1,4 +1,4 @@
-"""What the studies say, against worked values, and whether their advice helps."""
+"""What the studies say, against worked values."""
 
 import math
 
@@ -52,41 +52,6 @@ def test_an_outlier_channel_is_named_and_marked_and_the_remedies_are_worked():
     rotated = view("channels", x=x * (x > 1), rotate=True).compute()
     assert rotated.channels.peak_after == pytest.approx([6.25] * 64)
     assert "needs the weight" in rotated.summary
-
-
-REMEDIES = {
-    "w8a8-dynamic, in bfloat16": {"recipe": "w8a8-dynamic", "dtype": "bfloat16"},
-    "less smoothing": {"smooth": 0.9},
-    "Try smoothing": {"smooth": 0.5},
-    "or smoothing": {"smooth": 0.5},
-    "rotation": {"rotate": True},
-    "higher Clip": {"clip": 1},
-    "smaller groups": {"group_size": 32},
-    "8-bit weights": {"recipe": "w8a16"},
-    "(w8a16)": {"recipe": "w8a16"},
-}
-
-
-@pytest.mark.parametrize("data", ["outlier-channels", "outlier-tokens", "mild"])
-@pytest.mark.parametrize(
-    "settings", [{}, {"clip": 0.2}, {"smooth": 1}, {"recipe": "w8a8-dynamic"}, {"recipe": "w4a16"}]
-)
-def test_each_piece_of_advice_helps(data, settings):
-    found = view("matmul", data=data, **settings)
-    before, start = found.compute(), found.settings.model_dump()
-    advice = before.summary.partition("of the error. ")[2].splitlines()[0]
-    offered = [change for words, change in REMEDIES.items() if words in advice]
-    assert offered or advice == "There is no sure remedy among these controls."
-    for change in offered:
-        found.update(**start | change)
-        after = found.compute()
-        gain = after.median_token_sqnr_db - before.median_token_sqnr_db
-        assert max(gain, after.sqnr_db - before.sqnr_db) > 0.1, (advice, change)
-
-
-def test_advice_names_no_control_that_cannot_move():
-    summary = view("matmul", recipe="w8a16").compute().summary
-    assert "weight rounding" in summary and "smoothing" not in summary and "groups" not in summary
 
 
 def test_one_bad_value_is_listed_at_its_exact_place(tmp_path):

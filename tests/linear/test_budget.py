@@ -30,7 +30,7 @@ def shares(recipe, x, weight, **settings):
         torch.tensor([*row, *[0.0] * (32 - len(row))]).repeat(72, 1) for row in (x, weight)
     )
     values = {"x": x, "weight": weight, "recipe": recipe, "chip": RECIPES[recipe].scheme.home_chip}
-    return View(study_named("matmul"), **values, **settings).compute().shares
+    return View(study_named("matmul"), **values | {"dtype": "float16"} | settings).compute().shares
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -59,10 +59,16 @@ def test_a_sum_too_long_for_bfloat16_falls_on_the_cast(recipe):
 )
 def test_a_value_past_the_grid_falls_on_clipping(recipe, x, settings):
     found = shares(recipe, [x], [1.0, GRIDS[recipe][1][0]], **settings)
-    assert found["activation_clipping_share"] > 0.3
-    assert found["activation_clipping_share"] + found["activation_rounding_share"] == pytest.approx(
-        1, abs=0.02
-    )
+    assert found["activation_clipping_share"] == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "operand"), [(1.875, 1, "activation"), (1, 1.875, "weight")]
+)
+def test_mxfp8s_saturation_is_clipping_of_that_operand(x, weight, operand):
+    # The scale is 2^-8, which makes 480 of 1.875, and the largest code is 448.
+    found = shares("mxfp8", [x] * 32, [weight] * 32)
+    assert found[f"{operand}_clipping_share"] == pytest.approx(1)
 
 
 def test_a_scale_cut_to_19_bits_falls_on_truncation():

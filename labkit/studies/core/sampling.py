@@ -1,5 +1,6 @@
-"""Previews of large tensors: a weighted sample of rows or blocks, always with the largest."""
+"""Previews of large tensors: a weighted sample of rows or blocks, and how far it may be off."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from labkit.explorer.result import db_text
 from labkit.quant.blocks import Blocks, row_squares
 
-_FEWEST_ROWS = 8
+_FEWEST_ROWS = 16
+_DEVIATIONS = 3.5  # the half-width of an interval, in standard errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +20,7 @@ class Sample:
     index: Tensor  # [S] ascending
     weight: Tensor  # [S] float64: how many rows each stands for
     total: int
+    by_size: Tensor  # [S]: places in `index`, from the largest row down
 
     @property
     def is_whole(self) -> bool:
@@ -26,21 +30,78 @@ class Sample:
         return tensor if self.is_whole else tensor[self.index]
 
     def sum(self, per_row: Tensor) -> float:
-        """An estimate of the sum over all rows."""
+        """Estimate the sum over all rows."""
         return float(per_row.double() @ self.weight)
 
+    def margin_db(self, signal: Tensor, noise: Tensor) -> float:
+        """Return how far the whole's SQNR may be from the sample's, given each row's energies [S].
 
-def sample_rows(peaks: Tensor, count: int | None) -> Sample:
-    """`count` of the rows whose largest magnitudes are `peaks`, or all of them for None."""
-    total = len(peaks)
+        It is the error of a ratio estimate. The spread within a run of rows is taken from the
+        differences between neighbouring runs.
+        """
+        all_signal, all_noise = self.sum(signal), self.sum(noise)
+        if not all_signal or not all_noise:
+            return 0.0
+        residual = signal.double() / all_signal - noise.double() / all_noise
+        runs = self.by_size[self.weight[self.by_size] > 1]  # a row that stands alone is certain
+        residual, weight = residual[runs], self.weight[runs]
+        spread = residual.square()
+        if len(runs) > 1:
+            steps = residual.diff().square() / 2
+            spread = (torch.cat([steps[:1], steps]) + torch.cat([steps, steps[-1:]])) / 2
+        deviation = math.sqrt(float((weight * (weight - 1)) @ spread))
+        return _DEVIATIONS * deviation * 10 / math.log(10)
+
+    def median_range(self, values: Tensor, counted: Tensor) -> tuple[float, float]:
+        """Return bounds on the median of all rows, from `values` [S] where `counted` [S] holds."""
+        ordered, order = values[counted].sort()
+        weight = self.weight[counted][order]
+        slack = _DEVIATIONS * (weight @ (weight - 1)).sqrt() / 2
+        places = torch.stack([weight.sum() / 2 - slack, weight.sum() / 2 + slack])
+        low, high = ordered[torch.searchsorted(weight.cumsum(0), places).clamp(max=len(order) - 1)]
+        return float(low), float(high)
+
+
+def sample_rows(sizes: Tensor, count: int | None) -> Sample:
+    """Choose `count` of the rows whose magnitudes are `sizes` [rows], or all of them for None.
+
+    The rows are put in order of size and cut into runs, and the middle row stands for its run.
+    The largest row is a run of its own. Runs are short where rows hold much of the energy, and end
+    where the size drops, so that a few loud or quiet rows are found and counted.
+    """
+    total = len(sizes)
     if count is None or total <= count:
-        return Sample(torch.arange(total), torch.ones(total, dtype=torch.float64), total)
-    # The largest quarter stand for themselves. The rest are spaced evenly in order of size.
-    ranked, kept = peaks.argsort(descending=True, stable=True), count // 4
-    stride = (total - kept) / (count - kept)
-    spaced = kept + ((torch.arange(count - kept, dtype=torch.float64) + 0.5) * stride).long()
-    index, order = torch.cat([ranked[:kept], ranked[spaced]]).sort()
-    return Sample(index, torch.where(order < kept, 1.0, torch.tensor(stride).double()), total)
+        ones = torch.ones_like(sizes, dtype=torch.float64)
+        return Sample(torch.arange(total), ones, total, sizes.argsort(descending=True))
+    ordered, ranked = sizes.double().sort(descending=True, stable=True)
+    steps = torch.arange(1, count)
+    cuts = torch.searchsorted(_positions(ordered), (steps.double() - 0.5) / (count - 1))
+    cuts[0] = 1
+    # Cuts that fall together move apart, so that there are exactly `count` runs.
+    cuts = (cuts - steps).cummax(0).values.clamp(0, total - count) + steps
+    starts, ends = pad(cuts, (1, 0)), pad(cuts, (0, 1), value=total)
+    index, order = ranked[(starts + ends) // 2].sort()
+    return Sample(index, (ends - starts)[order].double(), total, order.argsort())
+
+
+def _positions(sizes: Tensor) -> Tensor:
+    """Place descending sizes from 0 to 1: by their number, their energy and their logarithm."""
+    by_number = torch.linspace(0, 1, len(sizes), dtype=torch.float64)
+    if sizes[0] == sizes[-1]:
+        return by_number
+    energy = (sizes / sizes[0]).square()
+    by_energy = (energy.cumsum(0) - energy) / energy.sum()
+    # Rows of zeros, such as padding, lie one step below the quietest.
+    drop = (sizes[0] / sizes.clamp(min=sizes[sizes > 0][-1] / 10)).log()
+    return (by_number + by_energy + drop / drop[-1]) / 3
+
+
+def range_text(low_db: float, high_db: float) -> str:
+    """Put an interval in words, rounded outwards."""
+    if math.isinf(low_db) or math.isinf(high_db):
+        return db_text(low_db) if low_db == high_db else f"{db_text(low_db)} to {db_text(high_db)}"
+    low, high = math.floor(10 * low_db) / 10, math.ceil(10 * high_db) / 10
+    return f"{db_text(low).removesuffix(' dB')} to {db_text(high)}"
 
 
 def rows_within(budget: int | None, width: int) -> int | None:
@@ -64,7 +125,7 @@ class SampledBlocks(Blocks):
     @cached_property
     def row_counts(self) -> Tensor:
         """In proportion to how many of the tensor's rows each stands for."""
-        return self._by_row(torch.ones(self.rows.shape))
+        return self._by_row(torch.ones_like(self.rows, dtype=torch.float64))
 
     def row_energies(self, per_value: Tensor) -> Tensor:
         """The sum of squares in each of the tensor's rows, estimated from these blocks."""

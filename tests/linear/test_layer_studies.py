@@ -1,0 +1,120 @@
+"""The matmul and recipes studies run a layer as it came, and say what could not be served."""
+
+import pytest
+import torch
+
+import labkit
+from labkit.explorer.view import View
+from labkit.studies import study_named
+
+RANDOM = torch.Generator().manual_seed(0)
+X, WEIGHT = torch.randn(64, 256, generator=RANDOM), torch.randn(32, 256, generator=RANDOM) / 16
+HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
+
+
+def compute(name="matmul", **values):
+    return View(study_named(name), **values).compute()
+
+
+@pytest.mark.parametrize(
+    ("of_x", "of_weight", "chip", "expected"),
+    [
+        (BFLOAT, BFLOAT, "A2", BFLOAT),
+        (HALF, HALF, "A2", HALF),
+        (HALF, BFLOAT, "A2", HALF),
+        (FLOAT, HALF, "A2", HALF),
+        (FLOAT, FLOAT, "A2", BFLOAT),
+        (BFLOAT, BFLOAT, "310P", HALF),
+    ],
+)
+def test_a_layer_runs_in_its_own_16_bit_type(of_x, of_weight, chip, expected):
+    x, weight = X.to(of_x), WEIGHT.to(of_weight)
+    assert labkit.prepare(weight, calibration=x, chip=chip).dtype == expected
+    for name in ("matmul", "recipes"):
+        title = compute(name, x=x, weight=weight, chip=chip).title
+        assert f"(in {str(expected).removeprefix('torch.')})" in title
+
+
+def test_small_bfloat16_values_keep_their_accuracy_and_are_served():
+    layer = {"x": (X * 1e-4).bfloat16(), "weight": WEIGHT.bfloat16()}
+    assert compute(**layer).sqnr_db > 35 and not compute(**layer, recipe="w8a8-dynamic").refusal
+
+
+@pytest.mark.parametrize(
+    ("recipe", "x", "weight", "words"),
+    [
+        ("w8a8-static", X * 1e-4, WEIGHT, "x needs a scale of"),
+        ("w8a16", X * 1e3, WEIGHT * 1e-6, "the weight needs a scale of"),
+    ],
+)
+def test_float16s_floor_for_a_scale_is_named(recipe, x, weight, words):
+    layer = {"x": x.half(), "weight": weight, "recipe": recipe}
+    floored, wide = compute(**layer), compute(**layer, dtype="bfloat16")
+    assert floored.largest_cause == "scale floor" and words in floored.summary
+    assert wide.sqnr_db > floored.sqnr_db + 15 and "rounding" in wide.largest_cause
+    assert "floor" not in compute(x=X.half(), weight=WEIGHT, recipe=recipe).summary
+
+
+def test_stacked_experts_are_not_taken_for_one_weight():
+    experts = torch.ones(2, 5, 32)
+    with pytest.raises(labkit.LabError, match=r"expert, as in weight\[0\]"):
+        compute(x=torch.ones(4, 32), weight=experts)
+    with pytest.raises(labkit.LabError, match=r"expert, as in weight\[0\]"):
+        labkit.prepare(experts)
+
+
+@pytest.mark.parametrize("name", ["matmul", "recipes"])
+@pytest.mark.parametrize(("given", "missing"), [({"x": X}, "weight"), ({"weight": WEIGHT}, "x")])
+def test_a_missing_operand_gets_a_labelled_stand_in(name, given, missing):
+    result = compute(name, **given)
+    assert f"a stand-in {missing} of normal values" in result.data and result.sqnr_db > 35
+
+
+def test_calibration_is_described_by_its_own_shape():
+    assert "calibration (float32 7x256)" in compute(x=X, weight=WEIGHT, calibration=X[:7]).data
+
+
+def test_a_zero_point_is_neither_applied_nor_claimed_by_a_dynamic_recipe():
+    layer = {"x": X + 3, "weight": WEIGHT, "recipe": "w8a8-dynamic"}
+    sheet = View(study_named("matmul"), **layer, asymmetric=True).sheet()
+    assert "asymmetric" not in sheet.title and "asymmetric" not in sheet.settings
+    assert sheet.numbers == compute(**layer).numbers
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "is_served"),
+    [("w8a8-dynamic", "auto", True), ("w8a8-dynamic", "float16", False), ("w4a8", "auto", False)],
+)
+def test_what_the_server_would_refuse_is_a_refusal(recipe, dtype, is_served):
+    layer = {"x": X, "weight": WEIGHT, "dtype": dtype}
+    alone, among = compute(**layer, recipe=recipe), compute("recipes", **layer, headline=recipe)
+    assert (not alone.refusal) == (not among.refusal) == is_served
+    assert among.sqnr_db == alone.sqnr_db and among.summary.startswith(recipe)
+
+
+def test_what_the_hosts_npu_refuses_is_modelled_and_labelled(monkeypatch):
+    def choose(name, home_chip):  # as on a host with an A2
+        return labkit.backend("A2" if name == "auto" else name)
+
+    monkeypatch.setattr("labkit.explorer.context.choose_backend", choose)
+    result = compute(x=X, weight=WEIGHT, recipe="fp8")
+    assert result.origin == "modelled on the CPU as Ascend 950" and result.sqnr_db > 25
+    assert "NPU refuses" in result.refusal and result.refusal in result.summary
+    with pytest.raises(labkit.ContractError, match="Use 950"):
+        compute(x=X, weight=WEIGHT, recipe="fp8", chip="A2")
+
+
+@pytest.mark.parametrize("recipe", ["w8a8-static", "w4a16", "mxfp8"])
+def test_a_prepared_layer_ignores_torchs_defaults(recipe):
+    def results():
+        prepared = labkit.prepare(WEIGHT, recipe, calibration=X, smooth=0.5, bias=WEIGHT[:, 0])
+        return prepared(X), prepared.trace(X)["scaled"], prepared.layer.meant(X)
+
+    usual = results()
+    torch.set_default_dtype(BFLOAT)
+    try:
+        with torch.device("meta"):
+            changed = results()
+    finally:
+        torch.set_default_dtype(FLOAT)
+    assert all(map(torch.equal, usual, changed))

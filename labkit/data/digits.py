@@ -46,15 +46,19 @@ class Digits(NamedTuple):
 
 
 def digits_in(words: Iterable[str]) -> Digits | None:
-    """Count the digits of printed numbers. Whole numbers, and 17 digits, are exact: None."""
-    places, significant, is_scientific = 0, 1, False
+    """Count the digits of printed numbers, or return None if they were printed exactly."""
+    places, significant, is_scientific, is_rounded = 0, 1, False, False
     for word in heapq.nlargest(_SAMPLED, words, key=len):
         with suppress(InvalidOperation):
-            _, figures, exponent = Decimal(word.replace(",", ".")).as_tuple()
+            number = Decimal(word.replace(",", "."))
+            _, figures, exponent = number.as_tuple()
             if isinstance(exponent, int):  # else it is NaN or inf
                 places, significant = max(places, -exponent), max(significant, len(figures))
                 is_scientific |= "e" in word.lower()
-    if significant >= _FLOAT64_DIGITS or not (places or is_scientific):
+                # Rounding seldom gives only binary fractions with no padding, such as 1.25 and 2.0.
+                is_padded = exponent < -1 and figures[-1] == 0
+                is_rounded |= is_padded or number != float(number)
+    if significant >= _FLOAT64_DIGITS or not (is_rounded or is_scientific):
         return None
     return Digits(None if is_scientific else min(places, _MAX_DECIMALS), significant)
 

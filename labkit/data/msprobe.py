@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, NonNegativeInt, RootModel
 
-from labkit.data.documents import read_text, validated
+from labkit.data.documents import read_json_start, validated
 from labkit.data.files import load
 from labkit.data.limits import check_size
 from labkit.data.tensors import read_dtype
@@ -72,6 +72,16 @@ class Dump:
     def entry(self, key: str) -> Entry:
         return validated(Entry, self.entries[key], "its entry")
 
+    def sources(self, key: str) -> tuple[Path, ...]:
+        """Return the files and folders that hold one call."""
+        names = re.findall(r'"data_name": "([^"]+)"', json.dumps(self.entries[key]))
+        files = [self._tensor_file(name) for name in names]
+        return self.file, self.file.parent, *files, *(file.parent for file in files)
+
+    def _tensor_file(self, data_name: str) -> Path:
+        # dump_data_dir is a path on the machine that made the dump, so look beside the JSON.
+        return self.file.parent / "dump_tensor_data" / Path(data_name).name
+
     def value(self, record: Any, key: str) -> Any:
         """An argument or output, from `key` of its entry. Raises LabError if it is not held."""
         if isinstance(record, list):
@@ -106,8 +116,7 @@ class Dump:
             if self.task == "statistics":
                 raise LabError('the dump holds statistics only. Dump again with task "tensor".')
             raise LabError(f"{what} is missing: {_NZ}")
-        # dump_data_dir is a path on the machine that made the dump, so look beside the JSON.
-        file = self.file.parent / "dump_tensor_data" / Path(record.data_name).name
+        file = self._tensor_file(record.data_name)
         if os.path.isfile(file):
             return load(file)
         # An NZ tensor is given a file name too, but no statistics.
@@ -147,19 +156,11 @@ def _numeric_order(file: Path) -> str:
 
 
 def read_dump(file: Path) -> Dump:
-    """Entry by entry, so that a file cut short by a crash gives what it has."""
-    text = read_text(file)
-    task = re.search(r'"task"\s*:\s*"(\w+)"', text)
-    start = re.search(r'"data"\s*:\s*\{', text)
-    if start is None and task is None:
+    """Read a dump.json. One that was cut short by a crash gives what it has."""
+    document, cut_short = read_json_start(file)
+    entries = document.get("data", {})
+    if not isinstance(entries, dict) or not document.keys() & {"task", "data"}:
         raise LabError(f"{file} is neither a labkit case nor an msprobe dump.json.")
-    entries, decoder = {}, json.JSONDecoder()
-    position = start.end() if start else len(text)
-    key = re.compile(r'\s*,?\s*"([^"]*)"\s*:\s*')
-    while found := key.match(text, position):
-        try:
-            entries[found[1]], position = decoder.raw_decode(text, found.end())
-        except (ValueError, RecursionError):
-            break
-    closed = text[position:].lstrip().startswith("}")
-    return Dump(file, task[1] if task else "", entries, cut_short=not closed)
+    if cut_short and entries:
+        entries.popitem()  # it may lack its end
+    return Dump(file, str(document.get("task", "")), entries, cut_short)

@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,13 +20,14 @@ from labkit.errors import LabError
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+_LAUNCHES = "OpBasicInfo*.csv"  # from msprof op, one for each launch
 # Best first. One kind is read for each run, since they all count the same work.
 _FILES = (
     "kernel_details*.csv",
     "op_summary*.csv",
     "op_statistic*.csv",
     "operator_details*.csv",
-    "OpBasicInfo*.csv",  # from msprof op, one for each launch
+    _LAUNCHES,
 )
 _TYPES = ("optype", "type", "name")
 _TIMES = ("duration(us)", "taskduration(us)", "totaltime(us)", "deviceselfduration(us)")
@@ -41,6 +42,7 @@ _VAGUE = re.compile(
 
 _TOTALS = ("total", "grand total", "合计", "总计")  # rows that a spreadsheet user adds
 _CHUNK_ROWS = 2**16
+_EXPORTED_AT = re.compile(r"_\d{14,17}(?=\.csv$)")  # msprof stamps each export of a run anew
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Profile:
     operators: list[Cost]  # costliest first
     files: list[str]
     untimed_rows: int  # such as those marked N/A
+    repeats: list[str]  # files that are left out, as another holds the same work
 
 
 @dataclass(frozen=True)
@@ -70,23 +73,49 @@ class Layout:
 
 
 def read_profile(path: str | Path) -> Profile:
-    """From a CSV, or from every profiler run below a folder, summed."""
+    """From a CSV, or from every profiler run below a folder, summed. Each run counts once."""
     found = existing(path)
     files = [found] if found.is_file() else _find_files(found)
     counts: dict[str, int] = defaultdict(int)
     times: dict[str, list[float]] = defaultdict(list)
-    untimed = 0
+    untimed, counted, repeats = 0, dict[Hashable, Path](), []
     for file in files:
         try:
             costs, skipped = _read_costs(file)
         except (csv.Error, LabError) as error:
             raise LabError(str(error) if str(file) in str(error) else f"{file}: {error}") from None
+        if counted.setdefault(_work(file, costs), file) != file:
+            repeats.append(str(file))
+            continue
         untimed += skipped
         for cost in costs:
             counts[cost.type] += cost.count
             times[cost.type].append(cost.total_us)
     totals = [Cost(name, counts[name], round(math.fsum(times[name]), 6)) for name in counts]
-    return Profile(sorted(totals, key=lambda c: -c.total_us), list(map(str, files)), untimed)
+    _check_exports(list(counted.values()))
+    totals.sort(key=lambda cost: -cost.total_us)
+    return Profile(totals, list(map(str, counted.values())), untimed, repeats)
+
+
+def _work(file: Path, costs: list[Cost]) -> Hashable:
+    """Return what two files share only if they record the same work."""
+    if file.match(_LAUNCHES):
+        # Two launches may well take the same time, so here the place in the run decides.
+        run = next((p for p in file.parents if p.name.startswith("OPPROF_")), None)
+        return (run.name, file.relative_to(run)) if run else file
+    return frozenset((cost.type, cost.count, round(cost.total_us, 3)) for cost in costs)
+
+
+def _check_exports(files: list[Path]) -> None:
+    """Refuse two exports in one folder that disagree, since they may still be of one run."""
+    first_of: dict[Path, Path] = {}
+    for file in files:
+        first = first_of.setdefault(file.with_name(_EXPORTED_AT.sub("", file.name)), file)
+        if first != file and not file.match(_LAUNCHES):
+            raise LabError(
+                f"{first} and {file.name} may be two exports of one run, but their times differ. "
+                "Name one of them, or give each run a folder of its own."
+            )
 
 
 def _find_files(folder: Path) -> list[Path]:

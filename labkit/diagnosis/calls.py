@@ -59,4 +59,6 @@ def read_call(stored: StoredCall, get: Get) -> Operator:
         return entry.value if entry.dtype is None else read_dtype(entry.dtype)
 
     arguments = {name: read(entry) for name, entry in stored.arguments.items()}
+    if "self" in arguments:  # the name of `input` in versions 1 and 2
+        arguments["input"] = arguments.pop("self")
     return make_call(stored.operator, (), arguments)

@@ -31,10 +31,15 @@ FIXES = {
     "scale-missing": "Apply every scale once: the weight's for each channel, and each token's.",
     "scale-twice": "Apply it once; check that it is not already folded into another operand.",
     "scale-axis": "Give each channel, token, group and expert its own scale, along its own axis.",
+    "scale-index": "Read the scale at the index of its own channel or token, counting from 0.",
+    "block-exponent": "Round the block's exponent as scale_alg asks: 0 floors, 1 and 2 round up.",
+    "scale-padding": "Fill an odd count of MX scales up with the byte 0.",
     "narrow-accumulator": "Widen both operands to int32 first; int8 @ int8 wraps around in int8.",
     "signedness": "Read the codes as signed: int8, not uint8, and extend the sign of int4.",
     "relu": "Apply a ReLU on both sides or on neither; check the fixpipe's ReLU flag.",
     "k-tile": "Loop over ceil(K / tile) tiles, and add the last one to the sum.",
+    "k-off-by-one": "Loop from 0 up to and including K - 1.",
+    "k-overwrite": "Add each K tile to the sum; only the first may initialize it.",
     "layout": "Convert between NZ and ND (npu_format_cast) before reading the memory as rows.",
     "group-list": "Agree on the group list: type 0 holds running totals, and type 1 counts.",
     "other-chip": "Make the golden for the chip that ran, or name that chip here.",
@@ -98,6 +103,11 @@ FAITHFUL = Variant((), "follows the model")
 def each(change: Callable[[Tensor], Tensor]) -> Callable[[Any], Any]:
     """Extend a change of one tensor to an argument that may be a list of them."""
     return partial(map_argument, change)
+
+
+def set_to(name: str, value: Any) -> Edit:
+    """Return the edit that gives an argument this value."""
+    return name, lambda _: value
 
 
 def held(call: Operator, name: str | None) -> list[Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.data.digits import Digits, digits_of
 from labkit.data.tensors import as_tensor, real_values
 from labkit.diagnosis.rules import Verdict, verdicts
 from labkit.errors import LabError
@@ -24,11 +25,13 @@ from labkit.metrics import (
     products,
     steps_apart,
 )
+from labkit.torch_defaults import standard_defaults
 
-# A float counts as wrong when it is off by more than this share of the golden's RMS and by
+# A float counts as wrong when it is off by more than this share of the golden's size and by
 # more than this many ULPs. Sums in another order stay inside one or the other.
 WRONG_SHARE, WRONG_ULPS = 0.01, 4
 _WORST = 20
+_EXPONENTS = range(-1073, 1025)  # that frexp gives for a float64
 
 
 @dataclass(frozen=True)
@@ -71,14 +74,19 @@ class _Totals:
     unmatched: float  # of those that are not finite
 
 
+@standard_defaults()
 def compare(observed: Any, golden: Any, *, baseline: Any = None) -> Comparison:
     """Compare a tensor with its golden. Distances and pass rules use the observed dtype.
 
     CANN's ratio standard needs a baseline at that precision. Without one, it is applied only
-    when the golden is wider, and the golden rounded to the observed dtype stands in.
+    when the golden is wider, and the golden rounded to the observed dtype stands in. A tensor
+    that `load` read from text is compared only as far as its digits go.
     """
     y = _real(observed, "observed")
     g = _like(y, _real(golden, "golden"), "golden")
+    printed = {"observed": digits_of(observed), "golden": digits_of(golden)}
+    if any(printed.values()) and y.is_floating_point():
+        y, g = _as_far_as_printed(y, g, *printed.values())
     if not y.is_floating_point() and (g.is_floating_point() or g.dtype != y.dtype):
         whole = not count(lambda part: differs(part.to(y.dtype), part), g)
         y, g = (y, g.to(y.dtype)) if whole else (y.double(), g)
@@ -89,7 +97,9 @@ def compare(observed: Any, golden: Any, *, baseline: Any = None) -> Comparison:
     totals = _Totals(*by_piece(_totals, y, g).sum(1).tolist())
     mismatches = int(steps.count_nonzero())
     rms = math.sqrt(totals.golden_energy / y.numel())
-    wrong = count(partial(_is_wrong, rms), y, g, steps) if y.is_floating_point() else mismatches
+    wrong = mismatches
+    if mismatches and y.is_floating_point():
+        wrong = count(partial(_is_wrong, min(_median_size(g), rms), rms), y, g, steps)
     results, warning = verdicts(y, g, base), ""
     lenient = [verdict.rule for verdict in results if verdict.passed]
     if wrong and lenient:
@@ -105,6 +115,9 @@ def compare(observed: Any, golden: Any, *, baseline: Any = None) -> Comparison:
     failed = sum(not verdict.passed for verdict in results)
     rules = f"{failed or 'none'} of {len(results)} pass rules fail"
     summary = f"{_difference(y, g, steps, unit)}; {rules}. {figures}".strip()
+    for name, digits in printed.items():
+        if digits and y.is_floating_point():
+            summary += f" The {name} tensor is a print, so what agrees to {digits} counts as equal."
     return Comparison(
         sqnr_db=sqnr,
         cosine=similarity,
@@ -116,6 +129,26 @@ def compare(observed: Any, golden: Any, *, baseline: Any = None) -> Comparison:
         summary=summary,
         worst=_worst(y, g, steps),
     )
+
+
+def _as_far_as_printed(
+    y: Tensor, g: Tensor, y_digits: Digits | None, g_digits: Digits | None
+) -> tuple[Tensor, Tensor]:
+    """Return both tensors, made equal wherever their printed digits allow that they are."""
+    low, high = g_digits.bounds(g) if g_digits else (g.double(), g.double())
+    # A print that names no dtype is read as float64. The other tensor's dtype is likelier.
+    is_untyped = y_digits and y.dtype == torch.float64 and g.is_floating_point()
+    dtype = g.dtype if is_untyped else y.dtype
+    own = y.to(dtype).double()
+    low, high = low.to(dtype).double(), high.to(dtype).double()
+    nearest = own.clamp(low, high)
+    agrees = own == nearest
+    if y_digits:
+        agrees |= y_digits.covers(y, nearest)
+    y = nearest.where(agrees, own).to(dtype)
+    if g_digits:
+        g = nearest.where(agrees, g.double()).to(dtype)
+    return y, g
 
 
 def _finite(y: Tensor, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -132,9 +165,21 @@ def _totals(observed: Tensor, golden: Tensor) -> list[Tensor | float]:
     return [*products(y, g), energy(y - g), *(places.count_nonzero() for places in counted)]
 
 
-def _is_wrong(golden_rms: float, observed: Tensor, golden: Tensor, steps: Tensor) -> Tensor:
+def _median_size(golden: Tensor) -> float:
+    """Return the power of two above the median size of the finite values that are not zero."""
+    counts = torch.zeros(len(_EXPONENTS), dtype=torch.int64)
+    for (part,) in pieces(golden):
+        values = part.double()
+        exponents = values[values.isfinite() & (values != 0)].frexp().exponent
+        counts += (exponents - _EXPONENTS.start).bincount(minlength=len(counts))
+    middle = int(torch.searchsorted(2 * counts.cumsum(0), counts.sum()))
+    return 2 * 2.0 ** (_EXPONENTS[middle] - 1)
+
+
+def _is_wrong(usual: float, rms: float, observed: Tensor, golden: Tensor, steps: Tensor) -> Tensor:
     finite, y, g = _finite(observed, golden)
-    far = (y - g).abs() > WRONG_SHARE * golden_rms
+    # One huge value lifts the RMS, and must not excuse the errors of ordinary values.
+    far = (y - g).abs() > WRONG_SHARE * g.abs().clamp(usual, rms)
     return ((steps > WRONG_ULPS) & far) | ((steps > 0) & ~finite)
 
 
@@ -152,7 +197,7 @@ def _difference(y: Tensor, g: Tensor, steps: Tensor, unit: str) -> str:
     if mismatches := int(steps.count_nonzero()):
         text = f"{mismatches:,} of {y.numel():,} values differ"
         if largest := float(farthest.max()):
-            text += f", by up to {largest:,.0f} {unit}"
+            text += f", by up to {largest:{',.0f' if largest < 1e12 else '.3g'}} {unit}"
     elif count(differs, y, g):
         text = f"All {y.numel():,} values match the golden only once it is rounded to {dtype}"
     else:

@@ -9,17 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from labkit.backends import host_chip
+from labkit.data.digits import digits_of, with_digits
 from labkit.data.tensors import as_tensor
 from labkit.diagnosis.cases import write_case
 from labkit.diagnosis.causes import FAITHFUL, FIXES, Variant
+from labkit.diagnosis.faults.scales import shifted
 from labkit.diagnosis.groups import first_unwritten, misread_groups
 from labkit.diagnosis.patterns import float32_sums, region
+from labkit.diagnosis.prints import beyond_inputs, vague_inputs
 from labkit.diagnosis.search import reproducers, with_any_width, with_likely_width
-from labkit.diagnosis.trial import Trial, count, failing_rows, read_observed
+from labkit.diagnosis.trial import Trial, count, failing_rows, printed_tensors, read_observed
 from labkit.errors import LabError
 from labkit.ops import make_call
-from labkit.ops.core.chips import Chip, chip_named
+from labkit.ops.core.chips import CHIPS, Chip, chip_named
 from labkit.ops.core.operator import Operator, Stages
+from labkit.torch_defaults import standard_defaults
+
+_MIN_INSIDE = 16  # mismatches; fewer could come right by chance
+_UNTESTED = (
+    "nothing was tested, as the observed output is this model's own. Replace "
+    "output/observed_*.bin with your kernel's, or name a chip with other kernels."
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class Diagnosis:
     findings: list[Finding]  # each explains the output alone; the data cannot separate them
     _trial: Trial = field(repr=False)
     _wrong: Stages = field(repr=False)
+    _is_decided: bool = field(default=True, repr=False)
 
     @property
     def summary(self) -> str:
@@ -47,8 +59,9 @@ class Diagnosis:
         return f"{call.name}, against the CPU model of {chip.name}: {self.verdict}"
 
     @property
-    def matches(self) -> bool:
-        return not self.findings
+    def matches(self) -> bool | None:
+        """Say whether the chip may give this output, or None if the data cannot tell."""
+        return not self.findings if self._is_decided else None
 
     @property
     def causes(self) -> list[str]:
@@ -74,8 +87,9 @@ class Diagnosis:
     def without_tensors(self) -> "Diagnosis":
         """The verdict alone, to keep beside many others."""
         call = self._trial.call.map_tensors(lambda tensor: tensor.to("meta"))
-        return Diagnosis(self.verdict, self.findings, Trial(call, self._trial.chip, {}), {})
+        return replace(self, _trial=replace(self._trial, call=call, observed={}), _wrong={})
 
+    @standard_defaults()
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write a case with .bin goldens, cut to the failing rows if those still show the cause."""
         trial, failing = self._trial, failing_rows(self._wrong)
@@ -84,22 +98,24 @@ class Diagnosis:
         passing = torch.arange(len(expected["y"]))
         passing = passing[~torch.isin(passing, failing)][: 2 * len(failing) + 8]
         for rows in (failing, torch.cat([failing, passing]).sort().values):
-            small = None if self.matches else trial.cut(rows, expected)
+            small = trial.cut(rows, expected) if self.findings else None
             if small is not None and self.causes[0] in examine(small).causes:
-                return write_case(Path(folder), small, self.causes)
-        return write_case(Path(folder), trial, self.causes)
+                return write_case(Path(folder), small, self.causes, trial.observed_is)
+        return write_case(Path(folder), trial, self.causes, trial.observed_is)
 
 
+@standard_defaults()
 def diagnose(
     operator: str,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     observed: Any,
-    chip: str = "A2",
+    chip: str | None = None,
 ) -> Diagnosis:
     """Hold `observed` against the CPU model of operator(*args, **kwargs) on `chip`.
 
     For an operator with several outputs, pass a tuple or list; later ones may be left out.
+    The chip is that of this host's NPU, or A2 if it has none.
     """
     if not isinstance(args, list | tuple):
         raise LabError("args must be a tuple or list of the positional arguments, such as (x,).")
@@ -107,21 +123,55 @@ def diagnose(
     def host(value: Any) -> Any:
         if isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) for item in value):
             return [host(item) for item in value]
-        return as_tensor(value, "an argument") if getattr(value, "ndim", 0) else value
+        if not getattr(value, "ndim", 0):
+            return value
+        return with_digits(as_tensor(value, "an argument"), digits_of(value))
 
     named = {key: host(value) for key, value in (kwargs or {}).items()}
     call = make_call(getattr(operator, "__name__", operator), list(map(host, args)), named)
-    return diagnose_call(call.map_tensors(Tensor.cpu), chip_named(chip), observed)
+    return diagnose_call(call.map_tensors(Tensor.cpu), chip_or_hosts(chip), observed)
 
 
-def diagnose_call(call: Operator, chip: Chip, observed: Any) -> Diagnosis:
+def chip_or_hosts(name: str | None) -> Chip:
+    """Return the chip named. With none named: that of this host's NPU, or else A2."""
+    return (host_chip() or CHIPS["A2"]) if name in (None, "auto") else chip_named(str(name))
+
+
+def diagnose_call(
+    call: Operator, chip: Chip, observed: Any, sources: tuple[Path, ...] = ()
+) -> Diagnosis:
+    return examine(*make_trial(call, chip, observed, sources))
+
+
+def make_trial(
+    call: Operator, chip: Chip, observed: Any, sources: tuple[Path, ...] = ()
+) -> tuple[Trial, Stages]:
+    """Check the call, and return its trial and the model's outputs."""
     call.verify(chip)
     expected = FAITHFUL.compute(call, chip)
-    return examine(Trial(call, chip, read_observed(call, observed, expected)), expected)
+    seen = read_observed(call, observed, expected)
+    return Trial(call, chip, seen, printed=printed_tensors(call, seen), sources=sources), expected
 
 
+@standard_defaults()
 def examine(trial: Trial, expected: Stages | None = None) -> Diagnosis:
-    expected = expected or FAITHFUL.compute(trial.call, trial.chip)
+    """Diagnose a trial. The verdict names whatever could not be checked."""
+    found = _examine_rows(trial, expected or FAITHFUL.compute(trial.call, trial.chip))
+    if found.matches and not trial.is_test:
+        return replace(found, verdict=_UNTESTED, _is_decided=False)
+    sentences = [found.verdict]
+    if absent := [
+        n for n in trial.call.outputs if n not in (*trial.observed, *trial.call.unwritten)
+    ]:
+        sentences.append(f"Outputs not given, and so not compared: {', '.join(absent)}.")
+    outputs = {name: trial.printed.get(f"observed.{name}") for name in trial.observed}
+    for name, digits in (vague_inputs(trial) | outputs).items():
+        if digits:
+            sentences.append(f"{name} is a print, known only to {digits}.")
+    return replace(found, verdict=" ".join(sentences))
+
+
+def _examine_rows(trial: Trial, expected: Stages) -> Diagnosis:
     end = first_unwritten(trial.call, expected)
     if end is None:
         return _examine_written(trial, expected)
@@ -152,10 +202,18 @@ def _examine_written(trial: Trial, expected: Stages) -> Diagnosis:
     freedoms = call.freedoms(chip)
     if not found:
         unexcused = trial.misses(expected, freedoms=freedoms)
+        differing = f"{count(unequal):,} of {size:,} values differ"
         if not count(unexcused):
             reasons = "; ".join(freedom.reason for freedom in freedoms)
-            verdict = f"{count(unequal):,} of {size:,} values differ, as they may: {reasons}."
-            return Diagnosis(verdict, [], trial, unexcused)
+            return Diagnosis(f"{differing}, as they may: {reasons}.", [], trial, unexcused)
+        if vague_inputs(trial):
+            wrong = beyond_inputs(trial, expected, unexcused)
+        if not count(wrong):
+            verdict = (
+                f"{differing}, but no farther than inputs with the same printed digits would "
+                "move them. To decide, save the inputs with torch.save or numpy.save."
+            )
+            return Diagnosis(verdict, [], trial, wrong, _is_decided=False)
     findings = _findings(found) or [_by_pattern(trial, expected, wrong)]
     return Diagnosis(_differences(wrong), findings, trial, wrong)
 
@@ -191,6 +249,8 @@ def _by_pattern(trial: Trial, expected: Stages, wrong: Stages) -> Finding:
     if "y" in wrong and float32_sums(trial, wrong["y"]):
         evidence = "Only sums past 2^24 differ, slightly, and each is a float32 value."
         return Finding(("float-accumulator",), evidence)
+    if finding := _shifted_inside(trial, wrong):
+        return finding
     if where := _region(trial, wrong):
         return Finding(("region",), f"No change of arithmetic reproduces it, but {where}.")
     width = with_likely_width(trial, FAITHFUL, expected)
@@ -198,6 +258,28 @@ def _by_pattern(trial: Trial, expected: Stages, wrong: Stages) -> Finding:
     if width is not FAITHFUL and (where := _region(trial, left)):
         return Finding(("region", *width.causes), f"Against a model that {width.story}, {where}.")
     return Finding(("unexplained",), "No known fault, or pair of faults, reproduces this output.")
+
+
+def _shifted_inside(trial: Trial, wrong: Stages) -> Finding | None:
+    """Find a scale read one place off, whatever was read past its end."""
+    if "y" not in wrong or int(_inside(wrong["y"]).sum()) < _MIN_INSIDE:
+        return None
+    for shift in shifted(trial.call):
+        result = shift.compute(trial.call, trial.chip)
+        if _inside(trial.far(result)["y"]).any():
+            continue
+        variant = with_likely_width(trial, shift, result)
+        left = trial.misses(variant.compute(trial.call, trial.chip), variant, trial.freedoms)
+        if not _inside(left["y"]).any():
+            evidence = f"A model that {variant.story} reproduces all but the edge of the output."
+            return Finding(variant.causes, evidence)
+    return None
+
+
+def _inside(mask: Tensor) -> Tensor:
+    """Return a mask without its first and last rows and columns."""
+    rows = torch.atleast_2d(mask).flatten(0, -2)
+    return (rows[1:-1] if len(rows) > 2 else rows)[:, 1:-1]
 
 
 def _region(trial: Trial, wrong: Stages) -> str | None:

@@ -13,13 +13,14 @@ from torch import Tensor
 from labkit.data.documents import read_head
 from labkit.data.msprobe import UNRECORDED, Dump, find_dumps, npu_operator, read_dump
 from labkit.diagnosis.cases import read_case
-from labkit.diagnosis.diagnose import Diagnosis, diagnose_call, examine
+from labkit.diagnosis.diagnose import Diagnosis, chip_or_hosts, diagnose_call, examine
 from labkit.diagnosis.restoring import first_accepted, layouts
 from labkit.errors import LabError
 from labkit.ops import make_call, operators
-from labkit.ops.core.chips import Chip, chip_named
+from labkit.ops.core.chips import Chip
 from labkit.ops.core.dtypes import FLOAT4_E2M1, FLOAT8_E8M0, DType
 from labkit.ops.core.operator import Operator
+from labkit.torch_defaults import standard_defaults
 
 _OUTPUT_DTYPES = ("dtype", "dst_type", "dst_dtype", "output_dtype")
 
@@ -34,19 +35,22 @@ class Report:
 
     @property
     def complete(self) -> bool:
-        return not self.skipped and not self.cut_short
+        """Say whether there were calls, and each was tested."""
+        return bool(self.replayed) and not self.skipped and not self.cut_short
 
     @property
     def matches(self) -> bool | None:
         """None where nothing departs, but there is too little to call it a match."""
         if self.first_departure:
             return False
-        return True if self.replayed and self.complete else None
+        return True if self.complete else None
 
     @property
     def summary(self) -> str:
         departing = sum(not result.matches for result in self.replayed.values())
         verdict = {True: "A match", False: "No match", None: "Not shown to match"}[self.matches]
+        if not self.replayed:
+            verdict = "Nothing was tested"
         return (
             f"{verdict}. Calls that match: {len(self.replayed) - departing}; "
             f"that depart: {departing}; not replayed: {len(self.skipped)}."
@@ -57,6 +61,9 @@ class Report:
             result = replay()
         except LabError as error:
             self.skipped[name] = str(error)
+            return
+        if result.matches is None:
+            self.skipped[name] = result.verdict
             return
         # Only the first departure keeps its tensors, so memory does not grow with the dump.
         if result.matches or self.first_departure:
@@ -92,9 +99,10 @@ def is_case(path: Path) -> bool:
     return (path / "case.json").is_file() if path.is_dir() else b"labkit-case" in read_head(path)
 
 
+@standard_defaults()
 def replay_all(path: Path, chip: str | None) -> Report:
     """Every case directly below a path, and every dump at or below it."""
-    target, report = chip_named(chip or "A2"), Report()
+    target, report = chip_or_hosts(chip), Report()
     files = find_dumps(path)
     cases = [case.parent for case in path.glob("*/case.json")]
     if not files and not cases:
@@ -140,7 +148,8 @@ def _replay_dump(dump: Dump, prefix: str, chip: Chip, report: Report) -> None:
 
 def _replay_entry(dump: Dump, key: str, name: str, chip: Chip) -> Diagnosis:
     call, outputs = _read_call(dump, key, name)
-    return diagnose_call(first_accepted(_readings(call, outputs[0]), chip), chip, tuple(outputs))
+    accepted = first_accepted(_readings(call, outputs[0]), chip)
+    return diagnose_call(accepted, chip, tuple(outputs), dump.sources(key))
 
 
 def _read_call(dump: Dump, key: str, name: str) -> tuple[Operator, list[Any]]:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from labkit.data.digits import digits_of, with_digits
 from labkit.errors import LabError, NotModelledError
 from labkit.ops.core.chips import Chip
 from labkit.ops.core.operator import Operator, map_argument
@@ -50,4 +51,4 @@ def _view(tensor: Tensor, axis: int) -> Tensor:
         return tensor
     bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # torch cannot copy FP4
     stored = bits.transpose(axis, axis + 1).clone(memory_format=torch.contiguous_format)
-    return stored.view(tensor.dtype).transpose(axis, axis + 1)
+    return with_digits(stored.view(tensor.dtype).transpose(axis, axis + 1), digits_of(tensor))

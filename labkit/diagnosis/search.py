@@ -92,7 +92,7 @@ def distinct(trial: Trial, candidates: Iterable[Variant]) -> list[Variant]:
 
 
 def _candidates(trial: Trial, expected: Stages) -> list[Variant]:
-    found = variants(trial.call, trial.chip, expected)
+    found = variants(trial.call, trial.chip, expected, trial.observed)
     y = expected["y"]
     if y.itemsize > 1 and trial.observed.get("y", y).dtype == y.dtype:
         return [variant for variant in found if variant.causes != ("output-dtype",)]

@@ -1,13 +1,16 @@
 """Hold an observed output against the model of a call, or against a variant of the model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from labkit.data.digits import Digits, digits_of, with_digits
+from labkit.data.readers.cases import GIVEN
 from labkit.data.tensors import as_tensor
 from labkit.diagnosis.causes import FAITHFUL, Variant, activations, each, held
 from labkit.diagnosis.faults.layouts import NZ_SIDE
@@ -30,6 +33,11 @@ class Trial:
     chip: Chip
     observed: Stages  # some or all of the outputs, shaped like the model's
     rows: Tensor | None = None  # if it was cut, the whole call's number for each row, ascending
+    # The digits of each tensor that was read from a print, by names such as "x1" and "observed.y".
+    printed: Mapping[str, Digits] = field(default_factory=dict)
+    observed_is: str = GIVEN  # where the observed output came from
+    is_test: bool = True  # False if the observed output is this very model's
+    sources: tuple[Path, ...] = ()  # the files that it was read from
 
     def values(self, name: str, output: Tensor) -> Tensor:
         """An output as numbers that can be ordered, with packed and float codes decoded."""
@@ -38,6 +46,12 @@ class Trial:
             return code_values(output, fmt).double()
         return output.double() if output.is_floating_point() else output.long()
 
+    def unlike(self, name: str, seen: Tensor, value: Tensor) -> Tensor:
+        """Return where an observed output is not `value`, as far as any print of it shows."""
+        digits = self.printed.get(f"observed.{name}")
+        wrong = differs(seen, value)
+        return wrong & ~digits.covers(seen, value) if digits else wrong
+
     def misses(
         self, result: Stages, variant: Variant = FAITHFUL, freedoms: Sequence[Freedom] = ()
     ) -> Stages:
@@ -45,7 +59,7 @@ class Trial:
         seen = {name: self.values(name, output) for name, output in self.observed.items()}
         low = {name: self.values(name, result[name]) for name in seen}
         high = dict(low)
-        wrong = {name: differs(seen[name], low[name]) for name in seen}
+        wrong = {name: self.unlike(name, seen[name], low[name]) for name in seen}
         for changes in (changes for freedom in freedoms for changes in freedom.changes):
             if not count(wrong):
                 break
@@ -53,7 +67,7 @@ class Trial:
             for name, value in seen.items():
                 bound = self.values(name, edge[name])
                 low[name], high[name] = low[name].minimum(bound), high[name].maximum(bound)
-                wrong[name] &= ~((low[name] <= value) & (value <= high[name]))
+                wrong[name] &= self.unlike(name, value, value.clamp(low[name], high[name]))
         return wrong
 
     def far(self, result: Stages) -> Stages:
@@ -67,7 +81,7 @@ class Trial:
             seen, value = (self.values(name, tensor).double() for tensor in pair)
             size = value.abs().nan_to_num(0.0, 0.0)
             slack = _ROUNDING_SHARE * (size + size.mean()) + (not result[name].is_floating_point())
-            found[name] = differs(seen, value) & ~((seen - value).abs() <= slack)
+            found[name] = self.unlike(name, seen, value) & ~((seen - value).abs() <= slack)
         return found
 
     @property
@@ -97,7 +111,7 @@ class Trial:
             if self._gives(call, golden):
                 observed = {name: whole[rows] for name, whole in self.observed.items()}
                 numbers = rows if self.rows is None else self.rows[rows]
-                return Trial(call, self.chip, observed, numbers)
+                return replace(self, call=call, observed=observed, rows=numbers)
         return None
 
     def _gives(self, call: Operator, golden: Stages) -> bool:
@@ -134,9 +148,18 @@ def read_observed(call: Operator, observed: Any, expected: Stages) -> Stages:
     if len(given) > len(call.outputs) or not named:
         raise LabError(f"{call.name} returns ({', '.join(call.outputs)}). Pass those as observed.")
     return {
-        name: _conform(as_tensor(value, f"observed {name}"), expected[name], name, call)
+        name: with_digits(
+            _conform(as_tensor(value, f"observed {name}"), expected[name], name, call),
+            digits_of(value),
+        )
         for name, value in named.items()
     }
+
+
+def printed_tensors(call: Operator, observed: Stages) -> dict[str, Digits]:
+    """Return the digits of each input and observed output that was read from a print."""
+    tensors = call.tensors() | {f"observed.{name}": output for name, output in observed.items()}
+    return {name: digits for name, tensor in tensors.items() if (digits := digits_of(tensor))}
 
 
 def _conform(tensor: Tensor, model: Tensor, name: str, call: Operator) -> Tensor:

@@ -15,10 +15,8 @@ from labkit.diagnosis.arguments import (
     read_arguments,
     tensor_arguments,
 )
-from labkit.diagnosis.causes import FAITHFUL
-from labkit.diagnosis.diagnose import diagnose_call
+from labkit.diagnosis.diagnose import chip_or_hosts, examine, make_trial
 from labkit.diagnosis.restoring import first_accepted, layouts
-from labkit.diagnosis.trial import Trial, read_observed
 from labkit.errors import ContractError, LabError
 from labkit.explorer.context import Context
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
@@ -28,20 +26,20 @@ from labkit.ops.core.operator import Operator, map_argument
 from labkit.studies.core.comparison import PANELS, comparison_fields
 from labkit.studies.core.diagnoses import Diagnosed, first_difference, headline
 
-_OPERATORS, _CHIPS = tuple(sorted(operators())), tuple(CHIPS)
+_OPERATORS, _CHIPS = tuple(sorted(operators())), ("auto", *CHIPS)
 _OBSERVED = ("observed", *(f"observed_{number}" for number in range(2, 9)))
 _TENSORS = {name: None for kind in operators().values() for name in tensor_arguments(kind)}
 
 
 class Settings(StudySettings):
     operator: Literal[_OPERATORS] = control(  # type: ignore[valid-type]
-        "npu_quant_matmul", "Operator", "The operator that your kernel stands for"
+        "npu_quant_matmul", "Operator", "The operator that your kernel stands for", role="data"
     )
     chip: Literal[_CHIPS] = control(  # type: ignore[valid-type]
-        "A2", "Chip", "The chip whose model gives the golden"
+        "auto", "Chip", "Whose model gives the golden; auto is this host's NPU, or A2", role="data"
     )
     arguments: str = control(
-        "", "Arguments", "Those that are not tensors, such as output_dtype=float16"
+        "", "Arguments", "Those that are not tensors, such as output_dtype=float16", role="data"
     )
 
 
@@ -57,22 +55,18 @@ def slots(context: Context, settings: Settings) -> dict[str, str]:
 
 
 def run(context: Context, settings: Settings) -> Diagnosed:
-    inputs, chip = context.inputs, CHIPS[settings.chip]
+    inputs, chip = context.inputs, chip_or_hosts(settings.chip)
     call = _call(context, settings)
     if "observed" not in inputs:
         raise UnmetError(f"Give observed, the output to explain. {arguments_text(type(call))}")
     used = slots(context, settings)
     observed = tuple(inputs[k].value if k in inputs else None for k in used if k in _OBSERVED)
     accepted = _accepted(call, chip)
-    found = diagnose_call(accepted, chip, observed)
-    golden = FAITHFUL.compute(accepted, chip)
-    trial = Trial(accepted, chip, read_observed(accepted, observed, golden))
+    trial, golden = make_trial(accepted, chip, observed)
+    found = examine(trial, golden)
     shown, comparison = first_difference(trial, golden)
 
     notes = [comparison.warning]
-    compared = [name for name, y in zip(call.outputs, observed, strict=False) if y is not None]
-    if absent := [name for name in call.outputs if name not in compared]:
-        notes.append(f"Outputs not given, and so not compared: {', '.join(absent)}.")
     if accepted is not call:
         notes.append(f"{call.roles.weight} is read as a transposed view, as the chip needs it.")
     if unused := [name for name in inputs if name not in used]:
@@ -84,7 +78,7 @@ def run(context: Context, settings: Settings) -> Diagnosed:
         origin=f"the golden is modelled on the CPU as Ascend {chip.name}; the output is yours",
         data=", ".join(labels),
         causes=" ".join(found.causes),
-        matches=found.matches,
+        matches=bool(found.matches),
         output=shown,
         **comparison_fields(comparison),
     )

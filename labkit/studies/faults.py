@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from labkit.diagnosis.cases import observed_origin, read_case
+from labkit.diagnosis.cases import read_case
 from labkit.diagnosis.causes import FAITHFUL, FIXES
 from labkit.diagnosis.diagnose import examine
 from labkit.diagnosis.faults import variants
@@ -19,6 +19,7 @@ from labkit.explorer.study import Preset, Study, control
 from labkit.formats.records import INT8
 from labkit.ops.core.chips import CHIPS
 from labkit.ops.core.operator import Operator
+from labkit.ops.dynamic_mx_quant import DynamicMxQuant
 from labkit.ops.dynamic_quant import DynamicQuant
 from labkit.ops.grouped_matmul.operator import GroupedMatmul
 from labkit.ops.quant_matmul.operator import QuantMatmul
@@ -30,6 +31,7 @@ from labkit.studies.core.diagnoses import Diagnosed, first_difference, headline
 
 _ROWS = 48  # of x and of the weight: enough to show a pattern, and quick to search
 _DYNAMIC = ("reciprocal", "other-chip", "nibble-order")
+_MICROSCALING = ("block-exponent", "scale-padding")
 _MATMUL = (
     "scale-width",
     "early-fp16",
@@ -46,6 +48,9 @@ _MATMUL = (
     "signedness",
     "relu",
     "k-tile",
+    "k-off-by-one",
+    "k-overwrite",
+    "scale-index",
     "layout",
     "group-list",
 )
@@ -55,7 +60,7 @@ _FAULTS = ("none", *FIXES)
 
 class Settings(DataSettings):
     fault: Literal[_FAULTS] = control(  # type: ignore[valid-type]
-        "tie-rule", "Fault", "The fault to plant", with_inputs=[0, 2]
+        "tie-rule", "Fault", "The fault to plant", with_inputs=[0, 2], role="data"
     )
 
 
@@ -71,12 +76,14 @@ def contents(context: Context, settings: Settings) -> Iterator[Tensor | str]:
 
 def run(context: Context, settings: Settings) -> Diagnosed:
     if "case" in context.inputs:
+        if len(context.inputs) > 1:
+            raise LabError("A case holds its own tensors. Remove the case, or x and weight.")
         trial = _case(context)
         title, data = f"A saved case of {trial.call.name}", context.inputs["case"].label
         if trial.rows is not None:
             data += f", which keeps {len(trial.rows):,} rows of the call, with all that fail"
         origin = f"the golden is modelled on the CPU as Ascend {trial.chip.name}; the output is "
-        origin += observed_origin(context.inputs["case"].value)
+        origin += trial.observed_is
     else:
         x, weight, label = layer_tensors(context, settings)
         trial = _plant(
@@ -84,7 +91,7 @@ def run(context: Context, settings: Settings) -> Diagnosed:
         )
         title = f"A planted fault in {trial.call.name}: {settings.fault}"
         data = f"the first {_ROWS} rows of {label}"
-        origin = "modelled on the CPU as Ascend A2, with and without the fault"
+        origin = f"modelled on the CPU as Ascend {trial.chip.name}, with and without the fault"
     found, golden = examine(trial), FAITHFUL.compute(trial.call, trial.chip)
     name, comparison = first_difference(trial, golden)
     return Diagnosed(
@@ -93,7 +100,7 @@ def run(context: Context, settings: Settings) -> Diagnosed:
         origin=origin,
         data=data,
         causes=" ".join(found.causes),
-        matches=found.matches,
+        matches=bool(found.matches),
         output=name,
         **comparison_fields(comparison, trial.rows),
     )
@@ -101,6 +108,9 @@ def run(context: Context, settings: Settings) -> Diagnosed:
 
 def _call(fault: str, x: Tensor, weight: Tensor) -> Operator:
     """A call in which this fault can show."""
+    if fault in _MICROSCALING:
+        # Three blocks of 32, since only an odd count of scales is padded.
+        return DynamicMxQuant(x[:, :96].bfloat16(), dst_type=torch.float8_e4m3fn)
     if fault in _DYNAMIC:
         packs = fault == "nibble-order"
         return DynamicQuant(
@@ -136,7 +146,7 @@ def _grouped(x: Tensor, weight: Tensor, scale: Tensor) -> Operator:
 
 
 def _plant(fault: str, call: Operator) -> Trial:
-    chip = CHIPS["A2"]
+    chip = CHIPS["950" if fault in _MICROSCALING else "A2"]
     call.verify(chip)
     clean = Trial(call, chip, FAITHFUL.compute(call, chip))
     y = clean.observed["y"].clone()
@@ -145,7 +155,7 @@ def _plant(fault: str, call: Operator) -> Trial:
     elif fault == "unexplained":
         y ^= (torch.rand(y.shape, generator=torch.Generator().manual_seed(0)) < 0.01).to(y.dtype)
     elif fault != "none":
-        chosen = [v for v in variants(call, chip, clean.observed) if v.causes == (fault,)]
+        chosen = [v for v in variants(call, chip, clean.observed, {}) if v.causes == (fault,)]
         for variant in distinct(clean, chosen):
             trial = Trial(call, chip, variant.compute(call, chip))
             if any(

@@ -18,7 +18,14 @@ _NAME_INCHES = 4.8  # about 65 characters, which leaves the bars a third of the 
 
 
 class Settings(StudySettings):
-    top: int = control(10, "Operators", "How many get a bar of their own", between=(1, 15))
+    top: int = control(
+        10,
+        "Operators",
+        "How many get a bar of their own",
+        between=(1, 15),
+        role="view",
+        axis="Operators shown",
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +63,8 @@ def run(context: Context, settings: Settings) -> Profiled:
     )
     if profile.untimed_rows:
         summary += f" {profile.untimed_rows} rows have no time."
+    if profile.repeats:
+        summary += f" {len(profile.repeats)} file(s) repeat another, and are left out."
     return Profiled(
         title="Time by operator",
         summary=summary,

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import labkit
+from labkit.explorer.view import View
+from labkit.studies import study_named
 
 
 def passed(found):
@@ -111,3 +113,19 @@ def test_small_pieces_give_the_same_answer(monkeypatch, dtype, special):
 
 def test_the_lowest_int64_is_not_equal_to_zero():
     assert labkit.compare(torch.tensor([-(2**63)]), torch.tensor([0])).steps.tolist() == [2**63]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "huge"), [(torch.float16, 6e4), (torch.float32, 1e30), (torch.float64, 1e200)]
+)
+@pytest.mark.parametrize("sides", ["both", "observed", "golden"])
+def test_one_huge_value_does_not_hide_the_wrong_values_that_a_rule_passes(dtype, huge, sides):
+    golden = torch.ones(40_000, dtype=dtype)
+    observed = golden.clone()
+    observed[1:4] = 2
+    for name, tensor in {"observed": observed, "golden": golden}.items():
+        if sides in ("both", name):
+            tensor[0] = huge
+    shown = View(study_named("compare"), observed=observed, golden=golden).compute()
+    assert f"Warning: {3 + (sides != 'both')} wrong value(s) still pass: torch_npu" in shown.summary
+    assert len(shown.summary) < 260

@@ -80,7 +80,7 @@ def test_a_case_holds_the_failing_rows_as_bare_files(tmp_path, capsys):
     x[[7, 30], 1] = 2.5
     folder = quantized(x, (x + 0.5).floor().char()).save(tmp_path / "案例")
     assert (
-        np.fromfile(folder / "input/self.bin", np.float32).tolist() == [1.25, 2.5, 1.25, 1.25] * 2
+        np.fromfile(folder / "input/input.bin", np.float32).tolist() == [1.25, 2.5, 1.25, 1.25] * 2
     )
     assert np.fromfile(folder / "output/golden_y.bin", np.int8).tolist() == [1, 2, 1, 1] * 2
     code, found = report(folder, capsys)

@@ -102,7 +102,7 @@ def test_dumps_with_nothing_to_replay_say_why(tmp_path, capsys, task, note):
     x = torch.ones(2, 2)
     write_dump(tmp_path, {"Functional.linear.0.forward": ([x, x, None], {}, [2 * x])}, task)
     code, found = report(tmp_path, capsys)
-    assert (code, found["matches"]) == (0, None) and note in " ".join(found["notes"])
+    assert (code, found["matches"]) == (1, None) and note in " ".join(found["notes"])
 
 
 def test_a_missing_weight_is_reported(tmp_path, capsys):

@@ -42,6 +42,12 @@ def without_last_rows(y):
     return y
 
 
+def overwritten(a, b, tile):
+    for start in range(0, len(b), tile):
+        total = dot(a[:, start : start + tile], b[start : start + tile])
+    return total
+
+
 def causes_of(operator, args, options, observed, chip="A2"):
     return [f.causes for f in labkit.diagnose(operator, args, options, observed, chip).findings]
 
@@ -59,6 +65,11 @@ MATMUL_FAULTS = {
     "uint8 both": ("signedness", lambda a, b, s: dot(a.view(np.uint8), b.view(np.uint8)) * s),
     "relu": ("relu", lambda a, b, s: np.maximum(dot(a, b) * s, 0)),
     "last 32 of K": ("k-tile", lambda a, b, s: dot(a[:, :-32], b[:-32]) * s),
+    "K - 1": ("k-off-by-one", lambda a, b, s: dot(a[:, :-1], b[:-1]) * s),
+    "K from 1": ("k-off-by-one", lambda a, b, s: dot(a[:, 1:], b[1:]) * s),
+    "sum overwritten": ("k-overwrite", lambda a, b, s: overwritten(a, b, 64) * s),
+    "scale[n + 1]": ("scale-index", lambda a, b, s: dot(a, b) * np.roll(s, -1)),
+    "scale.max()": ("scale-axis", lambda a, b, s: dot(a, b) * s.max()),
     "NZ weight": ("layout", lambda a, b, s: dot(a, as_nd(b, 32)) * s),
     "NZ weight [N, K]": ("layout", lambda a, b, s: dot(a, as_nd(b.T, 32).T) * s),
     "NZ output": ("layout", lambda a, b, s: as_nd(dot(a, b) * s, 16)),
@@ -86,6 +97,36 @@ def test_a_matmul_fault_is_named_with_either_scale_at_any_height(fault, rows, pl
     y = kernel(a, b, scale if plain else cut(scale)).astype(f16)
     wanted = (cause, "scale-width") if plain and fault != "no scale" else (cause,)
     assert causes_of("npu_quant_matmul", (a, b, scale), HALF, y) == [wanted]
+
+
+def only_finding(a, b, scale, y):
+    (finding,) = labkit.diagnose("npu_quant_matmul", (a, b, scale), HALF, y.astype(f16)).findings
+    return finding
+
+
+@pytest.mark.parametrize(("tile", "words"), [(32, "of 32,"), (96, "of 96,"), (256, "128 or 256,")])
+def test_an_overwritten_sum_is_named_with_its_tile(tile, words):
+    a, b, scale = operands(96, 384)
+    finding = only_finding(a, b, scale, overwritten(a, b, tile) * cut(scale))
+    assert finding.causes == ("k-overwrite",) and words in finding.evidence
+
+
+@pytest.mark.parametrize("width", [np.asarray, cut])
+@pytest.mark.parametrize("choose", [np.max, np.min, np.mean])
+def test_one_scale_for_every_column_is_named_with_its_value(choose, width):
+    a, b, scale = operands(96, 384)
+    finding = only_finding(a, b, scale, dot(a, b) * width(choose(scale, keepdims=True)))
+    assert finding.causes[0] == "scale-axis" and f"{choose(scale):.6g}" in finding.evidence
+
+
+@pytest.mark.parametrize("width", [np.asarray, cut])
+@pytest.mark.parametrize(("step", "beyond"), [(1, 0), (1, 0.004), (-1, np.nan)])
+def test_a_scale_read_one_place_off_is_named_whatever_lies_past_its_end(step, beyond, width):
+    a, b, scale = operands(96, 384)
+    memory = np.pad(width(scale), 1, constant_values=beyond)
+    finding = only_finding(a, b, scale, dot(a, b) * memory[1 + step :][:96])
+    assert finding.causes == ("scale-index", "scale-width")[: 1 + (width is not cut)]
+    assert ("i + 1" if step == 1 else "i - 1") in finding.evidence
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -116,6 +157,8 @@ def test_other_dtypes_than_the_one_asked_for():
         ("scale-missing", lambda total, s, t: total),
         ("scale-twice", lambda total, s, t: total * s * t[:, None] * t[:, None]),
         ("scale-axis", lambda total, s, t: total * s * t[0]),
+        ("scale-axis", lambda total, s, t: total * s * t.max()),
+        ("scale-index", lambda total, s, t: total * s * np.append(t[1:], t[-1])[:, None]),
         ("scale-axis", lambda total, s, t: total * s * t),
         ("scale-axis", lambda total, s, t: total * s[:, None] * t),
     ],
@@ -192,7 +235,10 @@ def test_the_same_faults_in_the_other_matmuls(operator):
     a, b, calls = other_matmuls()
     args, options, chip, scale = calls[operator]
     faults = {name: MATMUL_FAULTS[name] for name in ("no scale", "scale twice", "scale[0]", "relu")}
-    faults |= {name: MATMUL_FAULTS[name] for name in ("last 32 of K", "NZ output")}
+    faults |= {name: MATMUL_FAULTS[name] for name in ("last 32 of K", "NZ output", "K - 1")}
+    faults |= {
+        name: MATMUL_FAULTS[name] for name in ("sum overwritten", "scale[n + 1]", "scale.max()")
+    }
     faults["uint8 b"] = "signedness", lambda a, b, s: dot(a, b.view(np.uint8)) * s
     if operator != "npu_weight_quant_batchmatmul":
         faults["int8 sums"] = MATMUL_FAULTS["int8 sums"]
@@ -205,7 +251,13 @@ def test_int4_codes_read_as_unsigned_or_cut_short():
     a, b, scale = operands(8)
     a, b = a >> 4, b >> 4
     args = nibbles(a), nibbles(b), scale
-    for cause, total in (("signedness", dot(a, b & 15)), ("k-tile", dot(a[:, :192], b[:192]))):
+    totals = {
+        "signedness": dot(a, b & 15),
+        "k-tile": dot(a[:, :192], b[:192]),
+        "k-off-by-one": dot(a[:, :-1], b[:-1]),
+        "k-overwrite": overwritten(a, b, 32),
+    }
+    for cause, total in totals.items():
         y = (total * scale).astype(f16)
         assert causes_of("npu_quant_matmul", args, HALF, y) == [(cause, "scale-width")]
 
@@ -250,6 +302,71 @@ def test_one_scale_for_all_tokens(hidden):
     x = hidden[:40, :256]
     codes = (x.float() * (127 / x.float().abs().max())).round().to(torch.int8)
     assert labkit.diagnose("npu_dynamic_quant", (x,), {}, codes).causes[0] == "scale-axis"
+
+
+def mx_quantized(x, exponent, pad=0):
+    """E4M3 codes and scale bytes, with each block's exponent a function of its peak."""
+    blocks = x.float().numpy().astype(float).reshape(len(x), -1, 32)
+    power = exponent(np.abs(blocks).max(-1))
+    ratio = (blocks / 2 ** power[..., None]).clip(-448, 448).reshape(x.shape)
+    step = 2 ** (np.floor(np.log2(np.abs(ratio).clip(2**-6))) - 3)
+    codes = torch.from_numpy(np.rint(ratio / step) * step).to(torch.float8_e4m3fn)
+    scale = power + 127
+    if power.shape[1] % 2:
+        scale = np.column_stack([scale, np.broadcast_to(pad, len(x))])
+    return codes, scale.astype(np.uint8).reshape(len(x), -1, 2)
+
+
+EXPONENTS = {
+    "down": lambda peak: np.floor(np.log2(peak)) - 8,
+    "up until its peak fits": lambda peak: np.ceil(np.log2(peak / 448)),
+    "up, as ceil": lambda peak: np.ceil(np.log2(peak)) - 8,
+    "to nearest": lambda peak: np.rint(np.log2(peak)) - 8,
+}
+
+
+def mx_findings(x, observed, **options):
+    options["dst_type"] = torch.float8_e4m3fn
+    return labkit.diagnose("npu_dynamic_mx_quant", (x,), options, observed, "950").findings
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize(("algorithm", "asked"), [(0, "down"), (1, "up until its peak fits")])
+def test_a_blocks_exponent_rounded_another_way(hidden, algorithm, asked, outputs):
+    x = hidden[:16, :128].bfloat16()
+    for rule, exponent in EXPONENTS.items():
+        found = mx_findings(x, mx_quantized(x, exponent)[:outputs], scale_alg=algorithm)
+        assert [f.causes for f in found] == ([] if rule == asked else [("block-exponent",)])
+        assert all(rule in finding.evidence for finding in found)
+
+
+@pytest.mark.parametrize(
+    ("pad", "words"), [(127, "byte 127"), (255, "byte 255"), (np.arange(40), "in memory")]
+)
+def test_an_odd_count_of_scales_padded_with_another_byte(hidden, pad, words):
+    x = hidden[:40, :96].bfloat16()
+    (finding,) = mx_findings(x, mx_quantized(x, EXPONENTS["down"], pad))
+    assert finding.causes == ("scale-padding",) and words in finding.evidence
+
+
+def test_both_faults_of_an_mx_quantizer_together(hidden):
+    x = hidden[:16, :96].bfloat16()
+    (finding,) = mx_findings(x, mx_quantized(x, EXPONENTS["up, as ceil"], 1))
+    assert finding.causes == ("block-exponent", "scale-padding")
+
+
+@pytest.mark.parametrize("chip", ["A2", "950"])
+@pytest.mark.parametrize("returned", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("route", [np.divide, lambda x, scale: x * (1 / scale)])
+def test_a_dynamic_quantizer_that_holds_its_scale_in_bfloat16(hidden, route, returned, chip):
+    x = hidden[:16, :128].bfloat16()
+    values = x.float().numpy()
+    mantissa, exponent = np.frexp(np.abs(values).max(-1) / f32(127))
+    scale = np.ldexp(np.rint(mantissa * 256) / 256, exponent).astype(f32)
+    codes = np.rint(route(values, scale[:, None])).astype(np.int8)
+    observed = codes, torch.from_numpy(scale).to(returned)
+    finding = labkit.diagnose("npu_dynamic_quant", (x,), {}, observed, chip).findings[0]
+    assert "scale-width" in finding.causes and "scale in bf16" in finding.evidence
 
 
 def experts(a, b, scale, ends):

@@ -45,6 +45,8 @@ def test_the_kernels_cover_every_operator_and_cause():
     assert planned | {"unexplained"} | {cause for cause, _ in MATMUL_FAULTS.values()} | {
         "output-dtype",
         "group-list",
+        "block-exponent",
+        "scale-padding",
     } == set(FIXES)
 
 

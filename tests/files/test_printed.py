@@ -1,7 +1,7 @@
+import contextlib
 import json
 import math
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -92,8 +92,8 @@ def test_the_dumps_of_a_log(shelf):
     assert_same(found["desc9"], torch.tensor([[1.0, 2], [3, 4]]))
 
 
-def test_numbers_outside_the_prints_are_mentioned(shelf):
-    with pytest.warns(UserWarning, match="'3, 4' is outside"):
+def test_numbers_outside_the_prints_are_refused(shelf):
+    with pytest.raises(LabError, match="'3, 4' is outside"):
         shelf("tensor([1, 2])\n3, 4\n")
 
 
@@ -159,10 +159,6 @@ def test_mutated_prints_raise_nothing_but_lab_errors(tmp_path):
             text = text[:at] + rng.choice(marks) + text[at + rng.choice([0, 1, 9]) :]
         path.write_bytes(text.encode())
         printed.recognises(text.encode())
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", UserWarning)
-                read += all(get().numel() for get in printed.read(path).values())
-        except LabError:
-            pass
+        with contextlib.suppress(LabError):
+            read += all(get().numel() for get in printed.read(path).values())
     assert 50 < read < 350

@@ -113,3 +113,43 @@ def test_a_mangled_profile_gives_costs_or_a_lab_error(tmp_path):
         (tmp_path / "k.csv").write_text("".join(letters), encoding="utf-8")
         with contextlib.suppress(LabError):
             assert read_profile(tmp_path / "k.csv").operators
+
+
+def write_all(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+FIRST, SECOND = (f"PROF_1/output/op_summary_2026010112000{n}.csv" for n in (0, 9))
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {FIRST: KERNELS, SECOND: KERNELS},
+        {"kernel_details.csv": KERNELS, "kernel_details (1).csv": KERNELS.replace("\n", "\r\n")},
+        {f"{copy}/h_ascend_pt/out/kernel_details.csv": KERNELS for copy in ("run", "backup")},
+        {FIRST: KERNELS, "summary/op_statistic.csv": STATISTICS},
+    ],
+)
+def test_two_exports_of_one_run_count_once(tmp_path, capsys, texts):
+    write_all(tmp_path, texts)
+    assert operators(tmp_path, capsys) == EXPECTED
+    assert len(read_profile(tmp_path).repeats) == 1
+
+
+def test_two_exports_that_disagree_are_refused_and_two_runs_are_summed(tmp_path):
+    slower = KERNELS.replace("40.25", "50")
+    write_all(tmp_path / "one", {FIRST: KERNELS, SECOND: slower})
+    with pytest.raises(LabError, match="two exports of one run"):
+        read_profile(tmp_path / "one")
+    write_all(tmp_path / "two", {f"a/{FIRST}": KERNELS, f"b/{SECOND}": slower})
+    assert read_profile(tmp_path / "two").operators[0] == Cost("QuantBatchMatmulV3", 2, 90.25)
+
+
+def test_launches_of_equal_time_both_count_but_a_copy_does_not(tmp_path):
+    names = ["OPPROF_1/add/0", "OPPROF_1/add/1", "copy/OPPROF_1/add/1"]
+    text = "Op Name,Op Type,Task Duration(us)\nadd,vector,8.5\n"
+    write_all(tmp_path, {f"{name}/OpBasicInfo.csv": text for name in names})
+    assert read_profile(tmp_path).operators == [Cost("add", 2, 17)]

@@ -9,14 +9,18 @@ from pydantic import Field
 from torch import Tensor
 
 from labkit.data.calls import Argument, StoredCall, StoredTensor
+from labkit.data.digits import with_digits
 from labkit.data.documents import read_stored
 from labkit.data.readers import Shelf
 from labkit.data.readers.binary import read_bytes
 from labkit.data.tensors import read_dtype
 from labkit.errors import LabError
 
-VERSION = 2  # adds lists of tensors, memory formats and "observed_is"
+# Version 1 has no lists of tensors, memory formats or "observed_is". Versions 1 and 2 have no
+# "printed", and call some first arguments "self".
+VERSION = 3
 GIVEN = "the case's"
+_Count = Annotated[int, Field(strict=True, ge=0, le=300)]
 
 
 class Case(StoredCall):
@@ -24,6 +28,7 @@ class Case(StoredCall):
     golden: dict[str, StoredTensor] = {}
     observed: dict[str, StoredTensor]
     observed_is: str = GIVEN
+    printed: dict[str, tuple[_Count | None, _Count]] = {}  # each print's decimals and digits
     rows: list[Annotated[int, Field(strict=True, ge=0, lt=2**40)]] | None = None
 
 
@@ -49,13 +54,13 @@ def read(path: Path) -> Shelf:
     """Inputs go by their argument's name, and outputs by names such as "observed.y"."""
     case = read_document(path)
 
-    def load(entry: Argument) -> Tensor:
+    def load(name: str, entry: Argument) -> Tensor:
         tensor = read_part(case_file(path), str(entry.tensor), read_dtype(entry.dtype), entry.shape)
-        return tensor.permute(entry.permute)
+        return with_digits(tensor.permute(entry.permute), case.printed.get(name))
 
     entries = dict(case.arguments)
     for name, entry in case.arguments.items():
         entries |= {f"{name}.{index}": item for index, item in enumerate(entry.items or [])}
     for kind, outputs in (("golden", case.golden), ("observed", case.observed)):
         entries |= {f"{kind}.{name}": entry for name, entry in outputs.items()}
-    return {name: partial(load, entry) for name, entry in entries.items() if entry.tensor}
+    return {name: partial(load, name, entry) for name, entry in entries.items() if entry.tensor}

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.data.digits import digits_in, with_digits
 from labkit.data.documents import read_text
 from labkit.data.readers import Shelf
-from labkit.errors import LabError, LabWarning
+from labkit.errors import LabError
 
 MAX_RANK, MAX_PRINTS = 32, 100_000
 _TRIED = 20  # a table may have brackets on every line, and each try reads the whole head
@@ -111,10 +111,9 @@ def _prints(text: str, path: Path) -> Iterator[_Print]:
         found, position = _locate(text, start)
         yield found
     if stray := stray or _STRAY.search(text[position:]):
-        warnings.warn(
-            f"{path}: {stray[0].strip()[:40]!r} is outside every printed tensor, and was left out.",
-            LabWarning,
-            stacklevel=1,
+        raise LabError(
+            f"{path}: {stray[0].strip()[:40]!r} is outside every printed tensor. "
+            "Put it inside the brackets, or delete it."
         )
 
 
@@ -170,7 +169,8 @@ def _tensor(text: str, found: _Print, path: Path) -> Tensor:
                 f"dump_size is {found.promised}, but {math.prod(shape)} values follow. "
                 "Copy all of the dump's lines."
             )
-        return _values(body, math.prod(shape), found.dtype).reshape(shape)
+        tensor = _values(body, math.prod(shape), found.dtype).reshape(shape)
+        return with_digits(tensor, digits_in(value[0] for value in _VALUE.finditer(body)))
     except LabError as error:
         raise LabError(f"{path}{f', {found.name}' if found.name else ''}: {error}") from None
 

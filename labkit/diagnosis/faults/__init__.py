@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from labkit.diagnosis.causes import FIXES, Variant
-from labkit.diagnosis.faults import arithmetic, layouts, operands, scales
+from labkit.diagnosis.faults import arithmetic, layouts, microscaling, operands, scales, sums
 from labkit.diagnosis.groups import misread_groups
 from labkit.ops.core.chips import Chip
 from labkit.ops.core.operator import Operator, Stages
 
 
-def variants(call: Operator, chip: Chip, expected: Stages) -> list[Variant]:
-    """Every single fault that this call can have, in the order of FIXES."""
+def variants(call: Operator, chip: Chip, expected: Stages, observed: Stages) -> list[Variant]:
+    """Return every single fault that this call can have, in the order of FIXES."""
     enlarging = [
         *scales.miscounted(call, chip),
         *scales.misplaced(call, expected),
@@ -24,11 +24,14 @@ def variants(call: Operator, chip: Chip, expected: Stages) -> list[Variant]:
         *arithmetic.half_quantizers(call),
         *arithmetic.other_chips(call, chip),
         *scales.inverted(call),
+        *scales.shifted(call),
         *_overflowing(enlarging, call, chip, expected),
         *operands.addends(call),
         *operands.narrow_sums(call),
         *operands.rectified(call, expected),
-        *operands.short_sums(call),
+        *sums.partial_sums(call),
+        *microscaling.exponents(call),
+        *microscaling.pads(call, observed),
         *operands.output_dtypes(call, chip, expected),
         *layouts.nibbles(call),
         *layouts.transposed(call),

@@ -109,6 +109,9 @@ def half_quantizers(call: Operator) -> Iterator[Variant]:
         yield Variant(
             ("scale-width",), f"returns the scale in {kind}", {"step_rule": "divide"}, (), narrowed
         )
+        exact = {"scaling": "divide", "step_rule": "divide"}
+        story = f"holds the scale in {kind}, divides by that and returns it"
+        yield replace(habit("scale-width", story, exact, scale_type=kind), outputs=narrowed)
         steps = {"early": ("product",), "early_dtype": dtype, "scale_type": kind}
         for scaling, formula in formulas.items():
             story = f"computes {formula} in {kind}"

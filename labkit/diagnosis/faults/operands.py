@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from labkit.diagnosis.causes import Variant, activations, edited, held, main_outputs
+from labkit.diagnosis.causes import Variant, activations, edited, held, main_outputs, set_to
 from labkit.diagnosis.faults.arithmetic import habit
 from labkit.errors import LabError
-from labkit.formats.records import INT8, Format, dtype_name
+from labkit.formats.records import INT8, dtype_name
 from labkit.ops.core.chips import Chip
-from labkit.ops.core.cube import Matrix, is_transposed
 from labkit.ops.core.operator import Operator, Stages
 
-_K_TILES = (16, 32, 64, 128, 256, 512, 1024)
 _VALUE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.int32)
 _CODE_DTYPES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
 # The vendor's names for the argument that chooses the dtype of y.
@@ -69,23 +66,6 @@ def rectified(call: Operator, expected: Stages) -> Iterator[Variant]:
         yield from edited(call, "relu", "applies a ReLU to {}", x, _relu)
 
 
-def short_sums(call: Operator) -> Iterator[Variant]:
-    """The last tile of K is dropped by zeroing it in one operand."""
-    name, weights = activations(call), held(call, call.roles.weight)
-    if not weights or not (operands := held(call, name)):
-        return
-    axis = -2 if call.arguments().get("a_trans") else -1
-    if "quantized_weight" in call.arguments():
-        # This operator quantizes x itself, and would find other peaks. Its weight is [N, K].
-        name, operands = call.roles.weight, weights
-    fmt = call.code_formats().get(name or "")
-    depths = [Matrix(operand, fmt).shape[axis] for operand in operands]
-    tiles = {tuple((k - 1) % tile for k in depths): tile for tile in reversed(_K_TILES)}
-    for tile in sorted(tile for tile in tiles.values() if tile < max(depths)):
-        story = f"drops the last {(depths[0] - 1) % tile + 1} of K = {depths[0]}"
-        yield from edited(call, "k-tile", story, name, partial(_zero_tail, fmt, axis, tile))
-
-
 def output_dtypes(call: Operator, chip: Chip, expected: Stages) -> Iterator[Variant]:
     own = expected["y"].dtype
     # One-byte outputs are compared as the bytes that they are.
@@ -98,7 +78,7 @@ def output_dtypes(call: Operator, chip: Chip, expected: Stages) -> Iterator[Vari
                 continue
             if dtype != own:
                 story = f"is called with {name}={dtype}, where this call gives {dtype_name(own)},"
-                edit = (name, partial(lambda chosen, _: chosen, dtype))
+                edit = set_to(name, dtype)
                 yield Variant(("output-dtype",), story, inputs=(edit,), outputs=as_own)
 
 
@@ -107,16 +87,6 @@ def _integer_bits(call: Operator, name: str | None) -> int:
     if fmt := call.code_formats().get(name or ""):
         return fmt.bits if fmt.is_integer else 0
     return 8 if any(tensor.dtype == torch.int8 for tensor in held(call, name)) else 0
-
-
-def _zero_tail(fmt: Format | None, axis: int, tile: int, operand: Tensor) -> Tensor:
-    matrix = Matrix(operand, fmt)
-    kept = (matrix.shape[axis] - 1) // tile * tile
-    if axis == (-2 if is_transposed(operand) else -1):
-        kept //= matrix.per_element
-    short = operand.clone()
-    short.narrow(axis, kept, short.shape[axis] - kept).zero_()
-    return short
 
 
 def _relu(tensor: Tensor) -> Tensor:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.diagnosis.causes import Edit, Variant, activations, each, edited, held
+from labkit.diagnosis.causes import Edit, Variant, activations, each, edited, held, set_to
 from labkit.diagnosis.faults.layouts import as_column_major, as_row_major
 from labkit.formats.scales import (
     E8M0_LARGEST,
     is_word,
     pack_word,
+    scale_value,
     store_scale,
     word_offset,
     word_scale,
@@ -22,6 +23,12 @@ from labkit.ops.core.chips import Chip
 from labkit.ops.core.operator import Operator, Stages
 
 _E8M0_ONE = 127
+_SHARED: dict[str, Callable[[Tensor], Tensor]] = {
+    "first value": lambda scale: scale.flatten()[0],
+    "largest value": Tensor.max,
+    "smallest value": Tensor.min,
+    "mean": lambda scale: scale.double().mean(),
+}
 
 
 def inverted(call: Operator) -> Iterator[Variant]:
@@ -56,7 +63,11 @@ def misplaced(call: Operator, expected: Stages) -> Iterator[Variant]:
         if not (stored := held(call, name)):
             continue
         changes: dict[str, Callable[[Tensor], Tensor]] = {}
-        changes["uses the first value of {} for all"] = _first_value
+        for word, choose in _SHARED.items():
+            value = ""
+            if len(stored) == 1 and stored[0].numel() and stored[0].itemsize > 1:
+                value = f", {float(choose(scale_value(stored[0]))):.6g},"
+            changes[f"uses the {word} of {{}}{value} for all"] = partial(_shared, choose)
         if stored[0].squeeze().dim() > 1:
             changes["uses the first row of {} for all"] = lambda t: t[:1].expand_as(t)
             changes["uses the first column of {} for all"] = lambda t: t[:, :1].expand_as(t)
@@ -70,6 +81,18 @@ def misplaced(call: Operator, expected: Stages) -> Iterator[Variant]:
             yield Variant(("scale-axis",), f"uses the first expert's {name}", inputs=(first,))
     yield from _crossed(call, expected["y"])
     yield from _other_peaks(call, expected)
+
+
+def shifted(call: Operator) -> Iterator[Variant]:
+    """Yield each scale read one place late or early. Past its end, it wraps around."""
+    for name in call.roles.scales:
+        for index, shift in {"i + 1": -1, "i - 1": 1}.items():
+            story, change = (
+                f"reads {{}} at {index} in place of i",
+                partial(torch.roll, shifts=shift),
+            )
+            by_row = name in call.roles.rows
+            yield from edited(call, "scale-index", story, name, change, mixes_rows=by_row)
 
 
 def _crossed(call: Operator, y: Tensor) -> Iterator[Variant]:
@@ -98,7 +121,7 @@ def _crossed(call: Operator, y: Tensor) -> Iterator[Variant]:
         else:
             return
         for story, (columns, rows) in forms.items():
-            yield fault(story, inputs=(_set(channel, columns), _set(token, rows)))
+            yield fault(story, inputs=(set_to(channel, columns), set_to(token, rows)))
 
 
 def _other_peaks(call: Operator, expected: Stages) -> Iterator[Variant]:
@@ -113,7 +136,7 @@ def _other_peaks(call: Operator, expected: Stages) -> Iterator[Variant]:
     if call.arguments().get(call.roles.groups or "") is None and len(_given(call)) == 0:
         modes["perchannel"] = "each column"
     for mode, words in modes.items():
-        story, edit = f"takes one scale for {words}", _set("quant_mode", mode)
+        story, edit = f"takes one scale for {words}", set_to("quant_mode", mode)
         yield Variant(("scale-axis",), story, inputs=(edit,), outputs=spread, mixes_rows=True)
 
 
@@ -124,10 +147,6 @@ def _given(call: Operator) -> list[str]:
         for name in call.roles.scales
         if held(call, name) or isinstance(call.arguments().get(name), int | float)
     ]
-
-
-def _set(name: str, value: Any) -> Edit:
-    return name, lambda _: value
 
 
 def _raised(name: str, power: int) -> Edit:
@@ -156,8 +175,14 @@ def _cut(scale: Tensor) -> Tensor:
     return store_scale(scale, "19-bit")
 
 
-def _first_value(scale: Tensor) -> Tensor:
-    return scale.flatten()[0].expand_as(scale).contiguous() if scale.numel() else scale
+def _shared(choose: Callable[[Tensor], Tensor], scale: Tensor) -> Tensor:
+    """Return the scale with one of its values, or their mean, in every place."""
+    if not scale.numel():
+        return scale
+    if is_word(scale):
+        return _revalue(partial(_shared, choose), scale)
+    stored = scale.view(torch.uint8) if scale.itemsize == 1 else scale  # E8M0 has no arithmetic
+    return choose(stored).to(stored.dtype).expand_as(scale).contiguous().view(scale.dtype)
 
 
 def _negate(word: Tensor) -> Tensor:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
+from labkit.data.digits import with_digits
 from labkit.diagnosis.compare import Comparison, compare
 from labkit.diagnosis.diagnose import Diagnosis
 from labkit.diagnosis.trial import Trial
 from labkit.explorer.result import measure
-from labkit.metrics import differs
 from labkit.ops.core.operator import Stages
 from labkit.studies.core.comparison import Compared
 
@@ -16,11 +16,13 @@ from labkit.studies.core.comparison import Compared
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Diagnosed(Compared):
     causes: str = measure("Causes")
-    matches: bool
+    matches: bool  # False too if the data cannot tell
     output: str  # the one that is shown
 
 
 def headline(found: Diagnosis) -> str:
+    if found.matches is None:
+        return f"Not shown to match: {found.verdict}"
     if found.matches:
         return f"It matches: {found.verdict}"
     causes = " or ".join(" + ".join(finding.causes) for finding in found.findings)
@@ -30,9 +32,9 @@ def headline(found: Diagnosis) -> str:
 
 def first_difference(trial: Trial, golden: Stages) -> tuple[str, Comparison]:
     """The first output that differs, against its golden, with packed codes decoded."""
-    wrong = [name for name, output in trial.observed.items() if differs(output, golden[name]).any()]
+    wrong = [name for name, mask in trial.misses(golden).items() if mask.any()]
     name = wrong[0] if wrong else next(iter(trial.observed))
-    pair = [trial.observed[name], golden[name]]
+    pair = [with_digits(trial.observed[name], trial.printed.get(f"observed.{name}")), golden[name]]
     if (fmt := trial.call.code_formats().get(name)) and fmt.bits == 4:
         dtype = torch.int8 if fmt.is_integer else torch.half
         pair = [trial.values(name, tensor).to(dtype) for tensor in pair]

@@ -36,8 +36,15 @@ def test_the_command_line_and_the_code_line_carry_header(table):
         labkit.load(table, header=0)  # which to pandas means that there is one
 
 
-def test_a_records_hash_settles_a_doubt(table):
-    kept = [[0, 1, 2, 3], [-7, 99, 5, -128]]
+@pytest.mark.parametrize(
+    ("content", "kept"),
+    [
+        ("0,1\n-7,99\n", [[0, 1], [-7, 99]]),
+        ("   a\n0  5\n1  7\n", [[0, 5], [1, 7]]),  # a printed index, which was taken for data
+    ],
+)
+def test_a_records_hash_settles_how_its_table_is_read(table, content, kept):
+    table.write_text(content)
     entry = {"paths": ["x.csv"], "sha256": given_tensor("x", kept).sha256}
     stamp = {"format": "labkit-record", "format_version": 2}
     record = table.with_name("figure.json")

@@ -241,9 +241,8 @@ def _choose_columns(
     is_titled = len(titles) > used[-1] and bool(titles[used[-1]])
     title = titles[first].lower() if is_titled else None
     is_short = len(titled) == len(used) - 1
-    if index or (
-        index is None and len(used) > 1 and _is_index(title, is_short, cells[:, first], doubts)
-    ):
+    may_be_index = index is None and len(used) > 1
+    if index or (may_be_index and _is_index(title, is_short, cells[:, used], doubts)):
         labels.append(first)
     if index and len(used) == 1:
         raise LabError("it has one column, so index=True leaves no data. Leave index out.")
@@ -279,14 +278,16 @@ def _doubt_words(cells: Iterable[str], column: int, is_first: bool, doubts: Doub
         )
 
 
-def _is_index(title: str | None, is_short: bool, column: np.ndarray, doubts: Doubts) -> bool:
+def _is_index(title: str | None, is_short: bool, cells: np.ndarray, doubts: Doubts) -> bool:
     """Say whether a first column of numbers labels the rows. `is_short` says a title is missing."""
     is_blank, is_named = title in ("", "unnamed: 0"), title in _INDEX_NAMES
+    column = cells[:, 0]
     counts = _counts_up(column)
     if (is_blank and all(map(is_integer, column))) or (is_named and counts):
         return True
     is_untitled = title is None and counts and (is_short or len(column) > 2)
-    if (is_blank or is_named or is_untitled) and any(map(is_number, column)):
+    is_beside_floats = counts and len(column) > 2 and not all(map(is_integer, cells[0]))
+    if (is_blank or is_named or is_untitled or is_beside_floats) and any(map(is_number, column)):
         doubts.layout.append(
             "the first column may be data, or may label the rows. "
             "Give index=False to keep it, or index=True to leave it out."

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -175,12 +176,11 @@ class Record:
         for place in present:
             if entry.sha256 is None:
                 return given_path(name, place, entry.label)
-            with vouched_for():
-                given = given_tensor(name, place, entry.label, **entry.options)
-            if entry.transposed:
-                given = replace(given.turned(), label=given.label)
-            if given.sha256 == entry.sha256:
-                return replace(given, value=with_digits(given.value, entry.digits))
+            if given := _matching(name, place, entry, entry.options):
+                return given
+            with suppress(LabError):  # versions 1 and 2 may have read a table's index as data
+                if given := _matching(name, place, entry, {"index": "false"} | entry.options):
+                    return given
         if document := entry.inline or entry.copied:
             return Given(document, entry.label or f"your {name}", folder=folder)
         if present:
@@ -192,6 +192,17 @@ class Record:
 
     def _lost(self, name: str, problem: str) -> LabError:
         return LabError(f"{self.path} needs {name}, and {problem}. Give --set {name}=FILE.")
+
+
+def _matching(name: str, place: Path, entry: Input, options: dict[str, str]) -> Given | None:
+    """Return the tensor in a file, if it has the entry's hash."""
+    with vouched_for():
+        given = given_tensor(name, place, entry.label, **options)
+    if entry.transposed:
+        given = replace(given.turned(), label=given.label)
+    if given.sha256 != entry.sha256:
+        return None
+    return replace(given, value=with_digits(given.value, entry.digits))
 
 
 def unwrapped(source: Any, name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.result import Measure
-from labkit.explorer.study import IncompleteError, Study, StudySettings
+from labkit.explorer.study import Study, StudySettings
 
 Grid = dict[str, list[Any]]
 MAX_POINTS, MAX_CURVES = 1000, 12
@@ -65,8 +65,6 @@ def run_points(study: Study, context: Context, settings: StudySettings, grid: Gr
         relevant = chosen.relevant(len(context.inputs))
         try:
             result = study.run(context.quiet(), chosen)
-        except IncompleteError:
-            raise
         except LabError as error:
             errors.append(error)
             points.append(Point(values, relevant, {}, {}, refusal=str(error)))

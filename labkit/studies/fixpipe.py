@@ -23,9 +23,10 @@ from labkit.metrics import differs
 from labkit.ops.core.operator import Operator
 from labkit.ops.pypto_matmul.operator import PyptoMatmul
 from labkit.ops.quant_matmul.operator import QuantMatmul
-from labkit.quant.scales import symmetric_multiplier
+from labkit.quant.scales import row_peaks, symmetric_multiplier
 from labkit.studies.core.data import TENSORS, ChipChoice, DataSettings, chip_control, layer_tensors
 from labkit.studies.core.layer import check_output_size
+from labkit.studies.core.sampling import Sample, sample_rows
 
 STEPS = {
     "accumulator": "accumulate",
@@ -117,10 +118,32 @@ class Fixpipe(Result):
     golden: Goldens
 
 
+@dataclass(frozen=True, eq=False)
+class _Operands:
+    a: Tensor  # [M, K] int8
+    b: Tensor  # [N, K] int8
+    tokens: Sample  # which of the whole's rows a holds
+    channels: Sample  # likewise for b
+    label: str
+
+    @property
+    def preview(self) -> str:
+        parts = {"tokens": self.tokens, "channels": self.channels}
+        return ", ".join(
+            f"{len(s.index)} of {s.total:,} {name}" for name, s in parts.items() if not s.is_whole
+        )
+
+    def share(self, mask: Tensor) -> float:
+        """Return the share of all outputs for which `mask` [M, N] holds."""
+        count = self.tokens.sum(mask.float() @ self.channels.weight.float())
+        return count / (self.tokens.total * self.channels.total)
+
+
 def run(context: Context, settings: Settings) -> Fixpipe:
     backend, out = context.backend(settings.chip), read_dtype(settings.out)
     key = settings.largest, settings.depth, context.whole
-    a, b, label, preview = context.cached("codes", key, lambda: _codes(context, settings))
+    data = context.cached("codes", key, lambda: _operands(context, settings))
+    a, b = data.a, data.b
     typed = -settings.scale if settings.negative else settings.scale
     scale = torch.full((len(b),), typed, dtype=torch.float32)
     offset = settings.offset if out == torch.int8 else 0
@@ -149,23 +172,23 @@ def run(context: Context, settings: Settings) -> Fixpipe:
         return [float(stages[step].flatten()[place]) for step in STEPS]
 
     limits = torch.finfo(out) if out.is_floating_point else torch.iinfo(out)
-    saturated = _share((y == limits.min) | (y == limits.max))
+    saturated = data.share((y == limits.min) | (y == limits.max))
     origin = f"{backend.label}, through {call.name}"
     cut = f"turn the scale {typed:.12g} into {float(kept[0]):.7g}"
     if kept.equal(scale):
         cut = f"hold the scale {typed:.12g} exactly"
-    outputs = "the sampled outputs" if preview else "outputs"
+    outputs = "outputs, going by a sample," if data.preview else "outputs"
     return Fixpipe(
         title=f"The fixpipe, from int32 sums to {settings.out}",
         summary=f"19 bits {cut}, and {percent_text(saturated)} of {outputs} saturate. The golden "
         "of PyPTO's own tests casts to float16 first and keeps the whole scale: it is wrong in "
-        f"{percent_text(_share(upstream))} of {outputs}.",
+        f"{percent_text(data.share(upstream))} of outputs.",
         origin=f"{origin}; steps 1 to 4 are modelled" if backend.measured else origin,
-        data=label,
-        preview=preview,
-        golden_wrong_share=_share(upstream),
+        data=data.label,
+        preview=data.preview,
+        golden_wrong_share=data.share(upstream),
         saturated_share=saturated,
-        golden_inf_share=_share(sums.half().isinf()),
+        golden_inf_share=data.share(sums.half().isinf()),
         step=settings.step,
         word=f"0x{int(words[0]):016x}",
         scale=float(scale[0]),
@@ -175,7 +198,7 @@ def run(context: Context, settings: Settings) -> Fixpipe:
             largest_sum=traced(stages["accumulator"].argmax()),
             smallest_sum=traced(stages["accumulator"].argmin()),
         ),
-        stage=_histogram(stages[list(STEPS)[settings.step - 1]]),
+        stage=_histogram(stages[list(STEPS)[settings.step - 1]], data),
         golden=Goldens(
             magnitude_bits=counts.nonzero()[:, 0].numpy(),
             cast_first_only_percent=by_size(is_wrong(sums.half(), kept, saturate=True)),
@@ -186,31 +209,32 @@ def run(context: Context, settings: Settings) -> Fixpipe:
     )
 
 
-def _share(mask: Tensor) -> float:
-    return float(mask.float().mean())
-
-
-def _codes(context: Context, settings: Settings) -> tuple[Tensor, Tensor, str, str]:
+def _operands(context: Context, settings: Settings) -> _Operands:
     if not context.inputs:
         top, shape = settings.largest, (2, _ROWS, settings.depth)
         drawn = np.random.RandomState(0).randint(-top, top + 1, shape)
         a, b = torch.from_numpy(drawn.astype(np.int8))
-        return a, b, f"random int8 codes up to {top}, {_ROWS}x{settings.depth}x{_ROWS}", ""
+        label = f"random int8 codes up to {top}, {_ROWS}x{settings.depth}x{_ROWS}"
+        return _Operands(a, b, *(sample_rows(row_peaks(codes), None) for codes in (a, b)), label)
     x, weight, label = layer_tensors(context, DataSettings())
-    codes, limit = [], None if context.whole else _PREVIEW_ROWS
+    codes, samples = [], []
     for values in (x.values.float(), weight.values.float()):
+        # The count keeps its remainder, so that a chip refuses the preview as it would the whole.
+        count = None if context.whole else _PREVIEW_ROWS + len(values) % 32
+        samples.append(sample_rows(row_peaks(values), count))
         are_codes = values.equal(encode(values, INT8).float())
         multiplier = 1 if are_codes else symmetric_multiplier(values.abs().max(), INT8)
-        codes.append(encode(values[:limit] * multiplier, INT8))
+        codes.append(encode(samples[-1].take(values) * multiplier, INT8))
     check_output_size(len(codes[0]), len(codes[1]))
-    cut = limit is not None and max(len(x.values), len(weight.values)) > limit
-    return codes[0], codes[1], f"{label}, as int8", f"the first {limit} rows of each" if cut else ""
+    return _Operands(codes[0], codes[1], samples[0], samples[1], f"{label}, as int8")
 
 
-def _histogram(stage: Tensor) -> Stage:
-    reach = 1.06 * (float(stage.float().abs().max()) or 1.0)
-    counts = stage.float().histc(52, -reach, reach).numpy()
-    return Stage(np.linspace(-reach, reach, 53)[:-1], 100 * counts / stage.numel())
+def _histogram(stage: Tensor, data: _Operands) -> Stage:
+    values = stage.float()
+    reach = 1.06 * (float(values.abs().max()) or 1.0)
+    weight = data.tokens.weight.outer(data.channels.weight).float() if data.preview else None
+    counts, edges = torch.histogram(values, 52, range=(-reach, reach), weight=weight)
+    return Stage(edges[:-1].double().numpy(), (100 * counts / counts.sum()).numpy())
 
 
 def packed_word(result: Fixpipe, axes: Axes) -> Frame:

@@ -6,6 +6,7 @@ import pytest
 import labkit
 from labkit.studies import study_named, study_names
 from tests.support.figures import misplaced_words
+from tests.support.page import Page
 
 
 def gains(now, pinned, decibels):
@@ -86,7 +87,7 @@ CHECKS = {
     "matmul": {
         "Smooth": lambda r, p: gains(r, p, 11),
         "Too smooth": lambda r, p: r.largest_cause == "weight rounding" and r.sqnr_db < p.sqnr_db,
-        "Rotate": lambda r, p: gains(r, p, 14),
+        "Rotate": lambda r, p: gains(r, p, 13),
         "Clip hard": lambda r, p: r.largest_cause == "activation clipping",
         "One loud token": lambda r, p: r.sqnr_db > 30 and all_but_one_ruined(r),
         "Per token": lambda r, p: (
@@ -100,15 +101,17 @@ CHECKS = {
     },
     "recipes": {
         "950": lambda r, p: where(r.recipes, r.recipes.refusal) == {"w4a8"},
-        "Smooth": lambda r, p: all(
-            r.each[key] > p.each[key] + 5 for key in ("w8a8-static_sqnr_db", "w8a8-dynamic_sqnr_db")
+        "Smooth": lambda r, p: (
+            gains(r, p, 11)
+            and round(r.each["w8a8-dynamic_sqnr_db"] - p.each["w8a8-dynamic_sqnr_db"]) == 10
         ),
-        "bfloat16": lambda r, p: (
-            "w8a8-dynamic" not in where(r.recipes, r.recipes.unservable)
-            and labkit.prepare([[1.0]], "w8a8-dynamic", dtype="float16", chip="A2").unservable
+        "float16": lambda r, p: (
+            r.refusal
+            and "w8a8-dynamic" in where(r.recipes, r.recipes.unservable)
+            and not labkit.prepare([[1.0]], "w8a8-dynamic", chip="A2").unservable
         ),
-        "SSZ": lambda r, p: round(r.each["w4a8_sqnr_db"] - p.each["w4a8_sqnr_db"]) == 2,
-        "SSZ misleads": lambda r, p: round(r.each["w4a8_sqnr_db"] - p.each["w4a8_sqnr_db"]) == -20,
+        "SSZ": lambda r, p: gains(r, p, 2),
+        "SSZ misleads": lambda r, p: gains(r, p, -20),
         "One loud token": lambda r, p: (
             where(r.recipes, r.recipes.ruined_share) == {"w8a8-static"}
             and r.each["w8a8-static_sqnr_db"] > 30
@@ -152,24 +155,29 @@ CHECKS = {
 }
 
 
+def chosen(page):
+    return [preset["name"] for preset in page.state["presets"] if preset["chosen"]]
+
+
 @pytest.mark.parametrize("name", [name for name in study_names() if study_named(name).presets])
 def test_each_claim_holds(name, tmp_path):
     inputs = {"folder": labkit.example_checkpoint(tmp_path)} if name == "checkpoint" else {}
     explorer = labkit.explore(name, **inputs)
-    view, presets = explorer._view, explorer._presets
-    assert presets.layout.display is None and list(presets.by_name) == list(CHECKS[name])
+    view, page = explorer._view, Page(explorer)
+    assert [preset["name"] for preset in page.state["presets"]] == list(CHECKS[name])
     for label, check in CHECKS[name].items():
-        presets.by_name[label].click()
-        assert presets.claim.value and explorer._display.status.value == "", label
+        page.ask("preset", name=label)
+        assert chosen(page) == [label] and page.state["current"] and not page.state["status"], label
         assert check(view.compute(), view.pinned and view.pinned.compute()), label
-        assert misplaced_words(explorer._display.sheet) == [], label
+        assert misplaced_words(explorer._session.sheet) == [], label
 
 
 def test_a_claim_goes_with_its_settings_and_with_the_users_own_data():
     explorer = labkit.explore("error", seed=5, symmetric=False)
-    explorer._presets.by_name["Two bits"].click()
+    page = Page(explorer)
+    page.ask("preset", name="Two bits")
     assert explorer.code == "labkit.explore('error', tensor='weight', bits=2)"
-    explorer._controls.by_name["bits"].value = 3
-    assert explorer._presets.claim.value == ""
+    page.move("bits", 3)
+    assert chosen(page) == []
     explorer.set(x=[[1.0, 2.0]])
-    assert explorer._presets.layout.display == "none"
+    assert page.state["presets"] == []

@@ -1,6 +1,7 @@
 """Every study at the limits of its controls, on awkward data, and against worked values."""
 
 import math
+import re
 import warnings
 
 import numpy as np
@@ -68,7 +69,7 @@ def test_awkward_data_gives_an_answer_or_a_message(name, kind):
             result = View(study_named(name), x=x, weight=x[0] if x.ndim == 3 else x).sheet()
             Canvas().render(result)
     except labkit.LabError as error:
-        assert name == "faults" or "overflows float16" in str(error)
+        assert name == "faults" or re.search("overflows b?float16", str(error))
     else:
         assert "nan" not in result.summary.split()
 

@@ -30,7 +30,6 @@ class Backend:
     """Has every operator as a method. `label` says whether results are modelled or measured."""
 
     measured: bool
-    label: str
 
     # The dtype numbers that torch_npu offers under the same names.
     int4 = dtypes.NPU_INT4
@@ -43,6 +42,10 @@ class Backend:
         self.chip = chip
         for name, operator in operators().items():
             setattr(self, name, self._function(operator))
+
+    @property
+    def label(self) -> str:
+        raise NotImplementedError
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith(("npu_", "_npu_")):
@@ -72,7 +75,7 @@ class Backend:
         """Record one step of `work` with torch_npu.profiler at Level1; return the result folder."""
         raise NotImplementedError
 
-    def replay(self, work: Callable[..., Tensor], inputs: Sequence[Sequence[Tensor]]) -> Replay:
+    def replay(self, work: Callable[..., Any], inputs: Sequence[Sequence[Tensor]]) -> Replay:
         """Capture work(*inputs[0]) in an NPUGraph, and check its replay on each later set."""
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -16,9 +17,12 @@ class CpuBackend(Backend):
 
     def __init__(self, chip: Chip, reason: str = "") -> None:
         super().__init__(chip)
-        self.label = f"modelled on the CPU as Ascend {chip.name}"
-        if reason:  # why an installed torch_npu was passed over
-            self.label += f" ({reason.removesuffix('.')})"
+        self._reason = reason  # why an installed torch_npu was passed over
+
+    @property
+    def label(self) -> str:
+        reason = f" ({self._reason.removesuffix('.')})" if self._reason else ""
+        return f"modelled on the CPU as Ascend {self.chip.name}{reason}"
 
     def run(self, call: Operator, keep: Collection[str] = ()) -> Stages:
         call.verify(self.chip)
@@ -33,7 +37,7 @@ class CpuBackend(Backend):
     def profile(self, work: Callable[[], object], folder: str | Path) -> Path:
         raise self._needs_device("Profiling")
 
-    def replay(self, work: Callable[..., Tensor], inputs: Sequence[Sequence[Tensor]]) -> Replay:
+    def replay(self, work: Callable[..., Any], inputs: Sequence[Sequence[Tensor]]) -> Replay:
         raise self._needs_device("Graph replay")
 
     def _needs_device(self, task: str) -> LabError:

@@ -13,12 +13,12 @@ from torch import Tensor
 from labkit.data.calls import StoredCall, StoredTensor
 from labkit.data.documents import dump_json, parse_json, read_stored, stamp
 from labkit.data.readers.safetensors import read_header
-from labkit.data.writing import holds, write_files
+from labkit.data.writing import SEAL, write_files
 from labkit.diagnosis.calls import read_call, read_tensor, write_call, write_tensor
 from labkit.errors import LabError
 from labkit.ops.core.operator import Operator, Stages
 
-VERSION = 2  # adds lists of tensors, and memory formats
+VERSION = 3  # 2 adds lists of tensors and memory formats; 3 has `input` for `self`, and a seal
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,9 +67,9 @@ def write_capture(path: Path, capture: Capture) -> None:
             | write_call(row.call, partial(put, f"{number}.input."))
             | {"outputs": {name: write_tensor(name, t, store) for name, t in row.outputs.items()}}
         )
-    document = stamp("capture", VERSION) | vars(capture) | {"rows": rows}
+    document = stamp("capture", VERSION) | vars(capture) | {"rows": rows, "seal": SEAL}
     data = save(tensors, {"labkit": dump_json(document)})
-    write_files({path: data}, partial(holds, mark=b"labkit-capture"))
+    write_files({path: data})
 
 
 def read_capture(path: Path) -> Capture:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from labkit.errors import without_folders
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -49,5 +51,5 @@ def run_python(
     if child.returncode:
         lines = errors.strip().splitlines() or [f"exit code {child.returncode}"]
         named = [line for line in lines if "Error" in line.partition(":")[0]]
-        return Outcome("failed", output, (named or lines)[-1][:500])
+        return Outcome("failed", output, without_folders((named or lines)[-1])[:500])
     return Outcome("ran", output)

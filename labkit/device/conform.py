@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.backends import backend
+from labkit.backends.npu import NpuBackend
 from labkit.data.writing import destination
 from labkit.device.captures import Capture, Row, write_capture
 from labkit.device.doctor import doctor
@@ -14,6 +15,7 @@ from labkit.device.probes import Probe, probes
 from labkit.diagnosis.diagnose import diagnose_call
 from labkit.errors import LabError
 from labkit.ops.core.chips import Chip, chip_named
+from labkit.ops.core.layouts import PLAIN, format_of
 from labkit.progress import progress_bar
 
 _VARIABLES = ("ASDOPS_QUANT_MIN_NEG_127", "INF_NAN_MODE_FORCE_DISABLE", "TASK_QUEUE_ENABLE")
@@ -22,6 +24,8 @@ _VARIABLES = ("ASDOPS_QUANT_MIN_NEG_127", "INF_NAN_MODE_FORCE_DISABLE", "TASK_QU
 def conform(target: str, out: Path, *, only: str = "", limit_s: float = 300) -> Capture:
     """The capture is saved after every probe, so an interrupted run keeps what it has."""
     chosen = backend(target)
+    if isinstance(chosen, NpuBackend):
+        target = f"npu:{chosen.index}"  # a child does not inherit set_device
     if destination(out).exists():
         raise LabError(f"{out} exists, and a capture is never replaced. Choose another --out.")
     selected = [probe for probe in _offered(chosen.chip) if only in probe.name]
@@ -44,6 +48,9 @@ def replay(capture: Capture) -> list[dict[str, Any]]:
 def _judge(row: Row, chip: Chip) -> dict[str, Any]:
     if row.status != "ran":
         return {"result": row.status, "causes": [], "detail": row.detail}
+    if row.call.gives_tiles and "y" in row.outputs and format_of(row.outputs["y"]) in PLAIN:
+        detail = "The result is in the ND format, where the model's is tiled."
+        return {"result": "differs", "causes": [], "detail": detail}
     try:
         found = diagnose_call(row.call, chip, tuple(map(row.outputs.get, row.call.outputs)))
     except LabError as error:

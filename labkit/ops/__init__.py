@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import torch
+
 from labkit.errors import LabError
 from labkit.ops.core.operator import Operator
 
@@ -27,4 +29,17 @@ def make_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Oper
         operator.signature().bind(*args, **kwargs)
     except TypeError as error:
         raise LabError(f"{name}: {error}. It takes {operator.signature()}.") from None
-    return operator(*args, **kwargs)
+    call = operator(*args, **kwargs)
+    for argument, tensor in call.tensors().items():
+        if isinstance(tensor, torch.Tensor):  # `verify` names anything else in a list
+            _check_dense(f"{name}: {argument}", tensor)
+    return call
+
+
+def _check_dense(what: str, tensor: torch.Tensor) -> None:
+    if tensor.is_nested:
+        raise LabError(f"{what} is a nested tensor. Pass one of its parts, or pad it.")
+    if tensor.layout != torch.strided:
+        raise LabError(f"{what} has the layout {tensor.layout}. Convert it with .to_dense().")
+    if tensor.is_meta:
+        raise LabError(f"{what} is on the meta device, so it has no values. Load it first.")

@@ -9,7 +9,7 @@ from labkit.formats.records import E2M1, INT4, Format
 from labkit.formats.rounding import decode, encode
 from labkit.ops.core.chips import Chip
 from labkit.ops.core.contract import dtype_in, multiple_of, need, rank_in
-from labkit.ops.core.layouts import format_of, tagged
+from labkit.ops.core.layouts import PLAIN, format_of, tagged
 from labkit.ops.core.operator import Evidence, Operator, Roles, Run, Stages
 from labkit.ops.core.tiling import by_rows
 
@@ -31,6 +31,10 @@ class ConvertWeightToInt4pack(Operator):
     # op-plugin: ConvertWeightToINT4PackKernelNpuOpApi.cpp, which packs on the host.
     evidence = {"A2": Evidence.KERNEL, "950": Evidence.KERNEL}
     roles = Roles(rows=("weight",))
+
+    @property
+    def gives_tiles(self) -> bool:
+        return format_of(self.weight) not in PLAIN
 
     def check(self, chip: Chip) -> None:
         weight, newest = self.weight, chip.family == "950"

@@ -110,6 +110,8 @@ class DequantSwigluQuant(Operator):
         multiple_of("the last size of x", self.x.shape[-1], 2)
         self._check_dequantization()
         self._check_quantization(chip)
+
+    def check_values(self) -> None:
         self.groups()
 
     def _check_a2(self) -> None:

@@ -27,25 +27,25 @@ class DtypeCast(Operator):
     truncation, and NaN becomes 0. The vendor leaves overflow open: here FP8 and FP4 saturate.
     """
 
-    self: Tensor
+    input: Tensor
     dtype: DType
     input_dtype: DType | None = None
 
     name = "npu_dtype_cast"
     # ops-math: math/cast, with 950's rounding modes in op_kernel/arch35/cast_struct.h
     evidence = {"310P": Evidence.DOCUMENTED, "A2": Evidence.DOCUMENTED, "950": Evidence.KERNEL}
-    roles = Roles(rows=("self",))
+    roles = Roles(rows=("input",))
 
     @property
     def source(self) -> str:
-        return type_name(self.self.dtype if self.input_dtype is None else self.input_dtype)
+        return type_name(self.input.dtype if self.input_dtype is None else self.input_dtype)
 
     @property
     def target(self) -> str:
         return type_name(self.dtype)
 
     def check(self, chip: Chip) -> None:
-        x, source, target = self.self, self.source, self.target
+        x, source, target = self.input, self.source, self.target
         offered = [name for name in _ORDINARY if name != "bfloat16" or chip.family != "310P"]
         offered += _SMALL if chip.family == "950" else []
         for name in (source, target):
@@ -67,11 +67,11 @@ class DtypeCast(Operator):
         return Habits(saturates=chip.saturates)
 
     def code_formats(self) -> dict[str, Format]:
-        names = {"self": self.source, "y": self.target}
+        names = {"input": self.source, "y": self.target}
         return {key: _SMALL[name] for key, name in names.items() if name in _SMALL}
 
     def model(self, run: Run) -> Stages:
-        x = self.self
+        x = self.input
         if x.dim() < 2:
             return {"y": self._convert(x, run.habits)}
         return by_rows(lambda rows: {"y": self._convert(x[rows], run.habits)}, x.shape, run.keep)

@@ -93,7 +93,11 @@ class DynamicQuant(Operator):
         rank_in("group_index", ends, 1, 1)
         need(len(ends) <= 1024, f"group_index has {len(ends)} groups, over the limit of 1024.")
         shape_in("smooth_scales", self.smooth_scales, [len(ends), width])
-        rows, stops = self.input.numel() // width, ends.tolist()
+
+    def check_values(self) -> None:
+        if self.group_index is None:
+            return
+        rows, stops = self.input.shape[:-1].numel(), self.group_index.tolist()
         need(
             stops == sorted(stops) and stops[0] >= 0 and stops[-1] == rows,
             f"group_index must hold rising row ends, the last of them {rows}.",

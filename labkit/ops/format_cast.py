@@ -17,7 +17,7 @@ class FormatCast(Operator):
     The model moves no data. It tags the result, and the matmuls' contracts check the tag.
     """
 
-    self: Tensor
+    input: Tensor
     acl_format: int
     _: KW_ONLY
     customize_dtype: DType | None = None
@@ -26,7 +26,7 @@ class FormatCast(Operator):
     name = "npu_format_cast"
     # torch_npu: csrc/aten/common/FormatCastKernelNpu.cpp
     evidence = dict.fromkeys(("310P", "A2", "950"), Evidence.VENDOR_TEST)
-    roles = Roles(rows=("self",))
+    roles = Roles(rows=("input",))
 
     def check(self, chip: Chip) -> None:
         one_of("acl_format", self.acl_format, [int(code) for code in AclFormat if code >= 0])
@@ -36,15 +36,19 @@ class FormatCast(Operator):
     @property
     def result_format(self) -> int:
         """What get_npu_format gives afterwards, which is not always what was asked for."""
-        rank, tiled = self.self.dim(), format_of(self.self) not in PLAIN
+        rank, tiled = self.input.dim(), format_of(self.input) not in PLAIN
         if self.acl_format == AclFormat.FRACTAL_NZ and rank < 2:
             return AclFormat.ND
         if self.acl_format == AclFormat.ND and rank == 4 and tiled:
             return AclFormat.NCHW
         return self.acl_format
 
+    @property
+    def gives_tiles(self) -> bool:
+        return self.result_format not in PLAIN
+
     def model(self, run: Run) -> Stages:
-        copy = self.self.clone(memory_format=torch.contiguous_format)
+        copy = self.input.clone(memory_format=torch.contiguous_format)
         return {"y": tagged(copy, int(self.result_format))}
 
 

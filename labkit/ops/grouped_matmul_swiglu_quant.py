@@ -67,6 +67,9 @@ class GroupedMatmulSwigluQuant(Operator):
         require_nz(self.as_v2)
         self.as_v2.check(chip)
 
+    def check_values(self) -> None:
+        self.as_v2.check_values()
+
     def habits(self, chip: Chip) -> Habits:
         return THROUGH_HALF  # grouped_matmul_swiglu_quant.h
 

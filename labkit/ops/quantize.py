@@ -26,6 +26,7 @@ from labkit.ops.core.tiling import Index, by_tiles
 from labkit.ops.core.vector import division_freedom, factor, packed, shift, to_codes, to_steps
 
 _Q_TYPES = {INT8: torch.qint8, UINT8: torch.quint8, INT32: torch.qint32, INT4: torch.quint4x2}
+_OTHER_NZ = "NZ layout, other than to pack a float32 [E, K, N] as int4 with scales of 1,"
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Quantize(Operator):
     Ties go to even, except that HiFloat8 (returned as uint8) rounds them away from zero.
     """
 
-    self: Tensor
+    input: Tensor
     scales: Tensor
     zero_points: Tensor | None
     dtype: DType
@@ -47,7 +48,7 @@ class Quantize(Operator):
     name = "npu_quantize"
     # ops-nn: quant/quantize and quant/ascend_quant_v2. The former has a kernel for 950 only.
     evidence = {"310P": Evidence.DOCUMENTED, "A2": Evidence.DOCUMENTED, "950": Evidence.KERNEL}
-    roles = Roles(rows=("self",), scales=("scales",), offsets=("zero_points",))
+    roles = Roles(rows=("input",), scales=("scales",), offsets=("zero_points",))
 
     @property
     def format(self) -> Format:
@@ -57,11 +58,15 @@ class Quantize(Operator):
     @property
     def scale_axis(self) -> int:
         if self.scales.numel() == 1 or (not self.div_mode and self.axis >= -1):
-            return self.self.dim() - 1
-        return self.axis % self.self.dim()
+            return self.input.dim() - 1
+        return self.axis % self.input.dim()
+
+    @property
+    def gives_tiles(self) -> bool:
+        return is_nz(self.input)
 
     def check(self, chip: Chip) -> None:
-        x = self.self
+        x = self.input
         rank_in("x", x, 1, 8, no_rows=True)
         dtype_in("x", x, torch.float32, *chip.floats)
         dtype_in("scales", self.scales, torch.float32, *chip.floats)
@@ -78,7 +83,7 @@ class Quantize(Operator):
             self._check_multiply(chip)
 
     def _check_divide(self, chip: Chip) -> None:
-        x, zero = self.self, self.zero_points
+        x, zero = self.input, self.zero_points
         nd_only(self.tensors())
         floats = {"310P": [], "A2": [torch.bfloat16], "950": [torch.bfloat16, torch.float32]}
         dtype_in("zero_points", zero, torch.int8, torch.uint8, torch.int32, *floats[chip.family])
@@ -91,7 +96,7 @@ class Quantize(Operator):
         shape_in("zero_points", zero, self.scales.shape)
 
     def _check_multiply(self, chip: Chip) -> None:
-        x = self.self
+        x = self.input
         lowest = -1 if chip.family == "310P" or x.dim() == 1 else -2
         need(self.axis >= lowest, f"axis is {self.axis}, but the lowest it takes is {lowest}.")
         if x.dtype != torch.float32:
@@ -103,14 +108,17 @@ class Quantize(Operator):
         if self.format is INT4:
             multiple_of("for int4 the last size of x", x.shape[-1], 8)
         if any(map(is_nz, self.tensors().values())) and not self._packs_nz_weight(chip):
-            raise NotModelledError("NZ layout, other than to pack a float32 [E, K, N] as int4,")
+            raise NotModelledError(_OTHER_NZ)
+
+    def check_values(self) -> None:
+        if self.gives_tiles and not (self.scales == 1).all():
+            raise NotModelledError(_OTHER_NZ)
 
     def _packs_nz_weight(self, chip: Chip) -> bool:
         """The one form with an NZ input that torch_npu's page describes."""
-        x = self.self
+        x = self.input
         weight = is_nz(x) and x.dtype == torch.float32 and x.dim() == 3 and x.shape[1] % 256 == 0
-        unscaled = self.zero_points is None and bool((self.scales == 1).all())
-        return chip.family == "A2" and self.format is INT4 and weight and unscaled
+        return chip.family == "A2" and self.format is INT4 and weight and self.zero_points is None
 
     def check_older_release(self) -> None:
         """Refuse a verified call that torch_npu 2.7.1, 2.8.0 and 2.9.0 cannot make.
@@ -120,7 +128,7 @@ class Quantize(Operator):
         """
         if not self.div_mode:
             return
-        x, older = self.self, "in older releases of torch_npu,"
+        x, older = self.input, "in older releases of torch_npu,"
         one_of(f"{older} dtype", type_name(self.dtype), ["qint8", "quint8", "qint32"])
         one_of(f"{older} axis", self.axis, range(-x.dim(), x.dim()))
         size = x.shape[self.axis]
@@ -134,7 +142,7 @@ class Quantize(Operator):
         """Send the same call in a form that older releases take too."""
         call = replace(self, dtype=_Q_TYPES.get(self.format, self.dtype))
         if self.div_mode and self.scales.numel() == 1:
-            size, zero = self.self.shape[-1], self.zero_points
+            size, zero = self.input.shape[-1], self.zero_points
             zeros = None if zero is None else zero.repeat(size)
             call = replace(
                 call, scales=self.scales.repeat(size), zero_points=zeros, axis=self.scale_axis
@@ -153,9 +161,9 @@ class Quantize(Operator):
         return {"y": self.format}
 
     def model(self, run: Run) -> Stages:
-        shape, habits = self.self.shape, run.habits
+        shape, habits = self.input.shape, run.habits
         inner = math.prod(shape[self.scale_axis + 1 :])
-        x = self.self.reshape(-1, inner if inner > 1 else max(shape[self.scale_axis], 1))
+        x = self.input.reshape(-1, inner if inner > 1 else max(shape[self.scale_axis], 1))
 
         def spread(parameter: Tensor) -> Tensor:
             flat = parameter.float().reshape(-1)
@@ -180,7 +188,7 @@ class Quantize(Operator):
 
         stages = {k: v.reshape(shape) for k, v in by_tiles(kernel, x.shape, run.keep).items()}
         y = packed(stages["y"], self.format)
-        return stages | {"y": tagged(y, NZ) if is_nz(self.self) else y}
+        return stages | {"y": tagged(y, NZ) if self.gives_tiles else y}
 
 
 OPERATOR = Quantize

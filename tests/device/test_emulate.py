@@ -50,7 +50,7 @@ def test_a_loaded_torch_npu_is_never_hidden(monkeypatch):
 def test_an_old_torch_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "torch_npu", raising=False)
     monkeypatch.delattr(backend_registration, SET_UP, raising=False)
-    with pytest.raises(labkit.LabError, match="too old"):
+    with pytest.raises(labkit.LabError, match=r"too old.*LABKIT_ROUTE=venv"):
         labkit.emulate()
 
 

@@ -19,6 +19,7 @@ if not hasattr(sys.modules.get("torch_npu"), "labkit_virtual"):
 @pytest.fixture(autouse=True)
 def fresh_machine():
     labkit.emulate("A2", devices=2)
+    machine.internal_format = None
 
 
 @pytest.fixture

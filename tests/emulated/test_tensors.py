@@ -69,6 +69,7 @@ def test_a_deep_copy_of_a_module_has_its_own_parameters_and_keeps_ties():
 
 @pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
 def test_a_views_storage_is_the_whole_tensors():
+    torch.npu.config.allow_internal_format = True
     view = torch.tensor([1, 2, 3], dtype=torch.int16).npu()[1:]
     assert view.storage().tolist() == [1, 2, 3]
     assert view.untyped_storage().data_ptr() == view.data_ptr() - 2
@@ -158,6 +159,7 @@ def test_set_device_chooses_where_new_tensors_go():
 
 
 def test_nz_is_a_tag_that_views_and_parameters_keep():
+    torch.npu.config.allow_internal_format = True
     weight = torch_npu.npu_format_cast(torch.ones(32, 32).char().npu(), 29)
     kept = (weight.T, torch.nn.Parameter(weight, requires_grad=False), copy.deepcopy(weight))
     assert [torch_npu.get_npu_format(t) for t in kept] == [torch_npu.Format.FRACTAL_NZ] * 3

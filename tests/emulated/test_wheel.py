@@ -68,12 +68,16 @@ def wheel():
 
 @pytest.fixture(scope="module")
 def schemas(wheel):
-    text = wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml").decode()
+    # The library holds the schemas as registered. The YAML beside it has `self` for `input`.
+    binary = wheel.read("torch_npu/lib/libtorch_npu.so")
+    text = "\n".join(map(bytes.decode, re.findall(rb"(npu_\w+\(Tensor[ -~]*)", binary)))
     # ATB's operators are registered from C++, where the compiler cuts the text into 16 bytes each.
     library = wheel.read("torch_npu/lib/libop_plugin_atb.so")
     pieces = [ATB_SCHEMA[start : start + 16] for start in range(0, len(ATB_SCHEMA) - 15, 16)]
     assert [piece for piece in pieces if piece.encode() not in library] == []
-    return {name: re.search(rf"\b{name}\(Tensor.*", text + ATB_SCHEMA)[0] for name in NAMES}
+    # A private operator's schema may share its end with a public one's, so take the longest.
+    text += f"\n{ATB_SCHEMA}"
+    return {name: max(re.findall(rf"\b{name}\(Tensor.*", text), key=len) for name in NAMES}
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,9 @@ def older_quantize(*args, **kwargs):
     return labkit.backend("A2").npu_quantize(*args, **kwargs)
 
 
-OLDER = SimpleNamespace(torch_npu=SimpleNamespace(npu_quantize=older_quantize))
+OLDER = SimpleNamespace(
+    torch_npu=SimpleNamespace(npu_quantize=older_quantize), defaults_of=lambda name: {}
+)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 5])

@@ -243,7 +243,7 @@ def test_help_and_tab_show_the_vendors_names():
     assert "npu_dynamic_quant" in dir(npu) and "float32 scale" in npu.npu_dynamic_quant.__doc__
     assert (
         str(inspect.signature(npu.npu_quantize))
-        == "(self, scales, zero_points, dtype, axis=1, div_mode=True)"
+        == "(input, scales, zero_points, dtype, axis=1, div_mode=True)"
     )
 
 

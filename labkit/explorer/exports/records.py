@@ -228,4 +228,6 @@ def _upgraded(document: Document) -> Document:
         in_blocks = document.study == "scales" and side.settings.get("granularity") == "block"
         if document.format_version <= 2 and in_blocks:  # blocks were 128 x 128 at any group size
             side.settings["group_size"] = 128
+        if document.study == "diagnose" and "self" in side.inputs:  # three operators' `input`
+            side.inputs["input"] = side.inputs.pop("self")
     return document

@@ -63,6 +63,7 @@ class Vendor(Protocol):
 
     torch_npu: Any
 
+    def defaults_of(self, name: str) -> dict[str, Any]: ...
     def load(self, module: str) -> Any: ...
     def synchronize(self) -> None: ...
 
@@ -89,9 +90,17 @@ class Operator:
         """The outputs that a device allocates but never fills. A diagnosis leaves them out."""
         return ()
 
+    @property
+    def gives_tiles(self) -> bool:
+        """Whether "y" is in a tiled format such as NZ, which torch_npu must be told to allow."""
+        return False
+
     def check(self, chip: Chip) -> None:
-        """Raise ContractError for what the chip refuses, or NotModelledError."""
+        """Raise ContractError for what the chip refuses, or NotModelledError. Read no values."""
         raise NotImplementedError
+
+    def check_values(self) -> None:
+        """Check what depends on the values in a tensor, such as a group list."""
 
     def model(self, run: Run) -> Stages:
         """The outputs, and those inner stages of `run.keep` that this call has."""
@@ -111,16 +120,26 @@ class Operator:
         return default
 
     def launch(self, vendor: Vendor) -> Any:
-        """Make the real call. Defaults are left out, since older releases lack some arguments."""
-        parameters = self.signature().parameters
+        """Make the real call. Older releases lack some arguments, and have other defaults.
+
+        So a default is left out, unless the installed release would take another value for it.
+        """
+        parameters, installed = self.signature().parameters, vendor.defaults_of(self.name)
         args, kwargs = [], {}
         for name, value in self.arguments().items():
             default = parameters[name].default
+            changed = isinstance(value, Tensor) or is_tensor_list(value) or value != default
             if default is inspect.Parameter.empty:
                 args.append(value)
-            elif isinstance(value, Tensor) or is_tensor_list(value) or value != default:
+            elif changed or (value is not None and installed.get(name, value) != value):
                 kwargs[name] = value
-        return getattr(vendor.torch_npu, self.name)(*args, **kwargs)
+        function = getattr(vendor.torch_npu, self.name, None)
+        if function is None:
+            raise LabError(
+                f"torch_npu {vendor.torch_npu.__version__} has no {self.name}. Install a newer "
+                'release, or call a chip\'s model, such as labkit.backend("A2").'
+            )
+        return function(*args, **kwargs)
 
     def deliver(self, stages: Stages) -> Any:
         """What the vendor's function returns."""
@@ -150,7 +169,7 @@ class Operator:
         changed = {name: map_argument(change, value) for name, value in self.arguments().items()}
         return replace(self, **changed)
 
-    def verify(self, chip: Chip) -> None:
+    def verify(self, chip: Chip, *, values: bool = True) -> None:
         """Check the argument types and the contract, naming the operator and chip on failure."""
         try:
             if chip.family not in self.evidence:
@@ -159,6 +178,8 @@ class Operator:
             for field in fields(self):
                 _check_type(field.name, getattr(self, field.name), field.type)
             self.check(chip)
+            if values:
+                self.check_values()
         except LabError as error:
             error.args = (f"{self.name} on {chip.name}: {error}",)
             raise

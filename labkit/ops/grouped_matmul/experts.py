@@ -36,6 +36,15 @@ def experts(call: Arguments) -> Iterator[Expert]:
     return _along_k(call) if call.group_type == ALONG_K else _along_m(call)
 
 
+def check_groups(call: Arguments) -> None:
+    """Refuse a group list that does not fit the axis which it divides."""
+    if call.group_type == ALONG_K:
+        assert call.group_list is not None
+        group_rows(call.group_list, call.list_kind, len(call.weight[0]))
+    else:
+        _inputs(call)
+
+
 def _along_m(call: Arguments) -> Iterator[Expert]:
     weights = call.each(call.weight)
     optional = call.bias, call.scale or call.antiquant_scale, call.antiquant_offset

@@ -14,7 +14,7 @@ from labkit.ops.core.epilogue import FIXPIPE_HABITS, TILING_ORDER, fixpipe_freed
 from labkit.ops.core.operator import Evidence, Freedom, Roles, Run, Stages, Vendor
 from labkit.ops.grouped_matmul import contract, forms, kernels
 from labkit.ops.grouped_matmul.arguments import ALONG_K, Arguments
-from labkit.ops.grouped_matmul.experts import experts
+from labkit.ops.grouped_matmul.experts import check_groups, experts
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,9 @@ class GroupedMatmul(Arguments):
     def check(self, chip: Chip) -> None:
         contract.check(self, chip)
         forms.check(self, chip)
+
+    def check_values(self) -> None:
+        check_groups(self)
 
     def _scales_in_fixpipe(self, chip: Chip) -> bool:
         words = bool(self.scale and is_word(self.scale[0])) and self.out != torch.int32

@@ -40,7 +40,6 @@ def check(call: Arguments, chip: Chip) -> None:
         shape_in("x_scale", call.x_scale, [len(call.x)])
     multiple_of("N, the width of weight_scale,", call.columns, 2)
     _check_weights(call)
-    call.groups()
 
 
 def require_nz(call: Arguments) -> None:
@@ -101,6 +100,8 @@ def _check_int4(call: Arguments) -> None:
 
 def _check_950(call: Arguments) -> None:
     _no_extras(call, "on this chip")
+    # Some releases have 0 for its default, which only A2's adapter reads as float32.
+    need(call.dequant_dtype != 0, "dequant_dtype is 0, which means uint8. Pass torch.float32.")
     one_of("quant_mode", call.quant_mode or 0, [0, MX])
     one_of("like quant_mode, dequant_mode", call.dequant_mode or 0, [call.quant_mode or 0])
     if call.x_kind in _FP8 and call.weight_kind in FLOAT4:

@@ -60,6 +60,9 @@ class GroupedMatmulSwigluQuantV2(Arguments):
     def check(self, chip: Chip) -> None:
         contract.check(self, chip)
 
+    def check_values(self) -> None:
+        self.groups()
+
     def habits(self, chip: Chip) -> Habits:
         if self.left.format is INT4:  # a4w4_post.h
             return replace(THROUGH_HALF, scaling="multiplier")

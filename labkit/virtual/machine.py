@@ -24,6 +24,7 @@ class Machine:
     devices: int = 1
     device: int = 0  # the current one
     older_quantize: bool = False  # hold npu_quantize to the rule of the older releases
+    internal_format: bool | None = None  # config.allow_internal_format, once a script sets it
     synchronized: int = 0  # how often the host has waited for the device
     recording: Recording | None = None
     # Told of every launch, by name and inputs; and of every modelled call, with its outputs.

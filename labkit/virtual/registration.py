@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only
 
@@ -22,7 +23,8 @@ def register_device() -> torch.library.Library:
     if not hasattr(backend_registration, _SET_UP):
         raise LabError(
             f"torch {torch.__version__} is too old for the virtual NPU: it cannot add a device "
-            "from Python. Install torch 2.13, or call the operators on labkit.backend()."
+            "from Python. Install torch 2.13. In a clone that uses the host's torch, delete .venv "
+            "and run `LABKIT_ROUTE=venv ./lab`. Or call the operators on labkit.backend()."
         )
     getattr(backend_registration, _SET_UP)("npu", backend_module=npu)
     # Every other operation starts from a tensor that one of these has made.
@@ -31,6 +33,7 @@ def register_device() -> torch.library.Library:
     library.impl("empty_strided", _empty_strided, "PrivateUse1")
     library.impl("_copy_from", _copy_from, "PrivateUse1")
     torch.load = _load_through_the_host(torch.load)
+    Module._apply = _keeping_parameters(Module._apply)  # type: ignore[method-assign]
     return library
 
 
@@ -61,3 +64,31 @@ def _load_through_the_host(load: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.to(map_location), loaded)
 
     return load_to
+
+
+def _keeping_parameters(apply: Any) -> Any:
+    """On a device a parameter stays the same object, which ties and optimizers rely on.
+
+    torch makes a new one when the type changes, as it does between Tensor and DeviceTensor.
+    """
+
+    @wraps(apply)
+    def apply_in_place(module: Module, *args: Any, **kwargs: Any) -> Module:
+        before: dict[str, Any] = dict(module._parameters)
+        apply(module, *args, **kwargs)
+        for name, old in before.items():
+            new: Any = module._parameters[name]
+            if new is not old and {old.device.type, new.device.type} == {"cpu", "npu"}:
+                _exchange(old, new)
+                module._parameters[name] = old
+        return module
+
+    return apply_in_place
+
+
+def _exchange(old: Tensor, new: Tensor) -> None:
+    """Swap their contents. torch.utils.swap_tensors refuses while an earlier output is alive."""
+    own = {name: value for name, value in vars(old).items() if name not in ("host", "_is_param")}
+    old.__class__, new.__class__ = new.__class__, old.__class__
+    old.__dict__, new.__dict__ = own | vars(new), vars(old)
+    torch._C._swap_tensor_impl(old, new)

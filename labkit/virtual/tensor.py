@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
 from torch.utils._pytree import tree_map_only
 
 from labkit.errors import NotModelledError
@@ -14,6 +14,7 @@ from labkit.virtual.machine import RefusalError, machine
 from labkit.virtual.recording import tensors_in
 
 _aten = torch.ops.aten
+_switch_off = torch._C._SetExcludeDispatchKeyGuard
 _COPIES = (_aten.copy_, _aten._to_copy)
 _PRODUCTS = (_aten.mm.default, _aten.bmm.default, _aten.addmm.default, _aten.baddbmm.default)
 _TAKE_HOST_INDICES = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
@@ -34,6 +35,8 @@ class DeviceTensor(Tensor):
             device=torch.device("npu", index),
         )
         tensor.host = host
+        torch._C._set_conj(tensor, host.is_conj())
+        torch._C._set_neg(tensor, host.is_neg())
         return tensor
 
     @classmethod
@@ -155,7 +158,9 @@ def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func in _PRODUCTS and dtypes in ({torch.float16}, {torch.bfloat16}):
         # The cube unit sums in float32. Most CPUs are also far faster at that.
         return func(*tree_map_only(Tensor, Tensor.float, args), **kwargs).to(*dtypes)
-    return func(*args, **kwargs)
+    # conj() only sets a bit, and below __torch_dispatch__ torch has switched off what reads it.
+    with _switch_off(DispatchKey.Conjugate, False), _switch_off(DispatchKey.Negative, False):
+        return func(*args, **kwargs)
 
 
 def _operand(func: Any) -> Any:

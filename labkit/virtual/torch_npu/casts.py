@@ -1,5 +1,6 @@
 """The casts, which unlike the other operators have overloads and gradients."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from labkit.ops.core.layouts import PLAIN, AclFormat, format_of, tagged
 from labkit.virtual.launch import launch
+from labkit.virtual.machine import machine
 from labkit.virtual.tensor import common_device, on_host
 from labkit.virtual.torch_npu import npu
 
@@ -27,18 +29,25 @@ def get_npu_format(tensor: Tensor) -> AclFormat:
     return AclFormat(format_of(on_host(tensor)))
 
 
-def npu_dtype_cast(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _PassGradient.apply(self, lambda x: launch("npu_dtype_cast", (x, *args), kwargs))
+def npu_dtype_cast(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return _PassGradient.apply(input, lambda x: launch("npu_dtype_cast", (x, *args), kwargs))
 
 
-def npu_format_cast(self: Tensor, acl_format: int | Tensor, **kwargs: Any) -> Tensor:
+def npu_format_cast(input: Tensor, acl_format: int | Tensor, **kwargs: Any) -> Tensor:
     """To a format, or to that of another tensor."""
     wanted = get_npu_format(acl_format) if isinstance(acl_format, Tensor) else acl_format
-    if wanted not in PLAIN and not npu.config.allow_internal_format:
+    # As below CANN 9.1, the stricter case. 950's cast does not read the option.
+    allowed = npu.config.allow_internal_format or machine.chip.family == "950"
+    if wanted not in PLAIN and not allowed:
+        warnings.warn(
+            "npu_format_cast gives ND, as a device with CANN below 9.1 does. For a tiled format, "
+            "first set torch.npu.config.allow_internal_format = True.",
+            stacklevel=2,
+        )
         wanted = AclFormat.ND
-    return _PassGradient.apply(self, lambda x: launch("npu_format_cast", (x, wanted), kwargs))
+    return _PassGradient.apply(input, lambda x: launch("npu_format_cast", (x, wanted), kwargs))
 
 
-def npu_format_cast_(self: Tensor, acl_format: int, **kwargs: Any) -> Tensor:
-    tagged(on_host(self), get_npu_format(npu_format_cast(self, acl_format, **kwargs)))
-    return self
+def npu_format_cast_(input: Tensor, acl_format: int, **kwargs: Any) -> Tensor:
+    tagged(on_host(input), get_npu_format(npu_format_cast(input, acl_format, **kwargs)))
+    return input

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,7 +33,23 @@ __all__ = [
 _NAMES = {"310P": "Ascend310P3", "A2": "Ascend910B4", "A3": "Ascend910_9391", "950": "Ascend950PR"}
 
 Device = torch.device | str | int | None
-config = SimpleNamespace(allow_internal_format=True)
+
+
+class _Config:
+    """Only 310P allows tiled formats by default, and 950 never does (npu_sys_ctrl.cpp)."""
+
+    @property
+    def allow_internal_format(self) -> bool:
+        if machine.internal_format is None:
+            return machine.chip.family == "310P"
+        return machine.internal_format and machine.chip.family != "950"
+
+    @allow_internal_format.setter
+    def allow_internal_format(self, allowed: bool) -> None:
+        machine.internal_format = bool(allowed)
+
+
+config = _Config()
 
 
 def get_option(name: str) -> bytes | None:

@@ -17,6 +17,10 @@ def table() -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def rewritten(page: str) -> str:
+    """Return the page with the first table under "Evidence" replaced."""
+    return re.sub(r"(## Evidence\n[^|]*)(\|.*\n)+", lambda found: found[1] + table(), page)
+
+
 if __name__ == "__main__":
-    text = re.sub(r"\| Operator \| 310P.*\n(\|.*\n)*", table(), PAGE.read_text(encoding="utf-8"))
-    PAGE.write_text(text, encoding="utf-8")
+    PAGE.write_text(rewritten(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

@@ -90,7 +90,7 @@ def check_replaceable(paths: Iterable[Path], beside: Iterable[Path] = ()) -> Non
     for path in present:
         if path not in ours and not (path.is_file() and path.stat().st_size == 0):
             raise LabError(
-                f"{path} exists, and is not a file that labkit wrote and nobody has changed. "
+                f"{path} exists, and was changed, or written by another program or release. "
                 "Choose another name, or move or delete it."
             )
 
@@ -101,9 +101,11 @@ def write_files(
     *,
     like: Iterable[Path] | None = None,
     private: bool = False,
+    beside: Iterable[Path] = (),
 ) -> list[Path]:
     """Seal and write a set of files, no more open to others than the files `like`.
 
+    The seal of an earlier set may lie in a file `beside` these.
     After an error or an interrupt, the old files are as they were. Writers take turns.
     """
     files = sealed({destination(path): data for path, data in files.items()})
@@ -114,7 +116,7 @@ def write_files(
             if is_ours:
                 refuse_foreign(changed, is_ours)
             else:
-                check_replaceable(changed, beside=files)
+                check_replaceable(changed, [*files, *beside])
             _swap_in(changed, staging, 0o700 if private else _permissions(like or ()))
     except OSError as error:
         raise LabError(

@@ -60,7 +60,9 @@ def export(view: View, path: Path, inputs: bool = False) -> list[Path]:
     # The new record vouches for the same view's other figures too.
     kept = {figure: figure.read_bytes() for figure in siblings}
     new = {path.with_name(name): data for name, data in files.items()}
-    write_files(kept | new, like=_sources([view]), private=inputs)
+    write_files(
+        kept | new, like=_sources([view]), private=inputs, beside=[path.with_suffix(".json")]
+    )
     return list(new)
 
 

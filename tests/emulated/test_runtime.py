@@ -123,8 +123,8 @@ def test_a_trace_saves_cases_that_say_they_are_modelled(tmp_path, capsys):
     x = torch.tensor([[127, 0.5, 1.5]]).half()
     torch_npu.npu_dynamic_quant(x.npu())
     (case,) = (tmp_path / "calls").iterdir()
-    assert main(["diagnose", str(case), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["matches"]
+    assert main(["diagnose", str(case), "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["matches"] is None
     assert observed_origin(case) == "modelled on a virtual Ascend A2"
     shown = View(study_named("faults"), case=case).compute()
     assert "output is modelled on a virtual" in shown.origin

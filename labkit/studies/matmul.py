@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -39,6 +40,8 @@ _GROUPED = {"recipe": [name for name, recipe in RECIPES.items() if recipe.groupe
 _INTEGER = {"recipe": [name for name, recipe in RECIPES.items() if recipe.takes_methods]}
 _BINS = 40  # of the accumulator's size in bits
 _USUAL_TRIALS = 45  # in a search for remedies
+# Up to these sizes, the remedies that a preview suggests are then run on the whole layer.
+_CONFIRMED_OUTPUTS, _CONFIRMED_PRODUCTS = 2**22, 2**32
 
 
 class Settings(LayerSettings):
@@ -119,17 +122,26 @@ def _run_layer(context: Context, settings: Settings) -> _Run:
 
 def remedies(context: Context, settings: Settings) -> list[Remedy]:
     """Try other settings on the same data, and return those that gain and can be served."""
-    # The trials get a cache of their own, so that they evict nothing that a slider needs.
-    apart, tried = replace(context.for_whole(), whole=context.whole).quiet(), itertools.count()
+    tried = itertools.count()
 
-    def attempt(changes: Changes) -> Outcome:
+    def attempt(where: Context, changes: Changes) -> Outcome:
         context.progress(min(next(tried) / _USUAL_TRIALS, 1))
-        ran = _run_layer(apart, settings.changed(changes))
-        dtype, chip = dtype_name(ran.options.dtype), ran.backend.chip.name
-        return Outcome(ran.found.sqnr_db, ran.found.health, ran.refusal, dtype, chip)
+        chosen = settings.changed(changes)
+        ran = _run_layer(where, chosen)
+        found, dtype = ran.found, dtype_name(ran.options.dtype)
+        chip = where.backend(chosen.chip, RECIPES[chosen.recipe].scheme.home_chip).chip.name
+        return Outcome(
+            found.sqnr_db, found.health, ran.refusal, dtype, chip, bool(found.data.preview)
+        )
 
-    depth = operands(context, settings).x.shape[1]
-    return find_remedies(settings.model_dump(), depth, attempt)
+    # Each has a cache of its own, so that the trials evict nothing that a slider needs.
+    sampled, whole = replace(context.for_whole(), whole=context.whole), context.for_whole()
+    data = operands(context, settings)
+    outputs, depth = data.tokens.total * data.channels.total, data.x.shape[1]
+    confirm = None
+    if data.preview and outputs <= _CONFIRMED_OUTPUTS and outputs * depth <= _CONFIRMED_PRODUCTS:
+        confirm = partial(attempt, whole.quiet())
+    return find_remedies(settings.model_dump(), depth, partial(attempt, sampled.quiet()), confirm)
 
 
 def run(context: Context, settings: Settings) -> Matmul:

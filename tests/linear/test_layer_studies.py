@@ -100,6 +100,8 @@ def test_what_the_hosts_npu_refuses_is_modelled_and_labelled(monkeypatch):
     result = compute(x=X, weight=WEIGHT, recipe="fp8")
     assert result.origin == "modelled on the CPU as Ascend 950" and result.sqnr_db > 25
     assert "NPU refuses" in result.refusal and result.refusal in result.summary
+    remedies = View(study_named("matmul"), x=X, weight=WEIGHT, recipe="fp8").remedies()
+    assert {tuple(remedy.changes) for remedy in remedies} == {("recipe",)}  # which the host runs
     with pytest.raises(labkit.ContractError, match="Use 950"):
         compute(x=X, weight=WEIGHT, recipe="fp8", chip="A2")
 

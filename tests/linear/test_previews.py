@@ -88,3 +88,19 @@ def test_a_refusal_gives_the_layers_own_size():
     view = View(study_named("matmul"), x=values["x"], weight=values["weight"][:700], recipe="w4a8")
     with pytest.raises(labkit.ContractError, match="N = 700"):
         view.compute()
+
+
+def test_the_remedies_of_a_previewed_layer_state_the_wholes_gain():
+    values = layer("a loud input that few channels read")
+    view = View(study_named("matmul"), **values)
+    before, remedies = view.compute(whole=True), view.remedies()
+    assert view.compute().preview and len(remedies) > 1
+    for remedy in remedies:
+        after = View(study_named("matmul"), **values, **remedy.changes).compute(whole=True)
+        assert after.sqnr_db - before.sqnr_db == pytest.approx(remedy.gain_db, abs=1e-6)
+
+
+def test_remedies_say_when_only_a_sample_judged_them(monkeypatch):
+    monkeypatch.setattr("labkit.studies.matmul._CONFIRMED_PRODUCTS", 1)
+    remedies = View(study_named("matmul"), **layer("uneven rows")).remedies()
+    assert {remedy.label.endswith("judged on a sample") for remedy in remedies} == {True}

@@ -421,10 +421,11 @@ def _finite_trace(loaded: LoadedLinear, x: Tensor) -> dict[str, Tensor]:
     trace = loaded.trace(narrow)
     for name, tensor in (("x", narrow), ("The output", trace["y"])):
         if not -torch.inf < float(tensor.amin()) <= float(tensor.amax()) < torch.inf:
+            wider = " or choose dtype bfloat16" if loaded.dtype == torch.float16 else ""
             raise LabError(
                 f"{name} overflows {dtype_name(loaded.dtype)} in "
-                f"{int((~tensor.isfinite()).sum()):,} place(s), as it would on the chip. Choose "
-                "dtype bfloat16, or scale the data down."
+                f"{int((~tensor.isfinite()).sum()):,} place(s), as it would on the chip. Scale "
+                f"the data down{wider}."
             )
     return trace
 

@@ -11,6 +11,7 @@ from labkit.linear.recipes import RECIPES
 from labkit.studies.core.tokens import Health
 
 Changes = dict[str, Any]
+Attempt = Callable[[Changes], "Outcome"]
 LEAST_GAIN_DB = 0.1
 _MOST_REMEDIES = 6
 _SMOOTHINGS = [tenths / 10 for tenths in range(11)]
@@ -36,7 +37,16 @@ class Outcome:
     health: Health
     refusal: str
     dtype: str
-    chip: str
+    chip: str  # the one that was asked, even if another had to be modelled
+    is_sampled: bool
+
+    def improves_on(self, other: "Outcome") -> bool:
+        """Say whether it gains SQNR without ruining more tokens or harming the median one."""
+        return (
+            self.sqnr_db - other.sqnr_db >= LEAST_GAIN_DB
+            and self.health.ruined_share <= other.health.ruined_share
+            and self.health.median_db >= other.health.median_db - LEAST_GAIN_DB
+        )
 
 
 @dataclass(frozen=True)
@@ -46,51 +56,61 @@ class _Trial:
 
 
 def find_remedies(
-    settings: Changes, depth: int, attempt: Callable[[Changes], Outcome]
+    settings: Changes, depth: int, attempt: Attempt, confirm: Attempt | None = None
 ) -> list[Remedy]:
-    """Return the changes to `settings` that gain SQNR and can be served, best first.
+    """Return the changes to `settings` that improve a layer and can be served, best first.
 
-    `attempt` runs the layer, whose K is `depth`, with some changes. Each remedy has the best of the
-    amounts that were tried. One that ruins more tokens, or harms the median one, is left out.
+    `attempt` runs the layer, whose K is `depth`, with some changes. If it runs only a sample,
+    `confirm` may run the whole, and the gains are then the whole's.
     """
     now = attempt({})
+    trials = _ranked(_search(settings, depth, attempt, now), now)
+    if confirm and trials:
+        now = confirm({})
+        trials = _ranked((_tried(confirm, trial.changes) for trial in trials), now)
+    return [_remedy(trial, now) for trial in trials]
+
+
+def _tried(attempt: Attempt, changes: Changes) -> _Trial | None:
+    try:
+        return _Trial(changes, attempt(changes))
+    except LabError:
+        return None
+
+
+def _ranked(trials: Iterable[_Trial | None], now: Outcome) -> list[_Trial]:
+    """Keep the few best of the trials that are served and improve on the present outcome."""
+    served = [trial for trial in trials if trial and not trial.outcome.refusal]
+    helpful = [trial for trial in served if trial.outcome.improves_on(now)]
+    return sorted(helpful, key=lambda trial: -trial.outcome.sqnr_db)[:_MOST_REMEDIES]
+
+
+def _search(settings: Changes, depth: int, attempt: Attempt, now: Outcome) -> list[_Trial | None]:
+    """Find the best amount of each kind of change."""
     other_dtype = {"dtype": "float16" if now.dtype == "bfloat16" else "bfloat16"}
 
-    def served(changes: Changes) -> _Trial | None:
-        """Try the changes on the present chip, in the other 16-bit type if the server needs it."""
-        try:
-            outcome = attempt(changes)
-            if outcome.chip != now.chip:  # the automatic choice follows the recipe
-                changes = changes | {"chip": now.chip}
-                outcome = attempt(changes)
-            if outcome.refusal:
-                changes = changes | other_dtype
-                outcome = attempt(changes)
-        except LabError:
-            return None
-        return None if outcome.refusal else _Trial(changes, outcome)
+    def on_this_chip(changes: Changes) -> _Trial | None:
+        """Try the changes, in the other 16-bit type if the server needs that."""
+        trial = _tried(attempt, changes)
+        if trial and trial.outcome.chip != now.chip:  # the automatic choice follows the recipe
+            trial = _tried(attempt, changes | {"chip": now.chip})
+        if trial and trial.outcome.refusal:
+            trial = _tried(attempt, trial.changes | other_dtype)
+        return trial
 
-    def best(options: Iterable[Changes], above_db: float = now.sqnr_db) -> _Trial | None:
-        trials = (served(changes) for changes in options if changes.items() - settings.items())
-        helpful = [
-            trial
-            for trial in trials
-            if trial
-            and trial.outcome.sqnr_db >= above_db + LEAST_GAIN_DB
-            and trial.outcome.sqnr_db > above_db  # nothing gains on an exact output
-            and trial.outcome.health.ruined_share <= now.health.ruined_share
-            and trial.outcome.health.median_db >= now.health.median_db - LEAST_GAIN_DB
-        ]
-        return max(helpful, key=_sqnr_db, default=None)
+    def best(options: Iterable[Changes], rival: Outcome = now) -> _Trial | None:
+        trials = (on_this_chip(each) for each in options if each.items() - settings.items())
+        return next(iter(_ranked(_ranked(trials, now), rival)), None)
 
     found = []
-    if not now.refusal or served({}):  # no other control mends a recipe that is not served
+    unchanged = on_this_chip({})
+    if unchanged and not unchanged.outcome.refusal:  # or else only another recipe can be served
         smoothings = [{"smooth": alpha} for alpha in _SMOOTHINGS]
         rotation = {"rotate": not settings["rotate"]}
         found = [best(smoothings), best([rotation])]
-        alone_db = max(map(_sqnr_db, filter(None, found)), default=now.sqnr_db)
+        alone = _ranked(found, now)
         both = (each | rotation for each in smoothings if each["smooth"] != settings["smooth"])
-        found += [best(both, alone_db), best([other_dtype])]
+        found += [best(both, alone[0].outcome if alone else now), best([other_dtype])]
         found += map(best, _recipe_options(settings, depth))
     # Weight-only recipes nearly always gain, but they give up the speed of a quantized matmul.
     is_weight_only = {name: each.scheme.activations == "float" for name, each in RECIPES.items()}
@@ -98,8 +118,7 @@ def find_remedies(
     found += [best([{"recipe": name}]) for name in peers]
     if not any(found):
         found = [best([{"recipe": name}]) for name in RECIPES if name not in peers]
-    ranked = sorted(filter(None, found), key=_sqnr_db, reverse=True)
-    return [_remedy(trial, now) for trial in ranked[:_MOST_REMEDIES]]
+    return found
 
 
 def _recipe_options(settings: Changes, depth: int) -> list[list[Changes]]:
@@ -117,14 +136,12 @@ def _recipe_options(settings: Changes, depth: int) -> list[list[Changes]]:
     return options
 
 
-def _sqnr_db(trial: _Trial) -> float:
-    return trial.outcome.sqnr_db
-
-
 def _remedy(trial: _Trial, now: Outcome) -> Remedy:
     label = "Use " + " and ".join(_WORDS[name](value) for name, value in trial.changes.items())
     health = trial.outcome.health
     if now.health.ruined_share:  # the SQNR alone would hide what becomes of them
         ruined = percent_text(health.ruined_share)
         label += f" (median token {db_text(health.median_db)}, {ruined} ruined)"
+    if now.is_sampled:
+        label += ", judged on a sample"
     return Remedy(label, trial.changes, trial.outcome.sqnr_db - now.sqnr_db)

@@ -13,6 +13,8 @@ from labkit.quant.blocks import Blocks, row_squares
 
 _FEWEST_ROWS = 16
 _DEVIATIONS = 3.5  # the half-width of an interval, in standard errors
+# Of the rows, to each side of a median. Even eight random rows straddle it 99 times in 100.
+_WIDEST_SLACK = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,7 @@ class Sample:
         ordered, order = values[counted].sort()
         weight = self.weight[counted][order]
         slack = _DEVIATIONS * (weight @ (weight - 1)).sqrt() / 2
+        slack = slack.clamp(max=_WIDEST_SLACK * weight.sum())
         places = torch.stack([weight.sum() / 2 - slack, weight.sum() / 2 + slack])
         low, high = ordered[torch.searchsorted(weight.cumsum(0), places).clamp(max=len(order) - 1)]
         return float(low), float(high)

@@ -4,12 +4,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from labkit.backends import choose_backend
+from labkit.backends.cpu import CpuBackend
 from labkit.checkpoints.completeness import check_completeness
 from labkit.checkpoints.configs import ConfigError
 from labkit.checkpoints.decoding import MisfitError, decode_layer
@@ -26,18 +29,19 @@ from labkit.formats.records import dtype_name
 from labkit.linear.layer import QuantizedLinear
 from labkit.linear.server import REVISION, Placement, objection
 from labkit.linear.serving import serving_fault
-from labkit.ops.core.chips import chip_named
 from labkit.progress import progress_bar
+from labkit.torch_defaults import standard_defaults
 
-_EXPERTS = "the operators of {} layer(s) of routed experts: npu_grouped_matmul is not modelled"
+_EXPERTS = "the contracts of npu_grouped_matmul for {} layer(s) of routed experts"
 
 
+@standard_defaults()
 def audit(folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any = None) -> Report:
-    """A list of findings, errors first, each with a severity, a layer and a message.
+    """Check every tensor of a checkpoint, and return the findings, errors first.
 
-    Its `checked` and `not_checked` say how far it went. Every tensor is read, a layer at a time.
-    `dtype` is what it will be served in; the default is the config's. With no `chip`, a layer is
-    checked for A2, or else for the chip that its scheme needs.
+    Each has a severity, a layer and a message, and `checked` and `not_checked` say how far the
+    audit went. `dtype` is what it will be served in; the default is the config's. All layers are
+    judged for one `chip`: by default this host's NPU, or else A2 unless a layer needs another.
     """
     coverage = Coverage()
     try:
@@ -45,15 +49,24 @@ def audit(folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any
     except ConfigError as error:
         coverage.checked.append(f"the types of the keys in {error.file.name}, to the first fault")
         coverage.not_checked.append(f"anything else, until {error.file.name} is corrected")
-        return Report([Finding("error", error.file.name, str(error))], coverage)
+        finding = Finding("error", error.file.name, str(error))
+        return Report([_without_folder(finding, error.file.parent)], coverage)
     serving = index.dtype if dtype is None else read_dtype(dtype)
     if serving not in (torch.float16, torch.bfloat16):
         raise LabError(f"dtype is {dtype_name(serving)}, but must be float16 or bfloat16.")
-    walk = _Walk(index, chip_named(chip).name if chip else None, serving)
+    backend = choose_backend(chip, index.home_chip(serving))
+    is_inferred = chip in (None, "auto") and isinstance(backend, CpuBackend)
+    walk = _Walk(index, backend.chip.name, is_inferred, serving)
     coverage.checked.append("the shards, and the tags against the tensors and within fused layers")
     findings = [*check_structure(index), *check_completeness(index, coverage), *walk.findings()]
     walk.describe(coverage)
-    return Report(sorted(findings, key=lambda finding: natural_order(finding.layer)), coverage)
+    findings.sort(key=lambda finding: natural_order(finding.layer))
+    return Report([_without_folder(finding, index.path) for finding in findings], coverage)
+
+
+def _without_folder(finding: Finding, folder: Path) -> Finding:
+    """Name files without their folders, since a report may be shared."""
+    return replace(finding, message=finding.message.replace(f"{folder}{os.sep}", ""))
 
 
 @dataclass
@@ -61,10 +74,11 @@ class _Walk:
     """One pass over the tensors, which counts what it checks and what it cannot."""
 
     folder: Folder
-    chip: str | None
+    chip: str
+    is_inferred: bool  # whether the layers chose the chip, and not the user or the host
     dtype: torch.dtype
     tensors_read: int = 0
-    asked: Counter[str] = field(default_factory=Counter)  # layers put to the table, by chip
+    asked: int = 0  # layers put to the server's table
     contracts: int = 0  # layers put to the operators' contracts
     skipped: Counter[str] = field(default_factory=Counter)  # phrases with a place for the count
     # A contract depends on shapes and dtypes alone, so one layer of each kind is tried.
@@ -88,10 +102,10 @@ class _Walk:
     def describe(self, coverage: Coverage) -> None:
         dtype = dtype_name(self.dtype)
         coverage.checked.append(f"the values of {self.tensors_read:,} tensor(s), for {dtype}")
-        for chip, count in self.asked.items():
+        if self.asked:
             coverage.checked.append(
-                f"{count:,} quantized layer(s) against the methods that vllm-ascend {REVISION} "
-                f"has on {chip}"
+                f"{self.asked:,} quantized layer(s) against the methods that vllm-ascend "
+                f"{REVISION} has on {self.chip}"
             )
         if self.contracts:
             coverage.checked.append(
@@ -119,7 +133,7 @@ class _Walk:
         if layout is not None:
             placement = self.folder.placement(name, self.chip, self.dtype)
             refusal = objection(layout.method, placement, self.folder.source)
-            self.asked[placement.chip] += 1
+            self.asked += 1
             used = {part: tensors[part] for part in used_parts(layout).intersection(tensors)}
             layer = yield from self._decode(name, layout, used)
             if layer is not None:
@@ -129,16 +143,29 @@ class _Walk:
                 refusal = refusal or self._refusal(layer, placement, used)
             if refusal:
                 # Layers refused in the same words share a fault, whatever their sizes.
-                yield Finding("error", name, refusal, layout.tag + re.sub(r"\d+", "", refusal))
-            elif not self.chip and placement.chip != "A2" and layout.tag not in self.noted:
+                fault = layout.tag + re.sub(r"\d+", "", refusal)
+                yield Finding("error", name, self._conflict(name, layout) + refusal, fault)
+            elif self._own_chip(name, layout) not in (None, "A2") and layout.tag not in self.noted:
                 self.noted.add(layout.tag)
-                message = f"{layout.tag} layers need {placement.chip}, and were checked for it."
+                message = f"{layout.tag} layers need {self.chip}, so all were checked for it."
                 yield Finding("note", name, message)
         for part, tensor in tensors.items():
             if part in decoded or is_readable(tensor):
                 self.tensors_read += 1
             else:
                 self.skipped["the values of {} integer tensor(s) outside any decoded layer"] += 1
+
+    def _own_chip(self, name: str, layout: Layout) -> str | None:
+        """Return the first chip with a method for this layer, if the layers are to choose."""
+        placement = self.folder.placement(name, None, self.dtype)
+        is_offered = not objection(layout.method, placement, self.folder.source)
+        return placement.chip if self.is_inferred and is_offered else None
+
+    def _conflict(self, name: str, layout: Layout) -> str:
+        own = self._own_chip(name, layout)
+        if own in (None, self.chip):
+            return ""
+        return f"No chip serves the whole export: this layer suits {own}, and others {self.chip}. "
 
     def _decode(
         self, name: str, layout: Layout, tensors: dict[str, Tensor]

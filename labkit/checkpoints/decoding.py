@@ -68,7 +68,8 @@ class _Stored:
         return unpack_nibbles(stored, fmt) if self.layout.packed_along else stored
 
     def static(self, n: int) -> StaticScales:
-        scale, offset = self.vector("input_scale", 1).float(), torch.zeros(1)
+        scale = self.vector("input_scale", 1).float()
+        offset = torch.zeros_like(scale)
         for part in self.tensors.keys() & {"input_offset", "input_zero_point"}:
             offset = self.vector(part, 1).float()
         if "deq_scale" not in self.tensors:

@@ -9,24 +9,27 @@ from torch import Tensor
 from labkit.data.documents import dump_json
 from labkit.data.samples import LAYERS, bundled_layer
 from labkit.data.tensors import read_dtype
-from labkit.data.writing import destination, is_unused, write_files
+from labkit.data.writing import SEAL, destination, is_unused, unchanged, write_files
 from labkit.errors import LabError
 from labkit.formats.records import INT8, dtype_name
 from labkit.formats.rounding import encode
 from labkit.linear.recipes import Options, recipe_named
 from labkit.quant.transform import channel_stats
 from labkit.quant.weights import quantize_weight
+from labkit.torch_defaults import standard_defaults
 
 _MARK = "labkit_example"
+_README = f"Three layers to try, from labkit.example_checkpoint. They are no model.\n{SEAL}\n"
 
 
+@standard_defaults()
 def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16") -> Path:
     """Write three real layers in msModelSlim's layout: W8A8, W8A8_DYNAMIC and asymmetric W8A16.
 
     They are not a whole model, and the audit rejects the last, which would be served as nonsense.
     """
     path, options = destination(folder), Options(read_dtype(dtype), asymmetric=True)
-    if not is_unused(path) and not is_example(path):
+    if not is_unused(path) and _MARK.encode() not in _config(path):
         raise LabError(f"{path} holds other files. Choose a new folder for the example.")
     layers = {
         "outlier-channels": ("W8A8", _static(*bundled_layer("outlier-channels"), options)),
@@ -42,16 +45,23 @@ def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16
         path / "config.json": dump_json(config).encode(),
         path / "quant_model_description.json": dump_json(description).encode(),
         path / "quant_model_weights.safetensors": save(tensors),
+        path / "README.txt": _README.encode(),
     }
-    write_files(files, lambda _: is_example(path))
+    write_files(files)
     return path
 
 
-def is_example(folder: Path, dtype: str = "") -> bool:
-    """Whether `example_checkpoint` wrote it, in this dtype if one is named."""
-    config = folder / "config.json"
-    text = config.read_bytes() if config.is_file() else b""
-    return _MARK.encode() in text and dtype.encode() in text
+def is_example(folder: Path, dtype: str) -> bool:
+    """Say whether the folder is the example in this dtype, with none of its files changed."""
+    if not all(word.encode() in _config(folder) for word in (_MARK, dtype)):
+        return False
+    files = [folder / "README.txt", folder / "config.json", *folder.glob("quant_model_*")]
+    return unchanged(files) == files
+
+
+def _config(folder: Path) -> bytes:
+    file = folder / "config.json"
+    return file.read_bytes() if file.is_file() else b""
 
 
 def _static(x: Tensor, weight: Tensor, options: Options) -> dict[str, Tensor]:

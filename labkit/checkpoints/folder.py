@@ -65,6 +65,11 @@ class Folder:
         place = next((p for p in places if layout.method in offered(p, self.source)), places[0])
         return replace(place, routed_tag=beside)
 
+    def home_chip(self, dtype: torch.dtype) -> str:
+        """Return the chip to judge the whole export for: A2, unless a layer needs another."""
+        chips = {self.placement(layer, None, dtype).chip for layer in self.layouts}
+        return next((chip for chip in ("950", "310P") if chip in chips), "A2")
+
     @cached_property
     def _routed_methods(self) -> dict[str, str]:
         """By the prefix that routed experts have in common with the shared ones beside them."""
@@ -156,6 +161,10 @@ def _shards(folder: Path, source: Source) -> tuple[list[Path], dict[str, Path]]:
     """The files that should be there, and the index's shard for each tensor."""
     stems = ["quant_model_weight", "model"] if source == "msmodelslim" else ["model"]
     for stem in stems:
+        # As in transformers, a single file wins over an index that an earlier save left behind.
+        for single in (folder / f"{stem}.safetensors", folder / f"{stem}s.safetensors"):
+            if single.is_file():
+                return [single], {}
         if indexes := sorted(folder.glob(f"{stem}*.safetensors.index.json")):
             listed = shard_map(indexes[0])
             if listed:

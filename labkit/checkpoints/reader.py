@@ -20,6 +20,7 @@ from labkit.errors import LabError, NotModelledError
 from labkit.linear.layer import QuantizedLinear
 from labkit.linear.server import Placement
 from labkit.linear.serving import serve
+from labkit.torch_defaults import standard_defaults
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class StoredLayer:
     def __repr__(self) -> str:
         return f"<{self.name}: {self._folder.tag(self.name)} {list(self.shape)}>"
 
+    @standard_defaults()
     def __call__(self, x: Any) -> Tensor:
         """x [..., K] to [..., N] in x's dtype, with no rounding but that to codes."""
         x = as_tensor(x, "x")
@@ -43,6 +45,7 @@ class StoredLayer:
             y += self.tensors.get("bias", 0)
         return y.reshape(*x.shape[:-1], -1).to(x.dtype if x.is_floating_point() else torch.float32)
 
+    @standard_defaults()
     def served(self, x: Any, *, chip: str | None = None, dtype: Any = None) -> Tensor:
         """Through vllm-ascend's calls, in the config's dtype unless one is given.
 
@@ -64,6 +67,7 @@ class StoredLayer:
         return self._folder.dtype
 
     @cached_property
+    @standard_defaults()
     def quantized(self) -> QuantizedLinear:
         self._check_quantized()
         return decode_layer(self.name, self._folder.layouts[self.name], self.tensors)
@@ -88,21 +92,24 @@ class StoredLayer:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    _folder: Folder
+    folder: Folder
 
     def __repr__(self) -> str:
-        return f"<checkpoint {self._folder.path}: {len(self.layers)} quantized layers>"
+        return (
+            f"<checkpoint {self.folder.path.resolve().name}: {len(self.layers)} quantized layers>"
+        )
 
     @cached_property
     def layers(self) -> dict[str, str]:
         """The tag of each quantized layer, by name."""
-        folder = self._folder
+        folder = self.folder
         stored = [name for name in folder.layouts if weight_of(folder.layers[name])]
         return {name: folder.layouts[name].tag for name in sorted(stored, key=natural_order)}
 
+    @standard_defaults()
     def layer(self, name: str) -> StoredLayer:
         """Read one linear layer. Call it on x for what its exporter meant, or use `.served(x)`."""
-        folder, name = self._folder, str(name).removesuffix(".weight")
+        folder, name = self.folder, str(name).removesuffix(".weight")
         parts, layout = folder.layers.get(name, {}), folder.layouts.get(name)
         for tensor, shard in folder.lost.items():
             if tensor.rpartition(".")[0] == name:

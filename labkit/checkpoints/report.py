@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 Severity = Literal["error", "warning", "note"]
 _COLOURS = {"error": "#d03b3b", "warning": "#b07400", "note": "inherit"}
+_NAMED = 5  # layers on the line of a fault that they share
 _CELL = "text-align: left; vertical-align: top"
 
 
@@ -51,9 +52,8 @@ class Report(list[Finding]):
 
     def __repr__(self) -> str:
         lines = []
-        for first, count in self._faults():
-            where = first.layer if count == 1 else f"{count:,} layers, such as {first.layer}"
-            lines.append(f"{first.severity}: {where}: {first.message}")
+        for first, layers in self._faults():
+            lines.append(f"{first.severity}: {_named(layers)}: {first.message}")
         lines.append(self._verdict())
         for title, phrases in self._ending():
             lines += [f"{title}:", *(f"  - {phrase}" for phrase in phrases)]
@@ -64,13 +64,13 @@ class Report(list[Finding]):
             _row(
                 "td",
                 f'<b style="color: {_COLOURS[first.severity]}">{first.severity}</b>',
-                f"{count:,}",
-                f"<code>{escape(first.layer)}</code>",
+                f"{len(layers):,}",
+                f"<code>{escape(_named(layers))}</code>",
                 escape(first.message),
             )
-            for first, count in self._faults()
+            for first, layers in self._faults()
         ]
-        head = _row("th", "Severity", "Layers", "First layer", "Cause and fix")
+        head = _row("th", "Severity", "Count", "Layers", "Cause and fix")
         parts = [f"<p><b>{self._verdict()}</b></p>"]
         if rows:
             parts.append(f'<table style="table-layout: auto">{head}{"".join(rows)}</table>')
@@ -83,13 +83,13 @@ class Report(list[Finding]):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
-    def _faults(self) -> list[tuple[Finding, int]]:
-        """The first finding of each fault, and how many there are."""
+    def _faults(self) -> list[tuple[Finding, list[str]]]:
+        """Return the first finding of each fault, and the layers that have it."""
         groups: dict[tuple[str, str], list[Finding]] = {}
         for finding in self:
             key = finding.severity, finding.fault or finding.message
             groups.setdefault(key, []).append(finding)
-        return [(group[0], len(group)) for group in groups.values()]
+        return [(group[0], [each.layer for each in group]) for group in groups.values()]
 
     def _verdict(self) -> str:
         errors = len(self.errors)
@@ -97,6 +97,11 @@ class Report(list[Finding]):
 
     def _ending(self) -> list[tuple[str, list[str]]]:
         return [("Checked", self.checked), ("Not checked", self.not_checked)]
+
+
+def _named(layers: list[str]) -> str:
+    rest = f" and {len(layers) - _NAMED:,} more" if len(layers) > _NAMED else ""
+    return ", ".join(layers[:_NAMED]) + rest
 
 
 def _row(cell: str, *contents: str) -> str:

@@ -3,11 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from labkit.checkpoints.folder import DESCRIPTION, Folder, weight_of
 from labkit.checkpoints.layouts import FLOAT_TYPES, PARAMETERS
 from labkit.checkpoints.reader import used_parts
 from labkit.checkpoints.report import Finding
+from labkit.data.readers.safetensors import shard_map
+from labkit.errors import LabError
 from labkit.linear.fusion import scheme_groups
 from labkit.linear.server import ATTENTION_TYPES
 
@@ -39,11 +42,28 @@ def _files(folder: Folder) -> Iterator[Finding]:
         if shard in held:
             problem += f" It holds {len(held[shard])} layers, such as {min(held[shard])}."
         yield Finding("error", shard.name, problem)
+    yield from _stale_indexes(folder)
     if not folder.config.document:
         yield Finding("error", "config.json", "It is missing. Copy it from the float model.")
     for name in sorted(listed_but_absent(folder)):
         layer, _, part = name.rpartition(".")
         yield Finding("error", layer, f"{part} is listed, but no shard holds it. Export it again.")
+
+
+def _stale_indexes(folder: Folder) -> Iterator[Finding]:
+    read = {entry.file for parts in folder.layers.values() for entry in parts.values()}
+    for file in sorted(read):
+        index = file.with_name(f"{file.name}.index.json")
+        if index.is_file() and not _lists_only(index, file):
+            cause = f"It does not describe {file.name}, which was read in its place."
+            yield Finding("warning", index.name, f"{cause} Delete it, as a server may follow it.")
+
+
+def _lists_only(index: Path, file: Path) -> bool:
+    try:
+        return set(shard_map(index).values()) == {file}
+    except LabError:
+        return False
 
 
 def listed_but_absent(folder: Folder) -> set[str]:

@@ -45,11 +45,16 @@ def _scale(layer: str, part: str, stored: Tensor, dtype: torch.dtype) -> Iterato
     fix = "Calibrate again on other text, or exclude the layer."
     bad = (~(scale.isfinite() & (scale > 0))).nonzero()[:, 0]
     if len(bad):
-        cause = (
-            f"{part} has {len(bad)} zero, negative or non-finite value(s); [{int(bad[0])}] is "
-            f"{float(scale[bad[0]]):g}."
-        )
-        yield Finding("error", layer, f"{cause} {fix}", f"bad {part}")
+        kinds = {
+            "zero": scale == 0,
+            "negative": scale < 0,
+            "NaN": scale.isnan(),
+            "infinite": scale.isposinf(),
+        }
+        found = " or ".join(kind for kind, where in kinds.items() if where.any())
+        first = f"[{int(bad[0])}] is {float(scale[bad[0]]):g}"
+        cause = f"{part} has {len(bad)} {found} value(s); {first}."
+        yield Finding("error", layer, f"{cause} {fix}", f"{found} {part}")
         return
     largest = scale.amax()
     held = largest.to(dtype)
@@ -110,7 +115,7 @@ def _quant_bias(layer: QuantizedLinear) -> str:
     if static is None or static.quant_bias is None or static.deq_scale is None:
         return ""
     stored = static.quant_bias.double()
-    bias = torch.zeros(len(stored)) if layer.bias is None else layer.bias
+    bias = torch.zeros_like(stored) if layer.bias is None else layer.bias
     folded = bias.double() / scale_value(static.deq_scale)
     correction = static.input_offset.double() * layer.weight.codes.sum(1, dtype=torch.int32)
     expected = folded - correction

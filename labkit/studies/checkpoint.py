@@ -1,4 +1,4 @@
-"""How does a stored layer, as vllm-ascend would serve it, differ from what its exporter meant?"""
+"""How does a stored layer, as vllm-ascend would serve it, differ from what it should give?"""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from labkit.checkpoints.example import is_example
 from labkit.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint
+from labkit.checkpoints.source import IncomparableError, float_weight, read_source
 from labkit.data.samples import LAYERS, synthetic
 from labkit.data.tensors import describe, read_dtype
 from labkit.errors import LabError
@@ -21,8 +22,8 @@ from labkit.explorer.drawing.style import BLUE, RED
 from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Preset, Study, StudySettings, UnmetError, control
 from labkit.formats.records import dtype_name
-from labkit.linear.budget import serving_budget
-from labkit.linear.serving import run_anyway, serve, serving_fault
+from labkit.linear.budget import Budget, serving_budget
+from labkit.linear.serving import LoadedLinear, run_anyway, serve, serving_fault
 from labkit.metrics import decibels, energy
 from labkit.studies.core.data import ChipChoice, chip_control, finite_rows
 from labkit.studies.core.layer import check_output_size
@@ -32,7 +33,9 @@ _TOKENS = 72
 
 
 class Settings(StudySettings):
-    layer: str = control("", "Layer", "The first quantized layer, until you choose", of_file=True)
+    layer: str = control(
+        "", "Layer", "The first quantized layer, until you choose", of_file=True, role="data"
+    )
     dtype: Literal["config", "float16", "bfloat16"] = control(
         "config", "Dtype", "What it is served in", of_file=True
     )
@@ -71,6 +74,9 @@ def contents(context: Context, settings: Settings) -> Iterator[Tensor | str]:
     layer = _layer(context, settings)
     yield from (repr(layer), dtype_name(layer.dtype))
     yield from (layer.tensors[part] for part in sorted(layer.tensors))
+    weight, _ = _float_weight(context, layer)
+    if weight is not None:
+        yield weight
 
 
 def run(context: Context, settings: Settings) -> Served:
@@ -92,6 +98,11 @@ def run(context: Context, settings: Settings) -> Served:
     x, source = _activations(context, layer)
     check_output_size(len(x), layer.shape[0])
     budget = serving_budget(served, layer.rows(x))
+    weight, unseen = _float_weight(context, layer)
+    reference, described = "meant", "what its exporter meant"
+    if weight is not None:
+        budget = _against_float(budget, served, layer.rows(x), weight)
+        reference, described = "float", "the float weight"
     meant, terms, error = budget.reference, budget.terms, budget.error
     signal = energy(meant)
     if not error.isfinite().all():
@@ -103,10 +114,11 @@ def run(context: Context, settings: Settings) -> Served:
     health = token_health(signals.sum(1), noises.sum(1))
     origin = f"{backend.label}, through {calls}"
     return Served(
-        title=f"Served against meant: {name}",
+        title=f"Served against {reference}: {name}",
         summary=f"{warning}This {tag} layer, {verb} in {dtype_name(dtype)}, has "
-        f"{db_text(sqnr_db)} against what its exporter meant. {health.sentence()} "
-        f"The largest cause is the {largest}.",
+        f"{db_text(sqnr_db)} against {described}. {health.sentence()} "
+        f"The largest cause is the {largest}.{unseen}",
+        refusal=fault,
         origin=f"{origin}; the split by cause is modelled" if backend.measured else origin,
         data=f"{folder}, with {source}",
         sqnr_db=sqnr_db,
@@ -116,6 +128,33 @@ def run(context: Context, settings: Settings) -> Served:
         causes=Causes(list(sizes), list(sizes.values())),
         channels=Lines(np.arange(len(by_channel)), by_channel),
     )
+
+
+def _float_weight(context: Context, layer: StoredLayer) -> tuple[Tensor | None, str]:
+    """Return the float weight, or else a sentence on what cannot be seen without it."""
+    unseen = " A wrong scale or weight cannot be seen"
+    if "against" not in context.inputs:
+        return None, f"{unseen} without the float model: give its folder as against."
+
+    def read() -> tuple[Tensor | None, str]:
+        source = read_source(context.inputs["against"].value)
+        try:
+            return float_weight(_checkpoint(context), layer.name, source), ""
+        except IncomparableError as reason:
+            return None, f"{unseen} in this layer alone, as {reason}: run labkit evaluate."
+
+    return context.cached("float weight", layer.name, read)
+
+
+def _against_float(budget: Budget, served: LoadedLinear, x: Tensor, weight: Tensor) -> Budget:
+    """Add what the exporter lost to what serving changes."""
+    rows, weight = x.to(served.dtype), weight.double()
+    meant_x = served.layer.meant_activations(rows)
+    terms = {"stored weight": meant_x @ (served.layer.meant_weight() - weight).T}
+    if served.layer.scheme.activations != "float":
+        terms["quantized input"] = (meant_x - rows.double()) @ weight.T
+    lost = sum(terms.values())
+    return Budget(budget.reference - lost, budget.error + lost, terms | budget.terms)
 
 
 def choices(context: Context) -> dict[str, list[str]]:
@@ -137,7 +176,7 @@ def cause_bars(result: Served, axes: Axes) -> Frame:
     colours = [RED if name == result.largest_cause else BLUE for name in names]
     y = marks.bars(axes, names, sizes, notes, colours)
     return Frame(
-        "What serving changes", Scale("RMS change (% of the output's)", from_zero(sizes)), y
+        "What changes the output", Scale("RMS change (% of the output's)", from_zero(sizes)), y
     )
 
 
@@ -147,7 +186,9 @@ def by_channel(result: Served, axes: Axes) -> Frame:
 
 def suits_presets(context: Context) -> bool:
     folder = context.inputs.get("folder")
-    return folder is not None and len(context.inputs) == 1 and is_example(folder.value, "bfloat16")
+    if folder is None or len(context.inputs) > 1:
+        return False
+    return context.cached("is example", None, lambda: is_example(folder.value, "bfloat16"))
 
 
 PRESETS = [
@@ -168,6 +209,6 @@ PRESETS = [
     ),
 ]
 STUDY = Study(
-    "checkpoint", Settings, run, [[cause_bars, by_channel]], ("x",), ("folder",),
+    "checkpoint", Settings, run, [[cause_bars, by_channel]], ("x",), ("folder", "against"),
     presets=PRESETS, suits_presets=suits_presets, choices=choices, contents=contents,
 )  # fmt: skip

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import labkit
 from labkit.cli import main
@@ -58,7 +59,7 @@ FAULTS = [
     ("p", "W8A16", int8_parts(weight_scale=full(1e-9)), HALF, {}, "too small for float16"),
     ("p", "W8A8_DYNAMIC", int8_parts(), HALF, {}, "cannot be served"),
     ("p", "W8A8_DYNAMIC", int8_parts(weight_offset=full(3)), {}, {}, "ignores"),
-    ("p", "W8A8_DYNAMIC", int8_parts(weight_scale=full(0)), {}, {}, "zero, negative"),
+    ("p", "W8A8_DYNAMIC", int8_parts(weight_scale=full(0)), {}, {}, "16 zero value"),
     ("p", "W8A8_DYNAMIC", int8_parts(input_scale=torch.ones(1)), {}, {}, "Nothing uses"),
     ("p", "W8A8_DYNAMC", int8_parts(), {}, {}, "nearest is W8A8_DYNAMIC"),
     ("p", "W8A8_MIX", static(deq_scale=WORDS, weight_scale=full(1)), HALF, {}, "cannot be served"),
@@ -105,7 +106,7 @@ def test_sound_layers_give_no_finding(tmp_path, config):
     }
     report = labkit.audit(ascend(tmp_path, layers, config, C8))
     assert report == []
-    assert "1 layer(s) of routed experts: npu_grouped_matmul" in " ".join(report.not_checked)
+    assert "npu_grouped_matmul for 1 layer(s) of routed experts" in " ".join(report.not_checked)
 
 
 @pytest.mark.parametrize(
@@ -175,13 +176,13 @@ def test_what_is_not_read_is_named(tmp_path):
 
 
 def test_a_shared_fault_is_shown_once_and_kept_for_each_layer(tmp_path, capsys):
-    layers = {f"<b>{n}": ("W8A16", int8_parts(weight_scale=full(-n))) for n in range(3)}
+    layers = {f"<b>{n}": ("W8A16", int8_parts(weight_scale=full(-1 - n))) for n in range(3)}
     folder = ascend(tmp_path, layers)
     html = labkit.audit(folder)._repr_html_()
     assert html.count("Calibrate again") == 1 and ">3</td>" in html and "&lt;b&gt;0" in html
     assert main(["audit", str(folder)]) == 1
     text = capsys.readouterr().out
-    assert text.count("Calibrate again") == 1 and "3 layers, such as <b>0" in text
+    assert text.count("Calibrate again") == 1 and "<b>0, <b>1, <b>2: " in text
     assert "no model_type" in text.partition("Not checked:")[2]
     assert main(["audit", str(folder), "--json"]) == 1
     document = json.loads(capsys.readouterr().out)
@@ -191,11 +192,50 @@ def test_a_shared_fault_is_shown_once_and_kept_for_each_layer(tmp_path, capsys):
 
 def test_a_missing_shard_is_an_error_that_spares_the_other_layers(tmp_path):
     folder = ascend(tmp_path / "模型", {"p": DYNAMIC})
-    shards = dict.fromkeys(named("p", int8_parts()), "quant_model_weights.safetensors")
+    (folder / "quant_model_weights.safetensors").rename(folder / "first.safetensors")
+    shards = dict.fromkeys(named("p", int8_parts()), "first.safetensors")
     index = {"weight_map": shards | {"lm_head.weight": "lost.safetensors"}}
     (folder / "quant_model_weights.safetensors.index.json").write_text(json.dumps(index))
     assert [error.layer for error in errors(folder)] == ["lost.safetensors"]
     assert labkit.open_checkpoint(folder).layer("p").shape == (16, 32)
+
+
+def test_a_single_file_wins_over_a_stale_index_and_its_shards(tmp_path):
+    compressed(tmp_path, named("p", int8_parts(weight_scale=full(2))), {}, PER_TOKEN)
+    stale = named("p", int8_parts(weight_scale=full(0)))
+    save_file(stale, tmp_path / "model-00001-of-00001.safetensors")
+    index = {"weight_map": dict.fromkeys(stale, "model-00001-of-00001.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert labkit.open_checkpoint(tmp_path).layer("p").tensors["weight_scale"][0] == 2
+    (finding,) = labkit.audit(tmp_path)
+    assert (finding.severity, finding.layer) == ("warning", "model.safetensors.index.json")
+
+
+def test_layers_that_need_different_chips_are_an_error(tmp_path):
+    layers = {"sparse": ("W8A8S", static(deq_scale=WORDS)), "plain": ("W8A16", int8_parts())}
+    for name, layer in layers.items():
+        assert errors(ascend(tmp_path / name, {name: layer}, HALF)) == []
+    (error,) = errors(ascend(tmp_path / "both", layers, HALF))
+    assert "No chip serves" in error.message and "A2, and others 310P" in error.message
+
+
+def test_different_bad_scales_each_get_a_line(tmp_path):
+    values = {"first": 0, "second": NAN, "third": -1}
+    layers = {name: ("W8A16", int8_parts(weight_scale=full(v))) for name, v in values.items()}
+    text = repr(labkit.audit(ascend(tmp_path, layers)))
+    for name, kind in zip(values, ("zero", "NaN", "negative"), strict=True):
+        assert f"error: {name}: weight_scale has 16 {kind} value(s)" in text
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [("config.json", '{"dtype": 5}'), ("quant_model_weights.safetensors", "cut")],
+)
+def test_a_report_names_files_without_their_folders(tmp_path, file, content):
+    folder = ascend(tmp_path / "private", {"p": DYNAMIC})
+    (folder / file).write_text(content)
+    report = labkit.audit(folder)
+    assert file in report.errors[0].message and "private" not in json.dumps(report.to_dict())
 
 
 def test_a_shard_is_not_opened_for_each_tensor_and_a_layer_is_read_alone(tmp_path, monkeypatch):

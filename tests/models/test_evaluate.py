@@ -9,8 +9,10 @@ import torch
 import transformers
 
 import labkit
-from tests.support.exports import ascend
-from tests.support.models import byte_tokenizer
+from labkit.cli import main
+from labkit.models.running.scores import Score
+from tests.support.exports import ascend, export_of
+from tests.support.models import byte_tokenizer, saved, tiny_model
 from tests.support.needs import reference
 
 TEXT = "the quick brown fox jumps over the lazy dog. "
@@ -111,12 +113,17 @@ def test_a_sound_smoothed_export_follows_transformers_and_points_to_the_engine(r
     assert 0 < found.kl < 0.02 and found.quantized_share == 1
     greedy = model.generate(ids[:, :3], max_new_tokens=4, do_sample=False)
     assert found.generated.split() == tokenizer.decode(greedy[0, 3:]).split()
-    assert not found.suspects and "suspect the engine" in found.verdict
+    assert not found.suspects and "suspect the engine" in found.verdict and not found.faulty
     assert "modelled" in repr(found)
 
 
 def scaled(name, part, factor):
     return lambda parts: parts[name][part].mul_(factor)
+
+
+def recalibrated(name, factor):
+    """A wrong range, from which the exporter derives a deq_scale that fits it."""
+    return lambda parts: [parts[name][part].mul_(factor) for part in ("input_scale", "deq_scale")]
 
 
 def reversed_columns(name):
@@ -131,6 +138,12 @@ def reversed_columns(name):
         (V, scaled(V, "deq_scale", 127), "deq_scale is about 127 times too large"),
         (Q, scaled(Q, "input_scale", 127), "input_scale is about 127 times too large"),
         (K, scaled(K, "kv_cache_scale", 127), "kv_cache_scale is about"),
+        (Q, recalibrated(Q, 1 / 30), "input_scale is about 30 times too small"),
+        (OUT, recalibrated(OUT, 1 / 6), "input_scale is about 6.0 times too small"),
+        (Q, recalibrated(Q, 30), "input_scale is about 30 times too large"),
+        (K, scaled(K, "kv_cache_scale", 1 / 6), "times too small"),
+        (V, scaled(V, "kv_cache_scale", 1 / 6), "3.8 times too small"),  # of 127 / 80 / 6
+        (V, scaled(V, "kv_cache_scale", 6), "9.5 times too large"),
         (NORM, scaled(NORM, "weight", 4), "about 4.0 times too large"),
         (V, reversed_columns(V), "columns are reversed"),
         (OUT, lambda parts: parts[OUT]["quant_bias"][3:4].fill_(2**20), "1 of 32 outputs"),
@@ -144,6 +157,131 @@ def test_a_planted_fault_is_the_only_suspect(run, name, damage, words):
     assert [suspect.name for suspect in found.suspects] == [name]
     assert words in found.suspects[0].message
     assert found.verdict.startswith("Suspect the checkpoint") and name in found.verdict
+    assert found.faulty
+
+
+@pytest.mark.parametrize(("factor", "start"), [(0.45, "Undecided"), (0.3, "Suspect")])
+def test_a_kl_that_no_layer_explains_does_not_clear_the_checkpoint(run, factor, start):
+    found = run(lambda parts: [recalibrated(name, factor)(parts) for name in (Q, K, V, OUT)])
+    assert not found.suspects and "no single layer explains" in found.verdict, found.kl
+    assert found.verdict.startswith(start) and found.faulty == (start == "Suspect"), found.kl
+
+
+def test_a_cache_that_ran_in_float_does_not_clear_the_checkpoint(run):
+    found = run(lambda parts: [parts[name].pop("kv_cache_scale") for name in (K, V)])
+    assert found.verdict.startswith("Undecided") and "ran in float" in found.verdict
+
+
+@pytest.mark.parametrize("name", ["lm_head", "model.embed_tokens", NORM, DOWN])
+def test_nan_in_the_float_model_is_blamed_on_it(run, name):
+    broken = llama()
+    broken.get_submodule(name).weight[-1] = math.nan
+    with pytest.raises(labkit.LabError, match=f"float model .* NaN or inf in {name}"):
+        run(against=broken)
+    assert run(lambda parts: parts[NORM]["weight"].fill_(math.nan)).faulty
+
+
+def suspects_of(model, against, folder, **options):
+    folder = export_of(model, folder, **options)
+    found = labkit.evaluate(folder, against, text=TEXT, tokenizer=byte_tokenizer(), chip="A2")
+    return {suspect.name: suspect.message for suspect in found.suspects}
+
+
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 2,
+}
+PHI_VALUES = torch.arange(96, 128).view(2, 1, 16).expand(2, 2, 16).flatten()
+LATENT_VALUES = torch.arange(96).view(4, 24)[:, 8:].flatten()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "first", "second", "rows"),
+    [
+        ("phi3", {}, "self_attn.qkv_proj", "self_attn.o_proj", PHI_VALUES),
+        ("phi3", {}, "mlp.gate_up_proj", "mlp.down_proj", torch.arange(64, 128)),
+        ("deepseek_v3", LATENT, "self_attn.kv_b_proj", "self_attn.o_proj", LATENT_VALUES),
+    ],
+)
+def test_smoothing_is_followed_through_a_fused_layer(
+    tmp_path, family, settings, first, second, rows
+):
+    exact = tiny_model(family, **settings).requires_grad_(False)
+    model, (first, second) = copy.deepcopy(exact), (f"{FIRST}.{end}" for end in (first, second))
+    weight, reader = (model.get_submodule(name).weight for name in (first, second))
+    factors = torch.ones(len(weight)).scatter(0, rows, 8 ** torch.rand(len(weight))[rows])
+    weight /= factors[:, None]
+    reader *= factors[rows]
+    ids = torch.arange(9)[None]
+    torch.testing.assert_close(model(ids).logits, exact(ids).logits, atol=1e-4, rtol=0)
+    assert suspects_of(model, exact, tmp_path) == {}
+    for name, damaged in {first: weight, second: reader}.items():
+        damaged *= 4
+        wanted = {name: "Its weight_scale is about 4.0 times too large."}
+        assert suspects_of(model, exact, tmp_path) == wanted
+        damaged /= 4
+
+
+def test_smoothing_is_followed_through_other_families_norms(tmp_path):
+    exact = tiny_model("gpt_neox").requires_grad_(False)
+    model, factors = copy.deepcopy(exact), 8 ** torch.rand(64)
+    block = model.gpt_neox.layers[0]
+    for norm, reader in [
+        (block.input_layernorm, block.attention.query_key_value),
+        (block.post_attention_layernorm, block.mlp.dense_h_to_4h),
+    ]:
+        norm.weight /= factors
+        reader.weight *= factors
+    assert suspects_of(model, exact, tmp_path) == {}
+
+
+@pytest.mark.parametrize("factor", [1, 0.6, 1.5])
+def test_coarse_codes_do_not_hide_a_wrong_scale(tmp_path, factor):
+    exact = llama()
+    exact.get_submodule(GATE).weight[:, 0] = 2  # so most weights lie within one step of zero
+    model = copy.deepcopy(exact)
+    model.get_submodule(GATE).weight.mul_(factor)
+    assert list(suspects_of(model, exact, tmp_path, top=3)) == ([] if factor == 1 else [GATE])
+
+
+def test_a_large_vocabulary_is_scored_in_pieces(run, monkeypatch):
+    whole, sizes, add = run(), [], Score.add
+    monkeypatch.setattr("labkit.models.running.model._LOGITS_AT_ONCE", 8 * 256)
+    monkeypatch.setattr(Score, "add", lambda s, *args: (sizes.append(len(args[0])), add(s, *args)))
+    pieces = run()
+    assert max(sizes) == 9 and pieces.kl == pytest.approx(whole.kl, rel=1e-3)
+    assert pieces.perplexity == pytest.approx(whole.perplexity, rel=1e-5)
+
+
+def test_the_command_exits_with_1_on_audit_errors_and_prints_no_folder_or_text(tmp_path, capsys):
+    source = saved(llama(), tmp_path / "private" / "float")
+    folder, text = export_of(llama(), tmp_path / "private" / "export"), tmp_path / "text.txt"
+    text.write_text("private " + TEXT)
+    command = ["evaluate", str(folder), "--against", str(source), "--text", str(text), "--json"]
+    assert main(command) == 0
+    capsys.readouterr()
+    assert main([*command, "--dtype", "float16"]) == 1
+    printed = capsys.readouterr().out
+    found = json.loads(printed)
+    assert (found["checkpoint"], found["against"], found["suspects"]) == ("export", "float", [])
+    assert "private" not in printed
+
+
+def test_torchs_defaults_change_nothing(tmp_path, tokenizer):
+    exact = llama()
+    folder = export_of(exact, tmp_path)
+    usual = labkit.evaluate(folder, exact, text=TEXT, tokenizer=tokenizer)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            assert labkit.evaluate(folder, exact, text=TEXT, tokenizer=tokenizer) == usual
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_the_worst_suspect_comes_first(run):

@@ -30,6 +30,20 @@ def ascend(folder, layers, config=(), settings=()):
     return folder
 
 
+def export_of(model, folder, top=127):
+    """Every linear layer of the blocks, per token, with codes up to `top`."""
+    layers = {}
+    for key, tensor in model.state_dict().items():
+        name, _, part = key.rpartition(".")
+        if tensor.dim() == 2 and ".layers." in name:
+            scale = tensor.abs().amax(1, keepdim=True) / top
+            parts = {"weight": (tensor / scale).round().char(), "weight_scale": scale}
+            layers[name] = "W8A8_DYNAMIC", parts
+        else:
+            layers.setdefault(name, ("FLOAT", {}))[1][part] = tensor
+    return ascend(folder, layers, model.config.to_dict() | {"dtype": "bfloat16"})
+
+
 def compressed(folder, tensors, weights=(), inputs=None, targets=("Linear",), ignore=()):
     plain = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
     group = {

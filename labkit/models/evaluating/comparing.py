@@ -15,10 +15,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from labkit.models.evaluating import faults
-from labkit.models.evaluating.export import Block
-from labkit.models.evaluating.faults import Fault
-from labkit.models.evaluating.matrices import (
+from labkit.checkpoints.matrices import (
     Stored,
     common_factor,
     explains,
@@ -26,12 +23,15 @@ from labkit.models.evaluating.matrices import (
     relative_error,
     times,
 )
+from labkit.checkpoints.wiring import norm_before, reader_of, source_rows
+from labkit.models.evaluating import faults
+from labkit.models.evaluating.export import Block
+from labkit.models.evaluating.faults import Fault
 from labkit.models.evaluating.ranges import Ranges
-from labkit.models.evaluating.wiring import norm_before, reader_of, source_rows
 from labkit.models.layers import weight_of
 from labkit.models.running.model import Model
 
-_ONE = torch.ones(1)
+_ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 _SEARCHES = 16  # faults in a model past which the search for swapped layers is too slow
 
 
@@ -76,33 +76,39 @@ class Comparison:
         self, name: str, reader: str, stored: Stored, expected: Tensor, gains: Tensor
     ) -> None:
         """Such as v_proj and o_proj, whose scales are known only as a product."""
-        rows, second = stored.row_factors(expected), self._stored(reader)
+        heads = getattr(self.exact.module.config, "num_attention_heads", 1)
+        sources = source_rows(name, len(expected), self._float(reader).shape[1], heads)
+        found, second = stored.row_factors(expected), self._stored(reader)
+        # The other rows of a fused layer feed no reader, so smoothing leaves them alone.
+        rows = torch.ones_like(found).scatter(0, sources, found[sources])
         if not (rows.any() and stored.fits(expected * rows[:, None])):
-            if stored.has_signs_of(expected):
-                expected = expected * rows[:, None]
-            self._note(name, self._misfit(name, stored, expected))
+            if found.any() and stored.fits(expected * found[:, None]):
+                others = torch.ones_like(found, dtype=torch.bool).index_fill(0, sources, False)
+                factor = common_factor(found[others]) or 1.0
+                self._note(name, self._scale_fault(name, found.where(others, factor), gains))
+            else:
+                smoothed = expected * rows[:, None] if stored.has_signs_of(expected) else expected
+                self._note(name, self._misfit(name, stored, smoothed))
             if not second.has_signs_of(self._float(reader)):
                 self._note(reader, self._misfit(reader, second, self._float(reader)))
             return
-        passed = rows[self._sources(len(rows), reader)]
+        passed = rows[sources]
         wanted = self._expected(reader, second, passed)
         if second.fits(wanted):
             self._row_factors[name] = rows
             self._compare_rest(name, gains, rows)
             self._compare_rest(reader, passed, _ONE)
         elif second.fits(wanted * (factors := second.row_factors(wanted))[:, None]):
-            blamed, doubt = self._whose_scale(name, reader, rows, factors)
+            blamed, doubt = reader, ""
+            if len(sources.unique()) == len(rows):  # or else the other rows vouch for the scale
+                blamed, doubt = self._whose_scale(name, reader, rows, factors)
             fault = self._scale_fault(blamed, factors, gains if blamed == name else passed)
             self._note(blamed, replace(fault, message=fault.message + doubt))
         elif second.fits(wanted * (factors := second.column_factors(wanted))) and factors.all():
-            of_rows = rows.scatter(0, self._sources(len(rows), reader), factors)
+            of_rows = rows.scatter(0, sources, factors)
             self._note(name, self._scale_fault(name, of_rows, gains))
         else:
             self._note(reader, self._misfit(reader, second, wanted))
-
-    def _sources(self, rows: int, reader: str) -> Tensor:
-        heads = getattr(self.exact.module.config, "num_attention_heads", 1)
-        return source_rows(rows, self._float(reader).shape[1], heads)
 
     def _whose_scale(
         self, name: str, reader: str, rows: Tensor, factors: Tensor
@@ -162,7 +168,7 @@ class Comparison:
 
     def _compare_rest(self, name: str, gains: Tensor, rows: Tensor) -> None:
         """The input's scale and the bias."""
-        self._note(name, faults.of_input_scale(self._fill(name, gains)))
+        self._note(name, faults.of_input_scale(self._fill(name, gains), self.ranges.tokens[name]))
         if name not in self.ranges.outputs:
             return
         if layer := self.block.layers.get(name):
@@ -191,7 +197,8 @@ class Comparison:
             peaks = self.ranges.cached[kind]
             heads = len(self._float(name)) // peaks.shape[1]  # transformers may have repeated them
             peaks = peaks.unflatten(0, (heads, -1)).amax(1).flatten()
-            self._note(name, faults.of_cache(scale, peaks * self._row_factors.get(name, _ONE)))
+            peaks = peaks * self._row_factors.get(name, _ONE)
+            self._note(name, faults.of_cache(scale, peaks, self.ranges.tokens[name]))
 
     def _note(self, name: str, fault: Fault | None) -> None:
         if fault:

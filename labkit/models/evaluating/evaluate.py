@@ -1,5 +1,6 @@
 """Run an export as it would be served, beside the float model if there is one."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ from labkit.models.running.texts import (
     windows,
 )
 from labkit.progress import progress_bar
+from labkit.torch_defaults import standard_defaults
 
 PROMPT = "The capital of France is"
 _LEFT_OUT = (
@@ -50,6 +52,7 @@ class _Run:
     drift: dict[str, float] = field(default_factory=dict)
 
 
+@standard_defaults()
 @torch.no_grad()
 def evaluate(
     folder: str | os.PathLike[str],
@@ -63,39 +66,39 @@ def evaluate(
     dtype: Any = None,
     tokenizer: Any = None,
 ) -> Evaluation:
-    """The perplexity of a quantized checkpoint as served, and how it continues `prompt`.
+    """Run a quantized checkpoint as served, for its perplexity and its words after `prompt`.
 
     `against` is the float model that it was made from: a Hugging Face name, a folder or a loaded
     model. With it you also get the KL, and `suspects`: the damaged layers, worst first.
-    `text` is a string, a list of them, a Path, or None for a short bundled one. `window` defaults
+    `text` is a string, a list of them, a Path, or None for the bundled one. `window` defaults
     to 512, and `dtype` to the config's. Weights stay on disk, and are run a block at a time.
     """
     index = read_folder(folder)
     check_sizes(window, tokens)
     texts = texts_of(text, "evaluation")
     runs_in = index.dtype if dtype is None else read_dtype(dtype)
-    backend = choose_backend(chip, _home_chip(index, runs_in))
+    backend = choose_backend(chip, index.home_chip(runs_in))
     export, exact = _open(index, against, tokenizer, backend, runs_in)
     model = export.model
     judged = windows(model, texts, tokens, window_for(model, window, tokens), "evaluation")
     start = prompt_ids(model, prompt)
-    errors = audit(folder, chip=backend.chip.name, dtype=runs_in).errors
+    errors = audit(folder, chip=chip, dtype=runs_in).errors
 
     run = _run(export, exact, judged)
     generated = continuation(export, start, count_tokens(judged))
     mismatch = kinship.mismatch(exact, model, run.faults) if exact else ""
     worst_first = sorted(run.faults.items(), key=lambda item: -item[1].error)
     perplexity = run.score.perplexity
-    notes = [*sorted(export.notes), *(exact.notes if exact else ()), _LEFT_OUT]
+    notes = [*sorted(export.notes | export.in_float), *(exact.notes if exact else ()), _LEFT_OUT]
     if mismatch:
         notes.insert(0, f"Layers were not compared, since {mismatch}.")
     return Evaluation(
-        checkpoint=model.name,
-        against=exact.name if exact else None,
+        checkpoint=kinship.shown_name(model),
+        against=kinship.shown_name(exact) if exact else None,
         origin=backend.label,
         dtype=dtype_name(runs_in),
         tokens=count_tokens(judged),
-        vocabulary=len(model.module.get_input_embeddings().weight),
+        vocabulary=model.vocabulary,
         perplexity={**perplexity, "float": perplexity["float"] if exact else None},
         kl=run.score.kl if exact else None,
         quantized_share=weight_share(model, export.quantized),
@@ -103,16 +106,11 @@ def evaluate(
         generated=generated,
         suspects=[] if mismatch else [Suspect(name, f.message) for name, f in worst_first],
         mismatch=mismatch,
+        partly_float=bool(export.in_float),
         drift={} if mismatch else run.drift,
         audit_errors=[f"{error.layer}: {error.message}" for error in errors],
         notes=notes,
     )
-
-
-def _home_chip(index: Folder, dtype: torch.dtype) -> str:
-    one_of_each = {layout.tag: name for name, layout in index.layouts.items()}
-    chips = {index.placement(name, None, dtype).chip for name in one_of_each.values()}
-    return next((chip for chip in ("950", "310P") if chip in chips), "A2")
 
 
 def _open(
@@ -140,19 +138,29 @@ def _run(export: Export, exact: Model | None, judged: Sequence[Tensor]) -> _Run:
     model, run = export.model, _Run()
     flows = [model.enter(ids) for ids in judged]
     floats = [exact.enter(ids) for ids in judged] if exact else []
+    if exact:
+        kinship.check_finite(exact)
     for stage in progress_bar(model.stages, "Running", unit="block"):
         with export.served(stage) as block:
             flows = [model.step(stage, flow) for flow in flows]
         if exact:
             with model.loaded(stage), exact.loaded(stage):
+                kinship.check_finite(exact, stage)
                 with recording(exact, stage, block.cache is not None) as ranges:
                     floats = [exact.step(stage, flow) for flow in floats]
                 Comparison(exact, model, stage, block, ranges, run.faults).run()
             run.drift[stage] = _drift(flows, floats)
     for at, flow in enumerate(progress_bar(flows, "Scoring", unit="window")):
-        logits = model.logits(flow)
-        run.score.add(exact.logits(floats[at]) if exact else logits, logits, flow.ids)
+        for rows in model.pieces(flow):
+            logits = model.logits(flow, rows)
+            wanted = exact.logits(floats[at], rows) if exact else logits
+            run.score.add(wanted, logits, flow.ids[:, rows])
     if exact:
+        if not math.isfinite(run.score.perplexity["float"]):
+            raise LabError(
+                f"The float model {kinship.shown_name(exact)} gives NaN or inf on this text, so "
+                "nothing can be judged against it. Check its config and its weights."
+            )
         run.faults |= kinship.outside_blocks(exact, model)
     return run
 

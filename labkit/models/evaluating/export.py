@@ -42,6 +42,7 @@ class Export:
     backend: Backend
     dtype: torch.dtype
     notes: set[str] = field(default_factory=set)  # grows as it runs
+    in_float: set[str] = field(default_factory=set)  # notes on what is stored quantized, but ran so
     _faults: dict[object, str] = field(default_factory=dict)
 
     @contextmanager
@@ -84,7 +85,7 @@ class Export:
         if self.folder.description.attention.kv_cache_type != "C8":
             return None
         if not has_cache(self.model, stage):
-            self.notes.add(
+            self.in_float.add(
                 "The int8 KV cache was left out where attention is not of the plain kind."
             )
             return None
@@ -95,7 +96,7 @@ class Export:
             scale, offset = parts.get("kv_cache_scale"), parts.get("kv_cache_offset")
             sizes = {1, shape_of(self.model.layers[name])[0]}
             if scale is None or scale.count not in sizes or (offset and offset.count not in sizes):
-                self.notes.add("Blocks without KV scales that fit ran with a float KV cache.")
+                self.in_float.add("Blocks without KV scales that fit ran with a float KV cache.")
                 return None
             scales[kind] = scale.load().flatten()
             offsets[kind] = offset.load().flatten() if offset else torch.zeros(1)
@@ -129,8 +130,12 @@ def open_export(folder: Folder, backend: Backend, dtype: torch.dtype, tokenizer:
             weights.pop(key, None)
         elif key not in weights:
             raise LabError(f"Cannot run {name}: it lacks {key}. `labkit audit` tells more.")
-    notes = set(_left_out(folder, module, quantized))
-    return Export(folder, model, quantized, backend, dtype, notes)
+    known = {key for name, _ in module.named_modules() for key in spellings(name, module)}
+    notes = set()
+    if unused := sorted(folder.layers.keys() - known):
+        notes.add(f"{len(unused):,} stored module(s), such as {unused[0]}, were not run.")
+    in_float = set(_in_float(folder, known.difference(quantized.values())))
+    return Export(folder, model, quantized, backend, dtype, notes, in_float)
 
 
 def _float_tensors(folder: Folder) -> Shelf:
@@ -147,11 +152,8 @@ def _values(folder: Folder, layer: str) -> Tensor:
     return Checkpoint(folder).layer(layer).quantized.meant_weight()
 
 
-def _left_out(folder: Folder, module: Any, quantized: Mapping[str, str]) -> Iterator[str]:
-    known = {key for name, _ in module.named_modules() for key in spellings(name, module)}
-    if unused := sorted(folder.layers.keys() - known):
-        yield f"{len(unused):,} stored module(s), such as {unused[0]}, were not run."
-    if widened := sorted(known.intersection(folder.layouts).difference(quantized.values())):
+def _in_float(folder: Folder, float_modules: set[str]) -> Iterator[str]:
+    if widened := sorted(float_modules.intersection(folder.layouts)):
         yield f"{len(widened):,} quantized layer(s), such as {widened[0]}, ran in float."
     attention = folder.description.attention
     if attention.fa_quant_type or attention.indexer_quant_type:

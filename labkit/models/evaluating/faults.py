@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from labkit.linear.layer import QuantizedLinear
-from labkit.models.evaluating.matrices import (
+from labkit.checkpoints.matrices import (
     REARRANGED,
     Stored,
     common_factor,
@@ -16,10 +15,14 @@ from labkit.models.evaluating.matrices import (
     relative_error,
     times,
 )
+from labkit.linear.layer import QuantizedLinear
 
-# How far a scale may be from the range of this text, which is not the one it was calibrated on.
-# One rare token can set an input's range, whereas a cache is judged by its median channel.
-_INPUT_LEEWAY, _CACHE_LEEWAY = 32, 8
+# The least and most that a scale may be, over what this text needs; it was calibrated on another.
+# Between prose and code, SmolLM2-135M's peaks differ by up to 2.1 times for an input, and by 1.2
+# for the median channel of a cache.
+_INPUT_LEEWAY, _CACHE_LEEWAY = (1 / 4, 8), (1 / 2.5, 4)
+# A few tokens, which may be all that an expert gets, show little of its range.
+_FEW_TOKENS, _FEW_TOKENS_LEEWAY = 32, 4
 _TOP_CODE = 127
 
 
@@ -80,10 +83,8 @@ def input_fill(layer: QuantizedLinear | None, peaks: Tensor | None) -> float | N
     return float(peaks.max() / reach.abs())
 
 
-def of_input_scale(fill: float | None) -> Fault | None:
-    if not fill or 1 / _INPUT_LEEWAY < fill < _INPUT_LEEWAY:
-        return None
-    return Fault(f"Its input_scale is {times(1 / fill)} for the activations of this text.", 1.0)
+def of_input_scale(fill: float | None, tokens: int) -> Fault | None:
+    return _of_range("input_scale", 1 / fill, _INPUT_LEEWAY, tokens) if fill else None
 
 
 def of_bias(bias: Tensor, expected: Tensor, output_rms: Tensor) -> Fault | None:
@@ -95,15 +96,22 @@ def of_bias(bias: Tensor, expected: Tensor, output_rms: Tensor) -> Fault | None:
     return Fault(f"The bias that it adds is wrong in {_some(wrong, 'outputs')}.", error)
 
 
-def of_cache(scale: Tensor, peaks: Tensor) -> Fault | None:
+def of_cache(scale: Tensor, peaks: Tensor, tokens: int) -> Fault | None:
     """From the peak of each channel of keys or values."""
     if not (scale.isfinite() & (scale > 0)).all():
         return Fault("Its kv_cache_scale is not all positive and finite.", math.inf)
     needed = (peaks.max() if scale.numel() == 1 else peaks) / _TOP_CODE
-    factor = float((scale / needed).median())
-    if 1 / _CACHE_LEEWAY < factor < _CACHE_LEEWAY:
+    return _of_range("kv_cache_scale", float((scale / needed).median()), _CACHE_LEEWAY, tokens)
+
+
+def _of_range(part: str, factor: float, leeway: tuple[float, float], tokens: int) -> Fault | None:
+    """Judge a scale that is `factor` times what so many tokens need."""
+    least, most = leeway
+    if tokens < _FEW_TOKENS:
+        most *= _FEW_TOKENS_LEEWAY
+    if least < factor < most:
         return None
-    return Fault(f"Its kv_cache_scale is {times(factor)} for the activations of this text.", 1.0)
+    return Fault(f"Its {part} is {times(factor)} for the activations of this text.", 1.0)
 
 
 def of_tensor(values: Tensor, expected: Tensor) -> Fault | None:

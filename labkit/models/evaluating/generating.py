@@ -36,7 +36,7 @@ def continuation(export: Export, prompt: Tensor, scored_tokens: int) -> str:
         for stage in model.stages:
             with export.served(stage):
                 flow = model.step(stage, flow)
-        logits = model.logits(flow)[-1]
+        logits = model.logits(flow, slice(-1, None))[0]
         if logits.isnan().any() or int(logits.argmax()) == model.tokenizer.eos_token_id:
             break
         ids = torch.cat([ids, logits.argmax().reshape(1, 1)], 1)

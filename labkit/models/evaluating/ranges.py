@@ -1,5 +1,6 @@
 """The ranges of a float block's activations, against which stored scales are judged."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ class Ranges:
     """A layer that no token reached has none."""
 
     inputs: dict[str, Tensor] = field(default_factory=dict)  # each channel's peak, by layer
+    tokens: Counter[str] = field(default_factory=Counter)  # how many reached each layer
     outputs: dict[str, float] = field(default_factory=dict)  # the largest RMS of any window
     cached: dict[str, Tensor] = field(default_factory=dict)  # peaks [heads, size] of "k" and "v"
 
@@ -27,6 +29,7 @@ def recording(model: Model, stage: str, with_cache: bool) -> Iterator[Ranges]:
 
     def watch(name: str, x: Tensor, y: Tensor) -> None:
         _widen(ranges.inputs, name, x.reshape(-1, x.shape[-1]).abs().amax(0))
+        ranges.tokens[name] += x.shape[:-1].numel()
         rms = float(y.norm()) / y.numel() ** 0.5
         ranges.outputs[name] = max(rms, ranges.outputs.get(name, 0))
 

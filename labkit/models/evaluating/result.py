@@ -6,6 +6,7 @@ from typing import Any
 
 _SHOWN = 10  # suspects in the text
 _LARGE_KL = 0.1  # nats a token, or about a tenth more perplexity
+_SMALL_KL = 0.02  # what sound 8-bit exports lose; only under it is a checkpoint cleared
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Evaluation:
     generated: str  # what follows the prompt
     suspects: list[Suspect]  # worst first
     mismatch: str  # why layers could not be compared, or ""
+    partly_float: bool  # whether something that is stored quantized ran in float
     drift: dict[str, float]  # the median token's relative error after each block
     audit_errors: list[str]
     notes: list[str]
@@ -39,42 +41,30 @@ class Evaluation:
     @property
     def faulty(self) -> bool:
         """Say whether the verdict suspects the checkpoint."""
-        return self.verdict.startswith("Suspect")
+        return self._suspicion() is not None
 
     @property
     def verdict(self) -> str:
-        """Is it the checkpoint or the engine?"""
-        if self.suspects:
-            more = f" and {len(self.suspects) - 1:,} more" if self.suspects[1:] else ""
-            return (
-                f"Suspect the checkpoint: with no engine involved, it departs from the float model "
-                f"at {self.suspects[0].name}{more}."
-            )
-        if self.audit_errors:
-            return (
-                f"Suspect the checkpoint: its audit finds {len(self.audit_errors):,} error(s) for "
-                "this chip and dtype, so mend those before you blame the engine."
-            )
-        perplexity = self.perplexity["quantized"]
-        if perplexity is None or not math.isfinite(perplexity):
-            return f"Suspect the checkpoint: in {self.dtype} it overflows with no engine involved."
+        """Say in a sentence whether to suspect the checkpoint or the engine."""
+        if suspicion := self._suspicion():
+            return f"Suspect the checkpoint: {suspicion}."
         if self.kl is None:
-            return self._without_float(perplexity)
-        if self.mismatch and self.kl > _LARGE_KL:
+            return (
+                "Undecided without the float model: the audit finds no error, so suspect the "
+                "engine if it serves much worse than this, and the checkpoint if this is bad too."
+            )
+        if self.mismatch and self.kl > _SMALL_KL:
             return f"Undecided: KL is {self.kl:.3g}, but {self.mismatch}, so no layer can be named."
+        if self.kl > _SMALL_KL:
+            return f"Undecided: {self._unexplained()}."
+        near = f"the checkpoint is near the float model (KL {self.kl:.2g})"
+        if self.partly_float:
+            return f"Undecided: {near}, but some of what it quantizes ran in float; see the notes."
         if self.mismatch:
-            return (
-                f"On this text the checkpoint is near the float model (KL {self.kl:.2g}), though "
-                f"{self.mismatch}, so no layer was checked."
-            )
-        if self.kl > _LARGE_KL:
-            return (
-                f"Suspect the quantization: no damaged layer was found, yet with no engine "
-                f"involved KL is {self.kl:.3g}, so try a gentler plan."
-            )
+            return f"On this text {near}, though {self.mismatch}, so no layer was checked."
         return (
-            f"If it serves badly, suspect the engine or its settings: on this text the checkpoint "
-            f"is near the float model (KL {self.kl:.2g}), and no damaged layer was found."
+            f"If it serves badly, suspect the engine or its settings: on this text {near}, and no "
+            "damaged layer was found."
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -99,15 +89,36 @@ class Evaluation:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
-    def _without_float(self, perplexity: float) -> str:
-        if perplexity > self.vocabulary / 2:  # a blind guess scores the vocabulary's size
+    def _suspicion(self) -> str | None:
+        """Return the reason to suspect the checkpoint, if there is one."""
+        if self.suspects:
+            more = f" and {len(self.suspects) - 1:,} more" if self.suspects[1:] else ""
+            first = self.suspects[0].name
+            return f"with no engine involved, it departs from the float model at {first}{more}"
+        if self.audit_errors:
             return (
-                "Suspect the checkpoint, unless the float model is as bad: with no engine "
-                "involved, it predicts this text hardly better than a blind guess."
+                f"its audit finds {len(self.audit_errors):,} error(s) for this chip and dtype, so "
+                "mend those before you blame the engine"
             )
+        perplexity = self.perplexity["quantized"]
+        if perplexity is None or not math.isfinite(perplexity):
+            return f"in {self.dtype} it overflows with no engine involved"
+        if self.kl is None and perplexity > self.vocabulary / 2:  # a blind guess scores all of it
+            return (
+                "with no engine involved, it predicts this text hardly better than a blind guess, "
+                "which is a fault unless the float model is as bad"
+            )
+        if self.kl is not None and self.kl > _LARGE_KL and not self.mismatch:
+            return self._unexplained()
+        return None
+
+    def _unexplained(self) -> str:
+        errors = [0.0, *self.drift.values()]
+        growth = {block: errors[at + 1] - errors[at] for at, block in enumerate(self.drift)}
         return (
-            "Undecided without the float model: the audit finds no error, so suspect the engine "
-            "if it serves much worse than this, and the checkpoint if this is bad too."
+            f"with no engine involved KL is {self.kl:.3g}, which no single layer explains. The "
+            f"error grows most in {max(growth, key=growth.__getitem__)}, so calibrate again or "
+            "try a gentler plan"
         )
 
 

@@ -14,6 +14,7 @@ from labkit.linear.layer import QuantizedLinear
 _ROW_SLACK, _ROW_STEPS = 0.15, 1.0
 _COLUMN_SLACK, _COLUMN_STEPS = 0.5, 6.0
 _LEAST_COSINE = 0.4  # where steps are as large as the weights, any codes lie within one
+_SCALE_SLACK = 1.25  # clipping, and a search for the best scale, shrink a weight by less
 _SAME_SIGNS = 0.8  # a correlation; unrelated matrices have 0
 REARRANGED: dict[str, Callable[[Tensor], Tensor]] = {
     "Its columns are reversed.": lambda w: w.flip(1),
@@ -48,8 +49,20 @@ class Stored:
     def fits(self, expected: Tensor) -> bool:
         least = _LEAST_COSINE * self.values.norm() * expected.norm()
         return bool((self.values * expected).sum() >= least) and not (
-            self.wrong_rows(expected).any() or self.wrong_columns(expected).any()
+            self.wrong_rows(expected).any()
+            or self.wrong_columns(expected).any()
+            or self._is_rescaled(expected)
         )
+
+    def _is_rescaled(self, expected: Tensor) -> bool:
+        """Find a wrong scale that coarse steps would hide.
+
+        Regressing each matrix on the other gives two factors, and the true one lies between them.
+        """
+        products = (self.values * expected).sum(1)
+        least = (products / expected.square().sum(1)).nanmedian()
+        most = (self.values.square().sum(1) / products).nanmedian()
+        return bool(least > _SCALE_SLACK or most < 1 / _SCALE_SLACK)
 
     def row_factors(self, expected: Tensor) -> Tensor:
         """[N], by least squares, and without their signs. A row of zeros gets 1."""

@@ -27,7 +27,9 @@ _MOVE = """async ([cell, selector, value]) => {
     root.addEventListener('load', event => done(event.target), {capture: true, once: true});
     setTimeout(() => fail(new Error('no new picture')), 20000);
   });
-  root.querySelector(selector + ' .noUi-target').noUiSlider.set(value);
+  const slider = root.querySelector(selector + ' :is(.noUi-target, [type=range])');
+  if (slider.noUiSlider) slider.noUiSlider.set(value);
+  else Object.assign(slider, {value}).dispatchEvent(new Event('input'));
   await (await loaded).decode();
   await new Promise(requestAnimationFrame);
   return performance.now() - start;

@@ -1,1 +1,1 @@
-"""The ways in from Jupyter: labkit.explore, starting the lab, and what a saved notebook holds."""
+"""The ways in from Jupyter: labkit.explore, and starting the lab."""

@@ -1,43 +1,55 @@
 """labkit.explore, labkit.sweep and labkit.report."""
 
+import copy
 import os
+import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from labkit.errors import LabError
+from labkit.explorer.context import Context
 from labkit.explorer.drawing.style import DRAWING
 from labkit.explorer.exports.files import write_report
 from labkit.explorer.view import View
+from labkit.explorer.widgets.cells import tie_to_cell
 from labkit.explorer.widgets.explorer import Explorer, view_of
-from labkit.explorer.widgets.lifetime import tie_to_cell
 from labkit.progress import reporting_shares
 from labkit.studies import study_named
 
 
-def explore(study: str, /, **values: Any) -> Explorer:
+def explore(study: str, /, *, pinned: Explorer | None = None, **values: Any) -> Explorer:
     """Open a study with sliders: "error", "scales", "channels", "matmul", "recipes" and more.
 
     Keywords are its settings and inputs. x [..., K] and weight [N, K] may be torch tensors,
-    NumPy arrays or paths; with neither, it uses a bundled layer of SmolLM2-135M.
+    NumPy arrays or paths; with neither, it uses a bundled layer of SmolLM2-135M. `pinned` is an
+    explorer of the same study, whose present view is kept beside this one.
     """
-    return _open(_open_view(study, values))
+    return _open(_open_view(study, values), pinned)
 
 
-def sweep(study: str, /, over: Mapping[str, Iterable[Any]], **values: Any) -> Explorer:
+def sweep(
+    study: str,
+    /,
+    over: Mapping[str, Iterable[Any]],
+    *,
+    pinned: Explorer | None = None,
+    **values: Any,
+) -> Explorer:
     """Run a study at each value of one or two settings, such as over={"smooth": [0, 0.5, 1]}.
 
     Other keywords are as for `explore`, and the result shows and exports as an explorer does.
     """
     view = _open_view(study, values)
     view.sweep(over or {})
-    return _open(view)
+    return _open(view, pinned)
 
 
 def report(explorers: Explorer | Iterable[Explorer], path: str | os.PathLike[str]) -> Path:
     """Write explorers and sweeps, as they stand now, to one .html file that opens offline."""
-    views = list(map(view_of, explorers if isinstance(explorers, Iterable) else [explorers]))
+    listed = explorers if isinstance(explorers, Iterable) else [explorers]
+    views = [view_of(explorer, "A report") for explorer in listed]
     if not views:
         raise LabError(
             "The report would be empty. Pass what labkit.explore or labkit.sweep returns."
@@ -46,12 +58,31 @@ def report(explorers: Explorer | Iterable[Explorer], path: str | os.PathLike[str
         return write_report(views, Path(path))
 
 
-def _open(view: View) -> Explorer:
-    with reporting_shares(view.study.name) as progress:
-        view.context = replace(view.context, progress=progress)
-        explorer = Explorer(view, _open_view)
+def _open(view: View, pinned: Explorer | None) -> Explorer:
+    if pinned is not None:
+        view.pinned = _pin_for(view, view_of(pinned, "pinned"))
+    try:
+        with reporting_shares(view.study.name) as progress:
+            view.context = replace(view.context, progress=progress)
+            explorer = Explorer(view, _open_view)
+    except KeyboardInterrupt as interrupt:
+        # IPython keeps the last traceback, whose frames would keep the tensors.
+        traceback.clear_frames(interrupt.__traceback__)
+        view.context, view.pinned = Context({}), None
+        raise
     tie_to_cell(explorer)
     return explorer
+
+
+def _pin_for(view: View, other: View) -> View:
+    if other.study is not view.study:
+        raise LabError(
+            f"pinned shows {other.study.name}, and cannot stand beside {view.study.name}. "
+            "Pin an explorer of the same study."
+        )
+    pin = copy.copy(other)
+    pin.pinned = None
+    return pin
 
 
 def _open_view(study: str, values: dict[str, Any]) -> View:

@@ -37,20 +37,14 @@ def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, 
         "jupyterlab",
         f"--ServerApp.root_dir={folder}",
         f"--LabApp.default_url=/lab/tree/{first.name}",
+        "--HTMLExporter.filters=clean_html=labkit.jupyter.sanitizing.clean_html",
     ]
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         command.append("--allow-root")
     environment = _KEEP_FREED | dict(os.environ)
-    # The config turns on labkit.jupyter.saving, so that a saved notebook keeps its figures.
-    environment["JUPYTER_CONFIG_PATH"] = _put_first(_HERE / "config", "JUPYTER_CONFIG_PATH")
-    environment["PATH"] = _put_first(Path(sys.executable).parent, "PATH")
+    programs = [str(Path(sys.executable).parent), os.environ.get("PATH")]
+    environment["PATH"] = os.pathsep.join(filter(None, programs))
     return command + options, environment
-
-
-def _put_first(folder: Path, variable: str) -> str:
-    """The search path in an environment variable, with `folder` ahead of it."""
-    rest = os.environ.get(variable)
-    return f"{folder}{os.pathsep}{rest}" if rest else str(folder)
 
 
 def launch(folder: Path, options: list[str]) -> NoReturn:

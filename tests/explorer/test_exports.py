@@ -88,10 +88,10 @@ def test_figures_state_their_origin_and_data_and_no_words_collide_or_leave_the_p
 
 def test_a_figure_and_its_csv_name_the_settings_that_had_an_effect(tmp_path):
     explorer = labkit.explore("matmul", clip=0.5)
-    assert "clip=0.5" in words_of(explorer._display.sheet)
+    assert "clip=0.5" in words_of(explorer._session.sheet)
     assert "settings,clip,0.5" in explorer.export("a.png")[1].read_text()
     explorer.set(recipe="w8a16")
-    assert "clip=" not in words_of(explorer._display.sheet)
+    assert "clip=" not in words_of(explorer._session.sheet)
 
 
 def test_a_record_refuses_a_profile_that_has_changed(tmp_path, capsys):

@@ -9,26 +9,14 @@ from labkit.cli import main
 from labkit.explorer.view import View
 from labkit.ops import operators
 from labkit.studies import study_named
+from tests.support.page import Page
 
 
-def fill(form, name, array, folder):
+def fill(page, name, array, folder):
     """Give a slot a raw .bin."""
     array.tofile(folder / f"{name}.bin")
-    slot = form._slots.by_name[name]
-    slot.path.value = str(folder / f"{name}.bin")
-    slot.options["dtype"].value = str(array.dtype)
-    slot.options["shape"].value = "x".join(map(str, array.shape))
-    slot.load.click()
-    return slot
-
-
-def shown(form):
-    slots = form._slots._box.children
-    return [slot._name for slot in slots if slot.layout.display != "none"]
-
-
-def has_picture(form):
-    return form._display.picture.layout.display != "none"
+    shape = "x".join(map(str, array.shape))
+    page.load(name, path=folder / f"{name}.bin", dtype=array.dtype, shape=shape)
 
 
 def result(**values):
@@ -39,42 +27,51 @@ def test_raw_files_and_a_transposed_weight_give_the_cause_and_replay(tmp_path):
     random = np.random.default_rng(0)
     x, weight = (random.integers(-9, 9, (rows, 64), np.int8) for rows in (8, 24))
     bias = random.integers(-99, 99, 24, np.int32)
-    form = labkit.explore("diagnose")
-    status, arguments = form._display.status, form._controls.by_name["arguments"]
-    assert "Give x1, x2, scale, observed" in status.value and "output_dtype" in status.value
-    arguments.value = "output_dtype=torch.float16"
+    page = Page(form := labkit.explore("diagnose"))
+    assert "Give x1, x2, scale, observed" in page.state["status"]
+    page.move("arguments", "output_dtype=torch.float16")
     y = (x.astype(int) @ weight.T / 4).astype(np.float16)
     files = {"x1": x, "x2": weight, "scale": np.full(24, 0.25, np.float32), "bias": bias}
-    slots = {name: fill(form, name, a, tmp_path) for name, a in (files | {"observed": y}).items()}
-    assert "press Transpose under x2" in status.value and not has_picture(form)
-    slots["x2"].transpose.click()
-    assert form.numbers["causes"].split()[0] == "bias-missing" and has_picture(form)
+    for name, array in (files | {"observed": y}).items():
+        fill(page, name, array, tmp_path)
+    assert "press Transpose under x2" in page.errors["slot:observed"] and not page.state["current"]
+    page.press("transpose", "x2")
+    assert form.numbers["causes"].split()[0] == "bias-missing" and page.state["current"]
     assert form.numbers["mismatches"] == 8 * np.count_nonzero(bias)
     form.export(tmp_path / "a.png")
     assert main(["run", str(tmp_path / "a.json"), "--out", str(tmp_path / "b.png")]) == 0
     assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
 
-    arguments.value = "output_dtype=<b>"
-    assert "&lt;b&gt;" in status.value and not has_picture(form)
-    arguments.value = "output_dtype=fp16"
-    slots["bias"].clear.click()
-    assert form.numbers["matches"] and has_picture(form)
-    slots["x1"].options["shape"].value = "8x65"
-    slots["x1"].load.click()
-    assert "needs 520" in status.value and not has_picture(form)
+    page.move("arguments", "output_dtype=<b>")
+    assert "<b>" in page.errors["control:arguments"] and not page.state["current"]
+    page.move("arguments", "output_dtype=fp16")
+    page.press("clear", "bias")
+    assert form.numbers["matches"] and page.state["current"]
+    page.load("x1", shape="8x65")
+    assert "needs 520" in page.errors["slot:x1"] and not page.state["current"]
     form.close()
+
+
+def test_a_second_raw_file_keeps_dtype_and_shape_and_no_old_diagnosis_comes_back():
+    x = torch.tensor([[127, 3.0, -5, 0]]).half()
+    page = Page(form := labkit.explore("diagnose", operator="npu_dynamic_quant", input=x))
+    page.upload("observed", "a.bin", bytes([127, 3, 251, 0]), dtype="int8", shape="1x4")
+    assert form.numbers["mismatches"] == 0
+    page.upload("observed", "b.bin", bytes([127, 3, 251, 9]))
+    assert form.numbers["mismatches"] == 1 and page.holds["observed"] == "b.bin (int8 1x4)"
+    page.upload("observed", "too-long.bin", bytes(7))
+    page.move("chip", "950")
+    assert "too-long.bin" in page.errors["slot:observed"] and not page.state["current"]
+    assert (page.fields("observed")["dtype"], page.fields("observed")["shape"]) == ("int8", "1x4")
 
 
 def test_the_slots_follow_the_operator():
-    form = labkit.explore("diagnose")
+    page = Page(labkit.explore("diagnose"))
     for name in operators():
-        form._controls.by_name["operator"].value = name
-        assert form._display.status.value.startswith("<div>Give "), name
-    form.set(operator="npu_dynamic_quant")
-    assert shown(form) == ["input", "smooth_scales", "group_index", "observed", "observed_2"]
-    made = list(form._slots.by_name.values())
-    form.close()
-    assert all(slot.comm is None for slot in made)
+        page.move("operator", name)
+        assert page.state["status"].startswith("Give ") and not page.errors, name
+    page.move("operator", "npu_dynamic_quant")
+    assert list(page.holds) == ["input", "smooth_scales", "group_index", "observed", "observed_2"]
 
 
 def test_a_later_output_is_compared_or_named_as_left_out():
@@ -97,7 +94,8 @@ def test_a_packed_weight_stored_as_n_by_k_is_transposed(tmp_path):
         scale=torch.ones(8),
         observed=torch.tensor([[32, -16] * 4] * 2).half(),
     )
-    fill(form, "x2", weight.numpy(), tmp_path).transpose.click()
+    fill(Page(form), "x2", weight.numpy(), tmp_path)
+    Page(form).press("transpose", "x2")
     assert form.numbers["matches"] and "transposed view" in repr(form)
     form.close()
 
@@ -135,5 +133,5 @@ def test_bad_arguments_are_named_and_never_run(text, message, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     x = torch.ones(2, 2)
     with pytest.raises(labkit.LabError, match=message):
-        result(operator="npu_quantize", arguments=text, self=x, scales=x[0], observed=x)
+        result(operator="npu_quantize", arguments=text, input=x, scales=x[0], observed=x)
     assert not list(tmp_path.iterdir())

@@ -63,9 +63,9 @@ def test_one_bad_value_is_listed_at_its_exact_place(tmp_path):
     assert [column[0] for column in table["worst"].values()] == ["[5, 7]", 3, 1, 1536]
     at = table["map"]["largest_distance"].argmax()
     assert (table["map"]["row"][at], table["map"]["column"][at]) == (5, 7)
-    assert "[5, 7]" in words_of(explorer._display.sheet)
+    assert "[5, 7]" in words_of(explorer._session.sheet)
     explorer.set(observed=torch.tensor([2, math.nan]), golden=torch.tensor([2.0, 0]))
-    assert "inf dB" not in repr(explorer) and misplaced_words(explorer._display.sheet) == []
+    assert "inf dB" not in repr(explorer) and misplaced_words(explorer._session.sheet) == []
 
 
 def test_a_saved_case_is_drawn_at_the_calls_own_rows(tmp_path):

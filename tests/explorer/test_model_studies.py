@@ -17,6 +17,7 @@ from labkit.studies import study_named
 from tests.support.figures import misplaced_words, words_of
 from tests.support.models import byte_tokenizer
 from tests.support.needs import ROOT
+from tests.support.page import Page
 
 STORED = ROOT / "tests" / "stored"
 SURVEY, TUNING = STORED / "survey-v3.json", STORED / "tuning-v1.json"
@@ -139,20 +140,20 @@ def test_the_model_runs_only_when_a_layer_is_asked_for(folder, tmp_path, monkeyp
     monkeypatch.setattr(Survey, "layer", lambda *args: opened.append(args[1]) or layer(*args))
     explorer = labkit.explore("survey", survey=tmp_path / "saved.json")
     assert opened == []
-    explorer._controls.by_name["layer"].value = LAYER
+    Page(explorer).move("layer", LAYER)
     explorer.set(exclude=1)
-    (matmul,) = explorer._linked.children
+    matmul = explorer._session.linked.sheet
     assert matmul.numbers["sqnr_db"] == pytest.approx(found.sqnr_db[LAYER], abs=0.1)
     explorer.set(survey=found)  # which has that layer too
-    assert opened == [LAYER] and explorer._linked.children == ()
+    assert opened == [LAYER] and explorer._session.linked is None
 
 
 def test_a_layer_that_cannot_open_says_why_and_leaves_the_figure():
     explorer = labkit.explore("survey", survey=SURVEY, layer="model.layers.0.mlp.down_proj")
-    (note,) = explorer._linked.children
-    assert "a model in memory" in note.value and "Perplexity" in repr(explorer)
+    note = Page(explorer).errors["linked"]
+    assert "a model in memory" in note and "Perplexity" in repr(explorer)
     explorer.set(exclude=1)
-    assert explorer._linked.children == (note,)
+    assert Page(explorer).errors == {"linked": note}
 
 
 def test_the_figure_follows_harm_and_not_sqnr(tmp_path):
@@ -190,7 +191,7 @@ def test_the_json_buttons_file_opens_without_the_original(study, name, stored, t
         labkit.explore(study, **{name: source})
         for source in (original, json.loads(stored.read_text()))
     ]
-    records = [first._files("json")[f"{study}.json"] for first in firsts]
+    records = [Page(first).download_one("json") for first in firsts]
     original.unlink()
     for record in records:
         download.write_bytes(record)
@@ -199,12 +200,16 @@ def test_the_json_buttons_file_opens_without_the_original(study, name, stored, t
 
 def test_the_slider_starts_on_the_chosen_plan_and_downloads_the_one_it_is_on():
     explorer = labkit.explore("tune", tuning=TUNING)
-    slider = explorer._controls.by_name["point"]
-    assert (slider.min, slider.value, slider.max) == (0, 1, 1) and "It meets" in repr(explorer)
-    slider.value = 0
+    slider = Page(explorer).controls["point"]
+    assert (slider["low"], slider["value"], slider["high"]) == (0, 1, 1) and "It meets" in repr(
+        explorer
+    )
+    Page(explorer).move("point", 0)
     assert "It misses" in repr(explorer) and misplaced_words(explorer._view.sheet()) == []
-    files = explorer._files("yaml")
-    spec = yaml.safe_load(files["tune.yaml"])["spec"]
+    files = Page(explorer).download("yaml", inputs=True)
+    spec = yaml.safe_load(next(data for name, data in files.items() if name.endswith(".yaml")))[
+        "spec"
+    ]
     assert json.loads(files[spec["dataset"]]) == ["One text.", "Another."]
     (group,) = spec["process"]
     assert [step["qconfig"]["act"]["scope"] for step in group["configs"]] == ["per_tensor"]

@@ -12,6 +12,7 @@ import labkit
 from labkit.cli import main
 from labkit.explorer.drawing.canvas import Canvas
 from tests.support.figures import misplaced_words, words_of
+from tests.support.page import Page
 
 # With clip 1 the step is 14 / 7 = 2, and the errors are 0.25 and 0.5. With 0.5, 14 clips to 7.
 X, ENERGY = [[14, 0.25, 2.5, 0]], 202.3125
@@ -31,7 +32,7 @@ def test_a_pin_is_one_figure_on_shared_scales_and_every_export_holds_both(tmp_pa
     explorer = labkit.explore("error", x=X, bits=4)
     explorer.pin()
     explorer.set(clip=0.5, bits=4)
-    assert "Clip 1 → 0.5" in words_of(explorer._display.sheet)
+    assert "Clip 1 → 0.5" in words_of(explorer._session.sheet)
     assert "SQNR: 28.1 dB → 6.1 dB (−22.0 dB)" in repr(explorer) and "_share" not in repr(explorer)
     explorer.export("a.svg", inputs=True)
     sides = {
@@ -41,21 +42,21 @@ def test_a_pin_is_one_figure_on_shared_scales_and_every_export_holds_both(tmp_pa
     assert main(["run", "a.json", "--out", "b.svg"]) == 0
     assert (tmp_path / "a.svg").read_bytes() == (tmp_path / "b.svg").read_bytes()
     explorer.set(bits=8, x=[[1.0, 100.0]] * 3)
-    axes = Canvas().draw(explorer._display.sheet).axes
+    axes = Canvas().draw(explorer._session.sheet).axes
     for first, second in zip(axes[::2], axes[1::2], strict=True):
         assert (first.get_xlim(), first.get_ylim()) == (second.get_xlim(), second.get_ylim())
         assert first.bbox.x1 < second.bbox.x0
     explorer.pin()
-    assert "pinned" not in words_of(explorer._display.sheet)
+    assert "pinned" not in words_of(explorer._session.sheet)
 
 
 def test_both_sides_of_a_pin_are_previews_or_both_are_whole():
     explorer = labkit.explore("error", x=torch.randn(1100, 1024))
-    explorer._buttons["compute all"].click()
+    Page(explorer).ask("compute all")
     explorer.pin()
     explorer.set(bits=4)
-    assert explorer._display.sheet.preview == "128 of 1,100 rows"
-    assert explorer._files("csv")["error.csv"].count(b"summary,rows,1100") == 2
+    assert explorer._session.sheet.preview == "128 of 1,100 rows"
+    assert Page(explorer).download_one("csv").count(b"summary,rows,1100") == 2
 
 
 def test_a_sweep_has_a_row_for_each_point_and_marks_the_best(tmp_path):
@@ -69,11 +70,11 @@ def test_a_sweep_has_a_row_for_each_point_and_marks_the_best(tmp_path):
         ("0.5", pytest.approx(HALF_DB), "False"),
         ("1.0", pytest.approx(WHOLE_DB), "True"),
     ]
-    words = words_of(sweep._display.sheet)
+    words = words_of(sweep._session.sheet)
     assert "highest at clip=1: 28.1 dB" in words and "6.1 dB" in words and "bits=4" in words
     assert (
         misplaced_words(
-            labkit.sweep("error", over={"bits": [3, 4], "symmetric": [0, 1]}, x=X)._display.sheet
+            labkit.sweep("error", over={"bits": [3, 4], "symmetric": [0, 1]}, x=X)._session.sheet
         )
         == []
     )
@@ -90,18 +91,15 @@ def test_the_command_the_form_and_the_function_sweep_alike(tmp_path, capsys):
     points = json.loads(capsys.readouterr().out)["points"]
     assert [point["bits_per_value"] for point in points] == [5, 4.5, 7, 6.5]
     assert main(["run", "a.json", "--out", "c.png"]) == 0
-    explorer, shares = labkit.explore("scales", granularity="group"), []
-    explorer._display.progress.observe(lambda change: shares.append(change["new"]), "value")
-    (first, values), (second, more) = explorer._sweeper.lines
-    first.value, second.value = "bits", "group_size"
-    assert (values.value, more.value) == ("2, 3, 4, 5, 6, 7, 8", "16, 32, 64, 128, 256")
-    values.value, more.value = "4, 6", "32, 64"
-    explorer._sweeper.run.click()
+    page = Page(explorer := labkit.explore("scales", granularity="group"))
+    usual = {setting["name"]: setting["values"] for setting in page.state["sweep"]["settings"]}
+    assert (usual["bits"], usual["group_size"]) == ("2, 3, 4, 5, 6, 7, 8", "16, 32, 64, 128, 256")
+    page.ask("sweep", over={"bits": "4, 6", "group_size": "32, 64"})
     explorer.export("d.png")
     assert len({(tmp_path / f"{stem}.png").read_bytes() for stem in "abcd"}) == 1
-    assert shares == [0.25, 0.5, 0.75] and explorer._display.table.value.count("<tr>") == 5
-    assert misplaced_words(explorer._display.sheet) == []
-    explorer._sweeper.stop.click()
+    assert page.percents == [0, 25, 50, 75] and set(map(len, page.state["table"].values())) == {4}
+    assert misplaced_words(explorer._session.sheet) == []
+    page.ask("sweep", over=None)
     assert explorer.code == "labkit.explore('scales', granularity='group')"
 
 
@@ -146,7 +144,7 @@ def test_a_report_is_one_offline_file_in_which_names_stay_text(tmp_path):
         assert text in page
     (tmp_path / "mine.html").write_text("<html>mine")
     for views_given, path, message in [
-        (views, "mine.html", "not a file that labkit wrote"),
+        (views, "mine.html", "written by another program"),
         (views, "review.pdf", "must end in .html"),
         ([], "a.html", "empty"),
         ([torch.ones(1)], "a.html", "got a Tensor"),

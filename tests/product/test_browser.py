@@ -1,12 +1,26 @@
 """Real JupyterLab in Chromium, started by `labkit lab`."""
 
 import json
+from pathlib import Path
 
 import numpy as np
+import pytest
+import yaml
 
-from tests.support.browser import CHROMIUM, command, jupyter_lab, write_notebook
+from tests.support.browser import (
+    CHROMIUM,
+    command,
+    jupyter_lab,
+    kernel,
+    press,
+    settle,
+    type_into,
+    upload,
+    write_notebook,
+)
 from tests.support.needs import tool
 
+TUNING = Path(__file__).parents[1] / "stored" / "tuning-v1.json"
 # Records the picture's height on every frame. It would be 0 with no image, or a replaced one.
 WATCH = """picture => {
   window.seen = new Set();
@@ -16,60 +30,200 @@ WATCH = """picture => {
   };
   look();
 }"""
+# What each control shows, by its setting. A slider gives its typed value, and then its handle's.
+SHOWN = """explorer => Object.fromEntries([...explorer.querySelectorAll(".labkit-control")].map(
+  control => [
+    control.dataset.place.replace("control:", ""),
+    [...control.querySelectorAll("input, select")].reverse().map(
+      input => input.type === "checkbox" ? input.checked : input.value
+    ),
+  ]
+))"""
 
 
-def download(page, kind):
-    with page.expect_download() as waiting:
-        page.get_by_role("button", name=kind, exact=True).click()
-    assert waiting.value.suggested_filename == f"error.{kind.lower()}"
-    return waiting.value.path()
-
-
-def test_drag_pin_download_and_upload(tmp_path):
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
     tool(CHROMIUM, "needs Chromium on the PATH")
-    write_notebook(tmp_path / "try.ipynb", "import labkit\nlabkit.explore('error', clip=0.875)")
+    folder = tmp_path_factory.mktemp("lab")
+    with jupyter_lab(folder) as (page, visit):
+        yield folder, page.context, visit
+
+
+@pytest.fixture
+def tab(lab):
+    page = lab[1].new_page()
+    yield page
+    page.close()
+
+
+@pytest.fixture
+def run(lab, tab, request):
+    """Open and run a notebook of one cell, and return its explorers."""
+    folder, _, visit = lab
+
+    def run(source, before=lambda: None):
+        write_notebook(folder / f"{request.node.name}.ipynb", f"import labkit\n{source}")
+        visit(f"lab/tree/{request.node.name}.ipynb", tab)
+        before()
+        command(tab, "notebook:run-all-cells")
+        return tab.locator(".labkit-explorer")
+
+    yield run
+    kernel(tab, "shutdown")
+
+
+def download(explorer, kind):
+    with explorer.page.expect_download() as waiting:
+        press(explorer, kind)
+    assert waiting.value.suggested_filename.endswith(f".{kind.lower()}")
+    return waiting.value.path().read_text()
+
+
+def test_drag_pin_download_upload_and_paste(run, tab, tmp_path):
     np.save(tmp_path / "上传.npy", np.ones((1500, 1024)))  # over the 10 MiB of one message
+    np.save(tmp_path / "<b>small.npy", np.ones((2, 3), np.int8))
+    (tmp_path / "broken.npy").write_bytes(b"\x93NUMPY")
+    explorer = run("labkit.explore('error', clip=0.875)")
+    picture = explorer.locator(".labkit-picture")
+    settle(explorer)
+    before = picture.screenshot()
+    picture.evaluate(WATCH)
+
+    track = explorer.get_by_role("slider", name="Bits").bounding_box()
+    middle = track["y"] + track["height"] / 2
+    tab.mouse.move(track["x"] + track["width"] - 5, middle)
+    tab.mouse.down()
+    tab.mouse.move(track["x"] + track["width"] / 2, middle, steps=50)
+    tab.get_by_text("labkit.explore('error', bits=5, clip=0.875)").wait_for()
+    assert picture.screenshot() != before  # while the button is still down
+    tab.mouse.up()
+    (height,) = tab.evaluate("[...window.seen]")
+    assert height > 300 and tab.locator(".jp-OutputArea img:visible").count() == 1
+
+    press(explorer, "Pin")
+    explorer.get_by_label("Format").select_option("fp4")
+    figure = download(explorer, "SVG")
+    assert "x as int5" in figure and "x as e2m1" in figure and "Format int → fp4" in figure
+    assert json.loads(download(explorer, "JSON"))["pinned"]["settings"]["bits"] == 5
+    press(explorer, "Unpin")
+
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.get_by_text("Your own files").click()
+    slot = explorer.locator(".labkit-slot-x")
+    upload(slot, tmp_path / "上传.npy")
+    slot.get_by_text("上传.npy (float64 1500x1024)").wait_for()
+    assert "上传.npy (float64 1500x1024)" in download(explorer, "CSV")
+    assert picture.evaluate("picture => picture.width / picture.naturalWidth") > 0.95
+    slot.get_by_label("Path").fill(str(tmp_path / "<b>small.npy"))
+    slot.get_by_label("Path").press("Enter")
+    slot.get_by_text("<b>small.npy (int8 2x3)").wait_for()
+
+    upload(slot, tmp_path / "broken.npy")
+    on_top = """alert => {
+      const { x, y, width, height } = alert.getBoundingClientRect();
+      const seen = at => alert.contains(document.elementFromPoint(x + width / 2, y + at));
+      return seen(2) && seen(height - 2);
+    }"""
+    assert slot.get_by_role("alert").evaluate(on_top) and tab.locator(".labkit-stale").count()
+    press(slot, "Dismiss")
+    explorer.locator(".labkit-frame:not(.labkit-stale)").wait_for()
+
+    slot.get_by_label("Paste").fill("tensor([[1.5, 2.0],\n        [3.0, 4.0],\n  [5.0, 6.0]])")
+    slot.get_by_label("Paste").press("Tab")
+    slot.get_by_text("3x2)").wait_for()
+    saved = []
+    tab.on("download", lambda file: saved.append(file.suggested_filename))
+    explorer.get_by_label("Include my data").check()
+    with tab.expect_download(lambda file: file.suggested_filename.endswith(".json")):
+        press(explorer, "JSON")
+    assert sorted(Path(name).suffix for name in saved) == [".json", ".safetensors"]
+
+
+def test_the_buttons_work_in_a_browser_so_slow_that_anywidget_gives_up(run, tab, tmp_path):
     np.save(tmp_path / "small.npy", np.ones((2, 3), np.int8))
-    with jupyter_lab(tmp_path) as (page, visit):
-        visit("lab/tree/try.ipynb")
-        command(page, "notebook:run-all-cells")
-        picture = page.locator(".labkit-picture").first
-        picture.wait_for()
-        page.wait_for_timeout(500)
-        before = picture.screenshot()
-        picture.evaluate(WATCH)
+    devtools, faults = tab.context.new_cdp_session(tab), []
+    tab.on("pageerror", lambda error: faults.append(error.message))
 
-        track = page.locator(".labkit-bits .noUi-base").bounding_box()
-        page.locator(".labkit-bits .noUi-handle").hover()
-        page.mouse.down()
-        page.mouse.move(track["x"] + track["width"] / 2, track["y"], steps=50)
-        page.get_by_text("labkit.explore('error', bits=5, clip=0.875)").wait_for()
-        page.wait_for_timeout(1000)
-        assert picture.screenshot() != before  # while the button is still down
-        page.mouse.up()
-        (height,) = page.evaluate("[...window.seen]")
-        assert height > 300
-        assert page.locator(".jp-OutputArea img:visible").count() == 1
+    def slow_down():
+        devtools.send("Emulation.setCPUThrottlingRate", {"rate": 6})
+        # What throttling is enough depends on the machine, so the 2 s are cut short as well.
+        tab.evaluate("""() => {
+          const timeout = AbortSignal.timeout;
+          AbortSignal.timeout = (ms) => timeout.call(AbortSignal, ms === 2000 ? 0 : ms);
+        }""")
 
-        page.get_by_role("button", name="Pin", exact=True).click()
-        page.locator(".labkit-format select").select_option("fp4")
-        page.get_by_text("format='fp4'").wait_for()
-        figure = download(page, "SVG").read_text()
-        assert "x as int5" in figure and "x as e2m1" in figure and "Format int → fp4" in figure
-        assert json.loads(download(page, "JSON").read_text())["pinned"]["settings"]["bits"] == 5
-        page.get_by_role("button", name="Unpin").click()
+    source = f"display(labkit.explore('error'), labkit.explore('tune', tuning={str(TUNING)!r}))"
+    error, tune = (explorers := run(source, slow_down)).first, explorers.nth(1)
+    assert "spec" in yaml.safe_load(download(tune, "YAML"))
+    assert any("Failed to initialize model" in fault for fault in faults)
+    error.get_by_text("Your own files").click()
+    upload(error.locator(".labkit-slot-x"), tmp_path / "small.npy")
+    error.get_by_text("small.npy (int8 2x3)").wait_for()
+    assert "small.npy (int8 2x3)" in download(error, "CSV")
+    devtools.detach()
 
-        page.get_by_text("Your own files").click()
-        slot = page.locator(".labkit-slot-x")
-        with page.expect_file_chooser() as chooser:
-            slot.get_by_role("button", name="Upload", exact=True).click()
-        chooser.value.set_files(tmp_path / "上传.npy")
-        slot.get_by_text("上传.npy (float64 1500x1024)").wait_for()
-        assert "上传.npy (float64 1500x1024)" in download(page, "CSV").read_text()
-        slot.get_by_label("Path").fill(str(tmp_path / "small.npy"))
-        slot.get_by_label("Path").press("Enter")
-        slot.get_by_text("small.npy (int8 2x3)").wait_for()
 
-        page.set_viewport_size({"width": 1280, "height": 720})
-        page.wait_for_timeout(500)
-        assert picture.evaluate("picture => picture.width / picture.naturalWidth") > 0.95
+def test_no_control_shows_a_value_that_the_figure_does_not_use(run, tab):
+    source = "display(*map(labkit.explore, ['error', 'fixpipe', 'matmul']))"
+    error, fixpipe, matmul = map(run(source).nth, range(3))
+
+    def used(explorer):
+        """Return the settings of the figure, once every control is seen to show them."""
+        settle(explorer)
+        shown = explorer.evaluate(SHOWN)
+        settings = json.loads(download(explorer, "JSON"))["settings"]
+        for name, (value, *handle) in shown.items():
+            assert type(settings[name])(value) == settings[name], name
+            for at in map(float, handle):
+                assert pytest.approx(settings[name]) in (at, 10 ** min(at, 99)), name
+        return settings
+
+    type_into(bits := error.get_by_label("Bits, typed"), "6")
+    bits.press("Tab")
+    assert used(error)["bits"] == 6
+    type_into(bits, "5")
+    error.locator(".labkit-picture").click()
+    assert used(error)["bits"] == 5
+    for refused in ("9", "4.5", "many"):
+        type_into(bits, refused)
+        bits.press("Enter")
+        error.get_by_role("alert").get_by_text(f"bits is '{refused}'").wait_for()
+        assert used(error)["bits"] == 5
+    type_into(bits, "3")
+    press(error, "Reset")
+    assert used(error)["bits"] == 8 and error.get_by_role("alert").count() == 0
+
+    for name, value in (("bias", 1234), ("scale", 0.00390625)):
+        type_into(field := fixpipe.locator(f".labkit-{name} .labkit-readout"), str(value))
+        field.press("Tab")
+        settle(fixpipe)
+        assert used(fixpipe)[name] == value or fixpipe.get_by_text(f"{name} is '{value}'").count()
+    for slider in fixpipe.get_by_role("slider").all():
+        slider.press("ArrowLeft")
+    fixpipe.locator(".labkit-relu input").check()
+    assert used(fixpipe)["relu"]
+    fixpipe.locator(".labkit-presets button").first.click()
+    used(fixpipe)
+
+    matmul.locator(".labkit-advice").get_by_role("button", name="Use rotation: +").click()
+    assert used(matmul)["rotate"]
+
+
+def test_many_explorers_appear_and_say_why_they_have_stopped(run, tab, lab, request):
+    explorers = run("for _ in range(24):\n    display(labkit.explore('tiles'))")
+    explorers.nth(23).locator(".labkit-picture").wait_for()
+    assert explorers.locator(".labkit-frame:not(.labkit-stale) img[src]").count() == 24
+
+    other = tab.context.new_page()
+    lab[2](f"lab/workspaces/other/tree/{request.node.name}.ipynb", other)
+    other.locator(".jp-Cell .cm-content").first.fill("labkit.explore('tiles')")
+    command(other, "notebook:run-all-cells")
+    explorers.last.get_by_text("its cell was run again").wait_for()
+    assert explorers.last.locator(".labkit-stale img").is_visible()
+
+    settle(second := other.locator(".labkit-explorer"))
+    kernel(tab, "restartKernel")
+    second.get_by_text("has stopped or restarted. Run the cell again").wait_for()
+    assert second.get_by_role("button", name="Reset").is_disabled()
+    assert second.locator(".labkit-stale").count() == 1
+    other.close()

@@ -20,8 +20,7 @@ def test_the_wheel_has_its_data_and_never_replaces_an_edited_notebook(tmp_path):
         wheel.extractall(tmp_path / "site")
     shipped = tmp_path / "site" / "labkit"
     assert 4e6 < sum(file.stat().st_size for file in (shipped / "data" / "bundled").iterdir()) < 5e6
-    assert (shipped / "explorer/widgets/downloads.js").exists()
-    assert (shipped / "jupyter/config/jupyter_server_config.d/labkit.json").exists()
+    assert (shipped / "explorer/widgets/page/explorer.js").exists()
     edited = tmp_path / "labkit-notebooks" / "01-start-here.ipynb"
     edited.parent.mkdir()
     edited.write_text("mine")
@@ -41,27 +40,6 @@ def test_the_wheel_has_its_data_and_never_replaces_an_edited_notebook(tmp_path):
 def test_jupyters_token_and_address_are_left_alone(tmp_path):
     options = " ".join(lab_command(tmp_path, [])[0][3:]).replace(str(tmp_path), "")
     assert "01-start-here" in options and "token" not in options and ".ip=" not in options
-
-
-def test_one_option_turns_on_saving_in_a_users_own_jupyter(tmp_path):
-    environment = os.environ | {
-        "JUPYTER_CONFIG_DIR": str(tmp_path),
-        "JUPYTER_RUNTIME_DIR": str(tmp_path),
-    }
-    code = """
-import sys
-from jupyter_server.serverapp import ServerApp
-from jupyter_server.services.config import ConfigManager
-
-server = ServerApp()
-server.initialize(sys.argv[1:], new_httpserver=False)
-assert "keep_figures" in [hook.__name__ for hook in server.contents_manager._pre_save_hooks]
-settings = ConfigManager(config_dir_name="labconfig").get("default_setting_overrides")
-assert settings["@jupyter-widgets/jupyterlab-manager:plugin"]["saveState"]
-assert "torch" not in sys.modules
-"""
-    option = "--ServerApp.jpserver_extensions=labkit.jupyter.saving=True"
-    subprocess.run([sys.executable, "-c", code, option], env=environment, check=True)
 
 
 def test_an_ascend_hosts_torch_is_used_and_pinned(tmp_path):

@@ -33,6 +33,10 @@ def jupyter_lab(folder, command=(sys.executable, "-m", "labkit", "lab")):
         port = probe.getsockname()[1]
     token, home = secrets.token_hex(8), folder / ".jupyter"
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR")
+    quiet = home / "@jupyterlab" / "apputils-extension" / "notification.jupyterlab-settings"
+    quiet.parent.mkdir(parents=True)
+    quiet.write_text('{"fetchNews": "false"}')  # or a question covers a corner of the page
+    names += ("JUPYTERLAB_SETTINGS_DIR",)
     environment = os.environ | dict.fromkeys(names, str(home)) | {"JUPYTER_TOKEN": token}
     options = [
         *("--dir", str(folder), "--no-browser", f"--port={port}", "--expose-app-in-browser"),
@@ -46,12 +50,13 @@ def jupyter_lab(folder, command=(sys.executable, "-m", "labkit", "lab")):
         _wait_for(f"{base}/api/status?token={token}", server, folder / "server.log")
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
-            page = browser.new_page(viewport={"width": 1600, "height": 1100})
-            page.set_default_timeout(120_000)
+            context = browser.new_context(viewport={"width": 1600, "height": 1100})
+            context.set_default_timeout(120_000)
+            page = context.new_page()
 
-            def visit(path):
-                page.goto(f"{base}/{path}?token={token}&reset")
-                page.get_by_text("| Idle").wait_for()
+            def visit(path, tab=page):
+                tab.goto(f"{base}/{path}?token={token}&reset")
+                tab.get_by_text("| Idle").wait_for()
 
             yield page, visit
             browser.close()
@@ -62,6 +67,32 @@ def jupyter_lab(folder, command=(sys.executable, "-m", "labkit", "lab")):
 
 def command(page, name):
     page.evaluate("name => window.jupyterapp.commands.execute(name).then(() => null)", name)
+
+
+def kernel(page, action):
+    """Call a method of the open notebook's session, such as restartKernel or shutdown."""
+    session = "window.jupyterapp.shell.currentWidget.sessionContext"
+    page.evaluate(f"{session}.{action}().then(() => null)")
+
+
+def settle(explorer):
+    """Wait until the kernel has answered all that this explorer asked."""
+    explorer.and_(explorer.page.locator("[aria-busy=false]")).wait_for()
+
+
+def press(part, name):
+    part.get_by_role("button", name=name, exact=True).click()
+
+
+def type_into(field, text):
+    field.select_text()
+    field.press_sequentially(text)
+
+
+def upload(slot, file):
+    with slot.page.expect_file_chooser() as chooser:
+        press(slot, "Upload")
+    chooser.value.set_files(file)
 
 
 def _wait_for(url, server, log):

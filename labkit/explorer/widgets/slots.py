@@ -1,119 +1,109 @@
-""" "Your own files": a slot for each of a study's inputs, which shows what it holds."""
+"""The slots under "Your own files". Each takes a path or an upload for one of a study's inputs."""
 
-from collections.abc import Callable
+import os
 from dataclasses import replace
-from html import escape
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
-import ipywidgets as w
 from torch import Tensor
 
 from labkit.data.tensors import describe
+from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, Given, given_path, given_tensor
-from labkit.explorer.study import Study
-from labkit.explorer.view import View
-from labkit.explorer.widgets.parts import Reporting, button, note, reveal, text_field
-from labkit.explorer.widgets.uploads import Upload
 
-_HINTS = {
-    "name": "if the file has several",
-    "dtype": "for raw .bin",
-    "shape": "such as 512x4096",
-    "header": "true or false, for a table",
-    "index": "true or false, for a table",
-}
+MAX_UPLOAD_BYTES = 2**31
+# These say what they hold. For them, a dtype or a shape converts one file and describes no other.
+_DESCRIBED = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".json", ".csv", ".tsv", ".txt")
 
 
-class Slots(w.Accordion):
-    def __init__(self, study: Study, on_inputs: Callable[..., None], reporting: Reporting) -> None:
-        self._study, self._on_inputs, self._reporting = study, on_inputs, reporting
-        self.by_name: dict[str, Slot] = {}  # each is made when it is first shown
-        self._box = w.VBox().add_class("labkit-slots")
-        super().__init__([self._box], titles=["Your own files"])
+class Slot:
+    """Its fields describe the input that the view holds, or else a file that failed to load."""
 
-    def show(self, view: View) -> None:
-        study = self._study
-        hints = dict.fromkeys((*study.paths, *study.tensors), "")
-        if study.slots:
-            hints = study.slots(view.context, view.settings)
-        for name in hints.keys() - self.by_name.keys():
-            self.by_name[name] = Slot(name, name in study.tensors, self._on_inputs, self._reporting)
-        for name, slot in self.by_name.items():
-            slot.show(view.context.inputs.get(name), hints.get(name, ""))
-            reveal(slot, name in hints)
-        # Hidden slots stay among the children, so that closing finds them.
-        self._box.children = [self.by_name[name] for name in dict.fromkeys([*hints, *self.by_name])]
-
-    def release(self) -> None:
-        for slot in self.by_name.values():
-            slot.show(None)
-
-
-class Slot(w.VBox):
-    def __init__(
-        self, name: str, is_tensor: bool, on_inputs: Callable[..., None], reporting: Reporting
-    ) -> None:
-        self._name, self._is_tensor = name, is_tensor
-        self._on_inputs, self._reporting = on_inputs, reporting
+    def __init__(self, name: str, is_tensor: bool) -> None:
+        self.name, self._is_tensor = name, is_tensor
+        self._keys = ("path", *FILE_OPTIONS) if is_tensor else ("path",)
+        self._folder: TemporaryDirectory[str] | None = None
+        self._arriving: Path | None = None
         self._given: Given | None = None
-        self._used: dict[str, str] = {}  # the options that the last file was read with
-        self.holds = note()
-        self.path = text_field("Path", "on the server", self._load)
-        self.options = {
-            key: text_field(key.title(), _HINTS[key], self._load) for key in FILE_OPTIONS
-        }
-        self.upload = Upload(self._uploaded, reporting)
-        self.load = button("Load", self._load)
-        self.clear = button("Clear", self._clear)
-        self.transpose = button("Transpose", self._transpose, "Swap its last two axes")
-        self.path.observe(self._forget_options, "value")
-        buttons = w.HBox([self.load, self.upload, self.transpose, self.clear])
-        fields = w.VBox(list(self.options.values()))
-        if not is_tensor:
-            fields.layout.display = self.transpose.layout.display = "none"
-        super().__init__([self.holds, self.path, fields, buttons.add_class("labkit-fill")])
-        self.add_class("labkit-slot").add_class(f"labkit-slot-{name}")
+        self._given_upload: Path | None = None  # the file that `_given` was read from
+        self._upload: Path | None = None  # the file that an empty path stands for
+        self.fields = dict.fromkeys(self._keys, "")
 
-    def show(self, given: Given | None, hint: str = "") -> None:
-        self._given, text = given, "empty"
+    def follow(self, given: Given | None, *, put_back: bool = False) -> None:
+        """Fill the fields from the view's input, if that is a new one or `put_back` is true."""
+        if given is self._given and not put_back:
+            return
+        if given is not self._given:
+            self._given, self._given_upload = given, None
+        known = {"path": str(given.file or ""), **given.options} if given else {}
+        self.fields = {key: known.get(key, "") for key in self._keys}
+        self._upload = self._given_upload
+
+    def describe(self, hint: str) -> dict[str, Any]:
+        given, holds = self._given, "empty"
         if given is not None:
             is_tensor = isinstance(given.value, Tensor)
-            text = f"{given.label} ({describe(given.value)})" if is_tensor else given.label
-        hint = f" ({hint})" if hint else ""
-        lines = map(escape, [text, *(given.doubts if given else ())])
-        self.holds.value = f"<b>{self._name}</b>{hint}: {'<br>'.join(lines)}"
-        self.clear.disabled = self.transpose.disabled = given is None
+            holds = f"{given.label} ({describe(given.value)})" if is_tensor else given.label
+        kind = {"tensor": self._is_tensor, "filled": given is not None}
+        return {"name": self.name, "hint": hint, "holds": holds, **kind}
 
-    def _forget_options(self, _: Any) -> None:
-        """What described the last file must not be applied to the next one."""
-        for key, value in self._used.items():
-            if self.options[key].value.strip() == value:
-                self.options[key].value = ""
-        self._used = {}
+    def describe_privately(self) -> dict[str, Any]:
+        return {"fields": self.fields, "doubts": list(self._given.doubts if self._given else ())}
 
-    def _uploaded(self, path: Path) -> None:
-        self.path.value = str(path)
-        self._load()
+    def receive(self, file: str, size: int, start: int, piece: bytes) -> Path | None:
+        """Store a piece of an upload where only this user can read it. Return it once whole."""
+        if size > MAX_UPLOAD_BYTES:
+            raise LabError(
+                f"{file} is over the upload limit of {MAX_UPLOAD_BYTES >> 30} GiB. Copy it to the "
+                "server, and give its path."
+            )
+        if start == 0:
+            self._folder = self._folder or TemporaryDirectory(prefix="labkit-")
+            self._arriving = Path(mkdtemp(dir=self._folder.name), Path(file).name)
+            self._arriving.touch(0o600)
+        if self._arriving is None or os.path.getsize(self._arriving) != start:
+            raise LabError(f"A piece of {file} was lost on the way. Upload it again.")
+        with self._arriving.open("ab") as stream:
+            stream.write(piece)
+        return self._arriving if start + len(piece) == size else None
 
-    def _clear(self) -> None:
-        self.path.value = ""
-        self._on_inputs(**{self._name: None})
+    def load(self, typed: dict[str, str], upload: Path | None = None) -> Given | None:
+        """Read the upload, or else the file that the fields name. Return None if there is none."""
+        fields = {key: typed.get(key, self.fields[key]).strip() for key in self._keys}
+        fields["path"] = "" if upload else fields["path"].strip("\"'")  # Windows adds quotes
+        if upload or fields["path"] != self.fields["path"]:
+            self._forget_options(fields, upload or Path(fields["path"]))
+            self._upload = upload
+        self.fields = fields
+        source = self._upload or fields["path"]
+        if not source:
+            if self._given and self._given.file:  # only Clear removes an input
+                self.follow(self._given, put_back=True)
+            return None
+        if self._is_tensor:
+            given = given_tensor(self.name, source, **{key: fields[key] for key in FILE_OPTIONS})
+        else:
+            given = given_path(self.name, source)
+        # An upload goes when the explorer closes, so nothing may point to its file.
+        self._given = replace(given, file=None) if self._upload else given
+        self._given_upload = self._upload
+        return self._given
 
-    def _load(self) -> None:
-        with self._reporting():
-            path = self.path.value.strip().strip("\"'")  # Windows' "Copy as path" adds quotes
-            options = {key: field.value.strip() for key, field in self.options.items()}
-            if self._is_tensor:
-                given = given_tensor(self._name, path, **options)
-            else:
-                given = given_path(self._name, path)
-            self._used = options
-            # An upload goes when the explorer closes, so its exports must carry it.
-            uploaded = self.upload.holds(path)
-            self._on_inputs(**{self._name: replace(given, file=None) if uploaded else given})
+    def transposed(self) -> Given | None:
+        self._given = self._given and self._given.turned()
+        self.follow(self._given, put_back=True)
+        return self._given
 
-    def _transpose(self) -> None:
-        with self._reporting():
-            assert self._given is not None
-            self._on_inputs(**{self._name: self._given.turned()})
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+
+    def _forget_options(self, fields: dict[str, str], new: Path) -> None:
+        """Empty what described the last file. Raw bytes keep dtype and shape, which they need."""
+        if not (self._upload or self.fields["path"]):
+            return
+        is_raw = new.suffix.lower() not in _DESCRIBED
+        for key in self._keys[1:]:
+            if fields[key] == self.fields[key] and not (is_raw and key in ("dtype", "shape")):
+                fields[key] = ""

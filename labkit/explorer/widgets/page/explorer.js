@@ -1,0 +1,271 @@
+// Draws an explorer from the kernel's description of it. The files here are joined into one module.
+
+const REST_MS = 600; // how long the controls must be still before advice is asked for
+
+function mount(connection, parent) {
+  const parts = [offerPart, presetsPart, settingsPart, figurePart, advicePart, toolsPart];
+  const made = parts.map((part) => part(connection));
+  const [offer, presets, settings, figure, advice, tools] = made.map(({ node }) => node);
+  const files = filesPart(connection);
+  const desk = element("fieldset", {}, offer, presets, settings, figure, advice, tools);
+  desk.className = connection.state.form ? "labkit-form" : "labkit-desk";
+  // A form is read from top to bottom, and first says what it needs.
+  if (connection.state.form) settings.after(figure.firstChild, files.node);
+  else tools.append(files.node);
+  const ended = element("div", { className: "labkit-ended", role: "alert" });
+  const below = placed("linked", box("labkit-linked"));
+  const root = box("labkit-explorer", ended, desk, below);
+  // JupyterLab would take arrows and letters for commands. It keeps Ctrl+S and Shift+Enter.
+  root.addEventListener("keydown", (event) => {
+    const runsCell = event.shiftKey && event.key === "Enter";
+    if (!(event.ctrlKey || event.metaKey || event.altKey || runsCell)) event.stopPropagation();
+  });
+  parent.append(root);
+
+  const showErrors = errorsIn(connection, root);
+  let linked = null;
+  let unmountLinked = null;
+  const show = () => {
+    setText(ended, connection.ended);
+    desk.disabled = Boolean(connection.ended);
+    root.ariaBusy = String(connection.busy);
+    for (const part of [...made, files]) part.show(connection.state);
+    showErrors();
+    if (linked === connection.linked) return;
+    unmountLinked?.();
+    linked = connection.linked;
+    unmountLinked = linked && mount(linked, below);
+  };
+  connection.listeners.add(show);
+  show();
+  return () => {
+    connection.listeners.delete(show);
+    unmountLinked?.();
+    for (const part of made) part.free?.();
+    root.remove();
+  };
+}
+
+function offerPart(connection) {
+  const node = box(
+    "labkit-offer",
+    "This notebook was saved with another view.",
+    button("Restore saved view", () => connection.request("offer", "restore")),
+    button("Forget it", () => connection.request("offer", "forget saved")),
+  );
+  return { node: placed("offer", node), show: ({ offer }) => (node.hidden = !offer) };
+}
+
+function presetsPart(connection) {
+  const buttons = element("span");
+  const claim = box("labkit-claim");
+  const node = box("labkit-presets", element("b", {}, "Things to try:"), buttons, claim);
+  const showButtons = list(buttons, nameOf, ({ name, claim }) => {
+    const node = button(name, () => connection.request("presets", "preset", { name }), claim);
+    return { node, show: ({ chosen }) => node.classList.toggle("mod-primary", chosen) };
+  });
+  return {
+    node: placed("presets", node),
+    show({ presets }) {
+      node.hidden = !presets.length;
+      showButtons(presets);
+      setText(claim, presets.find(({ chosen }) => chosen)?.claim ?? "");
+    },
+  };
+}
+
+// Once no request waits, every control is set to what the kernel holds.
+function settingsPart(connection) {
+  const node = box("labkit-controls");
+  const showControls = list(node, nameOf, (control) => settingControl(connection, control));
+  return {
+    node,
+    show({ controls }) {
+      if (!connection.busy || !node.children.length) showControls(controls);
+    },
+  };
+}
+
+function filesPart(connection) {
+  const slots = box("labkit-slots");
+  const node = element("details", {}, element("summary", {}, "Your own files"), slots);
+  const showSlots = list(slots, nameOf, (slot) => slotForm(connection, slot));
+  node.open = connection.state.form || !connection.picture.byteLength;
+  return {
+    node,
+    show(state) {
+      node.hidden = !state.slots.length;
+      if (!connection.busy || !slots.children.length) showSlots(state.slots);
+    },
+  };
+}
+
+function figurePart(connection) {
+  const picture = element("img", { className: "labkit-picture" });
+  const badge = box("labkit-badge");
+  const frame = box("labkit-frame", picture, badge);
+  const [status, code, table] = ["status", "code", "table"].map((name) => box(`labkit-${name}`));
+  const node = box("labkit-figure", placed("figure", box("", status)), frame, code, table);
+  let png = null;
+  let columns = "";
+  return {
+    node,
+    free: () => URL.revokeObjectURL(picture.src),
+    show(state) {
+      const { busy, ended, percent } = connection;
+      if (png !== connection.picture && connection.picture.byteLength) {
+        URL.revokeObjectURL(picture.src);
+        png = connection.picture;
+        picture.src = URL.createObjectURL(new Blob([png], { type: "image/png" }));
+        // The wait before a busy figure fades starts again with each picture of a drag.
+        for (const fading of frame.getAnimations({ subtree: true })) fading.currentTime = 0;
+      }
+      const stale = Boolean(ended) || !state.current;
+      picture.alt = state.title;
+      // Even greyed, a form's figure would name a cause for other files.
+      picture.hidden = !png || (state.form && !state.current);
+      frame.classList.toggle("labkit-stale", stale);
+      frame.classList.toggle("labkit-waiting", busy);
+      const working = percent === null ? "Working…" : `Working: ${percent}%`;
+      setText(badge, busy ? working : stale && !picture.hidden ? "Last good figure" : "");
+      setText(status, state.status);
+      setText(code, connection.private.code || state.code);
+      if (columns === JSON.stringify(state.table)) return;
+      columns = JSON.stringify(state.table);
+      table.replaceChildren(...tableOf(state.table));
+    },
+  };
+}
+
+function tableOf(columns) {
+  const values = Object.values(columns);
+  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+  const rows = (values[0] ?? []).map((_, n) => row("td", values.map((column) => column[n])));
+  return rows.length ? [element("table", {}, row("th", Object.keys(columns)), ...rows)] : [];
+}
+
+function advicePart(connection) {
+  const advise = () => connection.request("advice", "advise");
+  const ask = button("Try remedies", advise, "Run each remedy on this data, and list their gains");
+  const note = element("span");
+  const buttons = element("span");
+  const node = box("labkit-advice", element("b", {}, "Advice:"), note, ask, buttons);
+  const showButtons = list(buttons, JSON.stringify, ({ label, gain }) => {
+    const apply = () => connection.request("advice", "remedy", { label });
+    return { node: button(`${label}: ${gain}`, apply, "Apply it. The gain was tried on this data.") };
+  });
+  let timer = null;
+  // Advice would take the processor from a cell that is running.
+  const adviseAtRest = () => {
+    timer = setTimeout(() => (connection.kernelBusy ? adviseAtRest() : advise()), REST_MS);
+  };
+  return {
+    node: placed("advice", node),
+    free: () => clearTimeout(timer),
+    show({ advice }) {
+      const stage = connection.busy || connection.ended ? "" : advice?.stage;
+      const remedies = stage === "ready" ? advice.remedies : [];
+      const notes = { working: "trying remedies…", ready: "no remedy that was tried gains here." };
+      node.hidden = !advice;
+      ask.hidden = stage !== "on request";
+      setText(note, remedies.length ? "" : (notes[stage] ?? ""));
+      showButtons(remedies);
+      clearTimeout(timer);
+      if (stage === "wanted") adviseAtRest();
+    },
+  };
+}
+
+function toolsPart(connection) {
+  const tool = (text, action, help) => button(text, () => connection.request("tools", action), help);
+  const run = tool("Run", "run");
+  const whole = tool("Compute all", "compute all");
+  const pin = tool("Pin", "pin", "Keep this view beside the next ones");
+  const reset = tool("Reset", "reset", "Go back to the view that it opened with");
+  const withData = element("input", { type: "checkbox" });
+  const choice = element("label", { className: "labkit-choice" }, withData, "Include my data");
+  choice.title = "Also download the texts, tokens and tensors that a replay elsewhere needs";
+  const downloads = box("labkit-buttons");
+  const showDownloads = list(downloads, String, (kind) => {
+    const ask = () => connection.request("downloads", "download", { kind, inputs: withData.checked });
+    const name = kind.toUpperCase();
+    const node = button(name, ask, `Download as ${name}, computed on the whole data`);
+    return { node, show: () => (node.disabled = !connection.state.current) };
+  });
+  const sweep = sweepForm(connection);
+  return {
+    node: box(
+      "labkit-tools",
+      placed("tools", box("", box("labkit-buttons", run, whole, pin, reset))),
+      placed("downloads", box("", downloads, choice)),
+      sweep.node,
+    ),
+    show(state) {
+      run.hidden = !state.slow;
+      whole.hidden = !state.preview;
+      pin.disabled = !state.current && !state.pinned;
+      setText(pin, state.pinned ? "Unpin" : "Pin");
+      choice.hidden = !state.slots.length;
+      showDownloads(state.downloads);
+      sweep.show(state.sweep);
+    },
+  };
+}
+
+// Each error goes under the control that caused it, and a new one is scrolled into view.
+function errorsIn(connection, root) {
+  const shown = new Map();
+  const homeOf = (place) => {
+    const own = (node) => node.closest(".labkit-explorer") === root && node.dataset.place === place;
+    const home = [...root.querySelectorAll("[data-place]")].find(own);
+    return home?.closest("[hidden], details:not([open])") ? null : home;
+  };
+  const make = ({ place, text, lasting }) => {
+    const node = element("div", { className: "labkit-error", role: "alert" }, box("", text));
+    if (!lasting) node.append(button("Dismiss", () => connection.request(place, "dismiss")));
+    return node;
+  };
+  return () => {
+    const errors = new Map(connection.private.errors.map((each) => [JSON.stringify(each), each]));
+    for (const [key, node] of shown) if (!errors.has(key) && shown.delete(key)) node.remove();
+    for (const [key, error] of errors) {
+      const isNew = !shown.has(key);
+      if (isNew) shown.set(key, make(error));
+      const [node, home] = [shown.get(key), homeOf(error.place) ?? homeOf("figure")];
+      if (node.parentNode !== home) home.append(node);
+      if (isNew && error.place === connection.lastPlace) node.scrollIntoView({ block: "nearest" });
+    }
+  };
+}
+
+function nameOf({ name }) {
+  return name;
+}
+
+export default () => {
+  let opening = null;
+  return {
+    // This runs even for an output that is never scrolled into view, which must be saved too.
+    initialize({ model }) {
+      const manager = model.widget_manager;
+      const channelId = model.get("_channel").replace("IPY_MODEL_", "");
+      opening = manager.get_model(channelId).then((channel) => {
+        const explorer = { id: model.get("_id"), connection: new Connection(channel), shown: 0 };
+        saveWithNotebook(manager.context, explorer);
+        markChanges(manager.context, explorer.connection);
+        return explorer;
+      });
+      opening = opening.catch(() => null);
+    },
+    async render({ el }) {
+      const explorer = await opening;
+      if (!explorer) return el.append("This explorer is closed. Run the cell for the sliders.");
+      const unmount = mount(explorer.connection, el);
+      explorer.shown += 1;
+      return () => {
+        explorer.shown -= 1;
+        unmount();
+      };
+    },
+  };
+};

@@ -1,0 +1,82 @@
+// A slot of "Your own files": a path, an upload, or a printed tensor that is pasted.
+
+const PIECE = 4 * 2 ** 20; // Jupyter drops the connection on a message over 10 MiB
+const FIELD_HINTS = {
+  path: "on the server",
+  name: "if the file has several",
+  dtype: "for raw .bin",
+  shape: "such as 512x4096",
+  header: "true or false, for a table",
+  index: "true or false, for a table",
+};
+
+function slotForm(connection, { name, tensor }) {
+  const place = `slot:${name}`;
+  const ask = (action, values, buffers) =>
+    connection.request(place, action, { slot: name, ...values }, buffers);
+  const typed = () => Object.fromEntries(keys.map((key) => [key, fields[key].value]));
+  const load = () => ask("load", { fields: typed() });
+  const keys = tensor ? Object.keys(FIELD_HINTS) : ["path"];
+  const fields = Object.fromEntries(
+    keys.map((key) => [key, textField(load, { placeholder: FIELD_HINTS[key] })]),
+  );
+
+  const upload = async (file) => {
+    const about = { fields: typed(), file: file.name, size: file.size };
+    const failed = () => connection.private.errors.some((e) => e.place === place && !e.lasting);
+    uploadButton.disabled = true;
+    try {
+      for (let start = 0; start < Math.max(file.size, 1); start += PIECE) {
+        uploadButton.textContent = `${Math.floor((100 * start) / (file.size || 1))}%`;
+        const piece = await file.slice(start, start + PIECE).arrayBuffer();
+        await ask("upload", { ...about, start }, [piece]);
+        if (failed() || connection.ended) break;
+      }
+    } catch {
+      await ask("unreadable", about);
+    }
+    Object.assign(uploadButton, { textContent: "Upload", disabled: false });
+  };
+  const chooser = element("input", { type: "file", hidden: true });
+  chooser.onchange = () => {
+    const [file] = chooser.files;
+    chooser.value = "";
+    if (file) upload(file);
+  };
+  const uploadButton = button("Upload", () => chooser.click());
+
+  const pasted = element("textarea", { rows: 2, spellcheck: false, ariaLabel: "Paste" });
+  pasted.placeholder = "or paste a printed tensor";
+  const usePasted = () => {
+    if (pasted.value.trim()) upload(new File([pasted.value], `pasted-${name}.txt`));
+    pasted.value = "";
+  };
+  pasted.onblur = usePasted;
+  pasted.oninput = ({ inputType }) => {
+    if (inputType === "insertFromPaste") usePasted();
+  };
+
+  const holds = element("span");
+  const doubts = box("labkit-doubts");
+  const transpose = button("Transpose", () => ask("transpose"), "Swap its last two axes");
+  const clear = button("Clear", () => ask("clear"));
+  transpose.hidden = pasted.hidden = !tensor;
+  const node = box(
+    `labkit-slot labkit-slot-${name}`,
+    box("labkit-holds", element("b", {}, name), holds),
+    doubts,
+    ...keys.map((key) => labelled(key[0].toUpperCase() + key.slice(1), fields[key])),
+    pasted,
+    box("labkit-buttons", button("Load", load), uploadButton, transpose, clear, chooser),
+  );
+  return {
+    node: placed(place, node),
+    show(slot) {
+      const known = connection.private.slots[name];
+      setText(holds, `${slot.hint && ` (${slot.hint})`}: ${slot.holds}`);
+      setText(doubts, known?.doubts.join("\n") ?? "");
+      clear.disabled = transpose.disabled = !slot.filled;
+      if (known) for (const key of keys) fields[key].show(known.fields[key]);
+    },
+  };
+}

@@ -1,0 +1,346 @@
+"""An open explorer in the kernel: what each action does to its view, and what the page shows.
+
+It draws as each request arrives. The page merges the moves of a drag, and drawing later would
+leave a stale picture in a notebook that is run without a browser.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from labkit.errors import LabError
+from labkit.explorer.drawing.canvas import Canvas
+from labkit.explorer.drawing.style import DRAWING
+from labkit.explorer.exports.files import KINDS, download_name, files_of
+from labkit.explorer.exports.records import record_of
+from labkit.explorer.sheets.sheet import Sheet
+from labkit.explorer.study import IncompleteError, Link, Preset, UnmetError
+from labkit.explorer.view import View
+from labkit.explorer.widgets.advice import Advice
+from labkit.explorer.widgets.channel import Channel
+from labkit.explorer.widgets.controls import describe_controls, describe_sweep
+from labkit.explorer.widgets.saved import SavedView
+from labkit.explorer.widgets.slots import Slot
+
+OpenView = Callable[[str, dict[str, Any]], View]
+_PREVIEW = "This is a preview. Exports use the whole data."
+_LAST_GOOD = "This is the last good figure. A later change had failed or was not yet drawn."
+_RUN = "Run the cell for the sliders."
+
+
+class Session:
+    """A request names an action, and the place on the page where its error belongs.
+
+    A place is "control:NAME", "slot:NAME", or a part such as "sweep" or "figure".
+    """
+
+    def __init__(self, view: View, open_view: OpenView) -> None:
+        with suppress(UnmetError):
+            view.sheet()  # bad input raises before any widget is made
+        self.view, self._open_view = view, open_view
+        self.sheet: Sheet | None = None  # None while the picture is not of the view
+        self.linked: Session | None = None
+        self._link: Link | None = None
+        self._canvas, self._picture, self._status = Canvas(), b"", ""
+        self._place = "figure"  # of the request at hand
+        self._failure: tuple[str, str] | None = None  # where to say why there is no sheet, and why
+        self._errors: dict[str, str] = {}  # by place, each until it is dismissed or put right
+        self._slots: dict[str, Slot] = {}
+        self._preset: Preset | None = None
+        self._advice: Advice | None = None
+        self._offer: SavedView | None = None
+        self._home: dict[str, Any] = {}  # its cell, and its place among that cell's explorers
+        self._opening_record = record_of(view, Path.cwd())
+        self._drawn_code, self._drawn_record = view.saved_code, self._opening_record
+        self.channel = Channel()
+        try:
+            self.channel.on_msg(self._answer)
+            view.context = replace(view.context, progress=self.channel.show_progress)
+            self._opening = copy.copy(view)
+            with self.working():
+                self._draw()
+        except BaseException:
+            self.end("")
+            raise
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Hold the lock, and afterwards tell the page how things stand."""
+        with DRAWING:
+            try:
+                yield
+            finally:
+                self._publish()
+                self._place = "figure"
+
+    def settle_in(self, cell: str, place: int, saved: Any) -> None:
+        """Say where the notebook saves this view, and offer the one that was saved there."""
+        with self.working():
+            self._home = {"cell": cell, "place": place}
+            is_ours = isinstance(saved, dict) and saved.get("study") == self.view.study.name
+            if is_ours and saved != self._opening_record:
+                self._offer = SavedView(saved)
+
+    def end(self, reason: str) -> None:
+        with DRAWING:
+            self._forget_advice()
+            for slot in self._slots.values():
+                slot.close()
+            if self.linked:
+                self.linked.end(reason)
+            self.channel.on_msg(self._answer, remove=True)
+            self.channel.end(reason)
+
+    def set(self, values: Mapping[str, Any]) -> None:
+        self.view.update(**values)
+        for name in values:
+            self._dismiss(f"slot:{name}")
+        self._draw()
+
+    def reset(self) -> None:
+        self._start_afresh(copy.copy(self._opening))
+
+    def pin(self) -> None:
+        if self.view.pinned:
+            self.view.pinned = None
+        elif self.sheet:
+            self.view.pin()
+        self._draw()
+
+    def _answer(self, _: Any, request: dict[str, Any], buffers: list[Any]) -> None:
+        """Report any error on the page, as one that is raised here goes to a log nobody reads."""
+        with self.working():
+            self._place = request["place"]
+            if request["action"] not in ("greet", "dismiss"):
+                self._errors.pop(self._place, None)
+            try:
+                self._act(request, buffers)
+            except (Exception, KeyboardInterrupt) as error:
+                if self._failure != (self._place, _error_text(error)):
+                    self._errors[self._place] = _error_text(error)
+
+    def _act(self, request: dict[str, Any], buffers: list[Any]) -> None:
+        match request:
+            case {"action": "greet"}:
+                self.channel.private = None  # a new page has not seen it
+            case {"action": "move", "name": name, "value": value}:
+                self._move(name, value)
+            case {"action": "run"}:
+                self._draw()
+            case {"action": "compute all"}:
+                self._draw(whole=True)
+            case {"action": "pin"}:
+                self.pin()
+            case {"action": "reset"}:
+                self.reset()
+            case {"action": "preset", "name": name}:
+                self._try_preset(name)
+            case {"action": "sweep", "over": over}:
+                self.view.sweep(over)
+                self._draw()
+            case {"action": "advise"} if self._advice:
+                self._advice.start(self.view, self._show_advice)
+            case {"action": "remedy", "label": label} if self._advice:
+                for remedy in self._advice.remedies:
+                    if remedy.label == label:
+                        self.set(remedy.changes)
+            case {"action": "download", "kind": kind, "inputs": inputs, "asker": asker}:
+                files = files_of(self.view, kind, Path(download_name(self.view, kind)), inputs)
+                self.channel.send({"asker": asker, "files": list(files)}, list(files.values()))
+            case {"action": "restore"} if self._offer:
+                self._restore(self._offer)
+            case {"action": "dismiss", "place": place}:
+                self._dismiss(place)
+            case {"action": "forget saved"}:
+                self._offer = None
+            case {"slot": name}:
+                self._fill(self._slots[name], request, buffers)
+
+    def _move(self, name: str, value: Any) -> None:
+        self.view.update(**{name: value})
+        if self._is_slow:
+            self._go_stale("Press Run to use these settings.")
+            self._follow_link()
+        else:
+            self._draw()
+
+    def _try_preset(self, name: str) -> None:
+        preset = next(preset for preset in self.view.study.presets if preset.name == name)
+        self.view.apply(preset)
+        self._start_afresh(self.view)
+        self._preset = preset
+
+    def _restore(self, offer: SavedView) -> None:
+        view = offer.open([self.view, self._opening])
+        view.context = replace(view.context, progress=self.channel.show_progress)
+        self._offer = None
+        self._start_afresh(view)
+
+    def _start_afresh(self, view: View) -> None:
+        self.view = view
+        for place in list(self._errors):
+            self._dismiss(place)
+        self._draw()
+
+    def _fill(self, slot: Slot, request: dict[str, Any], buffers: list[Any]) -> None:
+        given = None
+        match request:
+            case {"action": "load", "fields": fields}:
+                given = slot.load(fields)
+            case {"action": "upload", "fields": fields, "file": file, "size": size, "start": start}:
+                if upload := slot.receive(file, size, start, b"".join(buffers)):
+                    given = slot.load(fields, upload)
+            case {"action": "unreadable", "file": file}:
+                raise LabError(f"The browser could not read {file}. Choose it again.")
+            case {"action": "transpose"}:
+                given = slot.transposed()
+            case {"action": "clear"}:
+                slot.follow(None, put_back=True)
+                self.set({slot.name: None})
+        if given:
+            self.set({slot.name: given})
+
+    def _dismiss(self, place: str) -> None:
+        kind, _, name = place.partition(":")
+        if self._errors.pop(place, None) and kind == "slot":
+            self._slots[name].follow(self.view.context.inputs.get(name), put_back=True)
+
+    @property
+    def _is_slow(self) -> bool:
+        return self.view.study.slow or bool(self.view.over)
+
+    @property
+    def _is_current(self) -> bool:
+        """Whether the picture is of all that the page shows, which a failed file is not."""
+        return bool(self.sheet) and not any(place.startswith("slot:") for place in self._errors)
+
+    def _draw(self, *, whole: bool = False) -> None:
+        """Draw the view, or say why that cannot be done. Only an interrupt is raised."""
+        self._go_stale("")
+        try:
+            sheet = self.view.sheet(whole=whole)
+            self._picture = self._canvas.render(sheet)
+        except IncompleteError as error:
+            self._status = str(error)
+        except (Exception, KeyboardInterrupt) as error:
+            self._failure = self._place, _error_text(error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
+        else:
+            self.sheet, self._status = sheet, _PREVIEW if sheet.preview else ""
+            self._drawn_code = self.view.saved_code
+            self._drawn_record = record_of(self.view, Path.cwd())
+            if self.view.study.remedies and not self.view.over:
+                is_large = bool(sheet.preview) or whole
+                self._advice = Advice(on_request=is_large or self._is_slow)
+        finally:
+            self._follow_link()
+
+    def _go_stale(self, status: str) -> None:
+        self.sheet, self._status, self._failure, self._preset = None, status, None, None
+        self._forget_advice()
+
+    def _forget_advice(self) -> None:
+        if self._advice:
+            self._advice.cancel()
+        self._advice = None
+
+    def _show_advice(self) -> None:
+        with DRAWING:
+            if self._advice:
+                if self._advice.failure:
+                    self._errors["advice"] = _error_text(self._advice.failure)
+                self._publish()
+
+    def _follow_link(self) -> None:
+        """Open what belongs below the figure. If that fails, this figure still holds."""
+        view, link = self.view, None
+        if self.sheet and view.study.link:
+            link = view.study.link(view.context, view.settings)
+        if link is self._link:  # a study caches its link while it stays the same
+            return
+        if self.linked:
+            self.linked.end("")
+        self.linked, self._link = None, link
+        self._errors.pop("linked", None)
+        if link:
+            self._publish()  # the figure does not wait for it
+            study, values = link
+            try:
+                self.linked = Session(self._open_view(study, values()), self._open_view)
+            except Exception as error:
+                self._errors["linked"] = _error_text(error)
+            except KeyboardInterrupt:
+                self._link = None
+                raise
+
+    def _publish(self) -> None:
+        view, hints = self.view, self._slot_hints()
+        for name in hints:
+            slot = self._slots.setdefault(name, Slot(name, name in view.study.tensors))
+            slot.follow(view.context.inputs.get(name))
+        errors = [{"place": place, "text": text} for place, text in self._errors.items()]
+        if self._failure:
+            errors.append({"place": self._failure[0], "text": self._failure[1], "lasting": True})
+        private = {
+            "code": view.code if view.code != view.saved_code else "",
+            "errors": errors,
+            "slots": {name: self._slots[name].describe_privately() for name in hints},
+        }
+        self.channel.show(self._picture, self._describe(hints), private)
+
+    def _slot_hints(self) -> dict[str, str]:
+        study = self.view.study
+        if study.slots:
+            return study.slots(self.view.context, self.view.settings)
+        return dict.fromkeys((*study.paths, *study.tensors), "")
+
+    def _describe(self, hints: dict[str, str]) -> dict[str, Any]:
+        view, study = self.view, self.view.study
+        sheet = self.sheet if self._is_current else None
+        presets = study.presets if study.suits_presets(view.context) else ()
+        table = sheet.overview if sheet and view.over else {}
+        return {
+            "form": bool(study.slots),
+            "current": bool(sheet),
+            "title": sheet.title if sheet else "",
+            "status": self._status,
+            "code": view.saved_code,
+            "table": {name: list(map(str, column)) for name, column in table.items()},
+            "presets": [
+                {"name": preset.name, "claim": preset.claim, "chosen": preset is self._preset}
+                for preset in presets
+            ],
+            "controls": describe_controls(view),
+            "sweep": describe_sweep(view),
+            "slots": [self._slots[name].describe(hint) for name, hint in hints.items()],
+            "slow": self._is_slow,
+            "preview": bool(sheet and sheet.preview),
+            "pinned": bool(view.pinned),
+            "downloads": [*KINDS, *(sheet.files if sheet else ())],
+            "advice": self._advice.describe() if sheet and self._advice else None,
+            "offer": bool(self._offer),
+            "linked": self.linked.channel.model_id if self.linked else "",
+            "saved": self._describe_saved(),
+        }
+
+    def _describe_saved(self) -> dict[str, Any]:
+        """Describe what the notebook saves beside the picture. Errors may quote the user's data."""
+        lines = [self._drawn_code, self._status]
+        if not self._picture:
+            lines.append("No figure was saved.")
+        elif not self._is_current:
+            lines[1] = _LAST_GOOD
+        record = self._offer.record if self._offer else None  # it outlives a save until declined
+        if self._drawn_record != self._opening_record:
+            record = self._drawn_record
+        return {"text": "\n".join(filter(None, [*lines, _RUN])), "view": record, **self._home}
+
+
+def _error_text(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
+    return str(error) if isinstance(error, LabError) else f"{type(error).__name__}: {error}"

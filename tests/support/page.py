@@ -1,0 +1,69 @@
+"""An explorer's page without a browser: it sends the script's requests, and reads the answers."""
+
+import io
+
+import numpy as np
+
+
+class Page:
+    def __init__(self, explorer):
+        self.session = getattr(explorer, "_session", explorer)
+        self.channel = self.session.channel
+        self.messages = messages = []
+        self.channel.send = lambda *message: messages.append(message)
+
+    @property
+    def state(self):
+        return self.channel.state
+
+    @property
+    def errors(self):
+        return {error["place"]: error["text"] for error in self.channel.private["errors"]}
+
+    @property
+    def controls(self):
+        return {control["name"]: control for control in self.state["controls"]}
+
+    @property
+    def holds(self):
+        return {slot["name"]: slot["holds"] for slot in self.state["slots"]}
+
+    @property
+    def percents(self):
+        return [message[0]["percent"] for message in self.messages if "percent" in message[0]]
+
+    def fields(self, slot):
+        return self.channel.private["slots"][slot]["fields"]
+
+    def ask(self, action, place="tools", buffers=(), **values):
+        request = {"action": action, "place": place, "asker": 1, **values}
+        self.channel._handle_custom_msg(request, list(buffers))
+
+    def move(self, name, value):
+        self.ask("move", f"control:{name}", name=name, value=value)
+
+    def press(self, action, slot, **values):
+        self.ask(action, f"slot:{slot}", slot=slot, **values)
+
+    def load(self, slot, **typed):
+        self.press("load", slot, fields=self.fields(slot) | {k: str(v) for k, v in typed.items()})
+
+    def upload(self, slot, file, data, **typed):
+        if isinstance(data, np.ndarray):
+            np.save(stream := io.BytesIO(), data)
+            data = stream.getvalue()
+        about = {"file": file, "size": len(data), "fields": self.fields(slot) | typed}
+        for start, piece in ((0, data[:4]), (4, data[4:])):
+            self.press("upload", slot, start=start, buffers=[piece], **about)
+
+    def download(self, kind, inputs=False):
+        """Return the files by name."""
+        self.messages.clear()
+        self.ask("download", "downloads", kind=kind, inputs=inputs)
+        assert "downloads" not in self.errors, self.errors
+        ((answer, contents),) = (message for message in self.messages if "files" in message[0])
+        return dict(zip(answer["files"], contents, strict=True))
+
+    def download_one(self, kind):
+        (content,) = self.download(kind).values()
+        return content

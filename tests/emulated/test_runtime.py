@@ -114,6 +114,7 @@ def test_supported_devices_and_common_tensors():
     labkit.emulate("A3")
     with pytest.raises(unittest.SkipTest):
         test()
+    torch.npu.config.allow_internal_format = True
     host, device = common_utils.create_common_tensor([np.float16, 29, (4, 4)], 2, 3)
     assert host.equal(device.cpu()) and host.min() >= 2 and torch_npu.get_npu_format(device) == 29
 

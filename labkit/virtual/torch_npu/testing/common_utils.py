@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.virtual.launch import launch
 from labkit.virtual.torch_npu import npu
+from labkit.virtual.torch_npu.casts import npu_format_cast
 
 # How much of a device's name a test gives. So "Ascend910B" leaves out A3.
 _NAME_LENGTHS = {"Ascend910_": 12, "Ascend950": 9, "": 10}
@@ -29,7 +29,7 @@ def create_common_tensor(
     on_cpu = torch.from_numpy(np.random.uniform(minValue, maxValue, shape).astype(dtype))
     on_npu = on_cpu.to(device or get_npu_device())
     if acl_format != -1:
-        on_npu = launch("npu_format_cast", (on_npu, acl_format), {})
+        on_npu = npu_format_cast(on_npu, acl_format)
     return on_cpu, on_npu
 
 

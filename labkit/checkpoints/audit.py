@@ -60,6 +60,10 @@ def audit(folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any
     coverage.checked.append("the shards, and the tags against the tensors and within fused layers")
     findings = [*check_structure(index), *check_completeness(index, coverage), *walk.findings()]
     walk.describe(coverage)
+    if is_inferred:
+        coverage.not_checked.append(
+            f"the chip that will serve it: the operators were {backend.label}"
+        )
     findings.sort(key=lambda finding: natural_order(finding.layer))
     return Report([_without_folder(finding, index.path) for finding in findings], coverage)
 

@@ -219,6 +219,14 @@ def test_layers_that_need_different_chips_are_an_error(tmp_path):
     assert "No chip serves" in error.message and "A2, and others 310P" in error.message
 
 
+def test_the_report_says_why_the_hosts_npu_did_not_choose_the_chip(tmp_path, monkeypatch):
+    def broken():
+        raise labkit.LabError("libhccl.so is missing")
+
+    monkeypatch.setattr("labkit.backends.NpuBackend", broken)
+    assert "libhccl.so is missing" in repr(labkit.audit(ascend(tmp_path, {"p": DYNAMIC})))
+
+
 def test_different_bad_scales_each_get_a_line(tmp_path):
     values = {"first": 0, "second": NAN, "third": -1}
     layers = {name: ("W8A16", int8_parts(weight_scale=full(v))) for name, v in values.items()}

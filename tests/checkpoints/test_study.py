@@ -76,7 +76,7 @@ def test_an_edited_example_is_kept_and_loses_its_presets(tmp_path):
     assert STUDY.suits_presets(View(STUDY, folder=folder).context)
     file = folder / "quant_model_description.json"
     file.write_text(edited := file.read_text().replace("W8A16", "W8A8_DYNAMIC"))
-    with pytest.raises(labkit.LabError, match="description.json exists"):
+    with pytest.raises(labkit.LabError, match=r"description\.json exists"):
         labkit.example_checkpoint(folder)
     assert file.read_text() == edited
     assert not STUDY.suits_presets(View(STUDY, folder=folder).context)

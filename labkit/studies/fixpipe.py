@@ -215,7 +215,8 @@ def _operands(context: Context, settings: Settings) -> _Operands:
         drawn = np.random.RandomState(0).randint(-top, top + 1, shape)
         a, b = torch.from_numpy(drawn.astype(np.int8))
         label = f"random int8 codes up to {top}, {_ROWS}x{settings.depth}x{_ROWS}"
-        return _Operands(a, b, *(sample_rows(row_peaks(codes), None) for codes in (a, b)), label)
+        tokens, channels = (sample_rows(row_peaks(codes), None) for codes in (a, b))
+        return _Operands(a, b, tokens, channels, label)
     x, weight, label = layer_tensors(context, DataSettings())
     codes, samples = [], []
     for values in (x.values.float(), weight.values.float()):

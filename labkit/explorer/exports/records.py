@@ -176,11 +176,11 @@ class Record:
         for place in present:
             if entry.sha256 is None:
                 return given_path(name, place, entry.label)
-            if given := _matching(name, place, entry, entry.options):
-                return given
+            if found := _matching(name, place, entry, entry.options):
+                return found
             with suppress(LabError):  # versions 1 and 2 may have read a table's index as data
-                if given := _matching(name, place, entry, {"index": "false"} | entry.options):
-                    return given
+                if found := _matching(name, place, entry, {"index": "false"} | entry.options):
+                    return found
         if document := entry.inline or entry.copied:
             return Given(document, entry.label or f"your {name}", folder=folder)
         if present:
@@ -203,6 +203,11 @@ def _matching(name: str, place: Path, entry: Input, options: dict[str, str]) -> 
     if given.sha256 != entry.sha256:
         return None
     return replace(given, value=with_digits(given.value, entry.digits))
+
+
+def folder_of(given: Given) -> Path:
+    """Return the folder at which the places in a given document start."""
+    return given.value.parent if isinstance(given.value, Path) else given.folder or Path()
 
 
 def unwrapped(source: Any, name: str) -> Any:

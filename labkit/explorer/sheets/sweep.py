@@ -182,7 +182,7 @@ def _table(sweep: _Sweep, fixed: dict[str, Any], best: Point | None) -> Columns:
     for name in dict.fromkeys(name for point in points for name in point.numbers):
         table.setdefault(name, [point.numbers.get(name, "") for point in points])
     for name in sweep.plotted if sweep.averaged else ():
-        spreads = {}
+        spreads: dict[Point, tuple[float, float]] = {}
         for case in sweep.cases.values():
             spreads |= dict.fromkeys(case, _spread(case, name))
         for at, column in enumerate((f"{name}_mean", f"{name}_std")):
@@ -233,7 +233,8 @@ def _draw(sweep: _Sweep, name: str, axes: Axes) -> Frame:
         in_turn = sorted(sweep.computed, key=lambda point: point is not best)
         marks.point_values(axes, ((*spots[p], measure.text(p.numbers[name])) for p in in_turn))
     if refused := [spots[point] for point in sweep.points if point.refusal]:
-        marks.crosses(axes, *np.transpose(refused), INK, "refused")
+        across_at, heights = np.transpose(refused)
+        marks.crosses(axes, across_at, heights, INK, "refused")
     label = f"{measure.label} ({measure.unit})" if measure.unit else measure.label
     return Frame(f"{measure.label} against {across}", x, Scale(label, limits))
 

@@ -22,10 +22,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from labkit.models.plans.exportable import adapter_for
 from labkit.models.plans.modelslim import read_plan
+from labkit.models.tuning.result import as_tuned
 
 TOLERANCE = 0.25
 LABKIT = (sys.executable, "-m", "labkit")
-EXPORTER = Path(__file__).with_name("run_msmodelslim.py")
+EXPORTER = Path(__file__).absolute().with_name("run_msmodelslim.py")
 
 DENSE = {
     "model_type": "qwen3",
@@ -51,7 +52,7 @@ MOE = DENSE | {
     "moe_intermediate_size": 64,
     "norm_topk_prob": True,
 }
-TINY = ((DENSE, 0.002), (MOE, 0.05))  # each with a target that takes a mix of schemes
+TINY = ((DENSE, 0.0012), (MOE, 0.05))  # each with a target that takes a mix of schemes
 
 
 def build_tiny(settings: dict[str, Any], folder: Path) -> Path:
@@ -90,10 +91,10 @@ def with_pad_token(name: str, copy: Path) -> Path:
     return copy
 
 
-def run(*command: object) -> str:
+def run(*command: object, folder: Path | None = None) -> str:
     """What a command prints. If it fails, that is shown and the script stops."""
     words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True)
+    done = subprocess.run(words, capture_output=True, text=True, cwd=folder)
     if done.returncode:
         sys.exit(f"{done.stdout}{done.stderr}\n{' '.join(words)} exited with {done.returncode}.")
     return done.stdout
@@ -110,6 +111,11 @@ def round_trip(model: Path, max_kl: float, work: Path, given: argparse.Namespace
     text = flags(text=given.text, tokens=given.tokens)
     options = flags(max_kl=max_kl, calibration=given.calibration, out=file)
     tuned = json.loads(run(*LABKIT, "tune", model, *options, *text, "--json"))
+    if not given.model:  # the fastest plan mixes schemes, so it tests more of the YAML
+        fastest = tuned["points"][0]
+        as_tuned(tuned).plan_at(0).save(file)
+        tuned |= {"kl": fastest["kl"], "float_share": fastest["shares"]["float"]}
+        tuned["perplexity"]["quantized"] = fastest["perplexity"]
     plan = read_plan(file)
     schemes = [step.choice.label for step in plan.steps]
     print(f"{plan.model_type}: smoothing {plan.smooth}; {'; '.join(schemes)}")
@@ -118,9 +124,18 @@ def round_trip(model: Path, max_kl: float, work: Path, given: argparse.Namespace
         sys.exit("The tiny model's plan must mix schemes. Change its target in TINY.")
 
     run(
-        *(given.python, EXPORTER, "quant", "--device", "cpu", "--config_path", file),
+        *(
+            Path(given.python).absolute(),
+            EXPORTER,
+            "quant",
+            "--device",
+            "cpu",
+            "--config_path",
+            file,
+        ),
         *("--model_type", adapter_for(plan.model_type).name),
-        *("--model_path", model, "--save_path", export),
+        *("--model_path", model.absolute(), "--save_path", export),
+        folder=work,
     )
     run(*LABKIT, "audit", export)
     print("  audit:    clean", flush=True)

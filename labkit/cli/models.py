@@ -14,35 +14,37 @@ _RECIPE = ("plan", "recipe", "method", "asymmetric", "group_size", "smooth", "ro
 def survey(args: Namespace) -> Reply:
     """Quantize a causal model, and rank its fused groups by their part of the KL."""
     from labkit.explorer.exports.files import check_export
-    from labkit.models.report import EXCLUDE_MARK
     from labkit.models.survey import survey
 
     if args.out:
-        check_export(args.out, {"yaml": EXCLUDE_MARK})
+        check_export(args.out, ["yaml"])
     counts = [int(word) for word in args.exclude if _is_count(word)]
     if counts and not 0 <= counts[-1] <= 128:
         raise LabError(f"--exclude is {counts[-1]}, but must lie in 0..128.")
     patterns = [word for word in args.exclude if not _is_count(word)]
     options = _given(args, *_READING, *_CALIBRATING, *_RECIPE)
     found = survey(args.model, args.text, exclude=patterns, **options)
-    lines, document, settings = [repr(found)], found.to_dict(), {}
+    lines, document, settings = [repr(found)], found.to_dict(inputs=args.inputs), {}
     if counts:
         lines.append(found.exclude_yaml(counts[-1]).rstrip())
         document["exclude"], settings["exclude"] = found.exclude(counts[-1]), counts[-1]
-    lines += write_figure("survey", args.out, survey=found, **settings)
+    lines += write_figure("survey", args.out, args.inputs, survey=found, **settings)
     return Reply("\n".join(lines), document)
 
 
 def tune(args: Namespace) -> Reply:
     """Find the smallest plan that meets a KL, and write it for msModelSlim."""
-    from labkit.models.plans.modelslim import plan_destination
+    from labkit.models.plans.modelslim import check_plan_path
+    from labkit.models.running.texts import files_among
     from labkit.models.tuning.tune import tune
 
-    plan_destination(args.out)
+    check_plan_path(args.out, files_among(args.text, args.calibration))
     found = tune(args.model, args.text, **_given(args, "max_kl", *_READING, *_CALIBRATING))
-    files = list(map(str, found.save(args.out)))
+    plan, data = found.save(args.out)
+    files = [str(args.out.with_name(file.name)) for file in (plan, data)]
     lines = [repr(found), *(f"Wrote {file}" for file in files)]
-    return Reply("\n".join(lines), found.to_dict() | {"files": files}, int(not found.met))
+    document = found.model_copy(update={"calibration_file": str(data)}).to_dict(inputs=args.inputs)
+    return Reply("\n".join(lines), document | {"files": files}, int(not found.met))
 
 
 def evaluate(args: Namespace) -> Reply:
@@ -50,7 +52,7 @@ def evaluate(args: Namespace) -> Reply:
     from labkit.models.evaluating.evaluate import evaluate
 
     found = evaluate(args.folder, **_given(args, "against", "text", "prompt", "dtype", *_READING))
-    return Reply(repr(found), found.to_dict(), int(bool(found.suspects or found.mismatch)))
+    return Reply(repr(found), found.to_dict(), int(found.faulty or bool(found.mismatch)))
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:

@@ -101,6 +101,7 @@ def build_parser() -> ArgumentParser:
     _float_model(add)
     add("--max-kl", type=float, required=True, metavar="K", help="nats per token, such as 0.02")
     add("--out", type=Path, required=True, help="the .yaml; its calibration data goes beside it")
+    add("--inputs", action="store_true", help="print your calibration texts with --json too")
 
     add = command(models.evaluate)
     add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
@@ -120,7 +121,7 @@ def _float_model(add: Any) -> None:
 
 
 def _reading(add: Any) -> None:
-    add("--text", type=Path, metavar="FILE", help="to judge on; default: a short bundled text")
+    add("--text", type=Path, metavar="FILE", help="to judge on; default: a bundled text")
     add("--tokens", type=int, metavar="N", help="to judge on; default: 4096")
     add("--window", type=int, metavar="N", help="tokens in each pass; default: 512")
     add("--chip", help=f"{_CHIPS} or npu:N")

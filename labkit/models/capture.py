@@ -16,6 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from labkit.errors import LabError
 from labkit.models.layers import evaluating, is_linear, weight_of
+from labkit.models.padding import Padding
+from labkit.torch_defaults import standard_defaults
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 _TABLE_ROWS, _NAMES_SHOWN = 12, 3
@@ -78,14 +80,15 @@ class Capture(dict[str, dict[str, Tensor]]):
 def capture(model: nn.Module, /, *args: Any, max_rows: int | None = 512, **kwargs: Any) -> Capture:
     """Run model(*args, **kwargs) once, in eval mode, and give each linear layer's x and weight.
 
-    x holds the first `max_rows` rows that the layer saw, or all with None. Both are on the CPU,
-    and a weight that was there already shares the model's memory.
+    x holds `max_rows` rows drawn from all that the layer saw, the largest among them, or all with
+    None. Rows that the model's mask marks as padding are left out. Both are on the CPU, and a
+    weight that was there already shares the model's memory.
     """
     if not isinstance(model, nn.Module):
         raise LabError(f"capture takes an nn.Module and its inputs, not a {type(model).__name__}.")
     if max_rows is not None and (not isinstance(max_rows, Integral) or max_rows < 1):
         raise LabError(f"max_rows is {max_rows!r}. Give a whole number from 1, or None for all.")
-    recorder = _Recorder(max_rows)
+    recorder = _Recorder(max_rows, Padding.of(model, args, kwargs))
     with ExitStack() as stack:
         for name, module in model.named_modules():
             if is_linear(module) or isinstance(module, nn.MultiheadAttention):
@@ -114,11 +117,24 @@ class _Layer:
     weight: Tensor
     pieces: list[Tensor] = field(default_factory=list)
     seen: int = 0
+    # Each row draws a lot, and the highest stay. Layers that see the same rows draw the same.
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+    lots: list[Tensor] = field(default_factory=list)
+
+    def add(self, rows: Tensor, limit: int | None) -> None:
+        self.seen += len(rows)
+        self.pieces.append(rows.to("cpu", copy=True))
+        self.lots.append(torch.rand(len(rows), generator=self.generator))
+        if limit is not None and self.seen > limit:
+            held, lots = torch.cat(self.pieces), torch.cat(self.lots)
+            favoured = lots.index_fill(0, held.abs().amax(1).argmax(), torch.inf)
+            kept = favoured.topk(limit).indices.sort().values
+            self.pieces, self.lots = [held[kept]], [lots[kept]]
 
     def take_tensors(self, name: str) -> dict[str, Tensor]:
         x = torch.cat(self.pieces)
         self.pieces.clear()  # or every layer's rows would be held twice
-        part = f", the first {len(x):,} of {self.seen:,} rows" if len(x) < self.seen else ""
+        part = f", {len(x):,} of {self.seen:,} rows, with the largest" if len(x) < self.seen else ""
         vars(x)["labkit_label"] = f"{name} x{part}"
         vars(self.weight)["labkit_label"] = f"{name} weight"
         return {"x": x, "weight": self.weight}
@@ -130,9 +146,9 @@ class _Recorder(TorchFunctionMode):
     While any such mode is on, torch's attention and encoders leave their fused fast paths.
     """
 
-    def __init__(self, max_rows: int | None) -> None:
+    def __init__(self, max_rows: int | None, padding: Padding) -> None:
         super().__init__()
-        self.max_rows = max_rows
+        self.max_rows, self.padding = max_rows, padding
         self.layers: dict[str, _Layer] = {}
         self.called: set[str] = set()
         self.attention: tuple[str, bool] | None = None  # the running one's name and batch_first
@@ -143,6 +159,7 @@ class _Recorder(TorchFunctionMode):
         elif given := [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]:
             self.keep(name, given[0], module.weight, partial(weight_of, module))
 
+    @standard_defaults()
     def keep(self, name: str, x: Tensor, stored: Tensor, fetch: Callable[[], Tensor]) -> None:
         if stored.is_meta or x.is_nested or x.layout != torch.strided:
             raise LabError(
@@ -155,12 +172,9 @@ class _Recorder(TorchFunctionMode):
         layer = self.layers.get(name) or _Layer(fetch())
         if layer.weight.shape[1:] != x.shape[-1:]:  # such as a subclass with packed codes
             return
-        self.layers[name] = layer
-        rows = x.detach().reshape(-1, x.shape[-1])
-        room = len(rows) if self.max_rows is None else self.max_rows - layer.seen
-        if room > 0:
-            layer.pieces.append(rows[:room].to("cpu", copy=True))
-        layer.seen += len(rows)
+        if len(rows := self.padding.real_rows(name, x.detach())):
+            self.layers[name] = layer
+            layer.add(rows, self.max_rows)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.multi_head_attention_forward or self.attention is None:

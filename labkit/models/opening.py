@@ -1,11 +1,15 @@
 """Find one layer of a survey again, with the tokens and scales that the survey had."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
+from torch import Tensor
 
+from labkit.data.places import find_place, place_of
 from labkit.errors import LabError
 from labkit.metrics import energy
 from labkit.models.layers import weight_of
@@ -13,9 +17,28 @@ from labkit.models.plans.plan import Plan
 from labkit.models.quantizing.calibration import layer_inputs
 from labkit.models.quantizing.smoothing import block_factors
 from labkit.models.running.model import Model
+from labkit.models.running.texts import Text, spread_windows, texts_of, windows
+from labkit.models.sharing import digest, find_model, model_place
 from labkit.progress import progress_bar
 from labkit.quant.transform import channel_stats
 from labkit.quant.weights import needs_hessian
+
+
+class Reading(BaseModel):
+    """How a text became windows of tokens. It can stand for them, and gives nothing away."""
+
+    tokens: int
+    window: int
+    spread: bool = False  # the windows are from all of the text, and not from its start
+    bundled: bool = False
+    file: str = ""
+    sha256: str = ""  # of the windows
+
+    def windows(self, model: Model, text: Text, kind: str) -> list[Tensor]:
+        texts = texts_of(text, kind)
+        if self.spread:
+            return spread_windows(model, texts, self.tokens, self.window)
+        return windows(model, texts, self.tokens, self.window, kind)
 
 
 class Inputs(BaseModel):
@@ -23,8 +46,56 @@ class Inputs(BaseModel):
 
     source: str  # the model's name or folder
     plan: Plan
-    judged: list[list[int]]  # the tokens of each window
+    judged: list[list[int]]  # the tokens of each window; none if they were left out
     calibration: list[list[int]]
+    readings: dict[str, Reading] = {}  # of "judged" and "calibration"
+
+    @model_validator(mode="after")
+    def _with_hashes(self) -> "Inputs":
+        for part in ("judged", "calibration"):
+            if lengths := [len(ids) for ids in getattr(self, part)]:
+                from_start = Reading(tokens=sum(lengths), window=max(lengths))
+                self.readings.setdefault(part, from_start).sha256 = digest(getattr(self, part))
+            elif part not in self.readings:
+                raise ValueError(f"it has neither the tokens nor a reading of {part}")
+        return self
+
+    def shared(self, folder: Path, inputs: bool) -> "Inputs":
+        """Return a copy for a file in `folder`, with the tokens only if `inputs`."""
+        copy = self.model_copy(deep=True, update={"source": model_place(self.source, folder)})
+        for reading in copy.readings.values():
+            reading.file = reading.file and place_of(Path(reading.file), folder)
+        if not inputs:
+            copy.judged, copy.calibration = [], []
+        return copy
+
+    def found_from(self, folder: Path) -> "Inputs":
+        """Return a copy in which the places that `shared` wrote are paths again."""
+        copy = self.model_copy(deep=True, update={"source": find_model(self.source, folder)})
+        for reading in copy.readings.values():
+            reading.file = reading.file and str(find_place(reading.file, folder).resolve())
+        return copy
+
+    def with_tokens(self, model: Model, text: Text, calibration: Text) -> "Inputs":
+        """Return a copy that has its tokens, from the texts given or else from where they were."""
+        judged = self.judged or self._read(model, "judged", "text", text)
+        seen = self.calibration or self._read(model, "calibration", "calibration", calibration)
+        return self.model_copy(update={"judged": judged, "calibration": seen})
+
+    def _read(self, model: Model, part: str, keyword: str, given: Text) -> list[list[int]]:
+        reading = self.readings[part]
+        if given is None and os.path.isfile(reading.file):
+            given = Path(reading.file)
+        if given is not None or reading.bundled:
+            kind = "evaluation" if part == "judged" else part
+            tokens = [ids[0].tolist() for ids in reading.windows(model, given, kind)]
+            if digest(tokens) == reading.sha256:
+                return tokens
+        raise LabError(
+            f"This survey holds only a hash of its {part} text, {reading.sha256[:12]}, and no "
+            f"text with that hash was found. Pass it as `{keyword}` to the survey's `layer`, or "
+            "export the survey with its inputs."
+        )
 
 
 @torch.no_grad()
@@ -56,9 +127,10 @@ def open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) ->
             tensors["bias"] = module.bias.detach().clone()
     if name in seen:
         tensors["calibration"] = seen[name] / divisor
+    smoothed = f", already smoothed at α = {plan.smooth:g}" if name in factors else ""
     for key, tensor in tensors.items():
-        vars(tensor)["labkit_label"] = f"{name} {key}{', smoothed' if name in factors else ''}"
+        vars(tensor)["labkit_label"] = f"{name} {key}{smoothed}"
     choice = plan.choices(model.layers, model.model_type)[name]
     if name not in seen and needs_hessian(choice.method):
         choice = replace(choice, method="min-max")  # as the survey had it
-    return tensors | vars(choice) | {"rotate": plan.rotate}
+    return tensors | vars(choice) | {"asymmetric": choice.has_zero_point, "rotate": plan.rotate}

@@ -1,24 +1,29 @@
 """What a survey found."""
 
 import json
+import math
 import os
-from functools import partial
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
-from labkit.data.documents import dump_json, read_stored, stamp, stamp_mark
-from labkit.data.writing import destination, holds, write_files
+from labkit.data.documents import dump_json, read_stored, stamp
+from labkit.data.writing import SEAL, destination, write_files
 from labkit.errors import LabError
 from labkit.linear.fusion import scheme_groups
 from labkit.models.opening import Inputs, open_layer
+from labkit.models.plans.plan import Plan
 from labkit.models.running.loading import open_model
 from labkit.models.running.model import Model
+from labkit.models.running.texts import Text
+from labkit.models.sharing import model_label
+from labkit.torch_defaults import standard_defaults
 
-# Version 2 adds "unservable" and "model_type", and version 3 every other key with a default.
-VERSION = 3
-EXCLUDE_MARK = b"# An exclude list by labkit"  # ends the exported file
+# Version 1 has only the keys without a default. Version 3 has plain paths and always the tokens,
+# and lacks "in_float" and "readings".
+VERSION = 4
 
 
 class LayerScore(BaseModel):
@@ -35,7 +40,8 @@ class Harm(BaseModel):
 
     name: str
     layers: list[str]
-    kl: float
+    kl: float  # NaN in a survey that is ranked by SQNR
+    listed_from: int | None = None  # the least count that excludes it, if not its place from 1
 
 
 class Spared(BaseModel):
@@ -49,9 +55,9 @@ class Spared(BaseModel):
 
 
 class Survey(BaseModel):
-    model_config = ConfigDict(frozen=True, populate_by_name=True)
+    model_config = ConfigDict(frozen=True, populate_by_name=True, protected_namespaces=())
 
-    model: str
+    model: str  # its name or folder; once stored, its label
     origin: str  # says whether the layers were modelled or measured
     settings: dict[str, Any]
     tokens: int
@@ -62,6 +68,7 @@ class Survey(BaseModel):
     unservable: str = ""  # why vllm-ascend could not serve these layers, if it could not
     model_type: str = ""
     ranking: list[Harm] = []  # most harmful first
+    in_float: list[str] = []  # the layers that were excluded from the survey
     estimated_kl: float | None = None  # the ranking's sum, with the KV cache's part
     calibration_kl: float | None = None  # what that estimates, measured
     kv_cache_kl: float | None = None  # estimated
@@ -71,11 +78,26 @@ class Survey(BaseModel):
     notes: list[str] = []  # what was left out
     inputs: Inputs | None = None  # enough to open a layer again
     _model: Model | None = PrivateAttr(None)
+    _sources: tuple[Path, ...] = PrivateAttr(())  # the files that its tokens came from
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Survey":
+        wanted = {f"perplexity.{key}": self.perplexity.get(key) for key in ("float", "quantized")}
+        wanted |= {f"settings.{key}": self.settings.get(key) for key in ("recipe", "dtype", "chip")}
+        wanted["fallback"] = self.curve or None
+        ranked = {key: getattr(self, key) for key in ("estimated_kl", "calibration_kl")}
+        ranked["quantized_share"] = self.quantized_share
+        if any(value is not None for value in ranked.values()):
+            wanted |= ranked | {"ranking": self.ranking or (None if self.layers else [])}
+        if missing := [key for key, value in wanted.items() if value is None]:
+            raise ValueError(f"it lacks {missing[0]}")
+        return self
 
     def __repr__(self) -> str:
-        title = f"{self.model} as {self.settings['recipe']}, {self.origin}"
+        title = f"{self.label} as {self.settings['recipe']}, {self.origin}"
         total = self.estimated_kl or 1.0
         worst = [f"{harm.kl / total:7.1%}  {harm.name}" for harm in self.ranking[:10]]
+        worst = worst if self.ranked_by == "harm" else []
         heading = ["Most harmful groups, by their share of the KL:"] if worst else []
         return "\n".join([title, self.summary, *self.notes, *heading, *worst])
 
@@ -91,9 +113,13 @@ class Survey(BaseModel):
         return {layer.name: layer.median_token_sqnr_db for layer in self.layers}
 
     @property
-    def fallback(self) -> list[tuple[int, float]]:
-        """The KL when so many layers, those of the most harmful groups, stay in float."""
-        return [(point.layers_in_float, point.kl) for point in self.curve]
+    def label(self) -> str:
+        source = self.inputs.source if self.inputs else ""
+        return model_label(source or self.model, self.model_type)
+
+    @property
+    def ranked_by(self) -> Literal["harm", "sqnr"]:
+        return "sqnr" if self.estimated_kl is None else "harm"
 
     @property
     def summary(self) -> str:
@@ -113,27 +139,24 @@ class Survey(BaseModel):
         return text
 
     def exclude(self, count: int) -> list[str]:
-        """The layers of the `count` most harmful groups.
-
-        A survey stored without a ranking gives its `count` lowest SQNRs, and what is fused to them.
-        """
-        if count < 0:
-            raise LabError(f"The number of groups to exclude is {count}, but must be 0 or more.")
-        if self.ranking:
-            return [name for harm in self.ranking[:count] for name in harm.layers]
-        chosen = set(list(self.sqnr_db)[:count])
-        groups = scheme_groups(self.sqnr_db, self.model_type).values()
-        return [name for group in groups if chosen.intersection(group) for name in sorted(group)]
+        """Return the layers that were in float, and those of the `count` most harmful groups."""
+        if not isinstance(count, Integral) or count < 0:
+            raise LabError(f"The number of groups is {count!r}, but must be whole, and 0 or more.")
+        ranking = enumerate(self.ranking, 1)
+        listed = [harm for place, harm in ranking if (harm.listed_from or place) <= count]
+        return [*self.in_float, *(name for harm in listed for name in harm.layers)]
 
     def exclude_yaml(self, count: int) -> str:
         """That list as the `exclude` key of an msModelSlim linear_quant step."""
         lines = [f"\n  - {json.dumps(name)}" for name in self.exclude(count)]
         return f"exclude:{''.join(lines) or ' []'}\n"
 
-    def layer(self, name: str) -> dict[str, Any]:
+    @standard_defaults()
+    def layer(self, name: str, text: Text = None, calibration: Text = None) -> dict[str, Any]:
         """Inputs and settings for the matmul explorer, with the survey's own tokens and scales.
 
-        It runs the model up to that layer again. A stored survey reads the model from where it was.
+        It runs the model up to that layer again. A stored survey reads the model from where it was,
+        and without its tokens the texts too, unless they are given again.
         """
         score = next((layer for layer in self.layers if layer.name == name), None)
         if score is None:
@@ -147,18 +170,57 @@ class Survey(BaseModel):
                     "Save the model, and survey its folder."
                 )
             self._model = open_model(self.inputs.source)
-        values = open_layer(self._model, self.inputs, name, score.output_energy)
+        inputs = self.inputs.with_tokens(self._model, text, calibration)
+        values = open_layer(self._model, inputs, name, score.output_energy)
         return values | {key: self.settings[key] for key in ("dtype", "chip")}
 
-    def to_dict(self) -> dict[str, Any]:
-        return stamp("survey", VERSION) | self.model_dump(by_alias=True)
+    def to_dict(self, folder: Path = Path(), inputs: bool = False) -> dict[str, Any]:
+        """Return the JSON object for a file in `folder`, with the tokens only if `inputs`."""
+        changes = {
+            "model": self.label,
+            "inputs": self.inputs and self.inputs.shared(folder, inputs),
+        }
+        return stamp("survey", VERSION) | self.model_copy(update=changes).model_dump(by_alias=True)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as JSON, which labkit.explore("survey", survey=path) opens."""
-        files = {destination(path): dump_json(self.to_dict()).encode()}
-        write_files(files, partial(holds, mark=stamp_mark("survey")))
+    def save(self, path: str | os.PathLike[str], inputs: bool = True) -> None:
+        """Write it as JSON, which labkit.explore("survey", survey=path) opens.
+
+        With its tokens, the file is no more open to others than the texts' files.
+        """
+        path = destination(path)
+        document = self.to_dict(path.parent, inputs) | {"seal": SEAL}
+        write_files({path: dump_json(document).encode()}, like=self._sources if inputs else ())
 
 
-def as_survey(source: Survey | Path | dict[str, Any]) -> Survey:
-    """From a survey, its saved file, or the JSON object in that."""
-    return source if isinstance(source, Survey) else read_stored(source, Survey, "survey", VERSION)
+def as_survey(source: Survey | Path | dict[str, Any], folder: Path = Path()) -> Survey:
+    """Return a survey, from that, its file, or a JSON object whose places start at `folder`."""
+    if isinstance(source, Survey):
+        return source
+    survey = read_stored(source, Survey, "survey", VERSION)
+    if isinstance(source, Path):
+        folder, survey._sources = source.parent, (source,)
+    if survey.inputs:
+        changes: dict[str, Any] = {"inputs": survey.inputs.found_from(folder)}
+        if "in_float" not in survey.model_fields_set:
+            changes["in_float"] = _excluded_by_every_step(survey.inputs.plan)
+        return survey.model_copy(update=changes)
+    return survey if survey.ranking else _ranked_by_sqnr(survey)
+
+
+def _excluded_by_every_step(plan: Plan) -> list[str]:
+    names = dict.fromkeys(name for step in plan.steps for name in step.exclude)
+    return [name for name in names if all(name in step.exclude for step in plan.steps)]
+
+
+def _ranked_by_sqnr(survey: Survey) -> Survey:
+    """Convert a survey of version 1, in which `exclude` counts the layers of lowest SQNR."""
+    places = {name: place for place, name in enumerate(survey.sqnr_db, 1)}
+    ranking = [
+        Harm(name=name, layers=sorted(layers), kl=math.nan, listed_from=places[layers[0]])
+        for name, layers in scheme_groups(places, survey.model_type).items()
+    ]
+    note = (
+        "This survey is ranked by SQNR, which can be far from harm: run it again to rank by harm. "
+        "Here, exclude counts the lowest layers, and each brings its group."
+    )
+    return survey.model_copy(update={"ranking": ranking, "notes": [*survey.notes, note]})

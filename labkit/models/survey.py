@@ -15,7 +15,7 @@ from labkit.formats.records import dtype_name
 from labkit.formats.sizes import ceil_div
 from labkit.linear.fusion import scheme_groups
 from labkit.linear.recipes import default_dtype, recipe_named
-from labkit.models.opening import Inputs
+from labkit.models.opening import Inputs, Reading
 from labkit.models.plans.modelslim import read_plan
 from labkit.models.plans.plan import Choice, Plan, Step, matches
 from labkit.models.quantizing import caveats
@@ -32,18 +32,21 @@ from labkit.models.running.texts import (
     Text,
     check_sizes,
     count_tokens,
+    files_among,
     texts_of,
+    unseen,
     window_for,
-    windows,
 )
 from labkit.models.tuning.result import Tuned
 from labkit.quant.weights import WeightMethod
+from labkit.torch_defaults import standard_defaults
 
 CURVE_TOKENS = 1024  # each point of the fallback curve costs a pass over these
 _PLAN_TOKENS = 32768  # of a plan's own calibration texts
 _DEFAULT = Plan((Step(Choice("w8a8-dynamic")),))
 
 
+@standard_defaults()
 def survey(
     model: Any,
     text: Text = None,
@@ -68,7 +71,7 @@ def survey(
     """Calibrate and rank on one text, and judge on another. The model is never changed.
 
     `model` is a Hugging Face name, a folder or a loaded model. Each text is a string, a list of
-    them, a Path, or None for a short bundled one. `window` defaults to 512, or the model's limit.
+    them, a Path, or None for a bundled one. `window` defaults to 512, or the model's limit.
     `plan` is what `tune` returned, or an msModelSlim YAML; it stands for `recipe` to `kv_cache`,
     and brings its calibration texts. `exclude` names layers to leave in float, wildcards allowed.
     """
@@ -76,18 +79,22 @@ def survey(
     chosen = _plan(plan, Plan((Step(choice),), smooth, kv_cache, rotate))
     homes = [recipe_named(step.choice.recipe).scheme.home_chip for step in chosen.steps]
     backend = choose_backend(chip, chosen.chip or ("950" if "950" in homes else "A2"))
-    check_sizes(window, tokens, calibration_tokens or CALIBRATION_TOKENS)
+    check_sizes(
+        window, tokens, CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
+    )
     own_texts = chosen.calibration if calibration is None else ()
     texts = texts_of(text, "evaluation"), own_texts or texts_of(calibration, "calibration")
+    sources = (*files_among(text, calibration), *chosen.sources)
 
     opened = open_model(model, tokenizer)
     window = window_for(opened, window, tokens)
-    judged = windows(opened, texts[0], tokens, window, "evaluation")
+    of_text = _reading(text, tokens, window)
+    of_calibration = _reading(calibration, calibration_tokens or CALIBRATION_TOKENS, window, True)
     if own_texts:  # whole, as the exporter will take them
         limits = calibration_tokens or _PLAN_TOKENS, opened.max_window
-    else:
-        limits = calibration_tokens or CALIBRATION_TOKENS, window
-    seen = windows(opened, texts[1], *limits, "calibration")
+        of_calibration = _reading(next(iter(chosen.sources), own_texts), *limits, True)
+    judged = of_text.windows(opened, texts[0], "evaluation")
+    seen = of_calibration.windows(opened, texts[1], "calibration")
     runs_in = default_dtype(opened.dtype, backend) if dtype is None else read_dtype(dtype)
     for step in chosen.steps:
         step.choice.options(runs_in)  # refuses bad ones before the work starts
@@ -95,14 +102,30 @@ def survey(
     choices = chosen.choices(opened.layers, opened.model_type)
     if not choices and not chosen.kv_cache:
         raise LabError(f"That leaves every layer of {opened.name} in float. Check the names.")
+    inputs = Inputs(
+        source=opened.source,
+        plan=chosen,
+        judged=[ids[0].tolist() for ids in judged],
+        calibration=[ids[0].tolist() for ids in seen],
+        readings={"judged": of_text, "calibration": of_calibration},
+    )
     with calibrated(opened, seen, chosen.kv_cache) as found:
-        result = _survey(found, Target(backend, runs_in), chosen, choices, judged)
+        result = _survey(found, Target(backend, runs_in), inputs, choices, judged)
+    if shared := count_tokens(judged) - count_tokens(unseen(opened, judged, seen)):
+        result.notes.append(
+            f"The two texts overlap in {shared:,} of the judged tokens, so new text may fare worse."
+        )
     if plan is not None and not own_texts and calibration is None:
         result.notes.append(
             "The plan's calibration data was not found, so a bundled text stood in."
         )
-    result._model = opened
+    result._model, result._sources = opened, sources
     return result
+
+
+def _reading(text: Text, tokens: int, window: int, spread: bool = False) -> Reading:
+    file = "".join(map(str, files_among(text)))
+    return Reading(tokens=tokens, window=window, spread=spread, bundled=text is None, file=file)
 
 
 def _plan(given: Any, from_options: Plan) -> Plan:
@@ -142,11 +165,12 @@ def _excluded(model: Model, exclude: str | Sequence[str]) -> list[str]:
 def _survey(
     calibration: Calibration,
     target: Target,
-    plan: Plan,
+    inputs: Inputs,
     choices: Mapping[str, Choice],
     judged: list[Tensor],
 ) -> Survey:
     model, backend = calibration.model, target.backend
+    plan, in_float = inputs.plan, [name for name in model.layers if name not in choices]
     choices = {name: c for name, c in choices.items() if can_quantize(calibration, name, c)}
     setup = Setup(choices, plan.smooth, plan.rotate, plan.kv_cache)
     (harm,) = estimate(calibration, target, [setup])
@@ -173,13 +197,13 @@ def _survey(
         "recipe": " + ".join(dict.fromkeys(c.label for c in choices.values())) or "float",
         "smooth": plan.smooth,
         "rotate": plan.rotate,
-        "asymmetric": any(choice.asymmetric for choice in choices.values()),
+        "asymmetric": any(choice.has_zero_point for choice in choices.values()),
         "kv_cache": plan.kv_cache,
         "dtype": dtype_name(target.dtype),
         "chip": "auto" if backend.measured else backend.chip.name,
     }
     return Survey(
-        model=model.name,
+        model=model.source or model.name,
         origin=backend.label,
         settings=settings,
         tokens=count_tokens(judged),
@@ -190,6 +214,7 @@ def _survey(
         unservable=whole.unservable,
         model_type=model.model_type,
         ranking=ranking,
+        in_float=in_float,
         estimated_kl=sum(harm.values()),
         calibration_kl=check.score.kl,
         kv_cache_kl=harm.get(KV_CACHE),
@@ -201,12 +226,7 @@ def _survey(
             *caveats.of_export(model, target, setup),
             *caveats.of_trial(calibration, target, whole),
         ],
-        inputs=Inputs(
-            source=model.source,
-            plan=plan,
-            judged=[ids[0].tolist() for ids in judged],
-            calibration=[ids[0].tolist() for ids in seen],
-        ),
+        inputs=inputs,
     )
 
 

@@ -11,21 +11,22 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from labkit.data.documents import dump_json
+from labkit.data.writing import SEAL
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero, number
 from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.drawing.text import shorten
-from labkit.explorer.exports.records import unwrapped
+from labkit.explorer.exports.records import folder_of, unwrapped
 from labkit.explorer.result import Attachment, Result, Table, db_text, measure, percent_text
 from labkit.explorer.study import Link, Study, StudySettings, UnmetError, control
-from labkit.linear.fusion import scheme_groups
-from labkit.models.report import EXCLUDE_MARK, Survey, as_survey
+from labkit.models.report import Survey, as_survey
 from labkit.studies.core.blocks import grid_of, place, size_unit
 from labkit.studies.core.layer import transform_words
 
 _WORST = 8
+_MOST = 128  # groups in the exclude list
 _MENU_LAYERS = 4  # of one group; a block may have hundreds of experts
 _HARM_RANGE = 1000  # of the map's colours
 
@@ -33,14 +34,16 @@ _HARM_RANGE = 1000  # of the map's colours
 class Settings(StudySettings):
     exclude: int = control(
         4, "In float", "How many groups the YAML lists, from the top of the ranking",
-        between=(0, 128),
+        between=(0, _MOST), axis="Groups kept in float (count)",
     )  # fmt: skip
     map: Literal["ranking", "sqnr", "median-token"] = control(
-        "ranking", "Map", "Colour by what ranks the groups, by SQNR, or by the median token's SQNR"
-    )
+        "ranking", "Map", "Colour by what ranks the groups, by SQNR, or by the median token's SQNR",
+        role="view",
+    )  # fmt: skip
     layer: str = control(
-        "", "Open layer", "Runs the model up to this layer, and opens it below", of_file=True
-    )
+        "", "Open layer", "Runs the model up to this layer, and opens it below", of_file=True,
+        role="view",
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,16 +102,14 @@ class Surveyed(Result):
 def _survey(context: Context) -> Survey:
     if "survey" not in context.inputs:
         raise UnmetError("Give survey: what labkit.survey returned, or a file that it saved.")
-    source = context.inputs["survey"].value
-    return context.cached("survey", None, lambda: as_survey(unwrapped(source, "survey")))
+    given = context.inputs["survey"]
+    return context.cached(
+        "survey", None, lambda: as_survey(unwrapped(given.value, "survey"), folder_of(given))
+    )
 
 
 def _ranked(context: Context) -> dict[str, list[str]]:
-    """Each group's layers. Without a ranking, a group's place is that of its lowest SQNR."""
-    survey = _survey(context)
-    if survey.ranking:
-        return {harm.name: harm.layers for harm in survey.ranking}
-    return context.cached("groups", None, lambda: scheme_groups(survey.sqnr_db, survey.model_type))
+    return {harm.name: harm.layers for harm in _survey(context).ranking}
 
 
 def run(context: Context, settings: Settings) -> Surveyed:
@@ -116,8 +117,6 @@ def run(context: Context, settings: Settings) -> Surveyed:
     sqnr_db, spared = survey.sqnr_db, set(survey.exclude(settings.exclude))
     if settings.layer and settings.layer not in sqnr_db:
         raise LabError(f"The survey has no layer {settings.layer!r}. Its `sqnr_db` lists them.")
-    if settings.map == "median-token" and sqnr_db and not survey.ranking:
-        raise LabError("This survey was stored without its median tokens. Choose another map.")
     groups = _groups(survey, ranked, spared)
     places = context.cached("places", None, lambda: [place(name) for name in sqnr_db])
     quantized = [not in_float for in_float in groups.in_float]
@@ -126,9 +125,10 @@ def run(context: Context, settings: Settings) -> Surveyed:
         title=_title(survey),
         summary=_summary(survey, groups, settings.layer),
         origin=survey.origin,
-        data=f"{survey.model}, judged on {survey.tokens:,} tokens",
-        files={"yaml": Attachment(partial(_yaml, survey, settings.exclude), EXCLUDE_MARK)},
-        harm_left=math.nan if survey.estimated_kl is None else harm_left,
+        data=f"{survey.label}, judged on {survey.tokens:,} tokens",
+        files={"yaml": Attachment(partial(_yaml, survey, settings.exclude))},
+        remember={"exclude": min(settings.exclude, _most(survey))},
+        harm_left=harm_left,
         worst_left_sqnr_db=min(
             (v for k, v in sqnr_db.items() if k not in spared), default=math.inf
         ),
@@ -140,8 +140,8 @@ def run(context: Context, settings: Settings) -> Surveyed:
         estimated_kl=_or_nan(survey.estimated_kl),
         calibration_kl=_or_nan(survey.calibration_kl),
         quantized_share=_or_nan(survey.quantized_share),
-        ranked_by="sqnr" if survey.estimated_kl is None else "harm",
-        map=settings.map,
+        ranked_by=survey.ranked_by,
+        map=twins(context, settings)["map"].get(settings.map, settings.map),
         layer=settings.layer,
         layer_group=next((name for name in ranked if settings.layer in ranked[name]), ""),
         groups=groups,
@@ -161,8 +161,14 @@ def _or_nan(value: float | None) -> float:
     return math.nan if value is None else value
 
 
-def _yaml(survey: Survey, count: int, path: Path) -> dict[Path, bytes]:
-    return {path: survey.exclude_yaml(count).encode() + EXCLUDE_MARK + b"\n"}
+def _most(survey: Survey) -> int:
+    """Return the count past which the exclude list grows no more."""
+    last = survey.ranking[-1].listed_from if survey.ranking else None
+    return min(last or len(survey.ranking), _MOST)
+
+
+def _yaml(survey: Survey, count: int, path: Path, inputs: bool) -> dict[Path, bytes]:
+    return {path: f"{survey.exclude_yaml(count)}# {SEAL}\n".encode()}
 
 
 def _groups(survey: Survey, ranked: dict[str, list[str]], spared: set[str]) -> Groups:
@@ -171,7 +177,7 @@ def _groups(survey: Survey, ranked: dict[str, list[str]], spared: set[str]) -> G
         known = ([v for v in map(values.get, names) if v is not None] for names in ranked.values())
         return [min(found, default=math.nan) for found in known]
 
-    kl = [harm.kl for harm in survey.ranking] or [math.nan] * len(ranked)
+    kl = [harm.kl for harm in survey.ranking]
     return Groups(
         group=list(ranked),
         layers=[len(names) for names in ranked.values()],
@@ -186,7 +192,6 @@ def _groups(survey: Survey, ranked: dict[str, list[str]], spared: set[str]) -> G
 def _fallback(survey: Survey, groups: Groups) -> Fallback:
     layers = [point.layers_in_float for point in survey.curve]
     return Fallback(
-        # From the layers, which are all that an older survey counts.
         groups_in_float=np.cumsum(groups.layers).searchsorted(layers, "right").tolist(),
         layers_in_float=layers,
         kl=[point.kl for point in survey.curve],
@@ -198,8 +203,10 @@ def _fallback(survey: Survey, groups: Groups) -> Fallback:
 def _title(survey: Survey) -> str:
     settings = survey.settings
     words = transform_words(settings.get("smooth", 0), settings.get("rotate", False))
-    switches = {"asymmetric": "asymmetric", "kv_cache": "int8 KV cache"}
-    words += [word for key, word in switches.items() if settings.get(key)]
+    if settings.get("asymmetric") and "static" in settings["recipe"]:
+        words.append("asymmetric")
+    if settings.get("kv_cache"):
+        words.append("int8 KV cache")
     return ", ".join([f"Survey of {settings.get('recipe')}", *words])
 
 
@@ -209,15 +216,13 @@ def _summary(survey: Survey, groups: Groups, layer: str) -> str:
         f"The exclude list has {spared.sum():,} of {len(spared):,} groups, which is "
         f"{sum(np.compress(spared, groups.layers)):,} of {sum(groups.layers):,} layers"
     )
-    if survey.estimated_kl is None:
+    if math.isfinite(sum(groups.share)):
         listed += (
-            ". This survey is ranked by SQNR, which can be far from harm: run it again to rank by "
-            "harm. Here, exclude counts the lowest layers, and each brings its group."
+            f", with {percent_text(float(np.sum(groups.share, where=spared)))} of the estimate"
         )
-    else:
-        listed += (
-            f", with {percent_text(float(np.sum(groups.share, where=spared)))} of the estimate."
-        )
+    listed += "."
+    if survey.in_float:
+        listed += f" It also has the {len(survey.in_float):,} layers that the survey left in float."
     if survey.kv_cache_kl is not None:
         listed += (
             f" The KV cache has {percent_text(survey.kv_cache_kl / (survey.estimated_kl or 1))}."
@@ -236,8 +241,14 @@ def _summary(survey: Survey, groups: Groups, layer: str) -> str:
 def contents(context: Context, settings: Settings) -> Iterator[str]:
     survey = _survey(context)
     yield dump_json([survey.model, survey.settings, survey.kl, survey.sqnr_db])
-    if survey.ranking:  # apart, so that older records keep their hash
-        yield dump_json([harm.model_dump() for harm in survey.ranking])
+    estimated = [harm for harm in survey.ranking if not math.isnan(harm.kl)]
+    if estimated:
+        yield dump_json([harm.model_dump(exclude_none=True) for harm in estimated])
+
+
+def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
+    by_sqnr = "survey" in context.inputs and _survey(context).ranked_by == "sqnr"
+    return {"map": {"sqnr": "ranking", "median-token": "ranking"} if by_sqnr else {}}
 
 
 def choices(context: Context) -> dict[str, list[str]]:
@@ -248,7 +259,8 @@ def choices(context: Context) -> dict[str, list[str]]:
             found += sorted(measured, key=sqnr_db.__getitem__)[:_MENU_LAYERS]
         return found
 
-    return {"layer": context.cached("menu", None, menu)}
+    counts = [str(count) for count in range(_most(_survey(context)) + 1)]
+    return {"exclude": counts, "layer": context.cached("menu", None, menu)}
 
 
 def link(context: Context, settings: Settings) -> Link | None:
@@ -348,7 +360,8 @@ STUDY = Study(
     PANELS,
     paths=("survey",),
     choices=choices,
+    twins=twins,
     link=link,
     contents=contents,
-    document=lambda context: _survey(context).to_dict(),
+    document=lambda context, folder, inputs: _survey(context).to_dict(folder, inputs),
 )

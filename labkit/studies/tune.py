@@ -1,7 +1,7 @@
 """Which plan is the smallest that meets a target, and what do its neighbours cost?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -16,11 +16,10 @@ from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, decades
 from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, PURPLE, RED
-from labkit.explorer.exports.records import unwrapped
+from labkit.explorer.exports.records import folder_of, unwrapped
 from labkit.explorer.result import Attachment, Result, Table, measure, percent_text
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
-from labkit.models.plans.modelslim import PLAN_MARK, plan_files
-from labkit.models.plans.plan import Plan
+from labkit.models.plans.modelslim import plan_files
 from labkit.models.tuning.result import Tuned, as_tuned
 from labkit.studies.core.blocks import grid_of, size_axis, size_text
 from labkit.studies.core.layer import transform_words
@@ -32,7 +31,7 @@ _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", "#F0E442", RED)
 class Settings(StudySettings):
     point: int = control(
         _CHOSEN, "Plan", "The plans tried, from the smallest; it starts on the chosen one",
-        between=(_CHOSEN, 999), of_file=True,
+        between=(_CHOSEN, 999), of_file=True, role="view", axis="Plan (number, from the smallest)",
     )  # fmt: skip
 
 
@@ -79,16 +78,17 @@ class Planned(Result):
 def _tuned(context: Context) -> Tuned:
     if "tuning" not in context.inputs:
         raise UnmetError("Give tuning: what labkit.tune returned, or its JSON.")
-    source = context.inputs["tuning"].value
-    return context.cached("tuning", None, lambda: as_tuned(unwrapped(source, "tuning")))
+    given = context.inputs["tuning"]
+    return context.cached(
+        "tuning", None, lambda: as_tuned(unwrapped(given.value, "tuning"), folder_of(given))
+    )
 
 
 def run(context: Context, settings: Settings) -> Planned:
     tuned = _tuned(context)
     points, at = tuned.points, tuned.chosen if settings.point == _CHOSEN else settings.point
-    for name, index in (("The tuning's chosen plan", tuned.chosen), ("point", at)):
-        if index not in range(len(points)):
-            raise LabError(f"{name} is {index}, but must lie in 0..{len(points) - 1}.")
+    if at >= len(points):
+        raise LabError(f"point is {at}, but must lie in 0..{len(points) - 1}.")
     point = points[at]
     schemes = list(dict.fromkeys(label for each in points for label in each.shares))
     schemes.sort(key=lambda label: label == "float")
@@ -99,8 +99,8 @@ def run(context: Context, settings: Settings) -> Planned:
         title=", ".join([f"Plan {at}: {size_text(point.size_bytes)} at KL {point.kl:.3g}", *words]),
         summary=_summary(tuned, at),
         origin=tuned.origin,
-        data=f"{tuned.model} in {tuned.dtype}, judged on {tuned.tokens:,} tokens",
-        files={"yaml": Attachment(partial(_files, tuned.plan_at(at)), PLAN_MARK)},
+        data=f"{tuned.label} in {tuned.dtype}, judged on {tuned.tokens:,} tokens",
+        files={"yaml": Attachment(partial(_files, tuned, at))},
         remember={"point": at},
         kl=point.kl,
         estimated_kl=point.estimated_kl,
@@ -126,35 +126,42 @@ def run(context: Context, settings: Settings) -> Planned:
     )
 
 
-def _files(plan: Plan, path: Path) -> dict[Path, bytes]:
-    """The data first, so that no YAML names a file that is not there."""
-    return dict(reversed(plan_files(plan, path).items()))
+def _files(tuned: Tuned, at: int, path: Path, inputs: bool) -> dict[Path, bytes]:
+    plan = tuned.plan_at(at)
+    return plan_files(plan if inputs or tuned.bundled else replace(plan, calibration=()), path)
 
 
 def _summary(tuned: Tuned, at: int) -> str:
     point = tuned.points[at]
     verdict = "meets" if point.kl <= tuned.max_kl else "misses"
     chosen = "this plan" if at == tuned.chosen else f"plan {tuned.chosen}"
-    choice = f"Tuning chose {chosen}." if tuned.met else f"No plan meets it; {chosen} is nearest."
     text = (
-        f"It {verdict} the target of {tuned.max_kl:g}. {choice} "
-        f"A full pass gives KL {point.kl:.3g}, "
+        f"It {verdict} the target of {tuned.max_kl:g}. Tuning chose {chosen}.{tuned.advice} "
+        f"A full pass on other text gives KL {point.kl:.3g}, "
         f"and {point.estimated_kl:.3g} was estimated on the calibration text. Perplexity "
         f"{tuned.float_perplexity:.2f} in float and {point.perplexity:.2f} quantized. It quantizes "
         f"{percent_text(1 - point.float_share)} of the weights, and takes "
         f"{point.size_bytes / tuned.float_bytes:.0%} of the float model's bytes."
     )
-    if at < tuned.chosen and point.kl <= tuned.max_kl < point.estimated_kl:
-        text += " It was passed over because its estimate misses the target."
-    if len({each.size_bytes for each in tuned.points}) < len(tuned.points):
-        text += " At equal size, static schemes are preferred to dynamic ones, and those to w8a16."
+    if "w8a16" in point.shares:
+        text += " Its w8a16 layers save memory, but multiply in 16 bits."
+    if not tuned.bundled:
+        text += " Its YAML brings your calibration texts only if you export with inputs."
     if tuned.notes:
         text += "\nOf the chosen plan: " + "\n".join(tuned.notes)
     return text
 
 
 def contents(context: Context, settings: Settings) -> Iterator[str]:
-    yield dump_json(_tuned(context).model_dump())
+    """Leave out what only says where the texts are, and what a figure does not show."""
+    tuned = _tuned(context)
+    skipped: dict[str, Any] = dict.fromkeys(
+        ["calibration_sha256", "calibration_file", "bundled"], True
+    )
+    skipped |= {"points": {"__all__": {"calibration_kl"}}}
+    if tuned.calibration_sha256:  # the texts may or may not have been found
+        skipped["calibration"] = True
+    yield dump_json(tuned.model_dump(exclude=skipped))
 
 
 def choices(context: Context) -> dict[str, list[str]]:
@@ -194,5 +201,5 @@ STUDY = Study(
     paths=("tuning",),
     choices=choices,
     contents=contents,
-    document=lambda context: _tuned(context).to_dict(),
+    document=lambda context, folder, inputs: _tuned(context).to_dict(folder, inputs),
 )

@@ -121,7 +121,8 @@ def test_calibration_rows_set_the_static_scale_and_the_smoothing():
 def test_a_bias_counts_in_the_signal():
     # As above, each output lacks 32 * 127. With this bias it should have been four times that.
     x, weight, bias = torch.full((4, 32), 254.0), torch.ones(32, 32), torch.full((32,), 32 * 254.0)
-    numbers = sheet_of("matmul", x=x, weight=weight, calibration=x / 2, bias=bias).numbers
+    values = {"calibration": x / 2, "bias": bias, "dtype": "float16"}
+    numbers = sheet_of("matmul", x=x, weight=weight, **values).numbers
     assert numbers["sqnr_db"] == pytest.approx(12.04, abs=0.02)
     assert numbers["activation_clipping_share"] == pytest.approx(1, abs=0.01)
 
@@ -222,18 +223,31 @@ def test_an_exported_plan_surveys_as_its_point_was_measured(folder, tmp_path):
     explorer = labkit.explore("tune", tuning=tuned)
     explorer.export(tmp_path / "plan.svg")
     explorer.set(point=0)
-    explorer.export(tmp_path / "plan.svg")
+    explorer.export(tmp_path / "plan.svg", inputs=True)
     found = labkit.survey(folder, TEXT, plan=tmp_path / "plan.yaml")
     assert tuned.chosen != 0 and found.kl == pytest.approx(tuned.points[0].kl, rel=1e-3)
     assert main(["run", str(tmp_path / "plan.json")]) == 0
 
 
-def test_an_export_replaces_no_file_of_another_kind(tmp_path):
-    tuning = labkit.explore("tune", tuning=TUNING)
-    tuning.export(tmp_path / "plan.svg")
-    with pytest.raises(labkit.LabError, match=r"plan\.yaml exists"):
-        labkit.explore("survey", survey=SURVEY).export(tmp_path / "plan.svg")
+def test_an_export_replaces_no_texts_of_the_users(tmp_path):
     (tmp_path / "b.calibration.json").write_text('["mine"]')
     with pytest.raises(labkit.LabError, match=r"b\.calibration\.json exists"):
-        tuning.export(tmp_path / "b.svg")
+        labkit.explore("tune", tuning=TUNING).export(tmp_path / "b.svg", inputs=True)
     assert not (tmp_path / "b.svg").exists()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["perplexity", "float"],
+        ["settings", "dtype"],
+        ["estimated_kl"],
+        ["ranking"],
+        ["inputs", "judged"],
+    ],
+)
+def test_a_stored_survey_that_lacks_a_key_names_it(keys):
+    document = json.loads(SURVEY.read_text())
+    del (document[keys[0]] if keys[1:] else document)[keys[-1]]
+    with pytest.raises(labkit.LabError, match=keys[-1]):
+        sheet_of("survey", survey=document)

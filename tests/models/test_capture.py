@@ -6,6 +6,7 @@ from torch import nn
 
 from labkit.errors import LabError
 from labkit.models.capture import capture
+from tests.support.models import tiny_model
 
 
 @pytest.fixture(autouse=True)
@@ -55,8 +56,8 @@ def test_rows_past_the_cap_are_not_held_and_all_that_is_left_out_is_said():
     model, x = Mixed(), torch.randn(1000, 4)
     layers = capture(model, x, max_rows=5)
     kept, weight = layers["twice"].values()
-    assert kept.equal(x[:5]) and kept.untyped_storage().nbytes() == 5 * 4 * 4
-    assert kept.labkit_label == "twice x, the first 5 of 2,000 rows"
+    assert kept.shape == (5, 4) and kept.untyped_storage().nbytes() == 5 * 4 * 4
+    assert kept.labkit_label == "twice x, 5 of 2,000 rows, with the largest"
     assert weight.labkit_label == "twice weight" and not vars(model.twice.weight)
     assert repr(copy.deepcopy(layers)).splitlines()[3:] == [
         "Rows dropped: up to 1,995 a layer, in 2 of 2 layers. max_rows=None keeps all.",
@@ -103,7 +104,7 @@ def test_an_encoder_leaves_its_fast_path_and_computes_the_same():
     x, padding = torch.randn(2, 3, 8), torch.tensor([[0, 0, 0], [0, 0, 1]]).bool()
     layers = capture(encoder, x, src_key_padding_mask=padding)
     assert len(layers) == 12 and "Nothing was left out." in repr(layers)
-    second = encoder.eval().layers[0](x, src_key_padding_mask=padding).reshape(6, 8)
+    second = encoder.eval().layers[0](x, src_key_padding_mask=padding)[~padding]
     torch.testing.assert_close(layers["layers.1.self_attn.q_proj"]["x"], second)
 
 
@@ -125,3 +126,35 @@ def test_a_missing_name_is_a_key_error_that_helps(name, words):
 def test_bad_input_names_its_cause(model, max_rows, words):
     with pytest.raises(LabError, match=words):
         capture(model, torch.ones(4), max_rows=max_rows)
+
+
+def test_rows_come_from_the_whole_input_with_the_largest_among_them():
+    x = torch.stack([torch.arange(4096.0), torch.zeros(4096)], 1)
+    x[4000, 1] = -1e6
+    places = capture(nn.Linear(2, 2), x)[""]["x"][:, 0]
+    assert len(places) == 512 and 4000 in places and (places.diff() > 0).all()
+    assert torch.histc(places, 4, 0, 4096).min() > 100  # 128 are expected in each quarter
+
+
+def test_a_padded_batch_gives_the_rows_of_its_texts_alone():
+    model, ids = tiny_model(), torch.tensor([[5, 6, 7], [8, 0, 0]])
+    name = "model.layers.1.mlp.down_proj"
+    alone = torch.cat([capture(model, text)[name]["x"] for text in (ids[:1], ids[1:, :1])])
+    for layers in (capture(model, ids, attention_mask=ids > 0), capture(model, ids, ids > 0)):
+        torch.testing.assert_close(layers[name]["x"], alone, atol=1e-5, rtol=0)
+        assert layers.rows_seen[name] == 4
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_source_and_target_each_lose_their_own_padding(batch_first):
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=batch_first)
+    source, target = torch.randn(2, 3, 3, 8)
+    of_source, of_target = torch.zeros(2, 3, 3, dtype=torch.bool)
+    of_source[0, 2], of_target[1, 1:] = True, True
+    layers = capture(
+        model, source, target, src_key_padding_mask=of_source, tgt_key_padding_mask=of_target
+    )
+    real = ~of_source if batch_first else ~of_source.T
+    assert layers["encoder.layers.0.self_attn.q_proj"]["x"].equal(source[real])
+    names = ("linear1", "multihead_attn.q_proj", "multihead_attn.k_proj")
+    assert [layers.rows_seen[f"decoder.layers.0.{name}"] for name in names] == [7, 7, 8]

@@ -2,14 +2,13 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import yaml
 
 from labkit.errors import LabError
 from labkit.models.plans.exportable import adapter_for
-from labkit.models.plans.modelslim import plan_destination, read_plan
+from labkit.models.plans.modelslim import check_plan_path, read_plan
 from labkit.models.plans.plan import Choice, Plan, Step
 from tests.support.needs import reference
 
@@ -72,7 +71,8 @@ def test_all_that_runs_the_model_is_one_group(tmp_path):
 def test_the_data_is_found_from_any_folder_and_after_a_move(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     file, data = PLAN.save("first/plan.yaml")
-    assert Path(spec_of(file)["dataset"]) == data == tmp_path / "first" / "plan.calibration.json"
+    assert spec_of(file)["dataset"] == data.name == "plan.calibration.json"
+    assert "first" not in file.read_text()
     assert json.loads(data.read_bytes()) == ["one", 'two: "二"\n# three']
     moved = file.parent.rename(tmp_path / "second")
     assert read_plan(moved / "plan.yaml") == PLAN
@@ -97,7 +97,7 @@ def test_a_bad_destination_is_refused(tmp_path, name, reason):
     written(tmp_path, "")
     (tmp_path / "data.calibration.json").write_text("[]")
     with pytest.raises(LabError, match=reason):
-        plan_destination(tmp_path / name)
+        check_plan_path(tmp_path / name)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,8 @@ def test_anyones_yaml_is_read_with_msmodelslims_defaults(tmp_path):
         ("[{type: iter_smooth, enable_subgraph_type: [ov]}]", "smooths all of"),
         ("[{type: iter_smooth, exclude: [o_proj]}]", "fault at exclude"),
         (f"[{{{W8A16.replace('true', 'false')}}}]", "weights asymmetric int8"),
-        ("[&loop {type: group, configs: [*loop]}]", "over 1000 steps"),
+        ("[&loop {type: group, configs: [*loop]}]", "holds itself"),
+        ("!!bool x", "does not fit its !!tag"),
         ("[", "not valid YAML"),
         ("!!python/name:os.getcwd ''", "not valid YAML"),
     ],
@@ -186,3 +187,12 @@ def test_the_file_names_the_adapter_for_its_model(tmp_path):
     file, _ = replace(PLAN, model_type="qwen3_moe").save(tmp_path / "plan.yaml")
     assert "--model_type Qwen3-30B " in file.read_text()
     assert (adapter_for("gpt2").name, adapter_for("gpt2").smooths) == ("default", False)
+
+
+@pytest.mark.parametrize("edited", [0, 1], ids=["the YAML", "the texts"])
+def test_an_edited_file_is_never_replaced(edited, tmp_path):
+    file = PLAN.save(tmp_path / "plan.yaml")[edited]
+    file.write_text(mine := file.read_text().replace("one", "mine").replace("size: 4", "size: 2"))
+    with pytest.raises(LabError, match=f"{file.name} exists"):
+        replace(PLAN, smooth=0.5).save(tmp_path / "plan.yaml")
+    assert file.read_text() == mine

@@ -105,7 +105,7 @@ def test_a_noisy_layer_that_nothing_listens_to_ranks_last():
 
 
 def test_the_curve_and_exclude_follow_the_ranking(found):
-    (_, before), (count, after), *_, last = found.fallback
+    (_, before), (count, after), *_, last = [(p.layers_in_float, p.kl) for p in found.curve]
     assert count == 3 and after < before / 5 and before == found.kl and last == (14, 0)
     assert yaml.safe_load(found.exclude_yaml(1)) == {"exclude": QKV}
     # q has 64 x 64 weights, and k and v half of that each. They go from one byte to two.
@@ -114,6 +114,9 @@ def test_the_curve_and_exclude_follow_the_ranking(found):
     spared = run(planted(), dtype="float16", exclude="*.1.*.v_proj")
     assert set(found.sqnr_db) - set(spared.sqnr_db) == set(QKV)
     assert spared.kl == after and spared.quantized_share == pytest.approx(1 / 2 + 1 / 3)
+    listed = yaml.safe_load(spared.exclude_yaml(1))["exclude"]
+    assert set(listed) == {*QKV, *spared.ranking[0].layers}
+    assert run(planted(), dtype="float16", exclude=listed).kl == spared.curve[1].kl
 
 
 @pytest.mark.parametrize(
@@ -123,6 +126,8 @@ def test_the_curve_and_exclude_follow_the_ranking(found):
         ({"exclude": "*"}, "every layer"),
         ({"calibration": "my texts.jsonl"}, "looks like a file name"),
         ({"calibration": "a"}, "under 2 tokens"),
+        ({"tokens": 100.5}, "must be whole"),
+        ({"calibration_tokens": 0}, "must be whole"),
         ({"window": 129}, "at most 128"),
     ],
 )
@@ -302,3 +307,44 @@ def test_a_loaded_model_is_never_changed(calls, monkeypatch):
     assert list(model.modules()) == modules and all(module.training for module in modules)
     assert all(p.requires_grad and p.grad is None for p in model.parameters())
     assert not any(module._forward_hooks or "forward" in vars(module) for module in modules)
+
+
+@pytest.mark.parametrize("lines", [1, 3000], ids=["one text", "many"])
+@pytest.mark.parametrize("length", [6000, 600_000])
+def test_calibration_takes_windows_from_all_of_a_long_text(length, lines):
+    text, size = "".join(letter * (length // 3) for letter in "abc"), length // lines
+    texts = [text[at : at + size] for at in range(0, length, size)]
+    found = run(tiny_model(num_hidden_layers=1), calibration=texts, calibration_tokens=64)
+    seen = TOKENIZER.decode([token for ids in found.inputs.calibration for token in ids])
+    assert len(seen) == 64 and set(seen) == set("abc")
+
+
+def test_a_large_vocabulary_is_scored_in_pieces(found, monkeypatch):
+    monkeypatch.setattr("labkit.models.running.model._LOGITS_AT_ONCE", 10 * 256)
+    model, rows = planted(), []
+    model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[1]))
+    pieced = run(model, dtype="float16")
+    assert max(rows) == 11 and pieced.kl == pytest.approx(found.kl, rel=1e-4)
+    assert pieced.perplexity == pytest.approx(found.perplexity, rel=1e-5)
+    assert pieced.estimated_kl == pytest.approx(found.estimated_kl, rel=0.5)
+
+
+def test_nan_in_the_head_is_blamed_on_the_float_model():
+    model = tiny_model(num_hidden_layers=1)
+    model.lm_head.weight.data[3, 3] = math.nan
+    with pytest.raises(labkit.LabError, match="float model gives NaN"):
+        run(model)
+
+
+def test_a_killed_survey_has_no_temporary_files_to_leave(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    model, listed = tiny_model(num_hidden_layers=1), []
+    model.lm_head.register_forward_hook(lambda *_: listed.append(list(tmp_path.iterdir())))
+    run(model)
+    assert listed and not any(listed)
+
+
+def test_a_dynamic_recipe_is_not_called_asymmetric():
+    found = run(tiny_model(num_hidden_layers=1), asymmetric=True)
+    assert not found.layer("model.layers.0.mlp.up_proj")["asymmetric"]
+    assert "asymmetric" not in repr(labkit.explore("survey", survey=found))

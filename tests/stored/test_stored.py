@@ -17,6 +17,8 @@ from labkit.device.captures import read_capture
 from labkit.diagnosis.cases import observed_origin, read_case
 from labkit.models.plans.modelslim import read_plan
 from labkit.models.plans.plan import Choice, Step
+from labkit.models.report import as_survey
+from labkit.models.tuning.result import as_tuned
 from labkit.ops.core.layouts import format_of
 
 HERE = Path(__file__).parent
@@ -91,14 +93,9 @@ def test_a_version_1_survey():
     assert (numbers["perplexity_quantized"], numbers["layers_in_float"]) == (21, 2)
 
 
-def test_a_version_2_survey():
-    explorer = labkit.explore("survey", survey=HERE / "survey-v2.json", exclude=1)
-    assert explorer.numbers["layers_in_float"] == 2 and "no W4A8_DYNAMIC method" in repr(explorer)
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_survey_without_a_ranking_says_so_and_counts_its_groups(version):
-    explorer = labkit.explore("survey", survey=HERE / f"survey-v{version}.json", exclude=1)
+def test_a_version_1_survey_is_ranked_by_sqnr_and_its_exclude_counts_layers():
+    # The two lowest layers, q and k, are one group.
+    explorer = labkit.explore("survey", survey=HERE / "survey-v1.json", exclude=2)
     assert "ranked by SQNR" in repr(explorer) and explorer.numbers["groups_in_float"] == 1
 
 
@@ -113,6 +110,20 @@ def test_a_version_3_survey():
     # gate and up do the most harm, 0.03 of 0.04, though down has the lowest SQNR.
     assert (numbers["layers_in_float"], numbers["worst_left_sqnr_db"]) == (2, 12)
     assert (numbers["ranked_by"], numbers["harm_left"]) == ("harm", 0.01)
+
+
+def test_a_version_4_survey():
+    survey = as_survey(HERE / "survey-v4.json")
+    mlp = [f"model.layers.0.mlp.{part}_proj" for part in ("gate", "up")]
+    assert survey.exclude(1) == ["model.layers.0.self_attn.o_proj", *mlp]
+    assert survey.inputs.judged == [] and survey.inputs.readings["judged"].tokens == 4
+    assert labkit.explore("survey", survey=survey, exclude=1).numbers["harm_left"] == 0.01
+
+
+def test_a_version_2_tuning_finds_its_texts():
+    tuned = as_tuned(HERE / "tuning-v2.json")
+    assert (tuned.kl, tuned.points[tuned.chosen].calibration_kl) == (0.01, 0.009)
+    assert tuned.plan.calibration == ("A first text.", "第二段文字。")
 
 
 def test_a_version_1_tuning():

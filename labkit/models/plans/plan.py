@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from pydantic import ConfigDict, Field
 
 from labkit.errors import LabError
 from labkit.linear.fusion import scheme_groups
@@ -30,6 +32,11 @@ class Choice:
         return Options(
             dtype, asymmetric=self.asymmetric, group_size=self.group_size, method=self.method
         )
+
+    @property
+    def has_zero_point(self) -> bool:
+        """Whether `asymmetric` is on, and has an effect."""
+        return self.asymmetric and recipe_named(self.recipe).scheme.is_static
 
     @property
     def label(self) -> str:
@@ -66,6 +73,10 @@ class Plan:
     calibration: tuple[str, ...] = ()  # the texts that the export will be calibrated on
     chip: str = ""  # the one that it was made for, if that is known
     model_type: str = ""
+    # The files that its texts were read from. Saving never replaces one, nor makes it more open.
+    sources: Annotated[tuple[Path, ...], Field(exclude=True)] = field(default=(), compare=False)
+
+    __pydantic_config__ = ConfigDict(protected_namespaces=())
 
     def choices(self, layers: Iterable[str], model_type: str) -> dict[str, Choice]:
         """Those of the quantized layers."""

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile, gettempdir
+from typing import IO
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from labkit.errors import LabError
@@ -26,26 +25,26 @@ class Calibration:
     outputs: list[Flow]  # of the last stage
     stats: dict[str, Stats]  # of each layer's input; a layer that was never reached has none
     cache_stats: dict[str, dict[str, Stats]]  # of "k" and "v", by stage
-    folder: Path  # holds each stage's inputs, so that memory does not grow with the blocks
+    # Each stage's inputs are on disk, so that memory does not grow with the blocks.
+    file: IO[bytes]
+    spans: dict[str, range]
 
     def inputs(self, stage: str) -> list[Flow]:
-        stored = load_file(self.folder / stage)
+        self.file.seek(self.spans[stage].start)
+        stored = load(self.file.read(len(self.spans[stage])))
         return [replace(flow, hidden=stored[str(n)]) for n, flow in enumerate(self.outputs)]
 
 
 @contextmanager
 def calibrated(model: Model, windows: Sequence[Tensor], kv_cache: bool) -> Iterator[Calibration]:
     """Until it ends, a caller's inference mode is off, so that gradients can be taken."""
-    with (
-        TemporaryDirectory(prefix="labkit-") as folder,
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        yield _calibrate(model, windows, kv_cache, Path(folder))
+    # The file has no name, so the system frees it however the process ends.
+    with TemporaryFile() as file, torch.inference_mode(False), torch.no_grad():
+        yield _calibrate(model, windows, kv_cache, file)
 
 
 def _calibrate(
-    model: Model, windows: Sequence[Tensor], kv_cache: bool, folder: Path
+    model: Model, windows: Sequence[Tensor], kv_cache: bool, file: IO[bytes]
 ) -> Calibration:
     stages = model.stages
     if kv_cache and not any(has_cache(model, stage) for stage in stages):
@@ -65,14 +64,15 @@ def _calibrate(
         return states
 
     flows = [model.enter(ids) for ids in windows]
+    spans: dict[str, range] = {}
     for stage in progress_bar(stages, "Calibrating", unit="block"):
-        _spill(flows, folder / stage)
+        spans[stage] = _spill(flows, file)
         cache = partial(watch_cache, stage) if kv_cache and has_cache(model, stage) else None
         with model.loaded(stage), watching(model.layers_of(stage), watch), changing_cache(cache):
             flows = [model.step(stage, flow) for flow in flows]
         if not all(flow.hidden.isfinite().all() for flow in flows):
             raise LabError(f"The float model gives NaN or inf in {stage}. Check its weights.")
-    return Calibration(model, flows, stats, cache_stats, folder)
+    return Calibration(model, flows, stats, cache_stats, file, spans)
 
 
 def layer_inputs(
@@ -90,10 +90,14 @@ def layer_inputs(
     return {name: torch.cat(parts) for name, parts in seen.items()}
 
 
-def _spill(flows: Sequence[Flow], file: Path) -> None:
+def _spill(flows: Sequence[Flow], file: IO[bytes]) -> range:
+    """Append the flows' states to the file, and return where they lie."""
+    start = file.tell()
     try:
-        save_file({str(n): flow.hidden.contiguous() for n, flow in enumerate(flows)}, file)
-    except (SafetensorError, OSError) as error:
+        file.write(save({str(n): flow.hidden.contiguous() for n, flow in enumerate(flows)}))
+        file.flush()
+    except OSError as error:
         raise LabError(
-            f"Cannot keep activations in {file.parent}: {error}. Set TMPDIR to a larger disk."
+            f"Cannot keep activations in {gettempdir()}: {error}. Set TMPDIR to a larger disk."
         ) from None
+    return range(start, file.tell())

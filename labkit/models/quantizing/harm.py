@@ -14,6 +14,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from labkit.errors import LabError
 from labkit.linear.fusion import fused_groups
 from labkit.models.quantizing.calibration import Calibration
 from labkit.models.quantizing.quantizer import Quantizer, Setup, Target
@@ -60,14 +61,21 @@ def estimate(
 def _loss_gradients(model: Model, flow: Flow, generator: torch.Generator) -> list[Tensor]:
     """At the last stage's output, for each draw."""
     hidden = flow.hidden.detach().requires_grad_()
-    with torch.enable_grad():
-        logits = model.logits(replace(flow, hidden=hidden))[:-1]
-    chances = logits.detach().softmax(-1)
-    found: list[Tensor] = []
-    for labels in chances.multinomial(DRAWS, replacement=True, generator=generator).T:
-        slope = chances.clone()  # the loss's gradient at the logits
-        slope[torch.arange(len(labels)), labels] -= 1
-        found += torch.autograd.grad(logits, hidden, slope, retain_graph=True)
+    found = [torch.zeros_like(hidden) for _ in range(DRAWS)]
+    for rows in model.pieces(flow):
+        with torch.enable_grad():
+            logits = model.logits(replace(flow, hidden=hidden), rows)[:-1]
+        chances = logits.detach().softmax(-1)
+        if chances.isnan().any():
+            raise LabError(
+                "The float model gives NaN or inf in its final norm or output head. Check their "
+                "weights."
+            )
+        draws = chances.multinomial(DRAWS, replacement=True, generator=generator).T
+        for total, labels in zip(found, draws, strict=True):
+            slope = chances.clone()  # the loss's gradient at the logits
+            slope[torch.arange(len(labels)), labels] -= 1
+            total += torch.autograd.grad(logits, hidden, slope, retain_graph=True)[0]
     return found
 
 

@@ -55,10 +55,11 @@ def judge(
             for trial, own in zip(trials, flows, strict=True):
                 _quantized_step(quantizer, trial, own, routes)
     for at, flow in enumerate(progress_bar(exact, "Scoring", unit="window")):
-        logits = model.logits(flow)
-        for trial, own in zip(trials, flows, strict=True):
-            if at in own:
-                trial.score.add(logits, model.logits(own[at]), flow.ids)
+        for rows in model.pieces(flow):
+            logits = model.logits(flow, rows)
+            for trial, own in zip(trials, flows, strict=True):
+                if at in own:
+                    trial.score.add(logits, model.logits(own[at], rows), flow.ids[:, rows])
 
 
 def _float_step(

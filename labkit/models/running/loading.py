@@ -2,7 +2,9 @@
 
 import logging
 import os
+import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,12 +14,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from labkit.backends.npu import NotInstalledError, load_torch_npu
 from labkit.checkpoints.architecture import plain_config
 from labkit.checkpoints.configs import read_config
-from labkit.data.readers import safetensors
+from labkit.data.readers import Shelf, safetensors
 from labkit.errors import LabError
 from labkit.models.running.model import Model
 from labkit.models.running.skeleton import bind, built, copied
+
+_ONE_FILE = "model.safetensors"
 
 
 @torch.inference_mode(False)
@@ -28,13 +33,15 @@ def open_model(model: Any, tokenizer: Any = None) -> Model:
     if not isinstance(model, str | os.PathLike):
         raise LabError(f"model is a {type(model).__name__}. Give a name, a folder or a model.")
     name = os.path.expanduser(model)
-    _refuse_quantized(Path(name))
+    if (isinstance(model, os.PathLike) or _is_path(name)) and not Path(name).is_dir():
+        raise LabError(f"There is no folder {name}. The working folder is {Path.cwd()}.")
+    if Path(name).is_dir():
+        _refuse_quantized(Path(name), name)
     with loading(name) as transformers:
         folder = _folder_of(name)
         module, dtype = skeleton_of(transformers, folder)
         tokenizer = tokenizer or tokenizer_of(transformers, name)
-        stored = safetensors.read_folder(folder) if any(folder.glob("*.safetensors")) else {}
-        weights, missing = bind(module, stored)
+        weights, missing = bind(module, _stored(folder))
         if not missing:
             return Model(name, _lasting(name), module, weights, dtype, tokenizer)
         # Only transformers knows its other file formats, and all the names that it changes.
@@ -55,7 +62,10 @@ def loading(name: str, fix: str = "") -> Iterator[Any]:
         logging.getLogger(noisy).setLevel(logging.ERROR)
     try:
         import transformers
-    except ImportError:
+    except Exception as error:
+        _refuse_broken_npu(error)
+        if not isinstance(error, ImportError):
+            raise
         raise LabError(
             "Running a model needs transformers, which is labkit's models extra. ./lab installs "
             "it; elsewhere run `pip install transformers`."
@@ -70,6 +80,7 @@ def loading(name: str, fix: str = "") -> Iterator[Any]:
     except LabError:
         raise
     except Exception as error:  # the hub, the file readers and the model classes each have theirs
+        _refuse_broken_npu(error)
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
         raise LabError(f"Cannot load {name}: {reason}\n{fix or _fix(name)}") from None
     finally:
@@ -107,6 +118,8 @@ def _from_memory(model: Any, tokenizer: Any) -> Model:
             f"{type(model).__name__} is not one of transformers' causal models. "
             "Load it with AutoModelForCausalLM. labkit.capture takes any module."
         )
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        raise _quantized(name)
     with loading(name, "Pass tokenizer= too.") as transformers:
         tokenizer = tokenizer or tokenizer_of(transformers, name)
     module = copied(model)
@@ -121,17 +134,26 @@ def _folder_of(name: str) -> Path:
 
     folder = Path(cached_file(name, "config.json")).parent
     optional = {"_raise_exceptions_for_missing_entries": False}
-    if index := cached_file(name, "model.safetensors.index.json", **optional):
-        files = {shard.name for shard in safetensors.shard_map(Path(index)).values()}
-    else:
-        files = {"model.safetensors"}
-    for file in sorted(files):
-        cached_file(name, file, **optional)
+    cached_file(name, "quant_model_description.json", **optional)
+    _refuse_quantized(folder, name)  # before its weights are fetched
+    if cached_file(name, _ONE_FILE, **optional):
+        return folder
+    if index := cached_file(name, f"{_ONE_FILE}.index.json", **optional):
+        for file in sorted({shard.name for shard in safetensors.shard_map(Path(index)).values()}):
+            cached_file(name, file, **optional)
     return folder
 
 
+def _stored(folder: Path) -> Shelf:
+    """Return the tensors that transformers would load: a single file outranks an index."""
+    if (folder / _ONE_FILE).is_file():
+        return safetensors.read(folder / _ONE_FILE)
+    return safetensors.read_folder(folder) if any(folder.glob("*.safetensors")) else {}
+
+
 def _is_path(name: str) -> bool:
-    return Path(name).exists() or name.startswith(("/", "."))
+    """Return whether it cannot be meant as a name on the hub, which is like owner/model."""
+    return Path(name).exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
 
 
 def _lasting(name: str) -> str:
@@ -141,13 +163,33 @@ def _lasting(name: str) -> str:
 def _fix(name: str) -> str:
     if _is_path(name):
         return "The folder needs config.json, the weights and the tokenizer of a causal model."
-    return f"Offline, run `hf download {name} --local-dir DIR` elsewhere, and pass DIR here."
+    return (
+        f"There is no folder {name} in {Path.cwd()}, so it was taken for a name on the hub. "
+        f"Offline, run `hf download {name} --local-dir DIR` elsewhere, and pass DIR here."
+    )
 
 
-def _refuse_quantized(folder: Path) -> None:
-    if not folder.is_dir():
-        return
+def _refuse_quantized(folder: Path, name: str) -> None:
     if read_config(folder).declared or any(folder.glob("quant_model_description*.json")):
+        raise _quantized(name)
+
+
+def _quantized(name: str) -> LabError:
+    return LabError(
+        f"{name} is already quantized. Give the float model, or audit or evaluate this one."
+    )
+
+
+def _refuse_broken_npu(error: Exception) -> None:
+    """transformers imports torch_npu wherever that is installed, and fails if it does."""
+    if "torch_npu" not in "".join(traceback.format_exception(error)):
+        return
+    try:
+        load_torch_npu()
+    except NotInstalledError:
+        return
+    except LabError as reason:
         raise LabError(
-            f"{folder} is already quantized. Give the float model, or audit or evaluate this one."
-        )
+            f"transformers cannot start, since it imports torch_npu. {reason} "
+            "Source CANN's set_env.sh, or uninstall torch_npu."
+        ) from None

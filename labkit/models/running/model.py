@@ -19,6 +19,7 @@ from labkit.models.layers import is_linear, shape_of, swapped
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for its input
 # The server keeps routers in float.
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
+_LOGITS_AT_ONCE = 2**24  # 64 MB in float32
 _PLAIN = (Tensor, type(None), bool, int, float, str)
 
 
@@ -50,6 +51,10 @@ class Model:
     @property
     def max_window(self) -> int:
         return getattr(self.module.config, "max_position_embeddings", None) or 2**31
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.module.get_input_embeddings().weight)
 
     @cached_property
     def layers(self) -> dict[str, Any]:
@@ -114,9 +119,17 @@ class Model:
             output = outputs[-1]
         return Flow(flow.ids, output if isinstance(output, Tensor) else output[0], flow.calls)
 
-    def logits(self, flow: Flow) -> Tensor:
-        """[T, vocabulary], from the last stage's output."""
-        return self._without_blocks(flow.ids, flow.hidden)[0]
+    def logits(self, flow: Flow, rows: slice = slice(None)) -> Tensor:
+        """Return the logits [rows, vocabulary] of these tokens, from the last stage's output."""
+        return self._without_blocks(flow.ids, flow.hidden, rows)[0]
+
+    def pieces(self, flow: Flow) -> list[slice]:
+        """Split a window into runs of tokens whose logits are small enough to hold.
+
+        Each run ends with the first token of the next, which is the last one that it predicts.
+        """
+        size = max(_LOGITS_AT_ONCE // self.vocabulary, 1)
+        return [slice(at, at + size + 1) for at in range(0, flow.ids.shape[1] - 1, size)]
 
     def _run(self, ids: Tensor) -> Tensor:
         return self._with_ends(input_ids=ids, use_cache=False).logits[0]
@@ -128,12 +141,12 @@ class Model:
         return self.module
 
     def _without_blocks(
-        self, ids: Tensor, final: Tensor | None = None
+        self, ids: Tensor, final: Tensor | None = None, rows: slice = slice(1)
     ) -> tuple[Tensor, list[Tensor], dict[str, Call]]:
         """Run the model's own code around its blocks, each of which returns `final`.
 
-        Gives the logits, each block's input and its other arguments. Without `final`, a block
-        returns its input, and the logits are of the first token only, which saves the head's work.
+        Gives the logits of `rows`, each block's input and its other arguments. Without `final`, a
+        block returns its input.
         """
         given: list[Tensor] = []
         calls: dict[str, Call] = {}
@@ -148,8 +161,8 @@ class Model:
 
             return forward
 
-        def shorten(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
-            return inputs[0][:, :1] if final is None else None
+        def shorten(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            return inputs[0][:, rows]
 
         with (
             swapped(self._blocks, {name: stand_in(name) for name in self._blocks}),

@@ -13,15 +13,13 @@ from labkit.linear.serving import run_anyway, serving_fault
 from labkit.models.layers import shape_of
 from labkit.models.plans.exportable import export_objection
 from labkit.models.plans.plan import Choice
-from labkit.models.quantizing.caveats import static_objection
 from labkit.models.quantizing.quantizer import Target
 from labkit.models.running.model import Model
 from labkit.quant.transform import channel_stats
 
-# At one size, an earlier one is preferred. A static layer finds no scale while it is served, and
-# w8a16 multiplies in 16 bits.
+# The fastest first: w8a16 multiplies in 16 bits. Static W8A8 is no smaller than per-token W8A8, and
+# clips on text that passes its calibrated range, which no calibration text can show.
 CHOICES = (
-    Choice("w8a8-static", asymmetric=True),
     Choice("w8a8-dynamic"),
     Choice("w8a16"),
     Choice("w4a8", "ssz"),
@@ -35,8 +33,6 @@ _TRIED_ROWS = 64  # contracts ask whether N is a multiple of some number up to t
 def candidates(model: Model, target: Target) -> dict[str, list[Choice]]:
     """By layer. The layers of a group have the same."""
     exported = [choice for choice in CHOICES if not export_objection(choice)]
-    if static_objection(model, target):
-        exported = [c for c in exported if not recipe_named(c.recipe).scheme.is_static]
 
     def serves(name: str, choice: Choice) -> bool:
         layer, (n, k) = model.layers[name], shape_of(model.layers[name])

@@ -17,9 +17,14 @@ class Option:
 Menus = Mapping[str, Sequence[Option]]  # by group
 
 
-def cheapest(menus: Menus, budget: float) -> dict[str, Option]:
-    """The fewest bytes, and then at those sizes the fastest options."""
-    sized = _knapsack(menus, budget, lambda option: option.size)
+def smallest(menus: Menus, budget: float) -> dict[str, Option]:
+    """Return the options with the fewest bytes, and at those sizes the least harm."""
+    return _knapsack(menus, budget, lambda option: option.size)
+
+
+def fastest(menus: Menus, budget: float) -> dict[str, Option]:
+    """Return the options with the fewest bytes, and at those sizes the most speed."""
+    sized = smallest(menus, budget)
     alike = {g: [o for o in menus[g] if o.size == chosen.size] for g, chosen in sized.items()}
     return _knapsack(alike, budget, lambda option: option.slowness)
 

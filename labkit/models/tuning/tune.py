@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,19 +29,23 @@ from labkit.models.running.texts import (
     Text,
     check_sizes,
     count_tokens,
+    files_among,
+    spread_windows,
     texts_of,
+    unseen,
     window_for,
     windows,
 )
 from labkit.models.tuning.candidates import CHOICES, candidates
 from labkit.models.tuning.result import Point, Tuned
-from labkit.models.tuning.search import Menus, Option, cheapest, total_kl
+from labkit.models.tuning.search import Menus, Option, fastest, smallest, total_kl
+from labkit.torch_defaults import standard_defaults
 
 ALPHAS = (0.0, 0.5, 0.75)
-# Budgets, as fractions of the target. New text is often harder than the calibration text, so the
-# first plan may fail its check.
-_MARGINS = (1, 0.85, 0.7, 0.55, 0.4, 0.2)
-_STEPS = (1, 1 / 2, 1 / 8, 1 / 32)  # and as fractions of the smallest plan's harm, for the curve
+# The part of the target that a plan may use on the calibration text. New text is often harder.
+MARGIN = 2 / 3
+_BUDGETS = (1, 0.8, 0.6, 0.3)  # as fractions of that, since a full pass may exceed the estimate
+_STEPS = (1, 1 / 4, 1 / 16)  # and as fractions of the smallest plan's harm, for the curve
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +55,15 @@ class _Found:
     kl: float
 
     @property
-    def cost(self) -> tuple[float, float]:
-        chosen = self.options.values()
-        return sum(option.size for option in chosen), sum(option.slowness for option in chosen)
+    def size(self) -> float:
+        return sum(option.size for option in self.options.values())
+
+    @property
+    def slowness(self) -> float:
+        return sum(option.slowness for option in self.options.values())
 
 
+@standard_defaults()
 def tune(
     model: Any,
     text: Text = None,
@@ -69,9 +77,9 @@ def tune(
     chip: str | None = None,
     tokenizer: Any = None,
 ) -> Tuned:
-    """The plan with the fewest bytes whose KL is at most `max_kl`, or else the nearest.
+    """Find the plan with the fewest bytes whose KL is at most `max_kl`, or else the nearest.
 
-    Plans are chosen on `calibration` and checked on `text`, which are given as to `survey`.
+    It is chosen on `calibration` alone, and its KL is of `text`. Both are given as to `survey`.
     `kv_cache` holds the KV cache in int8, and counts its harm. `.save("plan.yaml")` writes the
     result for msModelSlim.
     """
@@ -87,41 +95,71 @@ def tune(
             f"{backend.chip.name}. Turn kv_cache off."
         )
     window = window_for(opened, window, tokens)
-    judged = windows(opened, texts[0], tokens, window, "evaluation")
-    # The exporter is given strings, so calibrate on the tokens that it will make of them.
-    cut = windows(opened, texts[1], calibration_tokens, window, "calibration")
-    cut.sort(key=Tensor.numel)  # the last one sets the KV cache's scales
-    samples = tuple(opened.tokenizer.decode(ids[0], skip_special_tokens=True) for ids in cut)
+    samples = _samples(opened, texts[1], calibration_tokens, window)
     seen = windows(opened, samples, 2 * calibration_tokens, opened.max_window, "calibration")
+    judged, overlap = _held_out(opened, texts[0], seen, tokens, window)
     target = Target(backend, default_dtype(opened.dtype, backend))
 
     with calibrated(opened, seen, kv_cache) as found:
-        ladder = _ladder(_menus(found, target, kv_cache), max_kl)
+        ladder = _ladder(_menus(found, target, kv_cache), MARGIN * max_kl)
         plans = [_plan(opened, target, each, kv_cache) for each in ladder]
-        trials = [Trial(_setup(opened, plan), range(len(judged))) for plan in plans]
-        judge(found, target, judged, trials)
-    points = [_point(opened, *parts) for parts in zip(ladder, plans, trials, strict=True)]
-    within = [at for at, point in enumerate(points) if point.estimated_kl <= max_kl]
-    passed = [at for at in within if points[at].kl <= max_kl]
-    chosen = passed[0] if passed else min(range(len(points)), key=lambda at: points[at].kl)
-    notes = [*_limits(opened, target), *caveats.of_trial(found, target, trials[chosen])]
-    if failed := sum(at < chosen for at in within if passed):
-        notes.append(f"Cheaper plans met the target by estimate, but failed this check: {failed}.")
-    if any(ids.equal(other) for ids in judged for other in cut):
-        notes.append("The two texts overlap, so the check is too kind. Give another text.")
-    return Tuned(
-        model=opened.name,
+        setups = [_setup(opened, plan) for plan in plans]
+        checks = [Trial(setup, range(len(seen))) for setup in setups]
+        trials = [Trial(setup, range(len(seen), len(seen) + len(judged))) for setup in setups]
+        judge(found, target, seen + judged, checks + trials)
+    chosen = _choose(ladder, [check.score.kl for check in checks], MARGIN * max_kl)
+    points = [_point(opened, *parts) for parts in zip(ladder, plans, checks, trials, strict=True)]
+    notes = [*overlap, *_limits(opened), *caveats.of_trial(found, target, trials[chosen])]
+    tuned = Tuned(
+        model=opened.source or opened.name,
         origin=backend.label,
         dtype=dtype_name(target.dtype),
         max_kl=max_kl,
         tokens=count_tokens(judged),
         calibration=samples,
+        bundled=calibration is None,
         float_perplexity=trials[0].score.perplexity["float"],
         float_bytes=size_bytes(opened, {}),
         points=points,
         chosen=chosen,
         notes=notes,
     )
+    tuned._sources = files_among(text, calibration)
+    return tuned
+
+
+def _samples(model: Model, texts: Sequence[str], tokens: int, window: int) -> tuple[str, ...]:
+    """Return the calibration windows as strings, which is how the exporter is given them."""
+    cut = spread_windows(model, texts, tokens, window)
+    cut.sort(key=Tensor.numel)  # the last one sets the KV cache's scales
+    decoded = (model.tokenizer.decode(ids[0], skip_special_tokens=True) for ids in cut)
+    # A window may start or end inside a character.
+    return tuple(filter(None, (text.strip("\N{REPLACEMENT CHARACTER}") for text in decoded)))
+
+
+def _held_out(
+    model: Model, texts: Sequence[str], seen: Sequence[Tensor], tokens: int, window: int
+) -> tuple[list[Tensor], list[str]]:
+    """Return windows to judge on that calibration has not seen, and a note if any had to go."""
+    given = windows(model, texts, tokens, window, "evaluation")
+    kept = unseen(model, given, seen)
+    if len(kept) == len(given):
+        return kept, []
+    if kept:
+        lost = count_tokens(given) - count_tokens(kept)
+        return kept, [f"The two texts overlap, so {lost:,} tokens were left out of the KL."]
+    own = windows(model, texts_of(None, "evaluation"), tokens, window, "evaluation")
+    if kept := unseen(model, own, seen):
+        return kept, ["The two texts overlap throughout, so the KL is of labkit's own text."]
+    raise LabError("The text and the calibration text overlap throughout. Give two different ones.")
+
+
+def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) -> int:
+    """Return the smallest plan within the budget, and at that size the most accurate."""
+    every = range(len(ladder))
+    if within := [at for at in every if measured[at] <= budget]:
+        return min(within, key=lambda at: (ladder[at].size, measured[at]))
+    return min(every, key=measured.__getitem__)
 
 
 def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[float, Menus]:
@@ -150,20 +188,23 @@ def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[flo
     return dict(menus)
 
 
-def _ladder(menus: Mapping[float, Menus], max_kl: float) -> list[_Found]:
-    """Plans for a range of budgets, the cheapest first. Each quantizes something."""
+def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Found]:
+    """Return plans for a range of budgets, the smallest first. Each quantizes something."""
+    plain = menus[0.0]
+    least = min((o.kl for group in plain.values() for o in group if o.choice), default=0.0)
+    floor = (least + (plain[KV_CACHE][0].kl if KV_CACHE in plain else 0)) * (1 + 1e-9)
 
-    def best(budget: float) -> _Found:
-        chosen = {alpha: cheapest(menu, budget) for alpha, menu in menus.items()}
-        found = [_Found(alpha, each, total_kl(each)) for alpha, each in chosen.items()]
-        return min(found, key=lambda each: (each.cost, each.kl))
+    def each_alpha(search: Callable[[Menus, float], dict[str, Option]], kl: float) -> list[_Found]:
+        chosen = {alpha: search(menu, max(kl, floor)) for alpha, menu in menus.items()}
+        return [_Found(alpha, options, total_kl(options)) for alpha, options in chosen.items()]
 
-    menu = menus[0.0]
-    least = min((o.kl for group in menu.values() for o in group if o.choice), default=0.0)
-    floor = (least + (menu[KV_CACHE][0].kl if KV_CACHE in menu else 0)) * (1 + 1e-9)
+    def best(kl: float) -> _Found:
+        return min(each_alpha(smallest, kl), key=lambda found: (found.size, found.kl))
+
     top = best(math.inf).kl
-    budgets = [*(max_kl * part for part in _MARGINS), *(top * part for part in _STEPS)]
-    ladder = {found.cost: found for found in (best(max(budget, floor)) for budget in budgets)}
+    budgets = [*(budget * part for part in _BUDGETS), *(top * part for part in _STEPS)]
+    fast = min(each_alpha(fastest, budget), key=lambda one: (one.size, one.slowness, one.kl))
+    ladder = {(found.size, found.slowness): found for found in (fast, *map(best, budgets))}
     return [ladder[cost] for cost in sorted(ladder)]
 
 
@@ -181,7 +222,7 @@ def _setup(model: Model, plan: Plan) -> Setup:
     return Setup(plan.choices(model.layers, model.model_type), plan.smooth, kv_cache=plan.kv_cache)
 
 
-def _point(model: Model, found: _Found, plan: Plan, trial: Trial) -> Point:
+def _point(model: Model, found: _Found, plan: Plan, check: Trial, trial: Trial) -> Point:
     choices = trial.setup.choices
     shares = {
         step.choice.label: weight_share(model, (n for n, c in choices.items() if c == step.choice))
@@ -194,16 +235,15 @@ def _point(model: Model, found: _Found, plan: Plan, trial: Trial) -> Point:
         shares=shares | {"float": 1 - weight_share(model, choices)},
         size_bytes=size_bytes(model, choices),
         estimated_kl=found.kl,
+        calibration_kl=check.score.kl,
         kl=trial.score.kl,
         perplexity=trial.score.perplexity["quantized"],
     )
 
 
-def _limits(model: Model, target: Target) -> list[str]:
-    notes = [caveats.static_objection(model, target)]
-    if not adapter_for(model.model_type).smooths:
-        notes.append(
-            f"Smoothing was not tried: labkit does not know how msModelSlim smooths "
-            f"{model.model_type}."
-        )
-    return list(filter(None, notes))
+def _limits(model: Model) -> list[str]:
+    if adapter_for(model.model_type).smooths:
+        return []
+    return [
+        f"Smoothing was not tried: labkit does not know how msModelSlim smooths {model.model_type}."
+    ]

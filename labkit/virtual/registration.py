@@ -10,6 +10,7 @@ from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only
 
 from labkit.errors import LabError
+from labkit.virtual.autocast import register_autocast
 from labkit.virtual.machine import machine
 from labkit.virtual.tensor import DeviceTensor, on_host
 from labkit.virtual.torch_npu import npu
@@ -18,8 +19,8 @@ _SET_UP = "_setup_privateuseone_for_python_backend"
 
 
 @cache
-def register_device() -> torch.library.Library:
-    """Returns the library of kernels, which last only while the cache holds it."""
+def register_device() -> list[torch.library.Library]:
+    """Return the libraries of kernels, which last only while the cache holds them."""
     if not hasattr(backend_registration, _SET_UP):
         raise LabError(
             f"torch {torch.__version__} is too old for the virtual NPU: it cannot add a device "
@@ -34,7 +35,7 @@ def register_device() -> torch.library.Library:
     library.impl("_copy_from", _copy_from, "PrivateUse1")
     torch.load = _load_through_the_host(torch.load)
     Module._apply = _keeping_parameters(Module._apply)  # type: ignore[method-assign]
-    return library
+    return [library, *register_autocast()]
 
 
 def _empty(size: Any, *, device: torch.device, **options: Any) -> Tensor:

@@ -43,6 +43,9 @@ class DeviceTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if func.namespace != "aten" and func.has_kernel_for_dispatch_key(DispatchKey.PrivateUse1):
+            # A custom operator's own kernel gets the device's tensors, and launches what it calls.
+            return func._op_dk(DispatchKey.PrivateUse1, *args, **kwargs or {})
         # Under inference_mode, composites such as .to() and .item() arrive whole.
         result = func.decompose(*args, **kwargs or {})
         return dispatch(func, args, kwargs or {}) if result is NotImplemented else result

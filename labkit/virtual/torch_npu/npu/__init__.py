@@ -70,6 +70,10 @@ def is_bf16_supported() -> bool:
     return torch.bfloat16 in machine.chip.floats
 
 
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.float32, *[torch.bfloat16] * is_bf16_supported()]
+
+
 def device_count() -> int:
     return machine.devices
 

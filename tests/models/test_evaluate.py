@@ -117,6 +117,50 @@ def test_a_sound_smoothed_export_follows_transformers_and_points_to_the_engine(r
     assert "modelled" in repr(found)
 
 
+def shifted(parts, source):
+    """Move the output of each block's norms by up to 1, and undo that in their readers' biases."""
+    for name, norm in source.named_modules():
+        if not name.endswith("layernorm"):
+            continue
+        shift = parts[name]["bias"] = (torch.rand(32) * 2 - 1) * norm.weight
+        is_first = name.endswith("input_layernorm")
+        attention = [f"self_attn.{letter}_proj" for letter in "qkv"]
+        for reader in attention if is_first else ["mlp.gate_proj", "mlp.up_proj"]:
+            reader = f"{name.rpartition('.')[0]}.{reader}"
+            layer = parts[reader]
+            layer["bias"] = -source.get_submodule(reader).weight @ shift
+            if is_first:
+                room = 1 + shift.abs().max() / 127 / layer["input_scale"]  # or it would clip
+                recalibrated(reader, room)(parts)
+                layer["quant_bias"] = (layer["bias"] / layer["deq_scale"]).round().int()
+
+
+def test_norm_biases_run_as_stored_and_raise_no_suspect(run):
+    source = smoothed(llama())
+    found = run(lambda parts: shifted(parts, source), source)
+    assert found.kl < 0.02 and not found.suspects and not found.faulty
+    assert any("ran as stored" in note for note in found.notes)
+
+
+def test_a_shift_that_a_layer_does_not_undo_is_a_suspect(run):
+    source = smoothed(llama())
+    found = run(lambda parts: (shifted(parts, source), parts[GATE].pop("bias")), source)
+    assert [suspect.name for suspect in found.suspects] == [GATE]
+    assert "bias" in found.suspects[0].message
+
+
+def test_msmodelslims_export_with_norm_biases_is_cleared():
+    found = labkit.evaluate(
+        reference("samples/ascendv1_qwen3_m4"),
+        reference("samples/float_qwen3_fp32"),
+        text=reference("wikitext-2/test.txt"),
+        tokens=2048,
+        window=256,
+    )
+    # A separate float32 decoder gives 0.00026 per token, and 0.0006 with static scales.
+    assert 0.0002 < found.kl < 0.0006 and not found.faulty
+
+
 def scaled(name, part, factor):
     return lambda parts: parts[name][part].mul_(factor)
 

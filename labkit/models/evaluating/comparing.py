@@ -1,8 +1,9 @@
 """Compare a block of an export with the float model's, free of smoothing's factors.
 
 Smoothing multiplies a norm, or the rows of a layer, by factors, and divides the columns that read
-them by the same. So the factors are read from the first, and the second must then fit. Stored
-tensors are compared, not outputs, so neither earlier damage nor coarse activations raise a suspect.
+them by the same. So the factors are read from the first, and the second must then fit. It may
+also shift a norm's output, which the biases of its readers must then undo. Stored tensors are
+compared, not outputs, so neither earlier damage nor coarse activations raise a suspect.
 """
 
 import math
@@ -46,6 +47,7 @@ class Comparison:
     ranges: Ranges
     found: dict[str, Fault]
     _row_factors: dict[str, Tensor] = field(default_factory=dict)  # of sound, smoothed layers
+    _shifts: dict[str, Tensor] = field(default_factory=dict)  # added to a layer's scaled input
 
     def run(self) -> None:
         readers = {reader_of(name, self._matrices) for name in self._matrices}
@@ -55,6 +57,8 @@ class Comparison:
                 fed[norm_before(name, self._modules)].append(name)
         for norm, names in fed.items():
             gains = self._gains(norm)
+            if norm:
+                self._shifts.update(dict.fromkeys(names, self._shift(norm, gains)))
             for name in names:
                 self._compare(name, gains)
             if norm:
@@ -125,9 +129,9 @@ class Comparison:
 
     def _usual_factor(self, reader: str) -> float:
         """What smoothing at strength 0.5 would put on the rows before this layer."""
-        if reader not in self.ranges.inputs:
+        if reader not in self.ranges.bounds:
             return 1.0
-        ratios = self._float(reader).abs().amax(0) / self.ranges.inputs[reader]
+        ratios = self._float(reader).abs().amax(0) / self.ranges.bounds[reader].amax(0)
         usual = float(ratios.nanmedian().sqrt())
         return usual if 0 < usual < math.inf else 1.0
 
@@ -180,6 +184,9 @@ class Comparison:
             torch.zeros(1) if each is None else each
             for each in (stored, self.exact.layers[name].bias)
         )
+        if name in self._shifts:
+            unscaled = (self._shifts[name] / gains).nan_to_num(0, 0, 0)
+            expected = expected - self._float(name) @ unscaled
         self._note(name, faults.of_bias(bias, expected * rows, self.ranges.outputs[name] * rows))
 
     def _compare_others(self, done: set[str]) -> None:
@@ -214,14 +221,26 @@ class Comparison:
         # A channel that only the export shuts must not fit, and inf would fit anything.
         return (first / second).where((first != 0) | (second == 0), 1e-6)[0]
 
+    def _shift(self, norm: str, gains: Tensor) -> Tensor:
+        """Return what the export's norm adds, beyond the float one's bias times `gains`."""
+        ours, theirs = (
+            getattr(model.module.get_submodule(norm), "bias", None)
+            for model in (self.export, self.exact)
+        )
+        shift = torch.zeros_like(gains) if ours is None else ours
+        return shift if theirs is None else shift - theirs * gains.nan_to_num()
+
     def _expected(self, name: str, stored: Stored, gains: Tensor) -> Tensor:
         return (self._float(name) / gains.where(gains != 0, 1e-6)).where(
             ~gains.isnan(), stored.values
         )
 
     def _fill(self, name: str, gains: Tensor) -> float | None:
-        peaks = self.ranges.inputs.get(name)
-        peaks = None if peaks is None else peaks * gains.nan_to_num().abs()
+        if name not in self.ranges.bounds:
+            return None
+        high, negated_low = self.ranges.bounds[name]
+        ends = torch.stack([high, -negated_low]) * gains.nan_to_num() + self._shifts.get(name, 0)
+        peaks = ends.abs().amax(0)
         return faults.input_fill(self.block.layers.get(name), peaks)
 
     def _stored(self, name: str) -> Stored:

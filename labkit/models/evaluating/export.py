@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from labkit.backends.base import Backend
 from labkit.checkpoints.folder import Folder
@@ -16,7 +16,7 @@ from labkit.data.readers import Shelf
 from labkit.errors import LabError, NotModelledError
 from labkit.linear.layer import QuantizedLinear
 from labkit.linear.serving import LoadedLinear, run_anyway, serve, serving_fault
-from labkit.models.layers import shape_of
+from labkit.models.layers import is_linear, shape_of
 from labkit.models.running.attention import CACHE_NOTE, Int8Cache, has_cache
 from labkit.models.running.loading import loading, skeleton_of, tokenizer_of
 from labkit.models.running.model import Model
@@ -24,6 +24,12 @@ from labkit.models.running.serving import serving
 from labkit.models.running.skeleton import bind, spellings
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+# vllm-ascend's ops/layernorm.py gives RMSNorm a bias. Linear layers have one only by the config.
+_BIAS_NOTE = (
+    "Biases that the config does not call for, as m4 smoothing adds, ran as stored. vllm-ascend "
+    "adds those of plain RMS norms, and a static layer's within quant_bias. A per-token or float "
+    "layer gets its own only if the server's model gives that layer a bias."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +122,7 @@ def open_export(folder: Folder, backend: Backend, dtype: torch.dtype, tokenizer:
     with loading(name) as transformers:
         module, stored_dtype = skeleton_of(transformers, folder.path)
         tokenizer = tokenizer or tokenizer_of(transformers, name)
+    biased = _add_biases(module, folder)
     weights, _ = bind(module, _float_tensors(folder))
     model = Model(name, name, module, weights, stored_dtype, tokenizer)
     quantized = {
@@ -131,11 +138,28 @@ def open_export(folder: Folder, backend: Backend, dtype: torch.dtype, tokenizer:
         elif key not in weights:
             raise LabError(f"Cannot run {name}: it lacks {key}. `labkit audit` tells more.")
     known = {key for name, _ in module.named_modules() for key in spellings(name, module)}
-    notes = set()
+    notes = {_BIAS_NOTE} if biased else set()
     if unused := sorted(folder.layers.keys() - known):
         notes.add(f"{len(unused):,} stored module(s), such as {unused[0]}, were not run.")
     in_float = set(_in_float(folder, known.difference(quantized.values())))
     return Export(folder, model, quantized, backend, dtype, notes, in_float)
+
+
+def _add_biases(model: Any, folder: Folder) -> bool:
+    """Make room for stored biases that the config does not imply, and say if there are any."""
+    added = False
+    for name, module in model.named_modules():
+        weight = getattr(module, "weight", None)
+        if not isinstance(weight, Tensor) or getattr(module, "bias", None) is not None:
+            continue
+        is_stored = any("bias" in folder.layers.get(key, {}) for key in spellings(name, model))
+        if not is_stored or not (weight.dim() == 1 or is_linear(module)):
+            continue
+        module.bias = nn.Parameter(torch.empty(len(weight), device="meta"), requires_grad=False)
+        if weight.dim() == 1:
+            module.register_forward_hook(lambda norm, _, output: output + norm.bias)
+        added = True
+    return added
 
 
 def _float_tensors(folder: Folder) -> Shelf:

@@ -75,9 +75,9 @@ def of_scale(layer: QuantizedLinear | None, factors: Tensor, fill: float | None)
     return Fault(f"Its {part} is {times(factor)}.", error)
 
 
-def input_fill(layer: QuantizedLinear | None, peaks: Tensor | None) -> float | None:
+def input_fill(layer: QuantizedLinear | None, peaks: Tensor) -> float | None:
     """The share of a static layer's range that its input takes."""
-    if layer is None or layer.static is None or peaks is None:
+    if layer is None or layer.static is None:
         return None
     reach = layer.static.input_scale * (_TOP_CODE + layer.static.input_offset.abs())
     return float(peaks.max() / reach.abs())

@@ -17,7 +17,7 @@ from labkit.models.running.model import Model
 class Ranges:
     """A layer that no token reached has none."""
 
-    inputs: dict[str, Tensor] = field(default_factory=dict)  # each channel's peak, by layer
+    bounds: dict[str, Tensor] = field(default_factory=dict)  # each channel's peaks of x and of -x
     tokens: Counter[str] = field(default_factory=Counter)  # how many reached each layer
     outputs: dict[str, float] = field(default_factory=dict)  # the largest RMS of any window
     cached: dict[str, Tensor] = field(default_factory=dict)  # peaks [heads, size] of "k" and "v"
@@ -28,7 +28,8 @@ def recording(model: Model, stage: str, with_cache: bool) -> Iterator[Ranges]:
     ranges = Ranges()
 
     def watch(name: str, x: Tensor, y: Tensor) -> None:
-        _widen(ranges.inputs, name, x.reshape(-1, x.shape[-1]).abs().amax(0))
+        low, high = x.reshape(-1, x.shape[-1]).aminmax(dim=0)
+        _widen(ranges.bounds, name, torch.stack([high, -low]))
         ranges.tokens[name] += x.shape[:-1].numel()
         rms = float(y.norm()) / y.numel() ** 0.5
         ranges.outputs[name] = max(rms, ranges.outputs.get(name, 0))

@@ -52,7 +52,7 @@ MOE = DENSE | {
     "moe_intermediate_size": 64,
     "norm_topk_prob": True,
 }
-TINY = ((DENSE, 0.0012), (MOE, 0.05))  # each with a target that takes a mix of schemes
+TINY = ((DENSE, 0.0016), (MOE, 0.05))  # each with a target that takes a mix of schemes
 
 
 def build_tiny(settings: dict[str, Any], folder: Path) -> Path:

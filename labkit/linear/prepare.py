@@ -30,6 +30,7 @@ def prepare(
     group_size: int = 128,
     method: WeightMethod = "min-max",
     fused_with: Sequence[Any] = (),
+    weight_peak: Any = None,
     dtype: Any = None,
     chip: str | None = None,
 ) -> LoadedLinear:
@@ -37,8 +38,9 @@ def prepare(
 
     `calibration` holds activations [..., K]; w8a8-static, smoothing and GPTQ need it. `smooth` is
     SmoothQuant's alpha, and 0 turns it off. `fused_with` holds the other weights that take the
-    same x, so that all get the same factors. `dtype` is the 16-bit type that the layer runs in:
-    by default that of `calibration`, or else the weight's, or else bfloat16 if the chip has it.
+    same x, so that all get the same factors. `weight_peak` [K] replaces the peaks of all these
+    weights in smoothing. `dtype` is the 16-bit type that the layer runs in: by default that of
+    `calibration`, or else the weight's, or else bfloat16 if the chip has it.
     The layer's `unservable` says why vllm-ascend could not serve it, if it could not.
     """
     chosen = recipe_named(recipe)
@@ -56,6 +58,8 @@ def prepare(
             "Smoothing, GPTQ and w8a8-static need calibration=, some activations [..., K]."
         )
     group = [weight, *(_finite(other, "fused_with", weight.shape[1]) for other in fused_with)]
+    if weight_peak is not None:
+        group = [checked_peak(weight_peak, weight.shape[1])[None]]
     transform = choose_transform(None if x is None else channel_stats(x), group, smooth, rotate)
     stats = hessian = None
     if x is not None:
@@ -79,6 +83,14 @@ def choose_transform(
         of_weights = channel_stats(weight, of_weights)
     assert of_weights is not None
     return Transform(smoothing_factors(stats.peak, of_weights.peak, smooth), rotate)
+
+
+def checked_peak(value: Any, k: int) -> Tensor:
+    """Return the peak of each input channel [K] that a user gave for smoothing."""
+    peak = _finite(value, "weight_peak", k).flatten()
+    if len(peak) != k or (peak < 0).any():
+        raise LabError(f"weight_peak must be {k} values of 0 or more, one for each input channel.")
+    return peak
 
 
 def _finite(value: Any, name: str, width: int | None) -> Tensor:

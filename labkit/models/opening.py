@@ -23,6 +23,9 @@ from labkit.progress import progress_bar
 from labkit.quant.transform import channel_stats
 from labkit.quant.weights import needs_hessian
 
+# Nearer to 1 the weight has so little say that no peak in float32 gives shared factors.
+_LARGEST_ALPHA = 0.9
+
 
 class Reading(BaseModel):
     """How a text became windows of tokens. It can stand for them, and gives nothing away."""
@@ -100,7 +103,7 @@ class Inputs(BaseModel):
 
 @torch.no_grad()
 def open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) -> dict[str, Any]:
-    """x, weight and calibration as the export would hold them, so already smoothed."""
+    """Return the matmul study's inputs and settings for a layer, as the survey quantized it."""
     changed = LabError(f"{model.name} has changed since the survey. Survey it again.")
     if name not in model.layers:
         raise changed
@@ -121,16 +124,31 @@ def open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) ->
         seen = layer_inputs(model, stage, flows[count:], model.layers_of(stage))
         stats = {key: channel_stats(rows) for key, rows in seen.items()}
         factors = block_factors(model, stage, stats, plan.smooth) if plan.smooth else {}
-        divisor = factors.get(name, 1.0)
-        tensors = {"x": x / divisor, "weight": weight_of(module) * divisor}
+        tensors = {"x": x, "weight": weight_of(module)}
         if module.bias is not None:
             tensors["bias"] = module.bias.detach().clone()
     if name in seen:
-        tensors["calibration"] = seen[name] / divisor
-    smoothed = f", already smoothed at α = {plan.smooth:g}" if name in factors else ""
+        tensors["calibration"] = seen[name]
+    smooth = plan.smooth if name in factors else 0.0
+    suffix = ""
+    if smooth > _LARGEST_ALPHA:
+        suffix, smooth = f", already smoothed at α = {smooth:g}", 0.0
+        tensors |= {key: tensors[key] / factors[name] for key in ("x", "calibration")}
+        tensors["weight"] = tensors["weight"] * factors[name]
+    elif smooth:
+        tensors["weight_peak"] = _weight_peak(stats[name].peak, factors[name], smooth)
     for key, tensor in tensors.items():
-        vars(tensor)["labkit_label"] = f"{name} {key}{smoothed}"
+        vars(tensor)["labkit_label"] = f"{name} {key}{suffix}"
     choice = plan.choices(model.layers, model.model_type)[name]
     if name not in seen and needs_hessian(choice.method):
         choice = replace(choice, method="min-max")  # as the survey had it
-    return tensors | vars(choice) | {"asymmetric": choice.has_zero_point, "rotate": plan.rotate}
+    applied = {"asymmetric": choice.has_zero_point, "smooth": smooth, "rotate": plan.rotate}
+    return tensors | vars(choice) | applied
+
+
+def _weight_peak(x_peak: Tensor, factors: Tensor, alpha: float) -> Tensor:
+    """Return the peaks from which SmoothQuant's formula gives these factors.
+
+    They are not the weight's own, since fused layers and heads share their factors.
+    """
+    return ((x_peak.double() ** alpha / factors) ** (1 / (1 - alpha))).float()

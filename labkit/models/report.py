@@ -82,7 +82,8 @@ class Survey(BaseModel):
 
     @model_validator(mode="after")
     def _is_whole(self) -> "Survey":
-        wanted = {f"perplexity.{key}": self.perplexity.get(key) for key in ("float", "quantized")}
+        wanted: dict[str, Any] = {}
+        wanted |= {f"perplexity.{key}": self.perplexity.get(key) for key in ("float", "quantized")}
         wanted |= {f"settings.{key}": self.settings.get(key) for key in ("recipe", "dtype", "chip")}
         wanted["fallback"] = self.curve or None
         ranked = {key: getattr(self, key) for key in ("estimated_kl", "calibration_kl")}

@@ -289,5 +289,5 @@ PRESETS = [
     ),
 ]
 PANELS = [[budget_bars, headroom], [by_token, by_channel]]
-INPUTS = (*TENSORS, "calibration", "bias")
+INPUTS = (*TENSORS, "calibration", "bias", "weight_peak")
 STUDY = Study("matmul", Settings, run, PANELS, INPUTS, presets=PRESETS, remedies=remedies)

@@ -93,6 +93,8 @@ def big_moe(blocks=61, experts=256):
         {"recipe": "w8a8-static"},
         {"recipe": "w8a8-static", "asymmetric": True},
         {"recipe": "w8a8-static", "asymmetric": True, "smooth": 0.5},
+        {"recipe": "w8a8-dynamic", "smooth": 0.9},
+        {"smooth": 1},
         {"recipe": "w8a8-static", "rotate": True},
         {"recipe": "w4a16", "group_size": 32, "method": "gptq"},
     ],

@@ -186,13 +186,20 @@ def test_a_zero_point_gains_a_bit_on_inputs_of_one_sign():
 def test_q_k_and_v_share_the_smoothing_that_their_joint_peaks_give():
     model = tiny_model()
     found, x = run(model, smooth=0.5, exclude=["*.0.*", "*mlp*"]), input_of(model, WORST)
-    k, q, v = (found.layer(name) for name in QKV)
+
+    def smoothed(name):
+        layer = found.layer(name)
+        assert layer["smooth"] == 0.5
+        factors = (layer["calibration"].abs().amax(0) / layer["weight_peak"]).sqrt()
+        return {"x": layer["x"] / factors, "weight": layer["weight"] * factors}
+
+    k, q, v = map(smoothed, QKV)
     assert q["x"].equal(k["x"]) and q["x"].equal(v["x"])
     # At 0.5 the peaks of x and of the weights meet. v's rows have taken o_proj's factors.
     factors = x.abs().amax(0) / q["x"].abs().amax(0)
     torch.testing.assert_close(q["weight"], model.get_submodule(QKV[1]).weight * factors)
     of_o = "model.layers.1.self_attn.o_proj"
-    by_head = (input_of(model, of_o) / found.layer(of_o)["x"])[0].reshape(2, 2, 16)
+    by_head = (input_of(model, of_o) / smoothed(of_o)["x"])[0].reshape(2, 2, 16)
     torch.testing.assert_close(by_head[:, 0], by_head[:, 1])
     joint = torch.cat([q["weight"], k["weight"], v["weight"] / by_head[:, 0].reshape(-1, 1)])
     torch.testing.assert_close(joint.abs().amax(0), q["x"].abs().amax(0))
@@ -312,11 +319,11 @@ def test_a_loaded_model_is_never_changed(calls, monkeypatch):
 @pytest.mark.parametrize("lines", [1, 3000], ids=["one text", "many"])
 @pytest.mark.parametrize("length", [6000, 600_000])
 def test_calibration_takes_windows_from_all_of_a_long_text(length, lines):
-    text, size = "".join(letter * (length // 3) for letter in "abc"), length // lines
+    text, size = "".join(letter * (length // 4) for letter in "abcd"), length // lines
     texts = [text[at : at + size] for at in range(0, length, size)]
     found = run(tiny_model(num_hidden_layers=1), calibration=texts, calibration_tokens=64)
     seen = TOKENIZER.decode([token for ids in found.inputs.calibration for token in ids])
-    assert len(seen) == 64 and set(seen) == set("abc")
+    assert len(seen) == 64 and set(seen) == set("abcd")
 
 
 def test_a_large_vocabulary_is_scored_in_pieces(found, monkeypatch):

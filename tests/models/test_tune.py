@@ -90,7 +90,9 @@ def test_survey_prints_a_count_and_leaves_a_pattern_in_float(folder, tmp_path, c
     options = ["--exclude=1", "--exclude=*.0.*", f"--out={tmp_path / 'a.png'}"]
     assert main(["survey", str(folder), *options, *FLAGS]) == 0
     found = json.loads(capsys.readouterr().out)
-    assert found["exclude"] == found["ranking"][0]["layers"] == [BROKEN]
+    *of_first_block, last = found["exclude"]
+    assert [last] == found["ranking"][0]["layers"] == [BROKEN]
+    assert len(of_first_block) == 7 and all(".0." in name for name in of_first_block)
     assert found["quantized_share"] == 0.5
     assert main(["run", str(tmp_path / "a.json"), f"--out={tmp_path / 'b.png'}"]) == 0
     for kind in ("png", "yaml"):

@@ -19,7 +19,7 @@ Text = str | os.PathLike[str] | Sequence[str] | None
 CALIBRATION_TOKENS = 2048
 _CHARACTERS_PER_TOKEN = 32  # ample, so that a long text need not be tokenized whole
 _LEAST_PLACES, _LEAST_WINDOW = 4, 16  # a few tokens still come from several parts of a text
-_PHRASE = 32  # characters in a row, which two texts seldom share by chance
+_PHRASE = 20  # characters in a row, which two texts seldom share by chance
 _SHARED = (
     0.25  # of its phrases, past which a window is a copy. An edit spoils only those around it.
 )
@@ -105,10 +105,9 @@ def unseen(model: Model, judged: Sequence[Tensor], seen: Sequence[Tensor]) -> li
 
 
 def _evenly(sizes: Sequence[int], total: int) -> Sequence[int]:
-    """Return evenly spaced indices, from the first to the last, whose sizes reach the total."""
-    last = len(sizes) - 1
+    """Return the middle index of each of a few equal parts, enough for the sizes to reach total."""
     for count in range(ceil_div(total, max(sizes, default=1)), len(sizes)):
-        chosen = [round(step * last / max(count - 1, 1)) for step in range(count)]
+        chosen = [(2 * part + 1) * len(sizes) // (2 * count) for part in range(count)]
         if sum(sizes[at] for at in chosen) >= total:
             return chosen
     return range(len(sizes))

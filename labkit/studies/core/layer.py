@@ -19,6 +19,7 @@ from labkit.explorer.result import db_text, percent_text
 from labkit.explorer.study import control
 from labkit.formats.records import dtype_name
 from labkit.linear.budget import Budget, error_budget, weight_clipping
+from labkit.linear.prepare import checked_peak
 from labkit.linear.recipes import Options, Recipe, default_dtype, own_dtype
 from labkit.linear.serving import LoadedLinear, run_anyway
 from labkit.metrics import decibels
@@ -73,6 +74,7 @@ class Operands:
     channels: Sample
     calibration: Matrix | None = None
     whole_bias: Tensor | None = None  # [N]
+    weight_peak: Tensor | None = None  # [K], for smoothing, if not the weight's own
 
     @property
     def seen(self) -> Tensor:
@@ -112,6 +114,8 @@ class Operands:
 
     @cached_property
     def stats(self) -> tuple[Stats, Tensor]:
+        if self.weight_peak is not None:
+            return channel_stats(self.seen), self.weight_peak
         return channel_stats(self.seen), channel_stats(self.whole_weight.values).peak
 
     def dtype(self, setting: str, backend: Backend) -> torch.dtype:
@@ -252,9 +256,15 @@ def operands(context: Context, settings: DataSettings) -> Operands:
         else:
             tokens = sample_rows(_row_sizes(x.values, weight.values), _PREVIEW_TOKENS)
             rows = sample_rows(_row_sizes(weight.values, x.values, bias), channels)
-        return Operands(x, weight, label, tokens, rows, calibration, bias)
+        peak = _weight_peak(context, k)
+        return Operands(x, weight, label, tokens, rows, calibration, bias, peak)
 
     return context.cached("operands", (x.key, weight.key, whole), make)
+
+
+def _weight_peak(context: Context, k: int) -> Tensor | None:
+    given = context.inputs.get("weight_peak")
+    return None if given is None else checked_peak(given.value, k)
 
 
 def _with_stand_in(context: Context, settings: DataSettings) -> Context:

@@ -28,7 +28,7 @@ def test_a_slot_takes_a_path_and_its_options(tmp_path):
     explorer.export(tmp_path / "a.png")
     assert main(["run", str(tmp_path / "a.json"), "--out", str(tmp_path / "b.png")]) == 0
     assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
-    page.press("upload", "x", fields={}, file="huge.pt", size=2**40, start=0, buffers=[b"0"])
+    page.press("upload", "x", file="huge.pt", size=2**40, start=0, buffers=[b"0"])
     assert "upload limit" in page.errors["slot:x"]
 
 
@@ -50,6 +50,14 @@ def test_the_fields_follow_an_input_that_python_gives(tmp_path):
     page.load("x", path=tmp_path / "a.npy", shape="3x2")
     explorer.set(x=torch.ones(4, 4))
     assert set(page.fields("x").values()) == {""} and page.holds["x"] == "your x (float32 4x4)"
+
+
+def test_a_doubtful_table_is_refused_until_its_header_is_settled():
+    page = Page(labkit.explore("error"))
+    page.upload("x", "x.csv", b"0,1,2,3\n-7,99,5,-128\n")
+    assert "header=" in page.errors["slot:x"]
+    page.load("x", header="False")
+    assert page.holds["x"] == "x.csv (int64 2x4)" and not page.errors
 
 
 def test_what_was_left_out_of_a_file_is_shown():

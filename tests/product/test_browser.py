@@ -114,9 +114,12 @@ def test_drag_pin_download_upload_and_paste(run, tab, tmp_path):
     slot.get_by_text("上传.npy (float64 1500x1024)").wait_for()
     assert "上传.npy (float64 1500x1024)" in download(explorer, "CSV")
     assert picture.evaluate("picture => picture.width / picture.naturalWidth") > 0.95
+    slot.get_by_label("Dtype").fill("fp16")
+    slot.get_by_label("Dtype").press("Enter")
     slot.get_by_label("Path").fill(str(tmp_path / "<b>small.npy"))
-    slot.get_by_label("Path").press("Enter")
-    slot.get_by_text("<b>small.npy (int8 2x3)").wait_for()
+    press(slot, "Load")  # before the kernel has emptied Dtype, which is not this file's
+    settle(explorer)
+    assert slot.get_by_text("<b>small.npy (int8 2x3)").count() == 1
 
     upload(slot, tmp_path / "broken.npy")
     on_top = """alert => {

@@ -30,7 +30,8 @@ class Page:
 
     @property
     def percents(self):
-        return [message[0]["percent"] for message in self.messages if "percent" in message[0]]
+        sent = (message[0].get("percent") for message in self.messages)
+        return [percent for percent in sent if percent is not None]
 
     def fields(self, slot):
         return self.channel.private["slots"][slot]["fields"]
@@ -46,15 +47,16 @@ class Page:
         self.ask(action, f"slot:{slot}", slot=slot, **values)
 
     def load(self, slot, **typed):
-        self.press("load", slot, fields=self.fields(slot) | {k: str(v) for k, v in typed.items()})
+        self.press("load", slot, fields={key: str(value) for key, value in typed.items()})
 
     def upload(self, slot, file, data, **typed):
         if isinstance(data, np.ndarray):
             np.save(stream := io.BytesIO(), data)
             data = stream.getvalue()
-        about = {"file": file, "size": len(data), "fields": self.fields(slot) | typed}
+        if typed:
+            self.load(slot, **typed)
         for start, piece in ((0, data[:4]), (4, data[4:])):
-            self.press("upload", slot, start=start, buffers=[piece], **about)
+            self.press("upload", slot, file=file, size=len(data), start=start, buffers=[piece])
 
     def download(self, kind, inputs=False):
         """Return the files by name."""

@@ -24,6 +24,8 @@ class Channel(ipywidgets.Widget):
             self.picture, self.state = picture, state
         if private != self.private:
             self.send({"private": private})
+        if self._percent is not None:
+            self.send({"percent": None})
         self.private, self._percent = private, None
 
     def show_progress(self, share: float) -> None:

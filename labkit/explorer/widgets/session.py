@@ -190,9 +190,9 @@ class Session:
         match request:
             case {"action": "load", "fields": fields}:
                 given = slot.load(fields)
-            case {"action": "upload", "fields": fields, "file": file, "size": size, "start": start}:
+            case {"action": "upload", "file": file, "size": size, "start": start}:
                 if upload := slot.receive(file, size, start, b"".join(buffers)):
-                    given = slot.load(fields, upload)
+                    given = slot.load({}, upload)
             case {"action": "unreadable", "file": file}:
                 raise LabError(f"The browser could not read {file}. Choose it again.")
             case {"action": "transpose"}:
@@ -322,7 +322,7 @@ class Session:
             "pinned": bool(view.pinned),
             "downloads": [*KINDS, *(sheet.files if sheet else ())],
             "advice": self._advice.describe() if sheet and self._advice else None,
-            "offer": bool(self._offer),
+            "offer": bool(self._offer and self._offer.record != self._drawn_record),
             "linked": self.linked.channel.model_id if self.linked else "",
             "saved": self._describe_saved(),
         }

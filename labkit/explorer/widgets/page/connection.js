@@ -64,7 +64,6 @@ class Connection {
       await this.channel.state_change;
       if (this.#queue[0] !== first) return;
       this.#queue.shift().done();
-      this.percent = null;
       if (this.#queue.length) this.#sendFirst();
       this.#tell();
     };
@@ -81,7 +80,7 @@ class Connection {
 
   #receive(message, buffers) {
     if (message.private) this.private = message.private;
-    if ("percent" in message && this.busy) this.percent = message.percent;
+    if ("percent" in message) this.percent = message.percent;
     if ("ended" in message) this.#end(message.ended);
     if (message.asker === this.#id) message.files.forEach((name, n) => saveFile(name, buffers[n]));
     this.#tell();
@@ -128,6 +127,7 @@ class Connection {
   }
 
   #dropRequests() {
+    this.percent = null;
     for (const { done } of this.#queue.splice(0)) done();
   }
 

@@ -63,7 +63,8 @@ function list(parent, keyOf, make) {
     for (const [key, part] of old) if (!parts.has(key)) part.node.remove();
     items.forEach((item, index) => {
       const { node, show } = parts.get(keyOf(item));
-      if (parent.children[index] !== node) parent.insertBefore(node, parent.children[index] ?? null);
+      const there = parent.children[index] ?? null;
+      if (there !== node) parent.insertBefore(node, there);
       show?.(item);
     });
   };

@@ -112,7 +112,8 @@ function figurePart(connection) {
     node,
     free: () => URL.revokeObjectURL(picture.src),
     show(state) {
-      const { busy, ended, percent } = connection;
+      const { ended, percent } = connection;
+      const busy = connection.busy || percent !== null;
       if (png !== connection.picture && connection.picture.byteLength) {
         URL.revokeObjectURL(picture.src);
         png = connection.picture;
@@ -152,7 +153,7 @@ function advicePart(connection) {
   const node = box("labkit-advice", element("b", {}, "Advice:"), note, ask, buttons);
   const showButtons = list(buttons, JSON.stringify, ({ label, gain }) => {
     const apply = () => connection.request("advice", "remedy", { label });
-    return { node: button(`${label}: ${gain}`, apply, "Apply it. The gain was tried on this data.") };
+    return { node: button(`${label}: ${gain}`, apply, "Apply it. It was tried on this data.") };
   });
   let timer = null;
   // Advice would take the processor from a cell that is running.
@@ -165,7 +166,7 @@ function advicePart(connection) {
     show({ advice }) {
       const stage = connection.busy || connection.ended ? "" : advice?.stage;
       const remedies = stage === "ready" ? advice.remedies : [];
-      const notes = { working: "trying remedies…", ready: "no remedy that was tried gains here." };
+      const notes = { working: "trying remedies…", ready: "none of the remedies gains here." };
       node.hidden = !advice;
       ask.hidden = stage !== "on request";
       setText(note, remedies.length ? "" : (notes[stage] ?? ""));
@@ -177,7 +178,8 @@ function advicePart(connection) {
 }
 
 function toolsPart(connection) {
-  const tool = (text, action, help) => button(text, () => connection.request("tools", action), help);
+  const tool = (text, action, help) =>
+    button(text, () => connection.request("tools", action), help);
   const run = tool("Run", "run");
   const whole = tool("Compute all", "compute all");
   const pin = tool("Pin", "pin", "Keep this view beside the next ones");
@@ -187,7 +189,8 @@ function toolsPart(connection) {
   choice.title = "Also download the texts, tokens and tensors that a replay elsewhere needs";
   const downloads = box("labkit-buttons");
   const showDownloads = list(downloads, String, (kind) => {
-    const ask = () => connection.request("downloads", "download", { kind, inputs: withData.checked });
+    const ask = () =>
+      connection.request("downloads", "download", { kind, inputs: withData.checked });
     const name = kind.toUpperCase();
     const node = button(name, ask, `Download as ${name}, computed on the whole data`);
     return { node, show: () => (node.disabled = !connection.state.current) };

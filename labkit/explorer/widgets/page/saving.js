@@ -34,7 +34,8 @@ function keepViews(cell, explorers) {
   const own = explorers.map(({ connection }) => connection.state.saved);
   const views = [];
   for (const { cell: id, place, view } of own) if (id === cell.id) views[place] = view;
-  if (views.some(Boolean)) cell.setMetadata("labkit", { views: Array.from(views, (v) => v ?? null) });
+  const withoutGaps = Array.from(views, (view) => view ?? null);
+  if (views.some(Boolean)) cell.setMetadata("labkit", { views: withoutGaps });
   else if (views.length && cell.getMetadata("labkit")) cell.deleteMetadata("labkit");
 }
 

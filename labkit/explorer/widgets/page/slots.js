@@ -14,15 +14,15 @@ function slotForm(connection, { name, tensor }) {
   const place = `slot:${name}`;
   const ask = (action, values, buffers) =>
     connection.request(place, action, { slot: name, ...values }, buffers);
-  const typed = () => Object.fromEntries(keys.map((key) => [key, fields[key].value]));
-  const load = () => ask("load", { fields: typed() });
+  // Only what was typed is sent. The other fields may still show the options of the last file.
+  const load = (typed) => ask("load", { fields: typed });
+  const field = (key) =>
+    textField((text) => load({ [key]: text }), { placeholder: FIELD_HINTS[key] });
   const keys = tensor ? Object.keys(FIELD_HINTS) : ["path"];
-  const fields = Object.fromEntries(
-    keys.map((key) => [key, textField(load, { placeholder: FIELD_HINTS[key] })]),
-  );
+  const fields = Object.fromEntries(keys.map((key) => [key, field(key)]));
 
   const upload = async (file) => {
-    const about = { fields: typed(), file: file.name, size: file.size };
+    const about = { file: file.name, size: file.size };
     const failed = () => connection.private.errors.some((e) => e.place === place && !e.lasting);
     uploadButton.disabled = true;
     try {
@@ -58,6 +58,7 @@ function slotForm(connection, { name, tensor }) {
 
   const holds = element("span");
   const doubts = box("labkit-doubts");
+  const reload = button("Load", () => load({}));
   const transpose = button("Transpose", () => ask("transpose"), "Swap its last two axes");
   const clear = button("Clear", () => ask("clear"));
   transpose.hidden = pasted.hidden = !tensor;
@@ -67,7 +68,7 @@ function slotForm(connection, { name, tensor }) {
     doubts,
     ...keys.map((key) => labelled(key[0].toUpperCase() + key.slice(1), fields[key])),
     pasted,
-    box("labkit-buttons", button("Load", load), uploadButton, transpose, clear, chooser),
+    box("labkit-buttons", reload, uploadButton, transpose, clear, chooser),
   );
   return {
     node: placed(place, node),

@@ -171,11 +171,6 @@ def stamp(kind: str, version: int) -> dict[str, Any]:
     return {"format": f"labkit-{kind}", "format_version": version}
 
 
-def stamp_mark(kind: str) -> bytes:
-    """A regular expression for a JSON file that opens with this stamp."""
-    return rb'\A\{\s*"format": "labkit-%b"' % kind.encode()
-
-
 def check_stamp(document: dict[str, Any], kind: str, version: int, source: object) -> None:
     if document.get("format") != f"labkit-{kind}":
         raise LabError(f"{source} is not a labkit {kind}.")

@@ -9,7 +9,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -19,9 +19,7 @@ from labkit.errors import LabError
 Name = TypeVar("Name")
 SEAL = "labkit-seal:" + "0" * 32  # a writer puts this where its format allows a comment
 _FILLED_SEAL = re.compile(rb"labkit-seal:([0-9a-f]{32})((?:-[0-9a-f]{32})*)")
-IsOurs = Callable[[Path], bool]  # whether labkit wrote the file that is there
 _STAGING = ".labkit-partial"
-_SEARCHED_BYTES = 2**25  # for a mark, which a PDF has near its end
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
@@ -31,27 +29,11 @@ def destination(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))
 
 
-def holds(path: Path, mark: bytes) -> bool:
-    """Whether a file has a match for this regular expression."""
-    if not os.path.isfile(path):
-        return False
-    with path.open("rb") as file:
-        return re.search(mark, file.read(_SEARCHED_BYTES)) is not None
-
-
 def is_unused(folder: Path) -> bool:
     """Whether it is absent or empty. What a killed writer left there does not count."""
     return not os.path.lexists(folder) or (
         folder.is_dir() and all(entry.name == _STAGING for entry in folder.iterdir())
     )
-
-
-def refuse_foreign(paths: Iterable[Path], is_ours: IsOurs) -> None:
-    for path in filter(os.path.lexists, paths):
-        if not (path.is_file() and (path.stat().st_size == 0 or is_ours(path))):
-            raise LabError(
-                f"{path} exists and is not a labkit export of this kind. Choose another name."
-            )
 
 
 def sealed(files: Mapping[Name, bytes]) -> dict[Name, bytes]:
@@ -97,9 +79,8 @@ def check_replaceable(paths: Iterable[Path], beside: Iterable[Path] = ()) -> Non
 
 def write_files(
     files: Mapping[Path, bytes],
-    is_ours: IsOurs | None = None,
     *,
-    like: Iterable[Path] | None = None,
+    like: Iterable[Path] = (),
     private: bool = False,
     beside: Iterable[Path] = (),
 ) -> list[Path]:
@@ -113,11 +94,8 @@ def write_files(
     try:
         with _made(files), _staging(folder) as staging:
             changed = {path: data for path, data in files.items() if not _equals(path, data)}
-            if is_ours:
-                refuse_foreign(changed, is_ours)
-            else:
-                check_replaceable(changed, [*files, *beside])
-            _swap_in(changed, staging, 0o700 if private else _permissions(like or ()))
+            check_replaceable(changed, [*files, *beside])
+            _swap_in(changed, staging, 0o700 if private else _permissions(like))
     except OSError as error:
         raise LabError(
             f"Cannot write {next(iter(files))}: {error.strerror or error}. Nothing was changed. "

@@ -76,7 +76,6 @@ class Attachment:
 
     # From its own bare name, and whether the user's texts and tensors may be written.
     files: Callable[[Path, bool], dict[Path, bytes]]
-    mark: bytes = b""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

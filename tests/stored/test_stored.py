@@ -46,6 +46,13 @@ def test_a_version_2_record_of_a_pinned_sweep(capsys):
     ]
 
 
+def test_a_version_3_record_of_a_result_pinned_beside_a_sweep(capsys):
+    found = output(capsys, "run", HERE / "record-v3" / "figures" / "figure.json")
+    # x is as above, in a sibling folder whose name the record holds as a hash.
+    assert found["numbers"]["sqnr_db"] == pytest.approx(10 * math.log10(202.3125 / 0.3125))
+    assert "A: " in found["summary"] and found["numbers"]["best_point_clip"] == 1
+
+
 def test_a_version_1_plan():
     plan = read_plan(HERE / "plan-v1" / "plan.yaml")
     assert plan.steps == (

@@ -222,7 +222,7 @@ def _summary(survey: Survey, groups: Groups, layer: str) -> str:
         )
     listed += "."
     if survey.in_float:
-        listed += f" It also has each layer that the survey left in float: {len(survey.in_float):,}."
+        listed += f" It also has the layers that were left in float: {len(survey.in_float):,}."
     if survey.kv_cache_kl is not None:
         listed += (
             f" The KV cache has {percent_text(survey.kv_cache_kl / (survey.estimated_kl or 1))}."

@@ -46,7 +46,8 @@ def run(args: Namespace) -> Reply:
         lines += _aligned(sheet.overview)
         document["points"] = [
             dict(zip(table, row, strict=True))
-            for _, table in sheet.tables
+            for name, table in sheet.tables
+            if name == "sweep"
             for row in zip(*table.values(), strict=True)
         ]
     return Reply("\n".join([*lines, *(f"Wrote {file}" for file in files)]), document)

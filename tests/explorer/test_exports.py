@@ -134,7 +134,7 @@ def test_no_tensor_or_folder_name_is_in_a_default_export(tmp_path, kind):
     explorer.pin()
     explorer.set(x=folder / "x.npy")
     written = explorer.export(f"out/a.{kind}")
-    assert sorted((tmp_path / "out").iterdir()) == sorted(written)
+    assert sorted(os.listdir("out")) == sorted(file.name for file in written)
     for file in written:
         assert marker not in file.read_bytes() and bytes(tmp_path) not in file.read_bytes()
     assert any(marker in file.read_bytes() for file in explorer.export("b.png", inputs=True))

@@ -63,8 +63,12 @@ function slider(move, title) {
       scale = control;
       const { low, high, step, log, value } = control;
       // With a step, the browser would put the handle on the nearest one.
-      range.step = log || onStep(value) !== value ? "any" : step;
-      Object.assign(range, { min: position(low), max: position(high), value: position(value) });
+      const steps = log || onStep(value) !== value ? "any" : step;
+      const wanted = { step: steps, min: position(low), max: position(high) };
+      // Each write lays the slider out again, even of the same value.
+      for (const [key, to] of Object.entries({ ...wanted, value: position(value) })) {
+        if (range[key] !== String(to)) range[key] = to;
+      }
       readout.show(String(value));
     },
   };

@@ -1,6 +1,7 @@
 // Draws an explorer from the kernel's description of it. The files here are joined into one module.
 
 const REST_MS = 600; // how long the controls must be still before advice is asked for
+const PATIENCE_MS = 600; // how long a figure waits for the next before it is greyed
 
 function mount(connection, parent) {
   const parts = [offerPart, presetsPart, settingsPart, figurePart, advicePart, toolsPart];
@@ -108,27 +109,42 @@ function figurePart(connection) {
   const node = box("labkit-figure", placed("figure", box("", status)), frame, code, table);
   let png = null;
   let columns = "";
+  let timer = null;
+  let overdue = false; // then the figure no longer passes for that of the controls
+  const stopWaiting = () => {
+    clearTimeout(timer);
+    [timer, overdue] = [null, false];
+  };
+  const showFrame = () => {
+    const { ended, percent, state } = connection;
+    const stale = Boolean(ended) || !state.current;
+    // Even greyed, a form's figure would name a cause for other files.
+    picture.hidden = !png || (state.form && !state.current);
+    frame.classList.toggle("labkit-stale", stale || overdue);
+    const working = percent === null ? "Working…" : `Working: ${percent}%`;
+    setText(badge, overdue ? working : stale && !picture.hidden ? "Last good figure" : "");
+  };
+  const becomeOverdue = () => {
+    overdue = true;
+    showFrame();
+  };
   return {
     node,
     free: () => URL.revokeObjectURL(picture.src),
     show(state) {
-      const { ended, percent } = connection;
-      const busy = connection.busy || percent !== null;
       if (png !== connection.picture && connection.picture.byteLength) {
         URL.revokeObjectURL(picture.src);
         png = connection.picture;
         picture.src = URL.createObjectURL(new Blob([png], { type: "image/png" }));
-        // The wait before a busy figure fades starts again with each picture of a drag.
-        for (const fading of frame.getAnimations({ subtree: true })) fading.currentTime = 0;
+        picture.alt = state.title;
+        stopWaiting();
       }
-      const stale = Boolean(ended) || !state.current;
-      picture.alt = state.title;
-      // Even greyed, a form's figure would name a cause for other files.
-      picture.hidden = !png || (state.form && !state.current);
-      frame.classList.toggle("labkit-stale", stale);
-      frame.classList.toggle("labkit-waiting", busy);
-      const working = percent === null ? "Working…" : `Working: ${percent}%`;
-      setText(badge, busy ? working : stale && !picture.hidden ? "Last good figure" : "");
+      if (connection.busy || connection.percent !== null) {
+        timer ??= setTimeout(becomeOverdue, PATIENCE_MS);
+      } else {
+        stopWaiting();
+      }
+      showFrame();
       setText(status, state.status);
       setText(code, connection.private.code || state.code);
       if (columns === JSON.stringify(state.table)) return;

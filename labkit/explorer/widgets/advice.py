@@ -32,7 +32,7 @@ class Advice:
             context = view.context.for_whole()
             still.context = replace(context, whole=False, progress=self._stop_if_cancelled)
             self._trial = _WORKER.submit(still.remedies)
-            self._trial.add_done_callback(lambda _: self._cancelled.is_set() or on_done())
+            self._trial.add_done_callback(lambda _: None if self._cancelled.is_set() else on_done())
 
     def cancel(self) -> None:
         self._cancelled.set()

@@ -282,7 +282,9 @@ class Session:
         for name in hints:
             slot = self._slots.setdefault(name, Slot(name, name in view.study.tensors))
             slot.follow(view.context.inputs.get(name))
-        errors = [{"place": place, "text": text} for place, text in self._errors.items()]
+        errors: list[dict[str, Any]] = [
+            {"place": place, "text": text} for place, text in self._errors.items()
+        ]
         if self._failure:
             errors.append({"place": self._failure[0], "text": self._failure[1], "lasting": True})
         private = {

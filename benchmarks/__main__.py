@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from labkit.ops.core.integer import uses_int_mm
+from labkit.ascend.cube import uses_int_mm
 
 NAMES = (
     *("operators", "grouped", "threads", "sliders", "memory"),

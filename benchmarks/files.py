@@ -10,8 +10,8 @@ import pandas as pd
 import labkit
 from benchmarks.measure import Row, in_child, interleaved
 from benchmarks.memory import MIB, resident_mib
-from labkit.data.profiles import read_profile
-from labkit.data.texts import read_texts
+from labkit.extras.kernels.profiles import read_profile
+from labkit.extras.models.text_files import read_texts
 
 _READERS: dict[str, Callable[[Path], object]] = {
     "table": labkit.load,

@@ -11,9 +11,9 @@ import torch
 
 import labkit
 from benchmarks.measure import Row, in_child, interleaved
-from labkit.ops import make_call, operators
-from labkit.ops.core.layouts import NZ, format_of, tagged
-from labkit.ops.core.operator import Operator
+from labkit.ascend.layouts import NZ, format_of, tagged
+from labkit.ascend.operator import Operator
+from labkit.ascend.ops import make_call, operators
 
 MIB, WIDTH = 2**20, 4096
 # Without this, glibc keeps freed blocks and hides a call's peak.

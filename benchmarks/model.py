@@ -6,14 +6,14 @@ import torch
 
 import labkit
 from benchmarks.measure import Row, interleaved
-from labkit.data.samples import MODEL
-from labkit.linear.recipes import RECIPES, Recipe
-from labkit.models.plans.plan import Choice
-from labkit.models.quantizing.calibration import Calibration, calibrated
-from labkit.models.quantizing.quantizer import Quantizer, Setup, Target
-from labkit.models.running.loading import open_model
-from labkit.models.running.serving import serving
-from labkit.models.running.texts import texts_of, windows
+from labkit.extras.models.plans.plan import Choice
+from labkit.extras.models.quantizing.calibration import Calibration, calibrated
+from labkit.extras.models.quantizing.quantizer import Quantizer, Setup, Target
+from labkit.extras.models.running.loading import open_model
+from labkit.extras.models.running.serving import serving
+from labkit.extras.models.running.texts import texts_of, windows
+from labkit.files.samples import MODEL
+from labkit.quant.recipes import RECIPES, Recipe
 
 
 def block_times(calibration: Calibration, stage: str, recipe: Recipe) -> list[float]:

@@ -14,7 +14,7 @@ from torchao.quantization.quant_primitives import (
 
 import labkit
 from benchmarks.measure import Row, faster, in_child, interleaved
-from labkit.ops.core.integer import uses_int_mm
+from labkit.ascend.cube import uses_int_mm
 
 SIZE = 4096
 

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 from labkit.errors import ContractError, LabError, LabWarning
 
 if TYPE_CHECKING:
-    from labkit.backends import backend
-    from labkit.checkpoints.audit import audit
-    from labkit.checkpoints.example import example_checkpoint
-    from labkit.checkpoints.reader import open_checkpoint
-    from labkit.data.files import load
-    from labkit.device.doctor import doctor
-    from labkit.diagnosis.compare import compare
-    from labkit.diagnosis.diagnose import diagnose
+    from labkit.ascend.backends import backend
+    from labkit.ascend.doctor import doctor
+    from labkit.extras.checkpoints.audit import audit
+    from labkit.extras.checkpoints.example import example_checkpoint
+    from labkit.extras.checkpoints.reader import open_checkpoint
+    from labkit.extras.kernels.diagnosis.compare import compare
+    from labkit.extras.kernels.diagnosis.diagnose import diagnose
+    from labkit.extras.models.capture import capture
+    from labkit.extras.models.evaluating.evaluate import evaluate
+    from labkit.extras.models.survey import survey
+    from labkit.extras.models.tuning.tune import tune
+    from labkit.extras.virtual.start import emulate
+    from labkit.files.loading import load
     from labkit.jupyter.entry import explore, report, sweep
-    from labkit.linear.prepare import prepare
-    from labkit.models.capture import capture
-    from labkit.models.evaluating.evaluate import evaluate
-    from labkit.models.survey import survey
-    from labkit.models.tuning.tune import tune
-    from labkit.virtual.start import emulate
+    from labkit.quant.prepare import prepare
 
 __version__ = "0.1.0"
 __all__ = [
@@ -51,23 +51,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "audit": "checkpoints.audit",
-    "backend": "backends",
-    "capture": "models.capture",
-    "compare": "diagnosis.compare",
-    "example_checkpoint": "checkpoints.example",
-    "diagnose": "diagnosis.diagnose",
-    "doctor": "device.doctor",
-    "emulate": "virtual.start",
-    "evaluate": "models.evaluating.evaluate",
+    "audit": "extras.checkpoints.audit",
+    "backend": "ascend.backends",
+    "capture": "extras.models.capture",
+    "compare": "extras.kernels.diagnosis.compare",
+    "example_checkpoint": "extras.checkpoints.example",
+    "diagnose": "extras.kernels.diagnosis.diagnose",
+    "doctor": "ascend.doctor",
+    "emulate": "extras.virtual.start",
+    "evaluate": "extras.models.evaluating.evaluate",
     "explore": "jupyter.entry",
-    "load": "data.files",
-    "open_checkpoint": "checkpoints.reader",
-    "prepare": "linear.prepare",
+    "load": "files.loading",
+    "open_checkpoint": "extras.checkpoints.reader",
+    "prepare": "quant.prepare",
     "report": "jupyter.entry",
-    "survey": "models.survey",
+    "survey": "extras.models.survey",
     "sweep": "jupyter.entry",
-    "tune": "models.tuning.tune",
+    "tune": "extras.models.tuning.tune",
 }
 
 

@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from labkit.data.samples import BUNDLED, LAYERS, MODEL
+from labkit.files.samples import BUNDLED, LAYERS, MODEL
 
 TOKENS = 256
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from labkit.ops import operators
-from labkit.ops.core.chips import CHIPS
+from labkit.ascend.chips import CHIPS
+from labkit.ascend.ops import operators
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -1,6 +1,6 @@
 """Print the rows of the table of schemes in docs/serving.md."""
 
-from labkit.linear.server import METHODS, Method
+from labkit.quant.server_rules import METHODS, Method
 
 
 def row(method: Method) -> str:

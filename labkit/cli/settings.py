@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from labkit.data.documents import existing
 from labkit.errors import LabError
-from labkit.explorer.exports.records import read_record
 from labkit.explorer.inputs import FILE_OPTIONS, given_tensor
+from labkit.explorer.records import read_record
 from labkit.explorer.view import View
+from labkit.files.documents import existing
 from labkit.studies import study_named, study_names
 
 

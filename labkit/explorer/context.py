@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from labkit.backends import choose_backend
-from labkit.backends.base import Backend
+from labkit.ascend.backends import choose_backend
+from labkit.ascend.backends.base import Backend
 from labkit.explorer.inputs import Given
 
 Value = TypeVar("Value")

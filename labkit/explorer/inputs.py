@@ -13,13 +13,13 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from labkit.data.digits import digits_of, with_digits
-from labkit.data.documents import existing
-from labkit.data.files import load
-from labkit.data.limits import at_most, check_size
-from labkit.data.tensors import as_tensor, describe, dtype_text
+from labkit.ascend.formats.packing import as_bytes
 from labkit.errors import LabError, LabWarning
-from labkit.formats.packing import as_bytes
+from labkit.files.digits import digits_of, with_digits
+from labkit.files.documents import existing
+from labkit.files.limits import at_most, check_size
+from labkit.files.loading import load
+from labkit.files.tensors import as_tensor, describe, dtype_text
 
 MAX_VALUES = 2**28  # the largest projection of a 70B model has 235 million
 _SWITCHES = ("header", "index")

@@ -11,11 +11,11 @@ import torch
 from matplotlib.axes import Axes
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from labkit.data.tensors import dtype_text
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing.frames import Frame
 from labkit.explorer.result import Result
+from labkit.files.tensors import dtype_text
 
 Panel = Callable[[Any, Axes], Frame]  # draws the study's own kind of result
 Link = tuple[str, Callable[[], dict[str, Any]]]  # a study, and what makes its inputs and settings

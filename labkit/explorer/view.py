@@ -9,12 +9,11 @@ from typing import Any
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.inputs import HELD, Given, given_path, given_tensor, held
+from labkit.explorer.pair import same_inputs, side_by_side
 from labkit.explorer.result import Result
-from labkit.explorer.sheets.pair import same_inputs, side_by_side
-from labkit.explorer.sheets.sheet import Sheet, single
-from labkit.explorer.sheets.sweep import swept
+from labkit.explorer.sheet import Sheet, single
 from labkit.explorer.study import Preset, Remedy, Study
-from labkit.explorer.sweeps import Grid, read_grid, run_points
+from labkit.explorer.sweeps import Grid, read_grid, run_points, swept
 from labkit.torch_defaults import standard_defaults
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing.style import DRAWING
-from labkit.explorer.exports.files import write_report
+from labkit.explorer.exports import write_report
 from labkit.explorer.view import View
 from labkit.explorer.widgets.cells import tie_to_cell
 from labkit.explorer.widgets.explorer import Explorer, view_of

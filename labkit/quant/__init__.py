@@ -1,1 +1,1 @@
-"""The ideas of quantization, apart from any chip: scales, calibration, smoothing, rotation."""
+"""Ways to quantize a tensor or a layer: scales, transforms, weight methods and recipes."""

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.formats.records import Format, Rounding
-from labkit.formats.rounding import decode, encode, round_whole
+from labkit.ascend.formats.records import Format, Rounding
+from labkit.ascend.formats.rounding import decode, encode, round_whole
 from labkit.quant.scales import SMALLEST_SCALE, row_peaks, symmetric_scale
 
 Calibration = Literal["min-max", "percentile", "mse"]

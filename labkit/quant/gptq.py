@@ -6,8 +6,8 @@ Damping, blocks and groups follow msModelSlim (core/quantizer/impl/gptq.py, revi
 import torch
 from torch import Tensor
 
+from labkit.ascend.formats.records import Format
 from labkit.errors import LabError
-from labkit.formats.records import Format
 from labkit.quant.blocks import onto_grid
 from labkit.quant.scales import row_peaks, stored_scale, symmetric_scale
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from labkit.formats.records import INT8, Format
+from labkit.ascend.formats.records import INT8, Format
 from labkit.quant.distribution import Distribution
 from labkit.quant.transform import Stats
 

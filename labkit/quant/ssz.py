@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from labkit.formats.records import Format
+from labkit.ascend.formats.records import Format
 from labkit.quant.blocks import onto_grid
 from labkit.quant.scales import stored_scale
 

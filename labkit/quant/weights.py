@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from labkit.ascend.formats.records import INT4, INT8, Format
+from labkit.ascend.formats.rounding import decode, encode
 from labkit.errors import LabError
-from labkit.formats.records import INT4, INT8, Format
-from labkit.formats.rounding import decode, encode
 from labkit.quant.gptq import gptq
 from labkit.quant.scales import row_peaks, stored_scale, symmetric_scale
 from labkit.quant.ssz import ssz_scale

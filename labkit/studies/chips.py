@@ -8,6 +8,10 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from labkit.ascend.chips import CHIPS
+from labkit.ascend.formats.records import INT8
+from labkit.ascend.operator import Operator
+from labkit.ascend.ops import make_call
 from labkit.errors import ContractError, LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
@@ -15,10 +19,6 @@ from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, INK, RED
 from labkit.explorer.result import Result, Table, measure
 from labkit.explorer.study import Preset, Study, control
-from labkit.formats.records import INT8
-from labkit.ops import make_call
-from labkit.ops.core.chips import CHIPS
-from labkit.ops.core.operator import Operator
 from labkit.quant.scales import row_peaks, symmetric_scale
 from labkit.studies.core.data import TENSORS, TensorSettings, one_tensor
 from labkit.studies.core.sampling import rows_within, sample_rows

@@ -8,17 +8,23 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from labkit.ascend.formats.records import Format, Rounding
+from labkit.ascend.formats.rounding import grid
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, next_round_number
 from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study, control
-from labkit.formats.records import Format, Rounding
-from labkit.formats.rounding import grid
 from labkit.metrics import decibels
-from labkit.quant.clipping import flushed_share, levels, predicted_noise, rounding_noise
-from labkit.quant.distribution import Distribution, distribution
+from labkit.quant.distribution import (
+    Distribution,
+    distribution,
+    flushed_share,
+    levels,
+    predicted_noise,
+    rounding_noise,
+)
 from labkit.quant.scales import clipped_scale, row_peaks
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor
 from labkit.studies.core.formats import FormatSettings, format_and_backend, origin, refusal

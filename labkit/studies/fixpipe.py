@@ -8,7 +8,12 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from labkit.data.tensors import read_dtype
+from labkit.ascend.formats.records import INT8
+from labkit.ascend.formats.rounding import encode, narrow
+from labkit.ascend.formats.scales import word_scale
+from labkit.ascend.operator import Operator
+from labkit.ascend.ops.pypto_matmul import PyptoMatmul
+from labkit.ascend.ops.quant_matmul import QuantMatmul
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, number
@@ -16,13 +21,8 @@ from labkit.explorer.drawing.labels import CENTRE, LEFT, RIGHT, Label, Labels, a
 from labkit.explorer.drawing.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SMALL
 from labkit.explorer.result import Result, Table, measure, percent_text
 from labkit.explorer.study import Preset, Study, StudySettings, control
-from labkit.formats.records import INT8
-from labkit.formats.rounding import encode, narrow
-from labkit.formats.scales import word_scale
+from labkit.files.tensors import read_dtype
 from labkit.metrics import differs
-from labkit.ops.core.operator import Operator
-from labkit.ops.pypto_matmul.operator import PyptoMatmul
-from labkit.ops.quant_matmul.operator import QuantMatmul
 from labkit.quant.scales import row_peaks, symmetric_multiplier
 from labkit.studies.core.data import TENSORS, ChipChoice, DataSettings, chip_control, layer_tensors
 from labkit.studies.core.layer import check_output_size

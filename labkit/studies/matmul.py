@@ -11,7 +11,8 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from labkit.backends.base import Backend
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.records import dtype_name
 from labkit.errors import ContractError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
@@ -19,8 +20,7 @@ from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, ORANGE, RED
 from labkit.explorer.result import Table, db_text, exported_as, measure
 from labkit.explorer.study import Preset, Remedy, Study, control
-from labkit.formats.records import dtype_name
-from labkit.linear.recipes import RECIPES, Options
+from labkit.quant.recipes import RECIPES, Options
 from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from matplotlib.axes import Axes
 
-from labkit.backends.base import Backend
+from labkit.ascend.backends.base import Backend
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
@@ -15,7 +15,7 @@ from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study, control
-from labkit.linear.recipes import RECIPES, Options, Recipe
+from labkit.quant.recipes import RECIPES, Options, Recipe
 from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (

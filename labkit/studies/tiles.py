@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from matplotlib.axes import Axes
 
-from labkit.data.tensors import read_dtype
+from labkit.ascend.ops.pypto_matmul import KIB, Tiles, buffers, check_tiles
 from labkit.errors import ContractError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
@@ -13,7 +13,7 @@ from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, INK, RED
 from labkit.explorer.result import Result, Table, measure
 from labkit.explorer.study import Preset, Study, StudySettings, control
-from labkit.ops.pypto_matmul.tiles import KIB, Tiles, buffers, check_tiles
+from labkit.files.tensors import read_dtype
 
 
 def _inner(axis: str) -> Any:

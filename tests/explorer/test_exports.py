@@ -10,7 +10,7 @@ import torch
 
 import labkit
 from labkit.cli import main
-from labkit.explorer.exports.files import download_name
+from labkit.explorer.exports import download_name
 from labkit.explorer.view import View
 from labkit.studies import study_named
 from tests.support.figures import misplaced_words, words_of

@@ -10,7 +10,7 @@ import torch
 
 import labkit
 from labkit.cli import main
-from labkit.data.samples import LAYERS
+from labkit.files.samples import LAYERS
 from tests.support.page import Page
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from labkit.data.tensors import as_float32, as_tensor
 from labkit.errors import LabError
 from labkit.explorer.inputs import MAX_VALUES, given_tensor
 from labkit.explorer.view import View
+from labkit.files.tensors import as_float32, as_tensor
 from labkit.studies import study_named
 
 X = np.random.default_rng(0).normal(size=(8, 32))

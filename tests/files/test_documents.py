@@ -9,10 +9,10 @@ import pytest
 
 import labkit
 from labkit.cli.settings import open_view
-from labkit.diagnosis.cases import read_case
 from labkit.explorer.view import View
-from labkit.models.report import as_survey
-from labkit.models.tuning.result import as_tuned
+from labkit.extras.kernels.diagnosis.cases import read_case
+from labkit.extras.models.report import as_survey
+from labkit.extras.models.tuning.result import as_tuned
 from tests.support.needs import ROOT
 
 STORED = ROOT / "tests" / "stored"

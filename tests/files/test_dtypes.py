@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import labkit
-from labkit.data.readers.binary import read_bytes
+from labkit.files.readers.binary import read_bytes
 
 HAS_FLOAT4 = hasattr(torch, "float4_e2m1fn_x2")  # from torch 2.8
 BYTES = bytes([0x21, 0xF8, 0x07, 0x80])

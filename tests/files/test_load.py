@@ -19,8 +19,8 @@ import torch
 from safetensors.torch import save_file
 
 import labkit
-from labkit.data.files import open_shelf
-from labkit.data.readers import safetensors
+from labkit.files.loading import open_shelf
+from labkit.files.readers import safetensors
 
 X = torch.tensor([[1.5, -2.0, 0.25], [1000.0, 5.0, -0.125]])
 

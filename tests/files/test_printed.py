@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from labkit import LabError
-from labkit.data.readers import printed
+from labkit.files.readers import printed
 
 LOG = """opType=Add, DumpHead: AIV-0, CoreType=AIV, block dim=2
 DumpTensor: desc=5, addr=0, data_type=float16, position=UB, dump_size=3

@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 
 import labkit
-from labkit.data.digits import digits_of
-from labkit.data.documents import MAX_TEXT_BYTES
-from labkit.data.profiles import read_profile
-from labkit.data.readers import text
-from labkit.data.texts import read_texts
 from labkit.errors import LabError, LabWarning
+from labkit.extras.kernels.profiles import read_profile
+from labkit.extras.models.text_files import read_texts
+from labkit.files.digits import digits_of
+from labkit.files.documents import MAX_TEXT_BYTES
+from labkit.files.readers import tables as text
 
 pytestmark = pytest.mark.filterwarnings("error::labkit.errors.LabWarning")
 FILTERED = ",a,b\n0,0.5,1.5\n2,2.5,3.5\n3,4.5,5.5\n"

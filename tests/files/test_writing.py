@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import labkit
-from labkit.data.writing import SEAL, write_files
-from labkit.models.report import as_survey
+from labkit.extras.models.report import as_survey
+from labkit.files.writing import SEAL, write_files
 from tests.support.needs import ROOT
 
 STORED = ROOT / "tests" / "stored"

@@ -3,8 +3,8 @@ import re
 import pytest
 
 import labkit
-from labkit.diagnosis.causes import FIXES
-from labkit.linear.recipes import RECIPES
+from labkit.extras.kernels.diagnosis.causes import FIXES
+from labkit.quant.recipes import RECIPES
 from labkit.studies import study_named, study_names
 from scripts import server_table
 from scripts.operator_table import PAGE, table

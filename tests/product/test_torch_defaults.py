@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import labkit
+from labkit.ascend.ops import operators
 from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.view import View
-from labkit.linear.recipes import RECIPES
-from labkit.ops import operators
+from labkit.quant.recipes import RECIPES
 from labkit.studies import study_named, study_names
 from labkit.torch_defaults import standard_defaults
 from tests.support.defaults import both_ways, changed_defaults, operator_calls

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from labkit.formats.records import E2M1, E4M3, INT4, INT8, UINT8
+from labkit.ascend.formats.records import E2M1, E4M3, INT4, INT8, UINT8
 from labkit.quant.scales import affine_scale, mx_scale, static_scale, stored_scale, symmetric_scale
 from labkit.quant.transform import channel_stats
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from labkit import LabError
-from labkit.formats.records import E4M3, INT4, INT8
+from labkit.ascend.formats.records import E4M3, INT4, INT8
 from labkit.quant.weights import WeightMethod, hessian_of, quantize_weight
 
 METHODS = get_args(WeightMethod)

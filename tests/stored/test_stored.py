@@ -12,14 +12,14 @@ import pytest
 import torch
 
 import labkit
+from labkit.ascend.layouts import format_of
 from labkit.cli import main
-from labkit.device.captures import read_capture
-from labkit.diagnosis.cases import observed_origin, read_case
-from labkit.models.plans.modelslim import read_plan
-from labkit.models.plans.plan import Choice, Step
-from labkit.models.report import as_survey
-from labkit.models.tuning.result import as_tuned
-from labkit.ops.core.layouts import format_of
+from labkit.extras.kernels.captures import read_capture
+from labkit.extras.kernels.diagnosis.cases import observed_origin, read_case
+from labkit.extras.models.plans.modelslim import read_plan
+from labkit.extras.models.plans.plan import Choice, Step
+from labkit.extras.models.report import as_survey
+from labkit.extras.models.tuning.result import as_tuned
 
 HERE = Path(__file__).parent
 

@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import labkit
-from labkit.device.probes import probes
-from labkit.formats.packing import as_bytes
-from labkit.ops import make_call
+from labkit.ascend.formats.packing import as_bytes
+from labkit.ascend.ops import make_call
+from labkit.extras.kernels.probes import probes
 from tests.support.kernels.core import KERNELS
 
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import torch
 
 import labkit
-from labkit.device.simulation import Simulation, Task
 from labkit.explorer.context import Context
 from labkit.explorer.sweeps import usual_values
 from labkit.explorer.view import View
+from labkit.extras.kernels.simulation import Simulation, Task
 from labkit.studies import study_named
 from tests.support.needs import ROOT
 
@@ -38,8 +38,8 @@ def inputs_of(name, folder, monkeypatch):
         (folder / "times.csv").write_text("Type,Duration(us)\nMatMul,30\nAdd,10\nCast,1\n")
         return {"path": folder / "times.csv"}
     if name == "simulation":
-        monkeypatch.setattr("labkit.studies.simulation.missing_tool", lambda: None)
-        monkeypatch.setattr("labkit.studies.simulation.simulate", _simulate)
+        monkeypatch.setattr("labkit.extras.kernels.studies.simulation.missing_tool", lambda: None)
+        monkeypatch.setattr("labkit.extras.kernels.studies.simulation.simulate", _simulate)
     if name == "timing":
         device = SimpleNamespace(measured=True, label="a stand-in", time_us=float)
         monkeypatch.setattr(Context, "backend", lambda *_: device)

@@ -16,7 +16,7 @@ from labkit.explorer.drawing.screen import ScreenCanvas
 from labkit.explorer.drawing.style import DPI, INK, RED, SMALL, styled
 from labkit.explorer.drawing.text import shorten, wrap
 from labkit.explorer.drawing.ticks import add_ticks
-from labkit.explorer.sheets.sheet import Sheet, settings_text
+from labkit.explorer.sheet import Sheet, settings_text
 
 # Inches. The figure shows at full size in a window 1280 pixels wide, beside the file browser.
 WIDTH, _MARGIN = 8.3, 0.2

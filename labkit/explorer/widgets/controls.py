@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from labkit.explorer.sheets.sheet import value_text
+from labkit.explorer.sheet import value_text
 from labkit.explorer.study import StudySettings
 from labkit.explorer.sweeps import usual_values
 from labkit.explorer.view import View

@@ -11,7 +11,7 @@ import ipywidgets
 import traitlets
 
 from labkit.errors import LabError
-from labkit.explorer.exports.files import export
+from labkit.explorer.exports import export
 from labkit.explorer.study import Remedy
 from labkit.explorer.view import View
 from labkit.explorer.widgets.channel import Channel

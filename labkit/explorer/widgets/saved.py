@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from labkit.data.documents import read_stored
 from labkit.errors import LabError
-from labkit.explorer.exports.records import VERSION, Document, Record
 from labkit.explorer.inputs import Given
+from labkit.explorer.records import VERSION, Document, Record
 from labkit.explorer.view import View
+from labkit.files.documents import read_stored
 
 
 class SavedView:

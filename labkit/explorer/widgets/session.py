@@ -14,9 +14,9 @@ from typing import Any
 from labkit.errors import LabError
 from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.drawing.style import DRAWING
-from labkit.explorer.exports.files import KINDS, download_name, files_of
-from labkit.explorer.exports.records import record_of
-from labkit.explorer.sheets.sheet import Sheet
+from labkit.explorer.exports import KINDS, download_name, files_of
+from labkit.explorer.records import record_of
+from labkit.explorer.sheet import Sheet
 from labkit.explorer.study import IncompleteError, Link, Preset, UnmetError
 from labkit.explorer.view import View
 from labkit.explorer.widgets.advice import Advice

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from labkit.data.tensors import describe
 from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, Given, given_path, given_tensor
+from labkit.files.tensors import describe
 
 MAX_UPLOAD_BYTES = 2**31
 # These say what they hold. For them, a dtype or a shape converts one file and describes no other.

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from labkit.data.samples import LAYERS, bundled_layer, synthetic
-from labkit.data.tensors import as_float32, describe, real_values
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.study import IncompleteError, StudySettings, control
+from labkit.files.samples import LAYERS, bundled_layer, synthetic
+from labkit.files.tensors import as_float32, describe, real_values
 
 ChipChoice = Literal["auto", "310P", "A2", "A3", "950", "npu"]
 DataChoice = Literal[

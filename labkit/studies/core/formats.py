@@ -1,9 +1,9 @@
 """The choice of a number format, and how a result says where it was computed."""
 
-from labkit.backends.base import Backend
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.records import Format, FormatName, named_format
 from labkit.explorer.context import Context
 from labkit.explorer.study import control
-from labkit.formats.records import Format, FormatName, named_format
 from labkit.studies.core.data import TensorSettings
 
 

@@ -9,20 +9,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from labkit.backends.base import Backend
-from labkit.data.samples import synthetic
-from labkit.data.tensors import read_dtype
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.records import dtype_name
 from labkit.errors import ContractError, LabError
 from labkit.explorer.context import Context
 from labkit.explorer.inputs import Given
 from labkit.explorer.result import db_text, percent_text
 from labkit.explorer.study import control
-from labkit.formats.records import dtype_name
-from labkit.linear.budget import Budget, error_budget, weight_clipping
-from labkit.linear.prepare import checked_peak
-from labkit.linear.recipes import Options, Recipe, default_dtype, own_dtype
-from labkit.linear.serving import LoadedLinear, run_anyway
+from labkit.files.samples import synthetic
+from labkit.files.tensors import read_dtype
 from labkit.metrics import decibels
+from labkit.quant.budget import Budget, error_budget, weight_clipping
+from labkit.quant.loaded_linear import LoadedLinear, run_anyway
+from labkit.quant.prepare import checked_peak
+from labkit.quant.recipes import Options, Recipe, default_dtype, own_dtype
 from labkit.quant.scales import row_peaks
 from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
 from labkit.quant.weights import Weight, WeightMethod, hessian_of, needs_hessian

@@ -7,7 +7,7 @@ from typing import Any
 from labkit.errors import LabError
 from labkit.explorer.result import db_text, percent_text
 from labkit.explorer.study import Remedy
-from labkit.linear.recipes import RECIPES
+from labkit.quant.recipes import RECIPES
 from labkit.studies.core.tokens import Health
 
 Changes = dict[str, Any]

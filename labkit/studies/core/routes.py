@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from labkit.ascend.dtypes import REQUESTS
+from labkit.ascend.formats.records import HIF8, INT4, Format, Rounding
+from labkit.ascend.formats.rounding import code_values
+from labkit.ascend.formats.scales import e8m0_value
+from labkit.ascend.operator import Operator, Stages
+from labkit.ascend.ops.dynamic_block_quant import DynamicBlockQuant
+from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
+from labkit.ascend.ops.dynamic_quant import DynamicQuant
+from labkit.ascend.ops.quantize import Quantize
 from labkit.errors import ContractError
-from labkit.formats.codes import code_values
-from labkit.formats.records import HIF8, INT4, Format, Rounding
-from labkit.formats.scales import e8m0_value
-from labkit.ops.core.dtypes import REQUESTS
-from labkit.ops.core.operator import Operator, Stages
-from labkit.ops.dynamic_block_quant import DynamicBlockQuant
-from labkit.ops.dynamic_mx_quant import DynamicMxQuant
-from labkit.ops.dynamic_quant import DynamicQuant
-from labkit.ops.quantize import Quantize
 from labkit.quant.blocks import onto_grid
 
 Runner = Callable[[Operator], Stages]

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from labkit.backends.base import Backend
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.packing import ceil_div
+from labkit.ascend.formats.records import Format
+from labkit.ascend.formats.scales import SCALE_BITS, ScaleType, store_scale
 from labkit.explorer.context import Context
 from labkit.explorer.result import db_text
-from labkit.formats.records import Format
-from labkit.formats.scales import SCALE_BITS, ScaleType, store_scale
-from labkit.formats.sizes import ceil_div
 from labkit.metrics import decibels
 from labkit.quant.blocks import MSE_CANDIDATES, Blocks, Calibration, calibrate, row_squares
-from labkit.quant.clipping import levels, rounding_noise
-from labkit.quant.distribution import distribution
+from labkit.quant.distribution import distribution, levels, rounding_noise
 from labkit.quant.scales import SMALLEST_SCALE, clipped_scale, mx_scale, row_peaks
 from labkit.studies.core.data import Matrix
 from labkit.studies.core.routes import Codes, dynamically, with_scale

@@ -1,0 +1,151 @@
+"""Round float32 values to a format's codes, as the chip's saturating casts do."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from labkit.ascend.formats.packing import unpack_nibbles
+from labkit.ascend.formats.records import Format, Rounding
+
+
+def code_values(stored: Tensor, fmt: Format) -> Tensor:
+    """The float32 value of each code. Four-bit codes come packed, and wider ones do not."""
+    codes = unpack_nibbles(stored, fmt) if fmt.bits == 4 else stored
+    return decode(codes, fmt)
+
+
+def round_whole(x: Tensor, rounding: Rounding = "even") -> Tensor:
+    """Whole numbers, in x's dtype."""
+    if rounding == "even":
+        return x.round()
+    if rounding == "zero":
+        return x.trunc()
+    if rounding == "floor":
+        return x.floor()
+    # floor(x + 0.5) would round the sum first, and so take 0.49999997 to 1.
+    if rounding == "up":
+        below = x.floor()
+        return below + (x - below >= 0.5)
+    inner = x.trunc()
+    return inner + x.sign() * ((x - inner).abs() >= 0.5)
+
+
+def encode(
+    x: Tensor, fmt: Format, rounding: Rounding | None = None, *, in_range: bool = False
+) -> Tensor:
+    """One code per element of x, in `fmt.storage`. Overflow saturates and NaN gives 0.
+
+    With `in_range` the caller vouches that neither occurs, which saves two passes.
+    """
+    rounding = rounding or fmt.rounding
+    x = x.float()
+    if fmt.is_integer:
+        whole = round_whole(x.double() if fmt.bits > 24 else x, rounding)
+        if not in_range:
+            whole.nan_to_num_(0.0).clamp_(fmt.min, fmt.max)
+        return whole.to(fmt.storage)
+    if rounding == "even" and fmt.storage.is_floating_point:
+        # torch's own cast is faster than the table, but it does not saturate.
+        return (x if in_range else x.clamp(fmt.min, fmt.max).nan_to_num_(0.0)).to(fmt.storage)
+    # Keep the top 16 bits, and set the last of them if any lower bit was set. No format here
+    # has over 3 mantissa bits, so that is enough to place x among its values and midpoints.
+    bits = x.view(torch.int32)
+    index = (bits & 0xFFFF).add_(0xFFFF).bitwise_or_(bits).bitwise_right_shift_(16)
+    return _look_up(_code_table(fmt, rounding), index.bitwise_and_(0xFFFF)).view(fmt.storage)
+
+
+def decode(codes: Tensor, fmt: Format) -> Tensor:
+    """The float32 value of each code."""
+    if fmt.is_integer:
+        return codes.float()
+    return _look_up(_value_table(fmt), codes.view(torch.uint8))
+
+
+def decode_nibbles(packed: Tensor, fmt: Format) -> Tensor:
+    """The float32 values [..., 2K] of FP4 bytes [..., K], low nibble first."""
+    return _look_up(_pair_table(fmt), packed.view(torch.uint8).contiguous()).view(torch.float32)
+
+
+@cache
+def grid(fmt: Format) -> Tensor:
+    """The format's distinct finite values, ascending, in float64."""
+    if fmt.is_integer:
+        return torch.arange(fmt.min, fmt.max + 1, dtype=torch.float64)
+    values = _value_table(fmt).double()
+    return values[values.isfinite()].unique()
+
+
+def narrow(
+    x: Tensor, dtype: torch.dtype, rounding: Rounding = "even", *, saturate: bool = False
+) -> Tensor:
+    """Cast float32 x to a float dtype. A saturating cast never gives inf, and takes NaN to 0."""
+    if saturate:
+        limit = torch.finfo(dtype).max
+        x = x.clamp(-limit, limit).nan_to_num_(0.0)
+    nearest = x.to(dtype)
+    if rounding == "even" or dtype.itemsize > 2:
+        return nearest
+    # Adding 1 to a float's bits gives its neighbour of larger magnitude.
+    inner_bits = nearest.view(torch.int16) - (nearest.float().abs() > x.abs()).short()
+    inner, outer = inner_bits.view(dtype), (inner_bits + 1).view(dtype)
+    gap_in, gap_out = (x - inner.float()).abs(), (outer.float() - x).abs()
+    outward = _rounds_outward(gap_in, gap_out, x < 0, rounding, inner_bits % 2 == 1)
+    return torch.where(
+        outward | (nearest.isinf() & (rounding != "zero") & x.isfinite()), outer, inner
+    )
+
+
+def _rounds_outward(
+    gap_in: Tensor, gap_out: Tensor, negative: Tensor, rounding: Rounding, inner_is_odd: Tensor
+) -> Tensor:
+    """Whether a value between two neighbours goes to the one of larger magnitude."""
+    if rounding == "zero":
+        return torch.zeros_like(negative)
+    if rounding == "floor":
+        return negative & (gap_in > 0)
+    on_tie = {"even": inner_is_odd, "away": torch.ones_like(negative), "up": ~negative}[rounding]
+    return (gap_in > gap_out) | ((gap_in == gap_out) & on_tie)
+
+
+@cache
+def _value_table(fmt: Format) -> Tensor:
+    return torch.tensor(fmt.values, dtype=torch.float32)
+
+
+@cache
+def _pair_table(fmt: Format) -> Tensor:
+    """Both values of each byte as one int64, which halves the look-ups."""
+    every_byte = torch.arange(256, dtype=torch.uint8)
+    return decode(unpack_nibbles(every_byte, fmt), fmt).view(torch.int64)
+
+
+@cache
+def _code_table(fmt: Format, rounding: Rounding) -> Tensor:
+    """The code of each of the 65,536 bfloat16 values."""
+    x = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).double()
+    values = _value_table(fmt).double()
+    sign_bit = len(values) // 2
+    finite = values[:sign_bit].isfinite().nonzero()[:, 0]
+    ladder, order = values[finite].sort()
+    codes = finite[order]
+    size = x.abs().nan_to_num(0.0).clamp(max=fmt.max)
+    inner = torch.searchsorted(ladder, size, right=True) - 1
+    outer = (inner + 1).clamp(max=len(ladder) - 1)
+    negative = x.signbit() & ~x.isnan()
+    outward = _rounds_outward(
+        size - ladder[inner], ladder[outer] - size, negative, rounding, codes[inner] % 2 == 1
+    )
+    code = codes[torch.where(outward, outer, inner)]
+    has_negative_zero = bool(values[sign_bit] == 0)
+    return (code + sign_bit * (negative & ((code > 0) | has_negative_zero))).to(torch.uint8)
+
+
+def _look_up(table: Tensor, index: Tensor) -> Tensor:
+    if index.dim() == 2 and not index.is_contiguous() and index.T.is_contiguous():
+        return _look_up(table, index.T).T
+    if index.numel() == 0:
+        return table.new_empty(index.shape)
+    # gather runs on every core, which indexing and index_select do not.
+    rows = index.reshape(-1, index.shape[-1] if index.dim() else 1).long()
+    return table.expand(len(rows), -1).gather(1, rows).reshape(index.shape)

@@ -1,0 +1,148 @@
+"""Export a view: to the browser, or to files on the server. Both use the whole data."""
+
+import csv
+import hashlib
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from labkit.errors import LabError
+from labkit.explorer import pages
+from labkit.explorer.figures import FIGURES, figure_bytes
+from labkit.explorer.records import record_of, write_record
+from labkit.explorer.sheet import Sheet
+from labkit.explorer.view import View
+from labkit.files.documents import dump_json
+from labkit.files.writing import (
+    check_replaceable,
+    destination,
+    sealed,
+    unchanged,
+    unsealed,
+    write_files,
+)
+from labkit.torch_defaults import standard_defaults
+
+
+def csv_bytes(sheet: Sheet) -> bytes:
+    header = dict.fromkeys(["table", *(column for _, table in sheet.tables for column in table)])
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, list(header))
+    writer.writeheader()
+    for name, table in sheet.tables:
+        for row in zip(*table.values(), strict=True):
+            writer.writerow({"table": name} | dict(zip(table, map(_cell, row), strict=True)))
+    text = stream.getvalue()
+    return text.encode(
+        "utf-8" if text.isascii() else "utf-8-sig", "replace"
+    )  # Excel needs the mark
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return str(value) if isinstance(value, np.generic) else value
+
+
+_FIGURE_KINDS = [*FIGURES, "html"]
+KINDS = [*_FIGURE_KINDS, "csv", "json"]
+
+
+def figure_kind(path: Path) -> str:
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in _FIGURE_KINDS:
+        raise LabError(f"{path} must end in .html, .png, .svg or .pdf.")
+    return kind
+
+
+def download_name(view: View, kind: str) -> str:
+    """Name a download by its study and changed settings, and a hash that tells views apart."""
+    changed = view.settings.model_dump(exclude_defaults=True)
+    words = [f"{name}-{changed[name]}" for name in view.relevant if name in changed]
+    label = re.sub(r"[^\w.-]", "", "_".join([view.study.name, *words]))[:60]
+    digest = hashlib.sha256(dump_json(record_of(view, Path.cwd())).encode()).hexdigest()
+    return f"{label}_{digest[:6]}.{kind}"
+
+
+def files_of(view: View, kind: str, path: Path, inputs: bool = False) -> dict[str, bytes]:
+    """Return one kind of export by file name. With `inputs`, it may bring the user's data."""
+    return sealed(_unsealed_files(view, kind, path, inputs))
+
+
+def export(view: View, path: Path, inputs: bool = False) -> list[Path]:
+    """Write the figure with a .csv, a .json and the study's attachments beside it.
+
+    Texts, tokens and tensors are written only with `inputs`, and then for their owner alone.
+    """
+    path = destination(path)
+    files = _unsealed_files(view, figure_kind(path), path, inputs)
+    record, siblings = _place_of_record(view, path, inputs)
+    for kind in ("csv", *view.sheet(whole=True).files, "json"):
+        files |= _unsealed_files(view, kind, record.with_suffix(f".{kind}"), inputs)
+    # The new record vouches for the same view's other figures too.
+    kept = {figure: figure.read_bytes() for figure in siblings}
+    new = {path.with_name(name): data for name, data in files.items()}
+    write_files(
+        kept | new, like=_sources([view]), private=inputs, beside=[path.with_suffix(".json")]
+    )
+    return list(new)
+
+
+def check_export(path: Path, attachments: Iterable[str] = ()) -> None:
+    """Refuse now what `export` would refuse after long work. Attachments are suffixes."""
+    path = destination(path)
+    figure_kind(path)
+    own = path.with_name(f"{path.name}.json")
+    record = own if own.exists() else path.with_suffix(".json")
+    beside = [record.with_suffix(f".{kind}") for kind in ("csv", *attachments, "json")]
+    check_replaceable([path, *beside])
+
+
+def write_report(views: Sequence[View], path: Path) -> Path:
+    if path.suffix.lower() != ".html":
+        raise LabError(f"{path} must end in .html.")
+    page = pages.page_bytes([view.sheet(whole=True) for view in views])
+    return write_files({path: page}, like=_sources(views))[0]
+
+
+@standard_defaults()
+def _unsealed_files(view: View, kind: str, path: Path, inputs: bool) -> dict[str, bytes]:
+    sheet = view.sheet(whole=True)
+    if kind == "json":
+        return write_record(view, path, inputs)
+    if kind in FIGURES:
+        return {path.name: figure_bytes(sheet, kind)}
+    if kind == "html":
+        return {path.name: pages.page_bytes([sheet])}
+    if kind == "csv":
+        return {path.name: csv_bytes(sheet)}
+    attached = sheet.files[kind].files(Path(path.name), inputs)
+    return {file.name: data for file, data in attached.items()}
+
+
+def _place_of_record(view: View, figure: Path, inputs: bool) -> tuple[Path, list[Path]]:
+    """Return where the figure's record goes, and the other figures that share it.
+
+    That is k.json for k.svg, or k.svg.json where k.json describes a k.png of another view.
+    """
+    shared, own = figure.with_suffix(".json"), figure.with_name(f"{figure.name}.json")
+    if own.exists():
+        return own, []
+    others = [figure.with_suffix(f".{kind}") for kind in _FIGURE_KINDS]
+    others = [other for other in others if other != figure and other.is_file()]
+    others = [other for other in others if not other.with_name(f"{other.name}.json").exists()]
+    if not others or not shared.is_file():
+        return shared, []
+    if unsealed(shared.read_bytes()) != write_record(view, shared, inputs)[shared.name]:
+        return own, []
+    return shared, [file for file in unchanged([*others, shared]) if file != shared]
+
+
+def _sources(views: Sequence[View]) -> list[Path]:
+    sides = [side for view in views for side in (view, view.pinned) if side]
+    return [given.file for side in sides for given in side.context.inputs.values() if given.file]

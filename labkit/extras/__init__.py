@@ -1,0 +1,1 @@
+"""What is built on the lab. Each folder has its own studies and commands, found by their names."""

@@ -1,0 +1,23 @@
+"""The commands for checkpoints. Each imports what it needs, so that --help is instant."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from labkit.command import CHIP_HELP, Reply, add_command
+
+
+def add_commands(subparsers: Any) -> None:
+    """Declare the commands and their arguments."""
+    add = add_command(subparsers, audit)
+    add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
+    add("--chip", help=f"{CHIP_HELP}; default: this host's, or one that serves every layer")
+    add("--dtype", help="what it will be served in; default: the config's")
+
+
+def audit(args: Namespace) -> Reply:
+    """Check a quantized checkpoint for what would break or mislead a server."""
+    from labkit.extras.checkpoints.audit import audit
+
+    report = audit(args.folder, chip=args.chip, dtype=args.dtype)
+    return Reply(repr(report), report.to_dict(), 1 if report.errors else 0)

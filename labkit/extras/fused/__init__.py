@@ -1,0 +1,1 @@
+"""The fused operators: routed experts, SwiGLU, and norms that end in a quantizer."""

@@ -1,0 +1,1 @@
+"""The fused operators, a module for each."""

@@ -1,0 +1,1 @@
+"""For kernel authors: diagnosis, conformance, profiles and PyPTO's simulation."""

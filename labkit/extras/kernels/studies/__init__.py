@@ -1,0 +1,1 @@
+"""The questions about a kernel, a module for each."""

@@ -1,0 +1,114 @@
+"""The commands that run a whole model. Each checks where it will write before the long work."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from labkit.command import CHIP_HELP, FIGURE_HELP, INPUTS_HELP, Reply, add_command
+from labkit.errors import LabError
+
+_READING = ("tokens", "window", "chip")
+_CALIBRATING = ("calibration", "calibration_tokens", "kv_cache")
+_RECIPE = ("plan", "recipe", "method", "asymmetric", "group_size", "smooth", "rotate", "dtype")
+
+
+def add_commands(subparsers: Any) -> None:
+    """Declare the commands and their arguments."""
+    add = add_command(subparsers, survey)
+    _float_model(add)
+    add("--plan", type=Path, metavar="YAML", help="msModelSlim's; stands for the recipe's options")
+    add("--recipe", help="default: w8a8-dynamic")
+    add("--method", help="min-max (the default), ssz, gptq or gptq-ordered")
+    add("--asymmetric", action="store_true", help="give static activations a zero point")
+    add("--group-size", type=int, metavar="N", help="of w4a16's scales; default: 128")
+    add("--smooth", type=float, metavar="ALPHA", help="the strength of smoothing")
+    add("--rotate", action="store_true", help="apply a Hadamard rotation; not exportable")
+    add("--dtype", help="float16 or bfloat16")
+    add(
+        "--exclude", action="append", default=[], metavar="N|PATTERN",
+        help="print the N most harmful groups for msModelSlim, or leave these layers in float",
+    )  # fmt: skip
+    add("--out", type=Path, help=FIGURE_HELP)
+    add("--inputs", action="store_true", help=INPUTS_HELP)
+
+    add = add_command(subparsers, tune)
+    _float_model(add)
+    add("--max-kl", type=float, required=True, metavar="K", help="nats per token, such as 0.02")
+    add("--out", type=Path, required=True, help="the .yaml; its calibration data goes beside it")
+    add("--inputs", action="store_true", help="print your calibration texts with --json too")
+
+    add = add_command(subparsers, evaluate)
+    add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
+    add("--against", metavar="MODEL", help="the float model that it was made from")
+    _reading(add)
+    add("--prompt", metavar="TEXT", help="what the generated sentence starts from")
+    add("--dtype", help="what it will be served in; default: the config's")
+
+
+def _float_model(add: Any) -> None:
+    add("model", help="a Hugging Face name or a folder")
+    _reading(add)
+    add("--calibration", type=Path, metavar="FILE", help="default: another bundled text")
+    add("--calibration-tokens", type=int, metavar="N", help="default: 2048")
+    add("--kv-cache", action="store_true", help="hold the KV cache in int8")
+
+
+def _reading(add: Any) -> None:
+    add("--text", type=Path, metavar="FILE", help="to judge on; default: a bundled text")
+    add("--tokens", type=int, metavar="N", help="to judge on; default: 4096")
+    add("--window", type=int, metavar="N", help="tokens in each pass; default: 512")
+    add("--chip", help=f"{CHIP_HELP} or npu:N")
+
+
+def survey(args: Namespace) -> Reply:
+    """Quantize a causal model, and rank its fused groups by their part of the KL."""
+    from labkit.explorer.exports import check_export
+    from labkit.extras.models.survey import survey
+    from labkit.studies import write_figure
+
+    if args.out:
+        check_export(args.out, ["yaml"])
+    counts = [int(word) for word in args.exclude if _is_count(word)]
+    if counts and not 0 <= counts[-1] <= 128:
+        raise LabError(f"--exclude is {counts[-1]}, but must lie in 0..128.")
+    patterns = [word for word in args.exclude if not _is_count(word)]
+    options = _given(args, *_READING, *_CALIBRATING, *_RECIPE)
+    found = survey(args.model, args.text, exclude=patterns, **options)
+    lines, document, settings = [repr(found)], found.to_dict(inputs=args.inputs), {}
+    if counts:
+        lines.append(found.exclude_yaml(counts[-1]).rstrip())
+        document["exclude"], settings["exclude"] = found.exclude(counts[-1]), counts[-1]
+    lines += write_figure("survey", args.out, args.inputs, survey=found, **settings)
+    return Reply("\n".join(lines), document)
+
+
+def tune(args: Namespace) -> Reply:
+    """Find the smallest plan that meets a KL, and write it for msModelSlim."""
+    from labkit.extras.models.plans.modelslim import check_plan_path
+    from labkit.extras.models.running.texts import files_among
+    from labkit.extras.models.tuning.tune import tune
+
+    check_plan_path(args.out, files_among(args.text, args.calibration))
+    found = tune(args.model, args.text, **_given(args, "max_kl", *_READING, *_CALIBRATING))
+    plan, data = found.save(args.out)
+    files = [str(args.out.with_name(file.name)) for file in (plan, data)]
+    lines = [repr(found), *(f"Wrote {file}" for file in files)]
+    document = found.model_copy(update={"calibration_file": str(data)}).to_dict(inputs=args.inputs)
+    return Reply("\n".join(lines), document | {"files": files}, int(not found.met))
+
+
+def evaluate(args: Namespace) -> Reply:
+    """Run a quantized checkpoint as served, and name its damaged layers."""
+    from labkit.extras.models.evaluating.evaluate import evaluate
+
+    found = evaluate(args.folder, **_given(args, "against", "text", "prompt", "dtype", *_READING))
+    return Reply(repr(found), found.to_dict(), int(found.faulty or bool(found.mismatch)))
+
+
+def _given(args: Namespace, *names: str) -> dict[str, Any]:
+    """The others keep the function's own defaults."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _is_count(word: str) -> bool:
+    return word.strip().lstrip("+-").isdecimal()

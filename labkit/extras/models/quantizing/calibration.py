@@ -1,0 +1,103 @@
+"""Run the calibration text through the float model, and keep what quantizing needs of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from tempfile import TemporaryFile, gettempdir
+from typing import IO
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+
+from labkit.errors import LabError
+from labkit.extras.models.layers import watching
+from labkit.extras.models.running.attention import changing_cache, has_cache
+from labkit.extras.models.running.model import Flow, Model
+from labkit.progress import progress_bar
+from labkit.quant.transform import Stats, channel_stats
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    model: Model
+    outputs: list[Flow]  # of the last stage
+    stats: dict[str, Stats]  # of each layer's input; a layer that was never reached has none
+    cache_stats: dict[str, dict[str, Stats]]  # of "k" and "v", by stage
+    # Each stage's inputs are on disk, so that memory does not grow with the blocks.
+    file: IO[bytes]
+    spans: dict[str, range]
+
+    def inputs(self, stage: str) -> list[Flow]:
+        self.file.seek(self.spans[stage].start)
+        stored = load(self.file.read(len(self.spans[stage])))
+        return [replace(flow, hidden=stored[str(n)]) for n, flow in enumerate(self.outputs)]
+
+
+@contextmanager
+def calibrated(model: Model, windows: Sequence[Tensor], kv_cache: bool) -> Iterator[Calibration]:
+    """Until it ends, a caller's inference mode is off, so that gradients can be taken."""
+    # The file has no name, so the system frees it however the process ends.
+    with TemporaryFile() as file, torch.inference_mode(False), torch.no_grad():
+        yield _calibrate(model, windows, kv_cache, file)
+
+
+def _calibrate(
+    model: Model, windows: Sequence[Tensor], kv_cache: bool, file: IO[bytes]
+) -> Calibration:
+    stages = model.stages
+    if kv_cache and not any(has_cache(model, stage) for stage in stages):
+        raise LabError(
+            "The int8 KV cache is modelled for separate blocks that each have a k_proj, and "
+            f"{model.name} has none. Turn kv_cache off."
+        )
+    stats: dict[str, Stats] = {}
+    cache_stats: dict[str, dict[str, Stats]] = {}
+
+    def watch(name: str, x: Tensor, _: Tensor) -> None:
+        stats[name] = channel_stats(x, stats.get(name))
+
+    def watch_cache(stage: str, kind: str, states: Tensor) -> Tensor:
+        # msModelSlim's dynamic_cache keeps only the last text's extremes.
+        cache_stats.setdefault(stage, {})[kind] = channel_stats(states.transpose(1, 2).flatten(2))
+        return states
+
+    flows = [model.enter(ids) for ids in windows]
+    spans: dict[str, range] = {}
+    for stage in progress_bar(stages, "Calibrating", unit="block"):
+        spans[stage] = _spill(flows, file)
+        cache = partial(watch_cache, stage) if kv_cache and has_cache(model, stage) else None
+        with model.loaded(stage), watching(model.layers_of(stage), watch), changing_cache(cache):
+            flows = [model.step(stage, flow) for flow in flows]
+        if not all(flow.hidden.isfinite().all() for flow in flows):
+            raise LabError(f"The float model gives NaN or inf in {stage}. Check its weights.")
+    return Calibration(model, flows, stats, cache_stats, file, spans)
+
+
+def layer_inputs(
+    model: Model, stage: str, flows: Sequence[Flow], layers: Mapping[str, torch.nn.Module]
+) -> dict[str, Tensor]:
+    """The rows [T, K] that reach these layers of a loaded stage."""
+    seen: dict[str, list[Tensor]] = {}
+
+    def watch(name: str, x: Tensor, _: Tensor) -> None:
+        seen.setdefault(name, []).append(x.reshape(-1, x.shape[-1]))
+
+    with watching(layers, watch):
+        for flow in flows:
+            model.step(stage, flow)
+    return {name: torch.cat(parts) for name, parts in seen.items()}
+
+
+def _spill(flows: Sequence[Flow], file: IO[bytes]) -> range:
+    """Append the flows' states to the file, and return where they lie."""
+    start = file.tell()
+    try:
+        file.write(save({str(n): flow.hidden.contiguous() for n, flow in enumerate(flows)}))
+        file.flush()
+    except OSError as error:
+        raise LabError(
+            f"Cannot keep activations in {gettempdir()}: {error}. Set TMPDIR to a larger disk."
+        ) from None
+    return range(start, file.tell())

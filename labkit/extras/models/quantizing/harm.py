@@ -1,0 +1,128 @@
+"""Each fused group's part of the KL, from one backward pass.
+
+Draw labels from the float model's own predictions, and let g be the gradient of their summed loss
+at a layer's output. The mean of g g^T is then the Fisher matrix, the KL's second derivative. So an
+error e in that output costs half the mean over tokens of (g . e)^2.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from labkit.errors import LabError
+from labkit.extras.checkpoints.fusion import fused_groups
+from labkit.extras.models.quantizing.calibration import Calibration
+from labkit.extras.models.quantizing.quantizer import Quantizer, Setup, Target
+from labkit.extras.models.running.attention import changing_cache
+from labkit.extras.models.running.model import Flow, Model
+from labkit.progress import progress_bar
+
+KV_CACHE = "the KV cache"
+DRAWS = 2  # of labels. A few tokens can carry most of a layer's error, so one draw is noisy.
+# The square overstates a large error: on SmolLM2-135M, 150 nats for a token that loses 21. So a
+# token's term q counts as KNEE * log(1 + q / KNEE). It was fitted to ten groups of that model.
+KNEE = 6.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Seen:
+    x: Tensor
+    y: Tensor  # a node of the graph
+
+
+def estimate(
+    calibration: Calibration, target: Target, setups: Sequence[Setup]
+) -> list[dict[str, float]]:
+    """For each setup, the KL by layer, and that of KV_CACHE. Fused layers share theirs equally."""
+    model = calibration.model
+    harms: list[dict[str, float]] = [defaultdict(float) for _ in setups]
+    predictions = sum(flow.ids.shape[1] - 1 for flow in calibration.outputs)
+    generator = torch.Generator().manual_seed(0)
+    gradients = [_loss_gradients(model, flow, generator) for flow in calibration.outputs]
+    for stage in progress_bar(model.stages[::-1], "Weighing errors", unit="block"):
+        with model.loaded(stage):
+            quantizer = Quantizer(calibration, stage, target)
+            for at, flow in enumerate(calibration.inputs(stage)):
+                has_cache = stage in calibration.cache_stats
+                seen, slopes, gradients[at] = _backward(
+                    model, stage, flow, gradients[at], has_cache
+                )
+                for setup, harm in zip(setups, harms, strict=True):
+                    for name, nats in _harms(quantizer, setup, seen, slopes):
+                        harm[name] += nats / predictions
+    return [dict(harm) for harm in harms]
+
+
+def _loss_gradients(model: Model, flow: Flow, generator: torch.Generator) -> list[Tensor]:
+    """At the last stage's output, for each draw."""
+    hidden = flow.hidden.detach().requires_grad_()
+    found = [torch.zeros_like(hidden) for _ in range(DRAWS)]
+    for rows in model.pieces(flow):
+        with torch.enable_grad():
+            logits = model.logits(replace(flow, hidden=hidden), rows)[:-1]
+        chances = logits.detach().softmax(-1)
+        if chances.isnan().any():
+            raise LabError(
+                "The float model gives NaN or inf in its final norm or output head. Check their "
+                "weights."
+            )
+        draws = chances.multinomial(DRAWS, replacement=True, generator=generator).T
+        for total, labels in zip(found, draws, strict=True):
+            slope = chances.clone()  # the loss's gradient at the logits
+            slope[torch.arange(len(labels)), labels] -= 1
+            total += torch.autograd.grad(logits, hidden, slope, retain_graph=True)[0]
+    return found
+
+
+def _backward(
+    model: Model, stage: str, flow: Flow, gradients: list[Tensor], has_cache: bool
+) -> tuple[dict[str, _Seen], dict[str, Tensor], list[Tensor]]:
+    """What each layer saw, the gradients [DRAWS, ...] at its output, and those at the input."""
+    seen: dict[str, _Seen] = {}
+
+    def keep(name: str, x: Tensor, y: Tensor) -> Tensor:
+        seen[name] = _Seen(x.detach(), y.requires_grad_())
+        return y.clone()  # the block may change its copy in place
+
+    def hook(name: str, _: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
+        return keep(name, inputs[0], y) if y.numel() else y
+
+    hidden = flow.hidden.clone().requires_grad_()
+    with ExitStack() as stack, torch.enable_grad():
+        for name, module in model.layers_of(stage).items():
+            stack.enter_context(module.register_forward_hook(partial(hook, name)))
+        if has_cache:
+            stack.enter_context(changing_cache(lambda kind, states: keep(kind, states, states)))
+        output = model.step(stage, replace(flow, hidden=hidden)).hidden
+    nodes = [hidden, *(each.y for each in seen.values())]
+    draws = [
+        torch.autograd.grad(output, nodes, gradient, retain_graph=True, materialize_grads=True)
+        for gradient in gradients
+    ]
+    earlier, *slopes = zip(*draws, strict=True)
+    return seen, dict(zip(seen, map(torch.stack, slopes), strict=True)), list(earlier)
+
+
+def _harms(
+    quantizer: Quantizer, setup: Setup, seen: dict[str, _Seen], slopes: dict[str, Tensor]
+) -> Iterator[tuple[str, float]]:
+    """Summed over tokens. Fused parts share an input's error, so their g . e add up first."""
+    layers = {name: layer for name, layer in quantizer.layers(setup).items() if name in seen}
+    for group in fused_groups(layers, quantizer.calibration.model.model_type).values():
+        errors = {name: layers[name](seen[name].x) - seen[name].y for name in group}
+        total = _nats(sum((slopes[name] * error).sum(-1) for name, error in errors.items()))
+        yield from ((name, total / len(group)) for name in group)
+    if cache := quantizer.cache(setup):
+        errors = {kind: cache(kind, seen[kind].x) - seen[kind].x for kind in "kv"}
+        yield KV_CACHE, _nats(sum((slopes[k] * e).sum((2, 4)) for k, e in errors.items()))
+
+
+def _nats(products: Tensor | int) -> float:
+    """From g . e [DRAWS, ...]. An overflow ranks worst."""
+    terms = torch.as_tensor(products).double().square().mean(0) / 2
+    return float(KNEE * (terms / KNEE).log1p().sum().nan_to_num(torch.inf, torch.inf))

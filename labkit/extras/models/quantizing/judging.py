@@ -1,0 +1,139 @@
+"""Measure several setups against the float model, in one pass over the weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from labkit.extras.models.layers import watching
+from labkit.extras.models.quantizing.calibration import Calibration
+from labkit.extras.models.quantizing.quantizer import Quantizer, Setup, Target
+from labkit.extras.models.running.experts import experts_of
+from labkit.extras.models.running.model import Flow, Model
+from labkit.extras.models.running.scores import Score
+from labkit.extras.models.running.serving import serving
+from labkit.metrics import decibels
+from labkit.progress import progress_bar
+from labkit.quant.loaded_linear import LoadedLinear, serving_fault
+
+
+@dataclass(frozen=True)
+class LayerError:
+    sqnr_db: float
+    median_token_sqnr_db: float
+    output_energy: float
+
+
+@dataclass(eq=False)
+class Trial:
+    """A setup to run on some of the windows. `judge` fills in the rest."""
+
+    setup: Setup
+    windows: range
+    by_layer: bool = False  # also measure each layer alone
+    score: Score = field(default_factory=Score)
+    layers: dict[str, LayerError] = field(default_factory=dict)
+    routings: int = 0  # of one token in one block
+    rerouted: int = 0
+    unservable: str = ""
+    notes: set[str] = field(default_factory=set)
+
+
+def judge(
+    calibration: Calibration, target: Target, windows: Sequence[Tensor], trials: Sequence[Trial]
+) -> None:
+    model = calibration.model
+    exact = [model.enter(ids) for ids in windows]
+    flows = [{at: exact[at] for at in trial.windows} for trial in trials]
+    for stage in progress_bar(model.stages, "Judging", unit="block"):
+        with model.loaded(stage):
+            quantizer = Quantizer(calibration, stage, target)
+            exact, routes = _float_step(quantizer, exact, trials)
+            for trial, own in zip(trials, flows, strict=True):
+                _quantized_step(quantizer, trial, own, routes)
+    for at, flow in enumerate(progress_bar(exact, "Scoring", unit="window")):
+        for rows in model.pieces(flow):
+            logits = model.logits(flow, rows)
+            for trial, own in zip(trials, flows, strict=True):
+                if at in own:
+                    trial.score.add(logits, model.logits(own[at], rows), flow.ids[:, rows])
+
+
+def _float_step(
+    quantizer: Quantizer, flows: Sequence[Flow], trials: Sequence[Trial]
+) -> tuple[list[Flow], list[list[Tensor]]]:
+    """The stage's outputs and routes for each window. Measures layers alone on the way."""
+    model, stage = quantizer.calibration.model, quantizer.stage
+    trial = next((trial for trial in trials if trial.by_layer), None)
+    layers = quantizer.layers(trial.setup) if trial else {}
+    energies: dict[str, list[Tensor]] = defaultdict(list)
+
+    def watch(name: str, x: Tensor, y: Tensor) -> None:
+        parts = (part.square().sum(-1, dtype=torch.float64) for part in (y, layers[name](x) - y))
+        energies[name].append(torch.stack(list(parts)).flatten(1))
+
+    outputs, routes = [], []
+    for at, flow in enumerate(flows):
+        watched = layers if trial and at in trial.windows else {}
+        with watching({name: model.layers[name] for name in watched}, watch):
+            with _routing(model, stage) as chosen:
+                outputs.append(model.step(stage, flow))
+            routes.append(chosen)
+    if trial:
+        trial.layers |= {name: _error(*torch.cat(parts, 1)) for name, parts in energies.items()}
+        trial.unservable = trial.unservable or _unservable(layers)
+    return outputs, routes
+
+
+def _quantized_step(
+    quantizer: Quantizer, trial: Trial, flows: dict[int, Flow], routes: list[list[Tensor]]
+) -> None:
+    model, stage, setup = quantizer.calibration.model, quantizer.stage, trial.setup
+    with serving(model, stage, quantizer.layers(setup), quantizer.cache(setup)) as notes:
+        trial.notes.update(notes)
+        for at, flow in flows.items():
+            with _routing(model, stage) as chosen:
+                flows[at] = model.step(stage, flow)
+            for ours, theirs in zip(chosen, routes[at], strict=True):
+                trial.routings += len(ours)
+                trial.rerouted += int((ours != theirs).any(-1).sum())
+
+
+@contextmanager
+def _routing(model: Model, stage: str) -> Iterator[list[Tensor]]:
+    """Yields a list that gets the sorted experts [T, k] of each MoE layer."""
+    chosen: list[Tensor] = []
+
+    def hook(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        chosen.append((args[1] if len(args) > 1 else kwargs["top_k_index"]).sort().values)
+
+    with ExitStack() as stack:
+        for experts in experts_of(model.module, stage).values():
+            stack.enter_context(experts.register_forward_pre_hook(hook, with_kwargs=True))
+        yield chosen
+
+
+def _error(signal: Tensor, noise: Tensor) -> LayerError:
+    """From each token's energies."""
+    noise = noise.nan_to_num(torch.inf, torch.inf)  # an overflow ranks worst
+    middle = (signal / noise).where(noise > 0, torch.inf).median()
+    total = float(signal.sum())
+    return LayerError(decibels(total, float(noise.sum())), decibels(float(middle), 1), total)
+
+
+def _unservable(layers: Mapping[str, LoadedLinear]) -> str:
+    """The first reason why the server could not serve a layer. One of each kind is asked."""
+    kinds = {
+        (each.layer.scheme, each.layer.shape, each.layer.bias is None, each.placement): each
+        for each in layers.values()
+    }
+    routed = (each for each in kinds.values() if each.placement.kind == "routed expert")
+    tag = next((each.layer.scheme.tag for each in routed), "")
+    faults = (
+        serving_fault(each.layer, replace(each.placement, routed_tag=tag))
+        for each in kinds.values()
+    )
+    return next(filter(None, faults), "")

@@ -1,0 +1,109 @@
+"""Make the quantized layers of one loaded stage."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.records import INT8
+from labkit.errors import LabError
+from labkit.extras.models.layers import weight_of
+from labkit.extras.models.plans.plan import Choice
+from labkit.extras.models.quantizing.calibration import Calibration, layer_inputs
+from labkit.extras.models.quantizing.smoothing import block_factors
+from labkit.extras.models.running.attention import Int8Cache
+from labkit.quant.loaded_linear import LoadedLinear, run_anyway
+from labkit.quant.recipes import recipe_named
+from labkit.quant.scales import symmetric_scale
+from labkit.quant.server_rules import kind_of
+from labkit.quant.transform import Transform, channel_stats
+from labkit.quant.weights import hessian_of, needs_hessian
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """A plan, worked out for one model."""
+
+    choices: Mapping[str, Choice]  # by layer; the others stay in float
+    smooth: float = 0.0
+    rotate: bool = False
+    kv_cache: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    backend: Backend
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Quantizer:
+    """Makes each layer once, however many setups share it."""
+
+    calibration: Calibration
+    stage: str
+    target: Target
+    _layers: dict[tuple[object, ...], LoadedLinear] = field(default_factory=dict)
+    _factors: dict[float, dict[str, Tensor]] = field(default_factory=lambda: {0.0: {}})
+
+    def layers(self, setup: Setup) -> dict[str, LoadedLinear]:
+        """Those that `can_quantize` allows."""
+        model, stats = self.calibration.model, self.calibration.stats
+        if setup.smooth not in self._factors:
+            self._factors[setup.smooth] = block_factors(model, self.stage, stats, setup.smooth)
+        found = {}
+        for name in model.layers_of(self.stage):
+            if (choice := setup.choices.get(name)) and can_quantize(self.calibration, name, choice):
+                key = name, choice, setup.smooth, setup.rotate
+                if key not in self._layers:
+                    transform = Transform(self._factors[setup.smooth].get(name), setup.rotate)
+                    self._layers[key] = self._make(name, choice, transform)
+                found[name] = self._layers[key]
+        return found
+
+    def cache(self, setup: Setup) -> Int8Cache | None:
+        """With a symmetric scale for each channel, as msModelSlim's dynamic_cache finds it."""
+        seen = self.calibration.cache_stats.get(self.stage)
+        if not (setup.kv_cache and seen):
+            return None
+        least = torch.finfo(torch.float32).eps
+        scales = {kind: symmetric_scale(s.peak, INT8).clamp(min=least) for kind, s in seen.items()}
+        return Int8Cache(scales, dict.fromkeys(scales, torch.zeros(1)), self.target.dtype)
+
+    @cached_property
+    def _rows(self) -> dict[str, Tensor]:
+        model, flows = self.calibration.model, self.calibration.inputs(self.stage)
+        return layer_inputs(model, self.stage, flows, model.layers_of(self.stage))
+
+    def _make(self, name: str, choice: Choice, transform: Transform) -> LoadedLinear:
+        model, recipe = self.calibration.model, recipe_named(choice.recipe)
+        backend, module = self.target.backend, model.layers[name]
+        stats, hessian = self.calibration.stats.get(name), None
+        if stats is not None:
+            stats = transform.smoothed(stats)
+            if transform.rotate and recipe.scheme.is_static:
+                stats = channel_stats(transform.activations(self._rows[name]))
+            if needs_hessian(choice.method):
+                hessian = hessian_of(transform.activations(self._rows[name]))
+        elif needs_hessian(choice.method):
+            choice = replace(choice, method="min-max")
+        options = choice.options(self.target.dtype)
+        try:
+            stored = recipe.quantize(transform.weight(weight_of(module)), backend, options, hessian)
+            layer = recipe.layer(stored, module.bias, stats, options)
+            loaded = run_anyway(layer, backend, options.dtype)
+        except LabError as error:
+            error.args = (f"{name}: {error}",)
+            raise
+        placement = replace(loaded.placement, kind=kind_of(name), model_type=model.model_type)
+        return replace(loaded, transform=transform, placement=placement)
+
+
+def can_quantize(calibration: Calibration, name: str, choice: Choice) -> bool:
+    """An idle expert has no static scale. Any other idle layer is one that is never called."""
+    if name in calibration.stats:
+        return True
+    return kind_of(name) == "routed expert" and not recipe_named(choice.recipe).scheme.is_static

@@ -1,0 +1,227 @@
+"""What a survey found."""
+
+import json
+import math
+import os
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+
+from labkit.errors import LabError
+from labkit.extras.checkpoints.fusion import scheme_groups
+from labkit.extras.models.opening import Inputs, open_layer
+from labkit.extras.models.plans.plan import Plan
+from labkit.extras.models.running.loading import open_model
+from labkit.extras.models.running.model import Model
+from labkit.extras.models.running.texts import Text
+from labkit.extras.models.sharing import model_label
+from labkit.files.documents import dump_json, read_stored, stamp
+from labkit.files.writing import SEAL, destination, write_files
+from labkit.torch_defaults import standard_defaults
+
+# Version 1 has only the keys without a default. Version 3 has plain paths and always the tokens,
+# and lacks "in_float" and "readings".
+VERSION = 4
+
+
+class LayerScore(BaseModel):
+    """One layer alone, on the float model's inputs."""
+
+    name: str
+    sqnr_db: float
+    median_token_sqnr_db: float | None = None
+    output_energy: float | None = None  # tells whether a model is still the one surveyed
+
+
+class Harm(BaseModel):
+    """A fused group's part of the KL, estimated on the calibration text."""
+
+    name: str
+    layers: list[str]
+    kl: float  # NaN in a survey that is ranked by SQNR
+    listed_from: int | None = None  # the least count that excludes it, if not its place from 1
+
+
+class Spared(BaseModel):
+    """The model with its most harmful groups in float, measured."""
+
+    layers_in_float: int
+    kl: float
+    groups_in_float: int | None = None
+    perplexity: float | None = None
+    size_bytes: int | None = None
+
+
+class Survey(BaseModel):
+    model_config = ConfigDict(frozen=True, populate_by_name=True, protected_namespaces=())
+
+    model: str  # its name or folder; once stored, its label
+    origin: str  # says whether the layers were modelled or measured
+    settings: dict[str, Any]
+    tokens: int
+    perplexity: dict[str, float]  # "float" and "quantized"
+    kl: float  # of the quantized model from the float one, in nats per token
+    layers: list[LayerScore]  # lowest SQNR first
+    curve: list[Spared] = Field(validation_alias="fallback", serialization_alias="fallback")
+    unservable: str = ""  # why vllm-ascend could not serve these layers, if it could not
+    model_type: str = ""
+    ranking: list[Harm] = []  # most harmful first
+    in_float: list[str] = []  # the layers that were excluded from the survey
+    estimated_kl: float | None = None  # the ranking's sum, with the KV cache's part
+    calibration_kl: float | None = None  # what that estimates, measured
+    kv_cache_kl: float | None = None  # estimated
+    quantized_share: float | None = None
+    unreached_experts: list[str] = []  # by the calibration text
+    routing_changes: float | None = None  # the share of routings that pick other experts
+    notes: list[str] = []  # what was left out
+    inputs: Inputs | None = None  # enough to open a layer again
+    _model: Model | None = PrivateAttr(None)
+    _sources: tuple[Path, ...] = PrivateAttr(())  # the files that its tokens came from
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Survey":
+        wanted: dict[str, Any] = {}
+        wanted |= {f"perplexity.{key}": self.perplexity.get(key) for key in ("float", "quantized")}
+        wanted |= {f"settings.{key}": self.settings.get(key) for key in ("recipe", "dtype", "chip")}
+        wanted["fallback"] = self.curve or None
+        ranked = {key: getattr(self, key) for key in ("estimated_kl", "calibration_kl")}
+        ranked["quantized_share"] = self.quantized_share
+        if any(value is not None for value in ranked.values()):
+            wanted |= ranked | {"ranking": self.ranking or (None if self.layers else [])}
+        if missing := [key for key, value in wanted.items() if value is None]:
+            raise ValueError(f"it lacks {missing[0]}")
+        return self
+
+    def __repr__(self) -> str:
+        title = f"{self.label} as {self.settings['recipe']}, {self.origin}"
+        total = self.estimated_kl or 1.0
+        worst = [f"{harm.kl / total:7.1%}  {harm.name}" for harm in self.ranking[:10]]
+        worst = worst if self.ranked_by == "harm" else []
+        heading = ["Most harmful groups, by their share of the KL:"] if worst else []
+        return "\n".join([title, self.summary, *self.notes, *heading, *worst])
+
+    __str__ = __repr__
+
+    @property
+    def sqnr_db(self) -> dict[str, float]:
+        """Worst first."""
+        return {layer.name: layer.sqnr_db for layer in self.layers}
+
+    @property
+    def median_token_sqnr_db(self) -> dict[str, float | None]:
+        return {layer.name: layer.median_token_sqnr_db for layer in self.layers}
+
+    @property
+    def label(self) -> str:
+        source = self.inputs.source if self.inputs else ""
+        return model_label(source or self.model, self.model_type)
+
+    @property
+    def ranked_by(self) -> Literal["harm", "sqnr"]:
+        return "sqnr" if self.estimated_kl is None else "harm"
+
+    @property
+    def summary(self) -> str:
+        text = (
+            f"Perplexity {self.perplexity['float']:.2f} in float and "
+            f"{self.perplexity['quantized']:.2f} quantized; KL {self.kl:.3g} nats per token, "
+            f"on {self.tokens:,} tokens."
+        )
+        if self.quantized_share is not None:
+            text += (
+                f" It quantizes {self.quantized_share:.1%} of the weights, in "
+                f"{self.settings['dtype']}. On the calibration text the estimates sum to "
+                f"{self.estimated_kl:.3g}, and a full pass gives {self.calibration_kl:.3g}."
+            )
+        if self.unservable:
+            text += f" The server could not serve it: {self.unservable}"
+        return text
+
+    def exclude(self, count: int) -> list[str]:
+        """Return the layers that were in float, and those of the `count` most harmful groups."""
+        if not isinstance(count, Integral) or count < 0:
+            raise LabError(f"The number of groups is {count!r}, but must be whole, and 0 or more.")
+        ranking = enumerate(self.ranking, 1)
+        listed = [harm for place, harm in ranking if (harm.listed_from or place) <= count]
+        return [*self.in_float, *(name for harm in listed for name in harm.layers)]
+
+    def exclude_yaml(self, count: int) -> str:
+        """That list as the `exclude` key of an msModelSlim linear_quant step."""
+        lines = [f"\n  - {json.dumps(name)}" for name in self.exclude(count)]
+        return f"exclude:{''.join(lines) or ' []'}\n"
+
+    @standard_defaults()
+    def layer(self, name: str, text: Text = None, calibration: Text = None) -> dict[str, Any]:
+        """Inputs and settings for the matmul explorer, with the survey's own tokens and scales.
+
+        It runs the model up to that layer again. A stored survey reads the model from where it was,
+        and without its tokens the texts too, unless they are given again.
+        """
+        score = next((layer for layer in self.layers if layer.name == name), None)
+        if score is None:
+            raise LabError(f"The survey has no layer {name!r}. Its `sqnr_db` lists them.")
+        if self.inputs is None or score.output_energy is None:
+            raise LabError("This survey was stored without its tokens. Run it again.")
+        if self._model is None:
+            if not self.inputs.source:
+                raise LabError(
+                    "This survey was of a model in memory, which it cannot find again. "
+                    "Save the model, and survey its folder."
+                )
+            self._model = open_model(self.inputs.source)
+        inputs = self.inputs.with_tokens(self._model, text, calibration)
+        values = open_layer(self._model, inputs, name, score.output_energy)
+        return values | {key: self.settings[key] for key in ("dtype", "chip")}
+
+    def to_dict(self, folder: Path = Path(), inputs: bool = False) -> dict[str, Any]:
+        """Return the JSON object for a file in `folder`, with the tokens only if `inputs`."""
+        changes = {
+            "model": self.label,
+            "inputs": self.inputs and self.inputs.shared(folder, inputs),
+        }
+        return stamp("survey", VERSION) | self.model_copy(update=changes).model_dump(by_alias=True)
+
+    def save(self, path: str | os.PathLike[str], inputs: bool = True) -> None:
+        """Write it as JSON, which labkit.explore("survey", survey=path) opens.
+
+        With its tokens, the file is no more open to others than the texts' files.
+        """
+        path = destination(path)
+        document = self.to_dict(path.parent, inputs) | {"seal": SEAL}
+        write_files({path: dump_json(document).encode()}, like=self._sources if inputs else ())
+
+
+def as_survey(source: Survey | Path | dict[str, Any], folder: Path = Path()) -> Survey:
+    """Return a survey, from that, its file, or a JSON object whose places start at `folder`."""
+    if isinstance(source, Survey):
+        return source
+    survey = read_stored(source, Survey, "survey", VERSION)
+    if isinstance(source, Path):
+        folder, survey._sources = source.parent, (source,)
+    if survey.inputs:
+        changes: dict[str, Any] = {"inputs": survey.inputs.found_from(folder)}
+        if "in_float" not in survey.model_fields_set:
+            changes["in_float"] = _excluded_by_every_step(survey.inputs.plan)
+        return survey.model_copy(update=changes)
+    return survey if survey.ranking else _ranked_by_sqnr(survey)
+
+
+def _excluded_by_every_step(plan: Plan) -> list[str]:
+    names = dict.fromkeys(name for step in plan.steps for name in step.exclude)
+    return [name for name in names if all(name in step.exclude for step in plan.steps)]
+
+
+def _ranked_by_sqnr(survey: Survey) -> Survey:
+    """Convert a survey of version 1, in which `exclude` counts the layers of lowest SQNR."""
+    places = {name: place for place, name in enumerate(survey.sqnr_db, 1)}
+    ranking = [
+        Harm(name=name, layers=sorted(layers), kl=math.nan, listed_from=places[layers[0]])
+        for name, layers in scheme_groups(places, survey.model_type).items()
+    ]
+    note = (
+        "This survey is ranked by SQNR, which can be far from harm: run it again to rank by harm. "
+        "Here, exclude counts the lowest layers, and each brings its group."
+    )
+    return survey.model_copy(update={"ranking": ranking, "notes": [*survey.notes, note]})

@@ -1,0 +1,77 @@
+"""Watch or change the keys and values that attention reads, and the server's int8 cache."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from labkit.ascend.formats.records import INT8
+from labkit.ascend.formats.rounding import encode
+from labkit.errors import LabError
+from labkit.extras.models.running.model import Model
+
+CACHE_NOTE = "Every token reads the int8 KV cache, as in decoding. A prefill reads floats."
+# Takes "k" or "v" and states [1, heads, T, size], and returns what attention is to read.
+Change = Callable[[str, Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Int8Cache:
+    """C8, as vllm-ascend's AscendC8AttentionBackendImpl applies it while it decodes.
+
+    It adds the offset on the way in, and does not take it off on the way out.
+    """
+
+    scales: dict[str, Tensor]  # of "k" and "v", each [heads x size]
+    offsets: dict[str, Tensor]
+    dtype: torch.dtype
+
+    def __call__(self, kind: str, states: Tensor) -> Tensor:
+        scale, offset = (self._spread(part[kind], states) for part in (self.scales, self.offsets))
+        codes = encode((states.to(self.dtype) * scale.reciprocal() + offset).float(), INT8)
+        return (codes.to(self.dtype) * scale).to(states.dtype)
+
+    def _spread(self, channels: Tensor, states: Tensor) -> Tensor:
+        """transformers may have repeated each head for the queries that share it."""
+        if channels.numel() == 1:
+            return channels.to(self.dtype)
+        heads = channels.to(self.dtype).reshape(-1, 1, states.shape[-1])
+        return heads.repeat_interleave(states.shape[1] // len(heads), 0)
+
+
+def has_cache(model: Model, stage: str) -> bool:
+    """Whether the stage is one block of plain attention. Latent and linear attention are not."""
+    return sum(name.endswith(".k_proj") for name in model.layers_of(stage)) == 1
+
+
+@contextmanager
+def changing_cache(change: Change | None) -> Iterator[None]:
+    """Keys have had their rotation by then, as in a server's cache."""
+    if change is None:
+        yield
+        return
+    with _Attention(change) as attention:
+        yield
+    if not attention.calls:
+        raise LabError(
+            "The int8 KV cache is modelled only for attention that runs through "
+            'scaled_dot_product_attention. Load the model with attn_implementation="sdpa" '
+            "if it has that, or turn kv_cache off."
+        )
+
+
+class _Attention(TorchFunctionMode):
+    def __init__(self, change: Change) -> None:
+        super().__init__()
+        self.change, self.calls = change, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            self.calls += 1
+            query, key, value, *rest = args
+            args = query, self.change("k", key), self.change("v", value), *rest
+        return func(*args, **kwargs or {})

@@ -1,0 +1,251 @@
+"""A model's modules without their weights. A stage gets them only while it runs."""
+
+import ctypes
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from labkit.errors import LabError
+from labkit.extras.models.layers import is_linear, shape_of, swapped
+from labkit.files.readers import Shelf
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for its input
+# The server keeps routers in float.
+_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
+_LOGITS_AT_ONCE = 2**24  # 64 MB in float32
+_PLAIN = (Tensor, type(None), bool, int, float, str)
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """One window of text, on its way through the model."""
+
+    ids: Tensor  # [1, T]
+    hidden: Tensor
+    calls: Mapping[str, Call]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The modules are labkit's own copy, so a user's model is never changed."""
+
+    name: str
+    source: str  # the name or folder that opens it again, if there is one
+    module: Any  # its parameters are on the meta device until they are loaded
+    weights: Shelf  # by the parameters' names
+    dtype: torch.dtype  # as stored; everything is run in float32
+    tokenizer: Any
+    notes: tuple[str, ...] = ()
+
+    @property
+    def model_type(self) -> str:
+        return str(getattr(self.module.config, "model_type", ""))
+
+    @property
+    def max_window(self) -> int:
+        return getattr(self.module.config, "max_position_embeddings", None) or 2**31
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self.module.get_input_embeddings().weight)
+
+    @cached_property
+    def layers(self) -> dict[str, Any]:
+        """The linear layers that can be quantized: those in the blocks, but for routers."""
+        modules = self.module.get_submodule(self._list).named_modules(prefix=self._list)
+        found = {name: m for name, m in modules if is_linear(m) and not _ROUTER.search(name)}
+        if not found:
+            raise LabError("The model has no nn.Linear or Conv1D layers to quantize.")
+        return found
+
+    @cached_property
+    def parameter_count(self) -> int:
+        """Tied parameters have one reader, and count once."""
+        named = self.module.named_parameters(remove_duplicate=False)
+        return sum({self.weights.get(name, name): p.numel() for name, p in named}.values())
+
+    @cached_property
+    def linear_weights(self) -> int:
+        """How many weights the linear layers and experts have, but for routers and the head."""
+        head, count = self.module.get_output_embeddings(), 0
+        for name, module in self.module.named_modules():
+            if is_linear(module) and module is not head and not _ROUTER.search(name):
+                count += module.weight.numel()
+            elif name.endswith("experts"):
+                count += sum(p.numel() for p in module.parameters(recurse=False) if p.dim() == 3)
+        return count
+
+    @cached_property
+    def stages(self) -> list[str]:
+        """The blocks. If they pass on more than their output, all of them as one stage."""
+        return list(self._blocks) if self._blocks_only_chain() else [self._list]
+
+    def layers_of(self, stage: str) -> dict[str, Any]:
+        return {name: layer for name, layer in self.layers.items() if name.startswith(f"{stage}.")}
+
+    @contextmanager
+    def loaded(self, stage: str) -> Iterator[None]:
+        names = self._parameters(stage)
+        try:
+            self._load(names)
+            yield
+        finally:
+            for name in names:
+                self._assign(name, torch.empty_like(self.module.get_parameter(name), device="meta"))
+            _return_freed_pages()
+
+    def enter(self, ids: Tensor) -> Flow:
+        """Embed a window [1, T], and note the masks and positions that each block is given."""
+        _, given, calls = self._without_blocks(ids)
+        return Flow(ids, given[0], calls)
+
+    def step(self, stage: str, flow: Flow) -> Flow:
+        """Run a loaded stage."""
+        if stage in self._blocks:
+            args, kwargs = flow.calls[stage]
+            output = self._blocks[stage](flow.hidden, *args, **kwargs)
+        else:
+            outputs: list[Any] = []
+            last = [*self._blocks.values()][-1]
+            with last.register_forward_hook(lambda _, __, output: outputs.append(output)):
+                self._run(flow.ids)
+            output = outputs[-1]
+        return Flow(flow.ids, output if isinstance(output, Tensor) else output[0], flow.calls)
+
+    def logits(self, flow: Flow, rows: slice = slice(None)) -> Tensor:
+        """Return the logits [rows, vocabulary] of these tokens, from the last stage's output."""
+        return self._without_blocks(flow.ids, flow.hidden, rows)[0]
+
+    def pieces(self, flow: Flow) -> list[slice]:
+        """Split a window into runs of tokens whose logits are small enough to hold.
+
+        Each run ends with the first token of the next, which is the last one that it predicts.
+        """
+        size = max(_LOGITS_AT_ONCE // self.vocabulary, 1)
+        return [slice(at, at + size + 1) for at in range(0, flow.ids.shape[1] - 1, size)]
+
+    def _run(self, ids: Tensor) -> Tensor:
+        return self._with_ends(input_ids=ids, use_cache=False).logits[0]
+
+    @cached_property
+    def _with_ends(self) -> Any:
+        """The module, once all outside its blocks is loaded: embeddings, final norm and head."""
+        self._load([name for name in self._parameters("") if not name.startswith(f"{self._list}.")])
+        return self.module
+
+    def _without_blocks(
+        self, ids: Tensor, final: Tensor | None = None, rows: slice = slice(1)
+    ) -> tuple[Tensor, list[Tensor], dict[str, Call]]:
+        """Run the model's own code around its blocks, each of which returns `final`.
+
+        Gives the logits of `rows`, each block's input and its other arguments. Without `final`, a
+        block returns its input.
+        """
+        given: list[Tensor] = []
+        calls: dict[str, Call] = {}
+        extras = self._extras
+
+        def stand_in(name: str) -> Any:
+            def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+                given.append(hidden_states)
+                calls[name] = args, kwargs
+                output = hidden_states if final is None else final
+                return output if extras is None else (output, *extras)
+
+            return forward
+
+        def shorten(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            return inputs[0][:, rows]
+
+        with (
+            swapped(self._blocks, {name: stand_in(name) for name in self._blocks}),
+            self.module.get_output_embeddings().register_forward_pre_hook(shorten),
+        ):
+            return self._run(ids), given, calls
+
+    def _blocks_only_chain(self) -> bool:
+        with torch.no_grad():
+            _, given, calls = self._without_blocks(torch.zeros(1, 2, dtype=torch.long))
+        passed = tree_leaves(
+            [[*args, *kwargs.values()] for args, kwargs in calls.values()],
+            is_leaf=lambda value: isinstance(value, dict),  # blocks may share state in one
+        )
+        extras = {id(extra) for extra in self._extras or () if extra is not None}
+        plain = all(isinstance(value, _PLAIN) and id(value) not in extras for value in passed)
+        return plain and len(given) == len(self._blocks) and all(h is given[0] for h in given)
+
+    @cached_property
+    def _extras(self) -> tuple[Any, ...] | None:
+        """What a block returns beside its output, or None if it returns a bare tensor."""
+        name, block = next(iter(self._blocks.items()))
+
+        def stop(_: Any, __: Any, output: Any) -> None:
+            raise _FirstOutput(output)
+
+        def zeros(layer: Any) -> Any:  # an export's quantized layers have no float weight
+            return lambda x: x.new_zeros(*x.shape[:-1], shape_of(layer)[0])
+
+        layers = self.layers_of(name)
+        with torch.no_grad(), self.loaded(name), block.register_forward_hook(stop):
+            try:
+                with swapped(layers, {key: zeros(layer) for key, layer in layers.items()}):
+                    self._run(torch.zeros(1, 2, dtype=torch.long))
+            except _FirstOutput as first:
+                return None if isinstance(first.args[0], Tensor) else tuple(first.args[0][1:])
+        raise LabError(f"{self.name} never runs {name}, so labkit cannot follow its blocks.")
+
+    @cached_property
+    def _list(self) -> str:
+        """The name of the list of blocks: of those that hold linear layers, the largest."""
+        sizes = {
+            name: sum(parameter.numel() for parameter in module.parameters())
+            for name, module in self.module.named_modules()
+            if isinstance(module, nn.ModuleList) and any(map(is_linear, module.modules()))
+        }
+        if not sizes:
+            raise LabError(f"{self.name} has no list of blocks with nn.Linear or Conv1D layers.")
+        return max(sizes, key=sizes.__getitem__)
+
+    @cached_property
+    def _blocks(self) -> dict[str, Any]:
+        blocks = self.module.get_submodule(self._list).named_children()
+        return {f"{self._list}.{number}": block for number, block in blocks}
+
+    def _parameters(self, prefix: str) -> list[str]:
+        named = self.module.get_submodule(prefix).named_parameters(prefix, remove_duplicate=False)
+        return [name for name, _ in named if name in self.weights]
+
+    def _load(self, names: Collection[str]) -> None:
+        tied: dict[Any, Tensor] = {}
+        for name in names:
+            read, wanted = self.weights[name], self.module.get_parameter(name).shape
+            if read not in tied:
+                # A copy, since the user's own tensor may be one that autograd refuses.
+                tied[read] = read().detach().to("cpu", torch.float32, copy=True)
+            if tied[read].shape != wanted:
+                raise LabError(
+                    f"{name} is {list(tied[read].shape)} in {self.name}, but its config implies "
+                    f"{list(wanted)}. Copy the config and the weights from the same model."
+                )
+            self._assign(name, tied[read])
+
+    def _assign(self, name: str, tensor: Tensor) -> None:
+        owner, _, part = name.rpartition(".")
+        setattr(self.module.get_submodule(owner), part, nn.Parameter(tensor, requires_grad=False))
+
+
+def _return_freed_pages() -> None:
+    """Small lasting tensors split the holes that a block leaves, so glibc's heap would grow."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class _FirstOutput(Exception):
+    """Ends a pass at the first block."""

@@ -1,0 +1,1 @@
+"""The questions about a whole model, a module for each."""

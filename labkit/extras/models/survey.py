@@ -1,0 +1,245 @@
+"""Quantize a causal model, and find which of its layers do the damage."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from labkit.ascend.backends import choose_backend
+from labkit.ascend.formats.packing import ceil_div
+from labkit.ascend.formats.records import dtype_name
+from labkit.errors import LabError
+from labkit.extras.checkpoints.fusion import scheme_groups
+from labkit.extras.models.opening import Inputs, Reading
+from labkit.extras.models.plans.modelslim import read_plan
+from labkit.extras.models.plans.plan import Choice, Plan, Step, matches
+from labkit.extras.models.quantizing import caveats
+from labkit.extras.models.quantizing.calibration import Calibration, calibrated
+from labkit.extras.models.quantizing.harm import KV_CACHE, estimate
+from labkit.extras.models.quantizing.judging import Trial, judge
+from labkit.extras.models.quantizing.quantizer import Setup, Target, can_quantize
+from labkit.extras.models.quantizing.sizes import size_bytes, weight_share
+from labkit.extras.models.report import Harm, LayerScore, Spared, Survey
+from labkit.extras.models.running.loading import open_model
+from labkit.extras.models.running.model import Model
+from labkit.extras.models.running.texts import (
+    CALIBRATION_TOKENS,
+    Text,
+    check_sizes,
+    count_tokens,
+    files_among,
+    texts_of,
+    unseen,
+    window_for,
+)
+from labkit.extras.models.tuning.result import Tuned
+from labkit.files.documents import existing
+from labkit.files.tensors import read_dtype
+from labkit.quant.recipes import default_dtype, recipe_named
+from labkit.quant.weights import WeightMethod
+from labkit.torch_defaults import standard_defaults
+
+CURVE_TOKENS = 1024  # each point of the fallback curve costs a pass over these
+_PLAN_TOKENS = 32768  # of a plan's own calibration texts
+_DEFAULT = Plan((Step(Choice("w8a8-dynamic")),))
+
+
+@standard_defaults()
+def survey(
+    model: Any,
+    text: Text = None,
+    *,
+    calibration: Text = None,
+    tokens: int = 4096,
+    calibration_tokens: int | None = None,
+    window: int | None = None,
+    plan: Plan | Tuned | str | os.PathLike[str] | None = None,
+    recipe: str = "w8a8-dynamic",
+    method: WeightMethod = "min-max",
+    asymmetric: bool = False,
+    group_size: int = 128,
+    smooth: float = 0.0,
+    rotate: bool = False,
+    kv_cache: bool = False,
+    exclude: str | Sequence[str] = (),
+    dtype: Any = None,
+    chip: str | None = None,
+    tokenizer: Any = None,
+) -> Survey:
+    """Calibrate and rank on one text, and judge on another. The model is never changed.
+
+    `model` is a Hugging Face name, a folder or a loaded model. Each text is a string, a list of
+    them, a Path, or None for a bundled one. `window` defaults to 512, or the model's limit.
+    `plan` is what `tune` returned, or an msModelSlim YAML; it stands for `recipe` to `kv_cache`,
+    and brings its calibration texts. `exclude` names layers to leave in float, wildcards allowed.
+    """
+    choice = Choice(recipe, method, asymmetric, group_size)
+    chosen = _plan(plan, Plan((Step(choice),), smooth, kv_cache, rotate))
+    homes = [recipe_named(step.choice.recipe).scheme.home_chip for step in chosen.steps]
+    backend = choose_backend(chip, chosen.chip or ("950" if "950" in homes else "A2"))
+    check_sizes(
+        window, tokens, CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
+    )
+    own_texts = chosen.calibration if calibration is None else ()
+    texts = texts_of(text, "evaluation"), own_texts or texts_of(calibration, "calibration")
+    sources = (*files_among(text, calibration), *chosen.sources)
+
+    opened = open_model(model, tokenizer)
+    window = window_for(opened, window, tokens)
+    of_text = _reading(text, tokens, window)
+    of_calibration = _reading(calibration, calibration_tokens or CALIBRATION_TOKENS, window, True)
+    if own_texts:  # whole, as the exporter will take them
+        limits = calibration_tokens or _PLAN_TOKENS, opened.max_window
+        of_calibration = _reading(next(iter(chosen.sources), own_texts), *limits, True)
+    judged = of_text.windows(opened, texts[0], "evaluation")
+    seen = of_calibration.windows(opened, texts[1], "calibration")
+    runs_in = default_dtype(opened.dtype, backend) if dtype is None else read_dtype(dtype)
+    for step in chosen.steps:
+        step.choice.options(runs_in)  # refuses bad ones before the work starts
+    chosen = replace(chosen.without(_excluded(opened, exclude)), calibration=())
+    choices = chosen.choices(opened.layers, opened.model_type)
+    if not choices and not chosen.kv_cache:
+        raise LabError(f"That leaves every layer of {opened.name} in float. Check the names.")
+    inputs = Inputs(
+        source=opened.source,
+        plan=chosen,
+        judged=[ids[0].tolist() for ids in judged],
+        calibration=[ids[0].tolist() for ids in seen],
+        readings={"judged": of_text, "calibration": of_calibration},
+    )
+    with calibrated(opened, seen, chosen.kv_cache) as found:
+        result = _survey(found, Target(backend, runs_in), inputs, choices, judged)
+    if shared := count_tokens(judged) - count_tokens(unseen(opened, judged, seen)):
+        result.notes.append(
+            f"The two texts overlap in {shared:,} of the judged tokens, so new text may fare worse."
+        )
+    if plan is not None and not own_texts and calibration is None:
+        result.notes.append(
+            "The plan's calibration data was not found, so a bundled text stood in."
+        )
+    result._model, result._sources = opened, sources
+    return result
+
+
+def _reading(text: Text, tokens: int, window: int, spread: bool = False) -> Reading:
+    file = "".join(map(str, files_among(text)))
+    return Reading(tokens=tokens, window=window, spread=spread, bundled=text is None, file=file)
+
+
+def _plan(given: Any, from_options: Plan) -> Plan:
+    if not 0 <= from_options.smooth <= 1:
+        raise LabError(f"smooth is {from_options.smooth}, but must lie in 0..1.")
+    if given is None:
+        return from_options
+    if from_options != _DEFAULT:
+        raise LabError(
+            "A plan sets the recipe, its options, smoothing and the KV cache. Leave those out."
+        )
+    if isinstance(given, Tuned):
+        return given.plan
+    return given if isinstance(given, Plan) else read_plan(existing(given))
+
+
+def _excluded(model: Model, exclude: str | Sequence[str]) -> list[str]:
+    """The layers that the patterns name, with those that must share their scheme."""
+    patterns = [exclude] if isinstance(exclude, str) else exclude
+    if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
+        raise LabError("exclude takes layers' names, such as an earlier survey's exclude(4).")
+    groups = scheme_groups(model.layers, model.model_type)
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in (*groups, *model.layers)):
+            raise LabError(
+                f"exclude has {pattern!r}, which names no layer. Names are like "
+                f"{next(iter(model.layers))}, and * stands for any text."
+            )
+    return [
+        layer
+        for group, layers in groups.items()
+        if any(matches(name, patterns) for name in (group, *layers))
+        for layer in layers
+    ]
+
+
+def _survey(
+    calibration: Calibration,
+    target: Target,
+    inputs: Inputs,
+    choices: Mapping[str, Choice],
+    judged: list[Tensor],
+) -> Survey:
+    model, backend = calibration.model, target.backend
+    plan, in_float = inputs.plan, [name for name in model.layers if name not in choices]
+    choices = {name: c for name, c in choices.items() if can_quantize(calibration, name, c)}
+    setup = Setup(choices, plan.smooth, plan.rotate, plan.kv_cache)
+    (harm,) = estimate(calibration, target, [setup])
+    ranking = [
+        Harm(name=name, layers=sorted(layers), kl=sum(harm.get(layer, 0) for layer in layers))
+        for name, layers in scheme_groups(choices, model.model_type).items()
+    ]
+    ranking.sort(key=lambda group: -group.kl)
+
+    seen = [flow.ids for flow in calibration.outputs]
+    whole = Trial(setup, range(len(judged)), by_layer=True)
+    check = Trial(setup, range(len(judged), len(judged) + len(seen)))
+    short = range(min(len(judged), ceil_div(CURVE_TOKENS, judged[0].shape[1])))
+    counts = sorted(
+        {0, *(2**power for power in range(len(ranking).bit_length() - 1)), len(ranking)}
+    )
+    curve = {count: Trial(_sparing(setup, ranking[:count]), short) for count in counts}
+    if short == whole.windows:
+        curve[0] = whole
+    judge(calibration, target, judged + seen, list(dict.fromkeys([whole, check, *curve.values()])))
+
+    layers = [LayerScore(name=name, **vars(error)) for name, error in whole.layers.items()]
+    settings = {
+        "recipe": " + ".join(dict.fromkeys(c.label for c in choices.values())) or "float",
+        "smooth": plan.smooth,
+        "rotate": plan.rotate,
+        "asymmetric": any(choice.has_zero_point for choice in choices.values()),
+        "kv_cache": plan.kv_cache,
+        "dtype": dtype_name(target.dtype),
+        "chip": "auto" if backend.measured else backend.chip.name,
+    }
+    return Survey(
+        model=model.source or model.name,
+        origin=backend.label,
+        settings=settings,
+        tokens=count_tokens(judged),
+        perplexity=whole.score.perplexity,
+        kl=whole.score.kl,
+        layers=sorted(layers, key=lambda layer: layer.sqnr_db),
+        curve=[_spared(model, setup, count, trial) for count, trial in curve.items()],
+        unservable=whole.unservable,
+        model_type=model.model_type,
+        ranking=ranking,
+        in_float=in_float,
+        estimated_kl=sum(harm.values()),
+        calibration_kl=check.score.kl,
+        kv_cache_kl=harm.get(KV_CACHE),
+        quantized_share=weight_share(model, choices),
+        unreached_experts=caveats.unreached_experts(calibration),
+        routing_changes=whole.rerouted / whole.routings if whole.routings else None,
+        notes=[
+            *caveats.of_estimate(sum(harm.values()), check.score.kl),
+            *caveats.of_export(model, target, setup),
+            *caveats.of_trial(calibration, target, whole),
+        ],
+        inputs=inputs,
+    )
+
+
+def _sparing(setup: Setup, groups: Sequence[Harm]) -> Setup:
+    spared = {name for group in groups for name in group.layers}
+    return replace(setup, choices={n: c for n, c in setup.choices.items() if n not in spared})
+
+
+def _spared(model: Model, setup: Setup, count: int, trial: Trial) -> Spared:
+    return Spared(
+        groups_in_float=count,
+        layers_in_float=len(setup.choices) - len(trial.setup.choices),
+        kl=trial.score.kl,
+        perplexity=trial.score.perplexity["quantized"],
+        size_bytes=size_bytes(model, trial.setup.choices),
+    )

@@ -1,0 +1,170 @@
+"""What tuning found."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+
+from labkit.errors import LabError
+from labkit.extras.models.plans.plan import Plan
+from labkit.extras.models.sharing import digest, model_label
+from labkit.extras.models.text_files import read_texts
+from labkit.files.documents import read_stored, stamp
+from labkit.files.places import find_place, place_of
+
+VERSION = 2  # version 1 always has the texts, and never a point's calibration_kl
+
+
+class Point(BaseModel):
+    """One plan, on the way from the smallest to the most accurate."""
+
+    model_config = ConfigDict(frozen=True)
+
+    plan: Plan  # without its calibration texts, which all points share
+    groups: dict[str, str]  # the label of each fused group's choice, or "float"
+    shares: dict[str, float]  # of the weights, by the same labels
+    size_bytes: int
+    estimated_kl: float  # on the calibration text
+    calibration_kl: float | None = None  # measured there
+    kl: float  # measured on the other text
+    perplexity: float
+
+    @property
+    def float_share(self) -> float:
+        return self.shares.get("float", 0.0)
+
+
+class Tuned(BaseModel):
+    """The chosen plan, with the others that were measured."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    model: str  # its name or folder; once stored, its label
+    origin: str
+    dtype: str
+    max_kl: float
+    tokens: int
+    calibration: tuple[str, ...]  # empty if they were left out of the stored tuning
+    calibration_sha256: str = ""
+    calibration_file: str = ""  # where `labkit tune` wrote them
+    bundled: bool = False  # they are labkit's own
+    float_perplexity: float
+    float_bytes: int
+    points: list[Point] = Field(min_length=1)  # the cheapest first
+    chosen: int
+    notes: list[str]  # what was left out, or could not be offered
+    _sources: tuple[Path, ...] = PrivateAttr(())
+
+    @model_validator(mode="after")
+    def _has_its_plan(self) -> "Tuned":
+        if self.chosen not in range(len(self.points)):
+            raise ValueError(f"chosen is {self.chosen}, but must lie in 0..{len(self.points) - 1}")
+        return self
+
+    def __repr__(self) -> str:
+        point = self.points[self.chosen]
+        shares = [f"{share:7.1%}  {label}" for label, share in point.shares.items()]
+        title = f"A plan for {self.label} in {self.dtype}, {self.origin}"
+        smoothing = (
+            f"smoothed with alpha {point.plan.smooth:g}" if point.plan.smooth else "unsmoothed"
+        )
+        heading = f"Shares of the weights, {smoothing}:"
+        return "\n".join([title, self.summary, heading, *shares, *self.notes])
+
+    __str__ = __repr__
+
+    @property
+    def label(self) -> str:
+        return model_label(self.model, self.points[0].plan.model_type)
+
+    @property
+    def plan(self) -> Plan:
+        return self.plan_at(self.chosen)
+
+    @property
+    def kl(self) -> float:
+        return self.points[self.chosen].kl
+
+    @property
+    def met(self) -> bool:
+        return self.kl <= self.max_kl
+
+    @property
+    def perplexity(self) -> dict[str, float]:
+        return {"float": self.float_perplexity, "quantized": self.points[self.chosen].perplexity}
+
+    @property
+    def float_share(self) -> float:
+        return self.points[self.chosen].float_share
+
+    @property
+    def summary(self) -> str:
+        point = self.points[self.chosen]
+        verdict = f"It meets the target of {self.max_kl:g}"
+        if not self.met:
+            verdict = f"It misses the target of {self.max_kl:g}"
+        return (
+            f"{verdict}: KL {point.kl:.3g} on {self.tokens:,} tokens of other text, where "
+            f"{point.estimated_kl:.3g} was estimated. Perplexity {self.float_perplexity:.2f} in "
+            f"float and {point.perplexity:.2f} quantized. It quantizes {1 - point.float_share:.1%} "
+            f"of the weights, and takes {point.size_bytes / self.float_bytes:.0%} of the bytes."
+            f"{self.advice}"
+        )
+
+    @property
+    def advice(self) -> str:
+        """What to do about a missed target, as a sentence to append."""
+        if self.met:
+            return ""
+        if all(point.kl > self.max_kl for point in self.points):
+            return " No plan that was tried meets the target."
+        return (
+            " This text is harder than the calibration text. Calibrate on text like it, or take "
+            f"plan {next(at for at, p in enumerate(self.points) if p.kl <= self.max_kl)}."
+        )
+
+    def plan_at(self, index: int) -> Plan:
+        count = len(self.points)
+        if not isinstance(index, Integral) or not -count <= index < count:
+            raise LabError(f"There is no plan {index!r}. The plans are 0..{count - 1}.")
+        return replace(self.points[index].plan, calibration=self.calibration, sources=self._sources)
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write msModelSlim's YAML, and its calibration data beside it. Returns both paths."""
+        return self.plan.save(path)
+
+    def to_dict(self, folder: Path = Path(), inputs: bool = False) -> dict[str, Any]:
+        """Return the JSON object for a file in `folder`, with the user's texts only if `inputs`."""
+        headline = ("met", "kl", "perplexity", "float_share")
+        found = {name: getattr(self, name) for name in headline}
+        found["quantized_share"] = 1 - self.float_share
+        found |= self.model_dump() | {"model": self.label}
+        if self.calibration:
+            found["calibration_sha256"] = digest(self.calibration)
+        if self.calibration_file:
+            found["calibration_file"] = place_of(Path(self.calibration_file), folder)
+        if not (inputs or self.bundled):
+            found["calibration"] = []
+        return stamp("tuning", VERSION) | found
+
+
+def as_tuned(source: Tuned | Path | dict[str, Any], folder: Path = Path()) -> Tuned:
+    """Return what `tune` returned, from that or its JSON, whose places start at `folder`."""
+    if isinstance(source, Tuned):
+        return source
+    tuned = read_stored(source, Tuned, "tuning", VERSION)
+    if isinstance(source, Path):
+        folder, tuned._sources = source.parent, (source,)
+    if not tuned.calibration_file:
+        return tuned
+    file = find_place(tuned.calibration_file, folder).resolve()
+    changes: dict[str, Any] = {"calibration_file": str(file)}
+    with suppress(LabError):  # the figure needs no texts
+        if digest(texts := tuple(read_texts(file))) == tuned.calibration_sha256:
+            changes["calibration"] = texts
+            tuned._sources += (file,)
+    return tuned.model_copy(update=changes)

@@ -1,0 +1,249 @@
+"""labkit.tune: estimate every option's harm, choose plans by it, and measure them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from labkit.ascend.backends import choose_backend
+from labkit.ascend.formats.records import dtype_name
+from labkit.errors import LabError
+from labkit.extras.checkpoints.fusion import scheme_groups
+from labkit.extras.models.plans.exportable import adapter_for
+from labkit.extras.models.plans.plan import FLOAT_BITS, Choice, Plan, Step
+from labkit.extras.models.quantizing import caveats
+from labkit.extras.models.quantizing.calibration import Calibration, calibrated
+from labkit.extras.models.quantizing.harm import KV_CACHE, estimate
+from labkit.extras.models.quantizing.judging import Trial, judge
+from labkit.extras.models.quantizing.quantizer import Setup, Target
+from labkit.extras.models.quantizing.sizes import size_bytes, weight_count, weight_share
+from labkit.extras.models.running.loading import open_model
+from labkit.extras.models.running.model import Model
+from labkit.extras.models.running.texts import (
+    CALIBRATION_TOKENS,
+    Text,
+    check_sizes,
+    count_tokens,
+    files_among,
+    spread_windows,
+    texts_of,
+    unseen,
+    window_for,
+    windows,
+)
+from labkit.extras.models.tuning.candidates import CHOICES, candidates
+from labkit.extras.models.tuning.result import Point, Tuned
+from labkit.extras.models.tuning.search import Menus, Option, fastest, smallest, total_kl
+from labkit.quant.recipes import default_dtype
+from labkit.quant.server_rules import kind_of
+from labkit.torch_defaults import standard_defaults
+
+ALPHAS = (0.0, 0.5, 0.75)
+# The part of the target that a plan may use on the calibration text. New text is often harder.
+MARGIN = 2 / 3
+_BUDGETS = (1, 0.8, 0.6, 0.3)  # as fractions of that, since a full pass may exceed the estimate
+_STEPS = (1, 1 / 4, 1 / 16)  # and as fractions of the smallest plan's harm, for the curve
+
+
+@dataclass(frozen=True, eq=False)
+class _Found:
+    smooth: float
+    options: dict[str, Option]  # by group
+    kl: float
+
+    @property
+    def size(self) -> float:
+        return sum(option.size for option in self.options.values())
+
+    @property
+    def slowness(self) -> float:
+        return sum(option.slowness for option in self.options.values())
+
+
+@standard_defaults()
+def tune(
+    model: Any,
+    text: Text = None,
+    *,
+    max_kl: float,
+    calibration: Text = None,
+    tokens: int = 4096,
+    calibration_tokens: int = CALIBRATION_TOKENS,
+    window: int | None = None,
+    kv_cache: bool = False,
+    chip: str | None = None,
+    tokenizer: Any = None,
+) -> Tuned:
+    """Find the plan with the fewest bytes whose KL is at most `max_kl`, or else the nearest.
+
+    It is chosen on `calibration` alone, and its KL is of `text`. Both are given as to `survey`.
+    `kv_cache` holds the KV cache in int8, and counts its harm. `.save("plan.yaml")` writes the
+    result for msModelSlim.
+    """
+    if not (isinstance(max_kl, int | float) and 0 < max_kl < math.inf):
+        raise LabError(f"max_kl is {max_kl!r}, but must be a number above 0, such as 0.02.")
+    check_sizes(window, tokens, calibration_tokens)
+    backend = choose_backend(chip, "A2")
+    texts = texts_of(text, "evaluation"), texts_of(calibration, "calibration")
+    opened = open_model(model, tokenizer)
+    if kv_cache and (backend.chip.family == "310P" or not adapter_for(opened.model_type).caches):
+        raise LabError(
+            f"An int8 KV cache of {opened.model_type} cannot be exported and served on "
+            f"{backend.chip.name}. Turn kv_cache off."
+        )
+    window = window_for(opened, window, tokens)
+    samples = _samples(opened, texts[1], calibration_tokens, window)
+    seen = windows(opened, samples, 2 * calibration_tokens, opened.max_window, "calibration")
+    judged, overlap = _held_out(opened, texts[0], seen, tokens, window)
+    target = Target(backend, default_dtype(opened.dtype, backend))
+
+    with calibrated(opened, seen, kv_cache) as found:
+        ladder = _ladder(_menus(found, target, kv_cache), MARGIN * max_kl)
+        plans = [_plan(opened, target, each, kv_cache) for each in ladder]
+        setups = [_setup(opened, plan) for plan in plans]
+        checks = [Trial(setup, range(len(seen))) for setup in setups]
+        trials = [Trial(setup, range(len(seen), len(seen) + len(judged))) for setup in setups]
+        judge(found, target, seen + judged, checks + trials)
+    chosen = _choose(ladder, [check.score.kl for check in checks], MARGIN * max_kl)
+    points = [_point(opened, *parts) for parts in zip(ladder, plans, checks, trials, strict=True)]
+    notes = [*overlap, *_limits(opened), *caveats.of_trial(found, target, trials[chosen])]
+    tuned = Tuned(
+        model=opened.source or opened.name,
+        origin=backend.label,
+        dtype=dtype_name(target.dtype),
+        max_kl=max_kl,
+        tokens=count_tokens(judged),
+        calibration=samples,
+        bundled=calibration is None,
+        float_perplexity=trials[0].score.perplexity["float"],
+        float_bytes=size_bytes(opened, {}),
+        points=points,
+        chosen=chosen,
+        notes=notes,
+    )
+    tuned._sources = files_among(text, calibration)
+    return tuned
+
+
+def _samples(model: Model, texts: Sequence[str], tokens: int, window: int) -> tuple[str, ...]:
+    """Return the calibration windows as strings, which is how the exporter is given them."""
+    cut = spread_windows(model, texts, tokens, window)
+    cut.sort(key=Tensor.numel)  # the last one sets the KV cache's scales
+    decoded = (model.tokenizer.decode(ids[0], skip_special_tokens=True) for ids in cut)
+    # A window may start or end inside a character.
+    return tuple(filter(None, (text.strip("\N{REPLACEMENT CHARACTER}") for text in decoded)))
+
+
+def _held_out(
+    model: Model, texts: Sequence[str], seen: Sequence[Tensor], tokens: int, window: int
+) -> tuple[list[Tensor], list[str]]:
+    """Return windows to judge on that calibration has not seen, and a note if any had to go."""
+    given = windows(model, texts, tokens, window, "evaluation")
+    kept = unseen(model, given, seen)
+    if len(kept) == len(given):
+        return kept, []
+    if kept:
+        lost = count_tokens(given) - count_tokens(kept)
+        return kept, [f"The two texts overlap, so {lost:,} tokens were left out of the KL."]
+    own = windows(model, texts_of(None, "evaluation"), tokens, window, "evaluation")
+    if kept := unseen(model, own, seen):
+        return kept, ["The two texts overlap throughout, so the KL is of labkit's own text."]
+    raise LabError("The text and the calibration text overlap throughout. Give two different ones.")
+
+
+def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) -> int:
+    """Return the smallest plan within the budget, and at that size the most accurate."""
+    every = range(len(ladder))
+    if within := [at for at in every if measured[at] <= budget]:
+        return min(within, key=lambda at: (ladder[at].size, measured[at]))
+    return min(every, key=measured.__getitem__)
+
+
+def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[float, Menus]:
+    """Each group's options, for each strength of smoothing."""
+    model = calibration.model
+    offered = candidates(model, target)
+    used = [choice for choice in CHOICES if any(choice in own for own in offered.values())]
+    if not used:
+        raise LabError(f"No scheme for {model.name} can be served on {target.backend.chip.name}.")
+    alphas = ALPHAS if adapter_for(model.model_type).smooths else ALPHAS[:1]
+    tried = [(alpha, choice) for alpha in alphas for choice in used]
+    setups = [Setup({n: c for n in offered if c in offered[n]}, alpha) for alpha, c in tried]
+    *harms, of_cache = estimate(calibration, target, [*setups, Setup({}, kv_cache=kv_cache)])
+    menus: dict[float, dict[str, list[Option]]] = {alpha: {} for alpha in alphas}
+    for group, layers in scheme_groups(model.layers, model.model_type).items():
+        count = weight_count(model, layers)
+        for menu in menus.values():
+            menu[group] = [Option(None, count * FLOAT_BITS / 8, 0, 0)]
+        for (alpha, choice), harm in zip(tried, harms, strict=True):
+            kl = sum(harm.get(name, 0) for name in layers)
+            if choice in offered[layers[0]] and math.isfinite(kl):
+                size, slowness = count * choice.bits / 8, count * CHOICES.index(choice)
+                menus[alpha][group].append(Option(choice, size, slowness, kl))
+    for menu in menus.values() if kv_cache else ():
+        menu[KV_CACHE] = [Option(None, 0, 0, of_cache[KV_CACHE])]
+    return dict(menus)
+
+
+def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Found]:
+    """Return plans for a range of budgets, the smallest first. Each quantizes something."""
+    plain = menus[0.0]
+    least = min((o.kl for group in plain.values() for o in group if o.choice), default=0.0)
+    floor = (least + (plain[KV_CACHE][0].kl if KV_CACHE in plain else 0)) * (1 + 1e-9)
+
+    def each_alpha(search: Callable[[Menus, float], dict[str, Option]], kl: float) -> list[_Found]:
+        chosen = {alpha: search(menu, max(kl, floor)) for alpha, menu in menus.items()}
+        return [_Found(alpha, options, total_kl(options)) for alpha, options in chosen.items()]
+
+    def best(kl: float) -> _Found:
+        return min(each_alpha(smallest, kl), key=lambda found: (found.size, found.kl))
+
+    top = best(math.inf).kl
+    budgets = [*(budget * part for part in _BUDGETS), *(top * part for part in _STEPS)]
+    fast = min(each_alpha(fastest, budget), key=lambda one: (one.size, one.slowness, one.kl))
+    ladder = {(found.size, found.slowness): found for found in (fast, *map(best, budgets))}
+    return [ladder[cost] for cost in sorted(ladder)]
+
+
+def _plan(model: Model, target: Target, found: _Found, kv_cache: bool) -> Plan:
+    names: dict[Choice, list[str]] = defaultdict(list)
+    for group, layers in scheme_groups(model.layers, model.model_type).items():
+        if choice := found.options[group].choice:
+            names[choice] += [f"{group}.*"] if kind_of(layers[0]) == "routed expert" else layers
+    steps = tuple(Step(choice, tuple(names[choice])) for choice in CHOICES if choice in names)
+    chip = target.backend.chip.name
+    return Plan(steps, found.smooth, kv_cache, chip=chip, model_type=model.model_type)
+
+
+def _setup(model: Model, plan: Plan) -> Setup:
+    return Setup(plan.choices(model.layers, model.model_type), plan.smooth, kv_cache=plan.kv_cache)
+
+
+def _point(model: Model, found: _Found, plan: Plan, check: Trial, trial: Trial) -> Point:
+    choices = trial.setup.choices
+    shares = {
+        step.choice.label: weight_share(model, (n for n, c in choices.items() if c == step.choice))
+        for step in plan.steps
+    }
+    options = {group: option for group, option in found.options.items() if group != KV_CACHE}
+    return Point(
+        plan=plan,
+        groups={group: o.choice.label if o.choice else "float" for group, o in options.items()},
+        shares=shares | {"float": 1 - weight_share(model, choices)},
+        size_bytes=size_bytes(model, choices),
+        estimated_kl=found.kl,
+        calibration_kl=check.score.kl,
+        kl=trial.score.kl,
+        perplexity=trial.score.perplexity["quantized"],
+    )
+
+
+def _limits(model: Model) -> list[str]:
+    if adapter_for(model.model_type).smooths:
+        return []
+    return [
+        f"Smoothing was not tried: labkit does not know how msModelSlim smooths {model.model_type}."
+    ]

@@ -1,0 +1,303 @@
+"""Chains of operator calls that run one layer.
+
+A chain converts nothing but what `Loading` says, so each operator's own contract refuses what the
+chip would. The originals are in vllm-ascend, under vllm_ascend/quantization/methods.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.dtypes import FLOAT8_E8M0, REQUESTS
+from labkit.ascend.formats.records import E2M1, HIF8, INT4, Format
+from labkit.ascend.formats.rounding import code_values
+from labkit.ascend.formats.scales import e8m0_value
+from labkit.ascend.operator import Stages
+from labkit.ascend.ops.dynamic_block_quant import DynamicBlockQuant
+from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
+from labkit.ascend.ops.dynamic_quant import DynamicQuant
+from labkit.ascend.ops.quant_matmul import QuantMatmul
+from labkit.ascend.ops.quant_matmul_dequant import QuantMatmulDequant
+from labkit.ascend.ops.quantize import Quantize
+from labkit.ascend.ops.weight_quant_batchmatmul import WeightQuantBatchMatmul
+from labkit.ascend.vector import packed
+from labkit.errors import ContractError
+from labkit.quant.quantized_linear import QuantizedLinear, fold_bias
+from labkit.quant.scheme import MX_GROUP, rounding_range
+
+# forward(x [M, K] in the layer's dtype, trace) gives "y". With trace it also gives the matmul's
+# TRACED stages and "x_seen", the float64 values that the matmul takes x for. A chain that can
+# clip adds "x_low" and "x_high", the limits past which it does.
+Forward = Callable[[Tensor, bool], Stages]
+TRACED = ("accumulator", "biased", "scaled")
+_MANTISSA_BITS = 23  # of a float32, below its exponent
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Where a layer is put, and the types that its parameters are given there."""
+
+    backend: Backend
+    dtype: torch.dtype  # the model's
+    scale_dtype: torch.dtype
+    bias_dtype: torch.dtype
+    mx_scale_alg: int = 0
+
+    def place(self, tensor: Tensor | None, dtype: torch.dtype | None = None) -> Any:
+        """On the device, once, so that no call copies it."""
+        return None if tensor is None else self.backend.place(tensor.to(dtype or tensor.dtype))
+
+    def channel_scale(self, layer: QuantizedLinear) -> Tensor:
+        groups = layer.weight.scale.shape[1]
+        if groups > 1:
+            raise ContractError(
+                f"{layer.scheme.tag} is loaded with one scale for each output channel, but this "
+                f"weight has {groups}. Export it per channel."
+            )
+        return layer.weight.scale[:, 0].to(self.scale_dtype).contiguous()
+
+
+Chain = Callable[[QuantizedLinear, Loading], Forward]
+
+
+def static(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """npu_quantize by a reciprocal held in the model's dtype, then npu_quant_matmul."""
+    assert layer.static is not None
+    deq_scale, quant_bias = layer.static.deq_scale, layer.static.quant_bias
+    if deq_scale is None:  # made as an exporter would have
+        deq_scale = layer.static.input_scale * loading.channel_scale(layer)
+        quant_bias = fold_bias(layer.weight.codes, layer.static.input_offset, deq_scale, layer.bias)
+    return _static(layer, loading, deq_scale, quant_bias)
+
+
+def static_unfolded(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """For compressed-tensors: the scales are multiplied in the model's dtype, and the bias is
+    passed as a float."""
+    assert layer.static is not None
+    deq_scale = layer.static.input_scale.to(loading.dtype) * loading.channel_scale(layer)
+    bias = None if layer.bias is None else layer.bias.to(loading.bias_dtype)
+    return _static(layer, loading, deq_scale, bias)
+
+
+def _static(
+    layer: QuantizedLinear, loading: Loading, deq_scale: Tensor, bias: Tensor | None
+) -> Forward:
+    assert layer.static is not None
+    run, dtype, depth = loading.backend.run, loading.dtype, layer.shape[1]
+    multiplier = layer.static.input_scale.to(dtype).reciprocal()
+    offset = layer.static.input_offset.to(torch.int8).to(dtype)
+    step, zero = 1 / multiplier.double(), offset.double()
+    multipliers, offsets = (loading.place(part.repeat(depth)) for part in (multiplier, offset))
+    x2, scale, added = (loading.place(part) for part in (layer.weight.codes.T, deq_scale, bias))
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        codes = run(Quantize(x, multipliers, offsets, torch.qint8, -1, False))["y"]
+        stages = run(QuantMatmul(codes, x2, scale, bias=added, output_dtype=dtype), _kept(trace))
+        if trace:
+            stages["x_codes"] = codes
+            stages["x_seen"] = codes.cpu().double().sub_(zero).mul_(step)
+            stages["x_low"], stages["x_high"] = (-128.5 - zero) * step, (127.5 - zero) * step
+        return stages
+
+    return forward
+
+
+def per_token(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """npu_dynamic_quant, then npu_quant_matmul with the tokens' scales and the bias."""
+    x2 = _packed(layer.weight.codes, layer.weight.format, "K").T
+    bias = loading.place(layer.bias, loading.bias_dtype)
+    return _per_token(layer, loading, x2, loading.channel_scale(layer), bias=bias)
+
+
+def per_token_then_bias(layer: QuantizedLinear, loading: Loading) -> Forward:
+    return _then_add(per_token(replace(layer, bias=None), loading), layer, loading)
+
+
+def int4_by_int4(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """The matmul gives float16 whatever the model's dtype, so large outputs overflow."""
+    matmul = per_token(replace(layer, bias=None), replace(loading, dtype=torch.float16))
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        stages = matmul(x, trace)
+        return stages | {"y": stages["y"].to(loading.dtype)}
+
+    return _then_add(forward, layer, loading)
+
+
+def int8_by_int4(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """The form of npu_quant_matmul that splits each int8 code of x into two nibbles."""
+    codes, scale = layer.weight.codes, loading.channel_scale(layer)
+    scale_bias = loading.place(8 * codes.sum(1, dtype=torch.int32) * scale)
+    x2 = _packed(codes.T.contiguous(), INT4, "N").contiguous()
+    words = loading.backend.npu_trans_quant_param(scale)
+    return _then_add(_per_token(layer, loading, x2, words, offset=scale_bias), layer, loading)
+
+
+def _per_token(
+    layer: QuantizedLinear, loading: Loading, x2: Tensor, scale: Tensor, **options: Any
+) -> Forward:
+    run, fmt = loading.backend.run, layer.scheme.activation_format
+    top = layer.scheme.token_top if fmt is HIF8 else None  # no other format can be given one
+    x2, scale = loading.place(x2), loading.place(scale)
+    options |= _declared(fmt) | {"output_dtype": loading.dtype}
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        quantized = run(DynamicQuant(x, dst_type=REQUESTS[fmt], dst_type_max=top or 0.0))
+        codes, token_scale = quantized["y"], quantized["scale"]
+        call = QuantMatmul(codes, x2, scale, pertoken_scale=token_scale, **options)
+        stages = run(call, _kept(trace))
+        if trace:
+            stages["x_seen"] = code_values(codes.cpu(), fmt).double() * token_scale.cpu()[:, None]
+        return stages
+
+    return forward
+
+
+def per_token_fused(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """310P's npu_quant_matmul_dequant, which does both steps."""
+    codes, scale = loading.place(layer.weight.codes), loading.place(loading.channel_scale(layer))
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        stages = loading.backend.run(QuantMatmulDequant(x, codes, scale), _kept(trace))
+        if trace:
+            stages["x_seen"] = stages["codes"].double() * stages["x_scale"]
+        return stages
+
+    return _then_add(forward, layer, loading)
+
+
+def weight_only(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """npu_weight_quant_batchmatmul, with any zero point passed as its offset, unnegated."""
+    weight = layer.weight
+    group = weight.group_size if weight.scale.shape[1] > 1 else 0
+
+    def load(per_group: Tensor | None) -> Any:
+        if per_group is None:
+            return None
+        return loading.place(per_group.T if group else per_group[:, 0], loading.scale_dtype)
+
+    codes = loading.place(_packed(weight.codes, weight.format, "K").T)
+    scale, offset = load(weight.scale), load(weight.zero_point)
+    bias = loading.place(layer.bias, loading.bias_dtype)
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        call = WeightQuantBatchMatmul(
+            x.contiguous(), codes, scale, offset, bias=bias, antiquant_group_size=group
+        )
+        stages = loading.backend.run(call, _kept(trace))
+        return stages | {"x_seen": x.cpu().double()} if trace else stages
+
+    return forward
+
+
+def weight_only_by_channel(layer: QuantizedLinear, loading: Loading) -> Forward:
+    loading.channel_scale(layer)  # refuses scales by group
+    return weight_only(layer, loading)
+
+
+def microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """npu_dynamic_mx_quant, then the MX form of npu_quant_matmul."""
+    run, weight, fmt = loading.backend.run, layer.weight, layer.scheme.activation_format
+    exponents = (weight.scale.contiguous().view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
+    pairs = pad(exponents, (0, exponents.shape[1] % 2)).unflatten(1, (-1, 2))
+    x2 = loading.place(_packed(weight.codes, weight.format, "K").T)
+    scale = loading.place(pairs.transpose(0, 1))
+    bias = None if layer.bias is None else layer.bias.to(loading.bias_dtype)
+    quantizer: dict[str, Any] = {"dst_type": REQUESTS[fmt], "scale_alg": loading.mx_scale_alg}
+    options: dict[str, Any] = _declared(fmt) | {
+        "scale_dtype": FLOAT8_E8M0,
+        "pertoken_scale_dtype": FLOAT8_E8M0,
+        "bias": loading.place(bias, torch.float32),
+        "output_dtype": loading.dtype,
+        "group_sizes": [1, 1, MX_GROUP],
+    }
+    if weight.format is E2M1:
+        options["x2_dtype"] = REQUESTS[E2M1]
+    if fmt is E2M1:
+        quantizer["round_mode"] = "round"
+    low, high = rounding_range(fmt)
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        quantized = run(DynamicMxQuant(x, **quantizer))
+        codes, x_scale = quantized["y"], quantized["mxscale"]
+        call = QuantMatmul(codes, x2, scale, pertoken_scale=x_scale, **options)
+        stages = run(call, _kept(trace))
+        if trace:
+            steps = weight.spread(e8m0_value(x_scale.cpu().flatten(1))).double()
+            seen = code_values(codes.cpu(), fmt) * steps
+            stages |= {"x_seen": seen, "x_low": low * steps, "x_high": high * steps}
+        return stages
+
+    return forward
+
+
+def blocks_as_microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """FP8 blocks as MXFP8. Only each scale's exponent is kept, so it must be a power of two."""
+    weight = layer.weight
+    if any(size % weight.group_size for size in layer.shape):
+        raise ContractError(f"The weight is {list(layer.shape)}, but must be whole blocks of 128.")
+    scale = weight.scale.repeat_interleave(weight.group_size // MX_GROUP, 1)
+    regrouped = replace(weight, scale=scale, group_size=MX_GROUP)
+    return microscaled(replace(layer, weight=regrouped), loading)
+
+
+def per_group(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """npu_dynamic_block_quant, then the block form of npu_quant_matmul."""
+    run, weight, fmt = loading.backend.run, layer.weight, layer.scheme.activation_format
+    size = weight.group_size
+    x2, scale = loading.place(weight.codes.T), loading.place(weight.scale[::size].contiguous().T)
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        quantized = run(DynamicBlockQuant(x, dst_type=REQUESTS[fmt], col_block_size=size))
+        codes, x_scale = quantized["y"], quantized["scale"]
+        call = QuantMatmul(
+            codes,
+            x2,
+            scale,
+            pertoken_scale=x_scale,
+            output_dtype=x.dtype,
+            group_sizes=[1, size, size],
+        )
+        stages = run(call, _kept(trace))
+        if trace:
+            stages["x_seen"] = code_values(codes.cpu(), fmt).double() * weight.spread(x_scale.cpu())
+        return stages
+
+    return _then_add(forward, layer, loading)
+
+
+def _then_add(matmul: Forward, layer: QuantizedLinear, loading: Loading) -> Forward:
+    """Add the bias in a step of its own, after an operator that is given none."""
+    if layer.bias is None:
+        return matmul
+    bias, placed = layer.bias.to(loading.bias_dtype), loading.place(layer.bias, loading.dtype)
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        stages = matmul(x, trace)
+        if trace:
+            stages["scaled"] = stages["scaled"] + bias.to(stages["scaled"])
+        return stages | {"y": stages["y"] + placed}
+
+    return forward
+
+
+def _kept(trace: bool) -> tuple[str, ...]:
+    return TRACED if trace else ()
+
+
+def _packed(codes: Tensor, fmt: Format, axis_name: str) -> Tensor:
+    """Codes as operators take them, four-bit ones packed along the last axis."""
+    size, unit = codes.shape[1], 8 if fmt.is_integer else 2
+    if fmt.bits == 4 and size % unit:
+        raise ContractError(f"{axis_name} is {size}, but {fmt.name} needs a multiple of {unit}.")
+    return packed(codes, fmt)
+
+
+def _declared(fmt: Format) -> dict[str, Any]:
+    """HiFloat8 and FP4 travel as uint8, so the call has to name them."""
+    return dict.fromkeys(("x1_dtype", "x2_dtype"), REQUESTS[fmt]) if fmt in (HIF8, E2M1) else {}

@@ -1,0 +1,106 @@
+"""labkit.prepare: quantize one layer, and load it on a back end."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from labkit.ascend.backends import choose_backend
+from labkit.ascend.formats.records import dtype_name
+from labkit.errors import LabError
+from labkit.files.tensors import as_tensor, has_values, read_dtype
+from labkit.quant.loaded_linear import LoadedLinear, run_anyway
+from labkit.quant.recipes import Options, default_dtype, own_dtype, recipe_named
+from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
+from labkit.quant.weights import WeightMethod, hessian_of, needs_hessian
+from labkit.torch_defaults import standard_defaults
+
+
+@standard_defaults()
+def prepare(
+    weight: Any,
+    recipe: str = "w8a8-dynamic",
+    *,
+    bias: Any = None,
+    calibration: Any = None,
+    smooth: float = 0.0,
+    rotate: bool = False,
+    asymmetric: bool = False,
+    group_size: int = 128,
+    method: WeightMethod = "min-max",
+    fused_with: Sequence[Any] = (),
+    weight_peak: Any = None,
+    dtype: Any = None,
+    chip: str | None = None,
+) -> LoadedLinear:
+    """Quantize weight [N, K]; return a layer that maps x [..., K] to [..., N] in x's dtype.
+
+    `calibration` holds activations [..., K]; w8a8-static, smoothing and GPTQ need it. `smooth` is
+    SmoothQuant's alpha, and 0 turns it off. `fused_with` holds the other weights that take the
+    same x, so that all get the same factors. `weight_peak` [K] replaces the peaks of all these
+    weights in smoothing. `dtype` is the 16-bit type that the layer runs in: by default that of
+    `calibration`, or else the weight's, or else bfloat16 if the chip has it.
+    The layer's `unservable` says why vllm-ascend could not serve it, if it could not.
+    """
+    chosen = recipe_named(recipe)
+    backend = choose_backend(chip, chosen.scheme.home_chip)
+    weight = _finite(weight, "weight", None)
+    if weight.dim() != 2:
+        fix = " Pick one expert, as in weight[0]." if weight.dim() == 3 else ""
+        raise LabError(f"weight has shape {list(weight.shape)}, but must be [N, K].{fix}")
+    bias = None if bias is None else _finite(bias, "bias", len(weight)).reshape(-1)
+    x = None if calibration is None else _finite(calibration, "calibration", weight.shape[1])
+    runs_in = default_dtype(own_dtype(x, weight), backend) if dtype is None else read_dtype(dtype)
+    options = Options(runs_in, asymmetric=asymmetric, group_size=group_size, method=method)
+    if x is None and (smooth or chosen.scheme.is_static or needs_hessian(method)):
+        raise LabError(
+            "Smoothing, GPTQ and w8a8-static need calibration=, some activations [..., K]."
+        )
+    group = [weight, *(_finite(other, "fused_with", weight.shape[1]) for other in fused_with)]
+    if weight_peak is not None:
+        group = [checked_peak(weight_peak, weight.shape[1])[None]]
+    transform = choose_transform(None if x is None else channel_stats(x), group, smooth, rotate)
+    stats = hessian = None
+    if x is not None:
+        seen = transform.activations(x)
+        stats, hessian = channel_stats(seen), hessian_of(seen) if needs_hessian(method) else None
+    stored = chosen.quantize(transform.weight(weight).float(), backend, options, hessian)
+    loaded = run_anyway(chosen.layer(stored, bias, stats, options), backend, runs_in)
+    return replace(loaded, transform=transform)
+
+
+def choose_transform(
+    stats: Stats | None, weights: Sequence[Tensor], smooth: float, rotate: bool
+) -> Transform:
+    """For all the weights that take one x. The server fuses them, so they share their factors."""
+    if not 0 <= smooth <= 1:
+        raise LabError(f"smooth is {smooth}, but must lie in 0..1.")
+    if not smooth or stats is None:
+        return Transform(None, rotate)
+    of_weights = None
+    for weight in weights:
+        of_weights = channel_stats(weight, of_weights)
+    assert of_weights is not None
+    return Transform(smoothing_factors(stats.peak, of_weights.peak, smooth), rotate)
+
+
+def checked_peak(value: Any, k: int) -> Tensor:
+    """Return the peak of each input channel [K] that a user gave for smoothing."""
+    peak = _finite(value, "weight_peak", k).flatten()
+    if len(peak) != k or (peak < 0).any():
+        raise LabError(f"weight_peak must be {k} values of 0 or more, one for each input channel.")
+    return peak
+
+
+def _finite(value: Any, name: str, width: int | None) -> Tensor:
+    tensor = as_tensor(value, name)
+    if tensor.is_complex() or not has_values(tensor.dtype):
+        raise LabError(f"{name} is {dtype_name(tensor.dtype)}. Pass real values, such as float32.")
+    if tensor.itemsize == 1 or not tensor.is_floating_point():
+        tensor = tensor.float()  # torch has little arithmetic on FP8 and unsigned integers
+    if tensor.numel() == 0 or not tensor.isfinite().all():
+        raise LabError(f"{name} is empty, or holds NaN or inf. Pass finite values.")
+    if width is not None and tensor.shape[-1:] != (width,):
+        raise LabError(f"{name} has shape {list(tensor.shape)}, but its last size must be {width}.")
+    return tensor

@@ -1,0 +1,150 @@
+"""What vllm-ascend serves, as one table. Explorers, surveys and audits all ask it.
+
+Read from revision 182b75e, and never run: the `register_scheme` calls under
+vllm_ascend/quantization/methods and vllm_ascend/_310p/quantization/methods, the config classes
+beside them, and ops/fused_moe/shared_experts.py.
+"""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from labkit.ascend.chips import CHIPS, Family
+from labkit.quant import chains
+from labkit.quant.chains import Chain
+from labkit.quant.scheme import Scheme, Source
+
+REVISION = "182b75e"
+LayerKind = Literal["dense", "routed expert", "shared expert"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a layer is to be served."""
+
+    chip: str
+    dtype: torch.dtype
+    kind: LayerKind = "dense"
+    model_type: str = ""
+    routed_tag: str = ""  # for a shared expert, the tag of the routed experts beside it
+
+
+@dataclass(frozen=True)
+class Method:
+    """One row of the table. Every bias is loaded in the model's dtype."""
+
+    tag: str
+    families: tuple[Family, ...]  # where its loader is registered and its operators exist
+    dense: bool  # shared experts too
+    routed: bool
+    chain: Chain | None = None  # for a dense layer; None where labkit does not model it
+    float32_scale: bool = False  # or else weight_scale is loaded in the model's dtype
+    source: Source = "msmodelslim"
+    model_type: str = ""  # the only one that it is offered to
+
+
+_BOTH: tuple[Family, ...] = ("A2", "950")
+_CT: Source = "compressed-tensors"
+METHODS = [
+    # tag, chips, dense, routed
+    Method("W8A8", ("310P", *_BOTH), True, False, chains.static),
+    Method("W8A8S", ("310P",), True, False, chains.static),
+    Method("W8A8SC", ("310P",), True, False),
+    Method("W8A8_MIX", _BOTH, True, False, chains.per_token),
+    Method("W8A8_DYNAMIC", _BOTH, True, True, chains.per_token),
+    Method("W8A8_DYNAMIC", ("310P",), True, True, chains.per_token, float32_scale=True),
+    Method("W8A16", _BOTH, True, False, chains.weight_only_by_channel),
+    Method("W4A16", _BOTH, False, True),
+    Method("W4A8_DYNAMIC", _BOTH, False, True),
+    Method("W4A4_DYNAMIC", _BOTH, True, False, chains.int4_by_int4, float32_scale=True),
+    Method("W4A4_FLATQUANT_DYNAMIC", _BOTH, True, False),
+    Method("W8A8FP8_DYNAMIC", ("950",), True, True, chains.per_token_then_bias, float32_scale=True),
+    Method("W8A8_MXFP8", ("950",), True, True, chains.microscaled),
+    Method("W4A8_MXFP", ("950",), True, True),
+    Method("W4A4_MXFP4", ("950",), True, True, chains.microscaled),
+    Method("W4A4_MXFP4_FLATQUANT", ("950",), True, False),
+    Method("W4A16_MXFP4", ("950",), False, True),
+    Method("W8A8", _BOTH, True, False, chains.static_unfolded, source=_CT),
+    Method("W8A8_DYNAMIC", _BOTH, True, True, chains.per_token, source=_CT),
+    Method("W8A8FP8_DYNAMIC", ("950",), True, True, chains.per_token_then_bias, True, source=_CT),
+    Method("W4A8_DYNAMIC", _BOTH, False, True, source=_CT),
+    Method("W4A16", _BOTH, False, True, source=_CT),
+    # The loader for other models' FP8 checkpoints raises NotImplementedError.
+    Method(
+        "FP8", ("950",), True, False, chains.blocks_as_microscaled,
+        source="fp8", model_type="deepseek_v4",
+    ),
+]  # fmt: skip
+# Beside these routed experts, the server runs quantized shared experts through calls of its own.
+_SHARED_BESIDE = {
+    "W8A8_DYNAMIC": ("W8A8_DYNAMIC", "W8A8_MIX"),
+    "W4A8_DYNAMIC": ("W8A8_DYNAMIC", "W8A8_MIX"),
+    "W4A8_MXFP": ("W8A8_MXFP8", "W4A8_MXFP"),
+}
+# The values of kv_cache_type, fa_quant_type and indexer_quant_type that it knows.
+ATTENTION_TYPES = {
+    "kv_cache_type": ("C8",),
+    "fa_quant_type": ("FAKQuant",),
+    "indexer_quant_type": ("INT8_DYNAMIC",),
+}
+TAGS = sorted({method.tag for method in METHODS})
+
+
+def offered(placement: Placement, source: Source = "msmodelslim") -> dict[str, Method]:
+    """The methods for such a layer, by tag."""
+    family, is_routed = CHIPS[placement.chip].family, placement.kind == "routed expert"
+    found = {
+        method.tag: method
+        for method in METHODS
+        if method.source == source
+        and family in method.families
+        and (method.routed if is_routed else method.dense)
+        and method.model_type in ("", placement.model_type)
+    }
+    if placement.kind == "shared expert" and family != "310P":
+        allowed = _SHARED_BESIDE.get(placement.routed_tag, found)
+        return {tag: method for tag, method in found.items() if tag in allowed}
+    return found
+
+
+def objection(tag: str, placement: Placement, source: Source = "msmodelslim") -> str:
+    """Why the server has no method for such a layer, with the fix; or "" if it has one."""
+    methods = offered(placement, source)
+    if tag in methods:
+        return ""
+    layers = "dense layers" if placement.kind == "dense" else f"{placement.kind}s"
+    if placement.kind == "shared expert" and placement.routed_tag in _SHARED_BESIDE:
+        layers += f" beside {placement.routed_tag} ones"
+    exported = "" if source == "msmodelslim" else f" from a {source} checkpoint"
+    cause = f"vllm-ascend has no {tag} method for {layers} on {placement.chip}{exported}."
+    if tag not in TAGS and (near := difflib.get_close_matches(tag, list(methods), 1, 0.8)):
+        return f"{cause} Its nearest is {near[0]}."
+    return f"{cause} It has {', '.join(methods)}." if methods else f"{cause} Export it another way."
+
+
+def scheme_objection(scheme: Scheme, placement: Placement) -> str:
+    return objection(scheme.tag, placement, scheme.source)
+
+
+def kind_of(name: str) -> LayerKind:
+    if re.search(r"(^|\.)shared_experts?\.", name):
+        return "shared expert"
+    return "routed expert" if re.search(r"(^|\.)experts(\.|$)", name) else "dense"
+
+
+def serving_dtype(config: Mapping[str, Any]) -> torch.dtype:
+    """From config.json. vLLM reads the top level first, and serves float32 as bfloat16."""
+    nested = config.get("text_config")
+    levels = [config, nested] if isinstance(nested, Mapping) else [config]
+    names = (level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
+    named = next(filter(None, names), None)
+    return torch.float16 if named in ("float16", "half") else torch.bfloat16
+
+
+def mx_scale_alg(placement: Placement, scheme: Scheme) -> int:
+    """MiniMax M3's MXFP8 activations get their scale rounded up, so that none is clipped."""
+    return int(placement.model_type.startswith("minimax_m3") and scheme.tag == "W8A8_MXFP8")

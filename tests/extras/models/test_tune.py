@@ -1,0 +1,141 @@
+"""Tuning: the search against brute force, and the commands from a model to its plan."""
+
+import itertools
+import json
+import random
+
+import pytest
+import torch
+import yaml
+
+import labkit
+from labkit.cli import main
+from labkit.extras.models.plans.plan import Choice
+from labkit.extras.models.tuning.search import Option, fastest, smallest
+from tests.support.models import byte_tokenizer, saved, tiny_model
+
+FAST, SLOW = Choice("w8a8-dynamic"), Choice("w8a16")
+BROKEN = "model.layers.1.mlp.down_proj"
+SIZES = {"tokens": 128, "calibration_tokens": 256}
+FLAGS = ["--tokens=128", "--calibration-tokens=256", "--json"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A huge weight on a channel that is always zero spoils one layer, whatever its activations."""
+    model = tiny_model()
+    with torch.no_grad():
+        model.model.layers[1].mlp.up_proj.weight[0] = 0
+        model.get_submodule(BROKEN).weight[:, 0] = 300
+    return saved(model.bfloat16(), tmp_path_factory.mktemp("model"))
+
+
+def menu(size, fast_kl, slow_kl):
+    quantized = [Option(FAST, size, 0, fast_kl), Option(SLOW, size, size, slow_kl)]
+    return [Option(None, 2 * size, 0, 0), *quantized]
+
+
+def test_bytes_come_first_and_then_accuracy_or_speed():
+    menus = {"a": menu(10, 5, 1), "b": menu(10, 2, 1), "c": menu(1, 9, 8)}
+    assert [option.choice for option in smallest(menus, 3.5).values()] == [SLOW, SLOW, None]
+    assert [option.choice for option in fastest(menus, 3.5).values()] == [SLOW, FAST, None]
+
+
+def test_the_search_keeps_its_budget_and_is_near_the_fewest_bytes():
+    draw = random.Random(0)
+    for _ in range(30):
+        menus = {n: menu(draw.randint(1, 9), 1 + draw.random(), draw.random()) for n in range(6)}
+        budget = 2 * draw.random()
+        plans = itertools.product(*menus.values())
+        fewest = min(sum(o.size for o in p) for p in plans if sum(o.kl for o in p) <= budget)
+        chosen = smallest(menus, budget).values()
+        assert sum(option.kl for option in chosen) <= budget
+        assert sum(option.size for option in chosen) <= 1.1 * fewest
+
+
+def test_a_plan_is_written_and_read_back_with_the_same_kl(folder, tmp_path, capsys):
+    out = tmp_path / "plan.yaml"
+    assert main(["tune", str(folder), "--max-kl=0.01", f"--out={out}", *FLAGS]) == 0
+    tuned = json.loads(capsys.readouterr().out)
+    assert tuned["met"] and tuned["kl"] <= 0.01
+    # A block has two 32 x 64 layers and five 64 x 64, and only the broken one is left in float.
+    assert tuned["float_share"] == pytest.approx(1 / 12)
+    steps = [s for s in yaml.safe_load(out.read_text())["spec"]["process"] if "qconfig" in s]
+    quantized = [name for step in steps for name in step["include"]]
+    assert len(quantized) == 13 and BROKEN not in quantized
+
+    assert main(["survey", str(folder), f"--plan={out}", "--tokens=128", "--json"]) == 0
+    surveyed = json.loads(capsys.readouterr().out)
+    assert surveyed["kl"] == pytest.approx(tuned["kl"])
+    assert not surveyed["unservable"]
+
+
+def test_a_target_out_of_reach_says_so_and_gives_the_nearest(folder, tmp_path, capsys):
+    out = tmp_path / "plan.yaml"
+    assert main(["tune", str(folder), "--max-kl=1e-12", f"--out={out}", *FLAGS]) == 1
+    tuned = json.loads(capsys.readouterr().out)
+    assert not tuned["met"] and out.exists()
+    assert tuned["kl"] == min(point["kl"] for point in tuned["points"])
+
+
+def test_experts_get_only_what_the_server_has_for_them():
+    model = tiny_model("qwen3_moe").bfloat16()
+    tuned = labkit.tune(model, max_kl=10, tokenizer=byte_tokenizer(), **SIZES)
+    groups = tuned.points[tuned.chosen].groups
+    assert {label[:4] for name, label in groups.items() if "experts" in name} == {"w4a8"}
+    assert {label for name, label in groups.items() if "attn" in name} <= {"w8a8-dynamic", "w8a16"}
+
+
+def test_survey_prints_a_count_and_leaves_a_pattern_in_float(folder, tmp_path, capsys):
+    options = ["--exclude=1", "--exclude=*.0.*", f"--out={tmp_path / 'a.png'}"]
+    assert main(["survey", str(folder), *options, *FLAGS]) == 0
+    found = json.loads(capsys.readouterr().out)
+    *of_first_block, last = found["exclude"]
+    assert [last] == found["ranking"][0]["layers"] == [BROKEN]
+    assert len(of_first_block) == 7 and all(".0." in name for name in of_first_block)
+    assert found["quantized_share"] == 0.5
+    assert main(["run", str(tmp_path / "a.json"), f"--out={tmp_path / 'b.png'}"]) == 0
+    for kind in ("png", "yaml"):
+        assert (tmp_path / f"a.{kind}").read_bytes() == (tmp_path / f"b.{kind}").read_bytes()
+
+
+@pytest.mark.parametrize("max_kl", [0, -1, float("nan"), "0.02"])
+def test_a_bad_target_is_refused(max_kl):
+    with pytest.raises(labkit.LabError, match="above 0"):
+        labkit.tune("no model is opened", max_kl=max_kl)
+
+
+def test_the_judged_text_has_no_part_in_the_choice(folder):
+    first, second = (
+        labkit.tune(folder, text, max_kl=0.01, **SIZES)
+        for text in ("aaaa " * 30, "你好，世界。" * 9)
+    )
+    assert first.plan == second.plan and first.kl != second.kl
+    chosen = first.points[first.chosen]
+    rivals = [point for point in first.points if point.size_bytes == chosen.size_bytes]
+    assert len(rivals) > 1 and chosen.calibration_kl == min(p.calibration_kl for p in rivals)
+    assert not any("w8a8-static" in point.shares for point in first.points)
+    with pytest.raises(labkit.LabError, match="no plan 9"):
+        first.plan_at(9)
+
+
+def test_smoothing_is_chosen_where_a_channel_of_x_is_large():
+    model = tiny_model(num_hidden_layers=1)
+    with torch.no_grad():
+        block = model.model.layers[0]
+        block.post_attention_layernorm.weight[::16] *= 64
+        block.mlp.up_proj.weight[:, ::16] /= 64
+        block.mlp.gate_proj.weight[:, ::16] /= 64
+    assert labkit.tune(model, max_kl=1, tokenizer=byte_tokenizer(), **SIZES).plan.smooth > 0
+
+
+def test_text_that_calibration_saw_is_not_judged_even_after_small_edits(folder):
+    seen = "The lighthouse keeper wound the clock, trimmed the wick and wrote up his log. " * 2
+    new = "".join(random.Random(0).choices("abcdefgh ", k=128))
+    edited = seen.replace("wound", "found").replace("log", "dog")[:128]
+    partly = labkit.tune(folder, [edited, new], calibration=seen, max_kl=1, tokens=256)
+    assert partly.tokens == 128 and "overlap" in partly.notes[0]
+    wholly = labkit.tune(folder, edited, calibration=seen, max_kl=1, tokens=128)
+    assert wholly.kl == labkit.tune(folder, calibration=seen, max_kl=1, tokens=128).kl
+    assert "labkit's own text" in wholly.notes[0]
+    assert "overlap" in repr(labkit.survey(folder, edited, calibration=seen))

@@ -7,6 +7,7 @@ is instant, and `labkit doctor` works where torch does not.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from labkit.discovery import modules_in
 from labkit.errors import ContractError, LabError, LabWarning
 
 if TYPE_CHECKING:
@@ -74,7 +75,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'labkit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"labkit.{_HOMES[name]}"), name)
+    home = _HOMES[name]
+    if home.startswith("extras.") and home.split(".")[1] not in modules_in("extras"):
+        raise AttributeError(f"labkit.{name} needs labkit/extras/. Install all of labkit again.")
+    return getattr(importlib.import_module(f"labkit.{home}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,8 @@
 """The errors that labkit raises for bad input."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class LabError(ValueError):
@@ -25,6 +27,21 @@ class NoSuchModelError(NotModelledError, AttributeError):
 
 class LabWarning(UserWarning):
     """Input of which a part was left out."""
+
+
+@contextmanager
+def within_memory(subject: object) -> Iterator[None]:
+    """Turn a failed allocation into a LabError that names what did not fit."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation or mapping as a RuntimeError.
+        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):
+            raise
+        raise LabError(
+            f"{subject} does not fit within this process's memory limit. "
+            "Allow it more memory, or pass only the part that you need."
+        ) from None
 
 
 def without_folders(message: str) -> str:

@@ -8,6 +8,8 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext
 
+from labkit.errors import within_memory
+
 # The default dtype belongs to the process, so the last thread to leave restores it.
 _lock = threading.Lock()
 _displaced: list[torch.dtype] = []  # what each block that is still open found
@@ -18,8 +20,9 @@ def standard_defaults() -> Iterator[None]:
     """Make new tensors float32 and on the CPU, without autocast, and then restore the caller's.
 
     Every entry point that computes has it as a decorator, so the code below them may rely on it.
+    It is therefore also where running out of memory becomes a LabError.
     """
-    with ExitStack() as stack:
+    with within_memory("The work on this data"), ExitStack() as stack:
         stack.enter_context(_float32())
         if _get_current_function_mode_stack():
             stack.enter_context(_no_default_device())

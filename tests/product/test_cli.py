@@ -1,10 +1,16 @@
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 
 import labkit
 from labkit.cli import main
+from labkit.studies import study_named
+from tests.support.needs import ROOT
 
 
 @pytest.mark.parametrize(
@@ -49,3 +55,35 @@ def test_help_and_import_load_nothing_heavy():
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(labkit, name)) for name in labkit.__all__)
+
+
+@pytest.mark.parametrize("allocate", [np.ones, torch.ones])
+def test_running_out_of_memory_exits_with_2(allocate, monkeypatch, capsys):
+    study = replace(study_named("tiles"), run=lambda context, settings: allocate(2**55))
+    monkeypatch.setattr("labkit.studies.tiles.STUDY", study)
+    assert main(["run", "tiles"]) == 2
+    assert "does not fit within this process's memory" in capsys.readouterr().err
+
+
+WITHOUT_EXTRAS = """
+import labkit
+from labkit.cli import main
+
+assert not hasattr(labkit, "survey") and main(["run", "survey"]) == 2
+for study, setting in dict(error="clip", scales="bits", channels="smooth", matmul="smooth").items():
+    values = [4, 8] if setting == "bits" else [0.5, 1]
+    views = [labkit.explore(study), labkit.sweep(study, over={setting: values})]
+    views[0].export(f"{study}.svg")
+    views[1].export(f"{study}-sweep.png")
+    labkit.report(views, f"{study}-report.html")
+    assert main(["run", f"{study}-sweep.json"]) == 0
+print(labkit.__file__)
+"""
+
+
+def test_the_lab_works_with_its_extras_deleted(tmp_path):
+    shutil.copytree(ROOT / "labkit", tmp_path / "labkit", ignore=shutil.ignore_patterns("extras"))
+    command = [sys.executable, "-c", WITHOUT_EXTRAS]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert str(tmp_path) in run.stdout and len(list(tmp_path.glob("*.html"))) == 4

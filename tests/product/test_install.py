@@ -19,7 +19,9 @@ def test_the_wheel_has_its_data_and_never_replaces_an_edited_notebook(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     shipped = tmp_path / "site" / "labkit"
-    assert 4e6 < sum(file.stat().st_size for file in (shipped / "data" / "bundled").iterdir()) < 5e6
+    assert (
+        4e6 < sum(file.stat().st_size for file in (shipped / "files" / "bundled").iterdir()) < 5e6
+    )
     assert (shipped / "explorer/widgets/page/explorer.js").exists()
     edited = tmp_path / "labkit-notebooks" / "01-start-here.ipynb"
     edited.parent.mkdir()

@@ -11,7 +11,7 @@ import labkit
 from benchmarks.measure import Row, in_child, interleaved
 from benchmarks.memory import MIB, resident_mib
 from labkit.extras.kernels.profiles import read_profile
-from labkit.extras.models.text_files import read_texts
+from labkit.extras.models.texts import read_texts
 
 _READERS: dict[str, Callable[[Path], object]] = {
     "table": labkit.load,

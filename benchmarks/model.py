@@ -6,12 +6,12 @@ import torch
 
 import labkit
 from benchmarks.measure import Row, interleaved
-from labkit.extras.models.plans.plan import Choice
-from labkit.extras.models.quantizing.calibration import Calibration, calibrated
-from labkit.extras.models.quantizing.quantizer import Quantizer, Setup, Target
-from labkit.extras.models.running.loading import open_model
-from labkit.extras.models.running.serving import serving
-from labkit.extras.models.running.texts import texts_of, windows
+from labkit.extras.models.calibration import Calibration, calibrated
+from labkit.extras.models.loading import open_model
+from labkit.extras.models.plan import Choice
+from labkit.extras.models.quantize import Setup, StageQuantizer, Target
+from labkit.extras.models.serving import serving
+from labkit.extras.models.texts import texts_of, windows
 from labkit.files.samples import MODEL
 from labkit.quant.recipes import RECIPES, Recipe
 
@@ -27,7 +27,7 @@ def block_times(calibration: Calibration, stage: str, recipe: Recipe) -> list[fl
             model.step(stage, flow)
 
     with model.loaded(stage):
-        layers = Quantizer(calibration, stage, target).layers(setup)
+        layers = StageQuantizer(calibration, stage, target).layers(setup)
         return interleaved(quantized, lambda: model.step(stage, flow), rounds=3)
 
 

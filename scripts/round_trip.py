@@ -20,9 +20,9 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from labkit.extras.models.plans.exportable import adapter_for
-from labkit.extras.models.plans.modelslim import read_plan
-from labkit.extras.models.tuning.result import as_tuned
+from labkit.extras.models.modelslim import adapter_for
+from labkit.extras.models.plan import read_plan
+from labkit.extras.models.tune_result import as_tuned
 
 TOLERANCE = 0.25
 LABKIT = (sys.executable, "-m", "labkit")

@@ -84,9 +84,9 @@ def survey(args: Namespace) -> Reply:
 
 def tune(args: Namespace) -> Reply:
     """Find the smallest plan that meets a KL, and write it for msModelSlim."""
-    from labkit.extras.models.plans.modelslim import check_plan_path
-    from labkit.extras.models.running.texts import files_among
-    from labkit.extras.models.tuning.tune import tune
+    from labkit.extras.models.plan import check_plan_path
+    from labkit.extras.models.texts import files_among
+    from labkit.extras.models.tune import tune
 
     check_plan_path(args.out, files_among(args.text, args.calibration))
     found = tune(args.model, args.text, **_given(args, "max_kl", *_READING, *_CALIBRATING))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from labkit.ascend.backends import choose_backend
@@ -12,19 +13,16 @@ from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.extras.checkpoints.fusion import scheme_groups
-from labkit.extras.models.opening import Inputs, Reading
-from labkit.extras.models.plans.modelslim import read_plan
-from labkit.extras.models.plans.plan import Choice, Plan, Step, matches
-from labkit.extras.models.quantizing import caveats
-from labkit.extras.models.quantizing.calibration import Calibration, calibrated
-from labkit.extras.models.quantizing.harm import KV_CACHE, estimate
-from labkit.extras.models.quantizing.judging import Trial, judge
-from labkit.extras.models.quantizing.quantizer import Setup, Target, can_quantize
-from labkit.extras.models.quantizing.sizes import size_bytes, weight_share
-from labkit.extras.models.report import Harm, LayerScore, Spared, Survey
-from labkit.extras.models.running.loading import open_model
-from labkit.extras.models.running.model import Model
-from labkit.extras.models.running.texts import (
+from labkit.extras.models.calibration import Calibration, calibrated
+from labkit.extras.models.loading import open_model
+from labkit.extras.models.measure import Trial, measure, trial_notes, unreached_experts
+from labkit.extras.models.model import Model, weight_share
+from labkit.extras.models.modelslim import adapter_for
+from labkit.extras.models.plan import Choice, Plan, Step, export_objection, matches, read_plan
+from labkit.extras.models.quantize import Setup, Target, can_quantize, size_bytes
+from labkit.extras.models.sensitivity import KV_CACHE, estimate_sensitivity
+from labkit.extras.models.survey_result import Harm, Inputs, LayerScore, Reading, Spared, Survey
+from labkit.extras.models.texts import (
     CALIBRATION_TOKENS,
     Text,
     check_sizes,
@@ -34,7 +32,7 @@ from labkit.extras.models.running.texts import (
     unseen,
     window_for,
 )
-from labkit.extras.models.tuning.result import Tuned
+from labkit.extras.models.tune_result import Tuned
 from labkit.files.documents import existing
 from labkit.files.tensors import read_dtype
 from labkit.quant.recipes import default_dtype, recipe_named
@@ -173,7 +171,7 @@ def _survey(
     plan, in_float = inputs.plan, [name for name in model.layers if name not in choices]
     choices = {name: c for name, c in choices.items() if can_quantize(calibration, name, c)}
     setup = Setup(choices, plan.smooth, plan.rotate, plan.kv_cache)
-    (harm,) = estimate(calibration, target, [setup])
+    (harm,) = estimate_sensitivity(calibration, target, [setup])
     ranking = [
         Harm(name=name, layers=sorted(layers), kl=sum(harm.get(layer, 0) for layer in layers))
         for name, layers in scheme_groups(choices, model.model_type).items()
@@ -190,7 +188,9 @@ def _survey(
     curve = {count: Trial(_sparing(setup, ranking[:count]), short) for count in counts}
     if short == whole.windows:
         curve[0] = whole
-    judge(calibration, target, judged + seen, list(dict.fromkeys([whole, check, *curve.values()])))
+    measure(
+        calibration, target, judged + seen, list(dict.fromkeys([whole, check, *curve.values()]))
+    )
 
     layers = [LayerScore(name=name, **vars(error)) for name, error in whole.layers.items()]
     settings = {
@@ -219,12 +219,12 @@ def _survey(
         calibration_kl=check.score.kl,
         kv_cache_kl=harm.get(KV_CACHE),
         quantized_share=weight_share(model, choices),
-        unreached_experts=caveats.unreached_experts(calibration),
+        unreached_experts=unreached_experts(calibration),
         routing_changes=whole.rerouted / whole.routings if whole.routings else None,
         notes=[
-            *caveats.of_estimate(sum(harm.values()), check.score.kl),
-            *caveats.of_export(model, target, setup),
-            *caveats.of_trial(calibration, target, whole),
+            *_estimate_notes(sum(harm.values()), check.score.kl),
+            *_export_notes(model, target, setup),
+            *trial_notes(calibration, target, whole),
         ],
         inputs=inputs,
     )
@@ -243,3 +243,37 @@ def _spared(model: Model, setup: Setup, count: int, trial: Trial) -> Spared:
         perplexity=trial.score.perplexity["quantized"],
         size_bytes=size_bytes(model, trial.setup.choices),
     )
+
+
+_ROUGH = 1.5  # the factor between an estimate and its measurement past which we warn
+
+
+def _estimate_notes(estimated: float, measured: float) -> list[str]:
+    if measured / _ROUGH <= estimated <= measured * _ROUGH:
+        return []
+    return [
+        "The estimates do not add up to a full pass's KL, so the ranking is rough: they assume "
+        "small errors, and unchanged routing. The curve comes from full passes."
+    ]
+
+
+def _static_objection(model: Model, target: Target) -> str:
+    """msModelSlim picks deq_scale's type by the stored dtype, and the server by the served one."""
+    if (model.dtype == torch.bfloat16) == (target.dtype == torch.bfloat16):
+        return ""
+    return (
+        f"Static W8A8 exported from a {dtype_name(model.dtype)} model cannot be served in "
+        f"{dtype_name(target.dtype)}. Save the model in that dtype first."
+    )
+
+
+def _export_notes(model: Model, target: Target, setup: Setup) -> list[str]:
+    choices = list(dict.fromkeys(setup.choices.values()))
+    notes = [export_objection(choice) for choice in choices]
+    if any(recipe_named(choice.recipe).scheme.is_static for choice in choices):
+        notes.append(_static_objection(model, target))
+    if setup.rotate:
+        notes.append("rotate is not exportable: no server applies this rotation.")
+    if setup.smooth and not adapter_for(model.model_type).smooths:
+        notes.append(f"msModelSlim may smooth other layers of {model.model_type} than these.")
+    return list(filter(None, notes))

@@ -7,9 +7,8 @@ import pytest
 import yaml
 
 from labkit.errors import LabError
-from labkit.extras.models.plans.exportable import adapter_for
-from labkit.extras.models.plans.modelslim import check_plan_path, read_plan
-from labkit.extras.models.plans.plan import Choice, Plan, Step
+from labkit.extras.models.modelslim import adapter_for
+from labkit.extras.models.plan import Choice, Plan, Step, check_plan_path, read_plan
 from tests.support.needs import reference
 
 STATIC = Choice("w8a8-static", asymmetric=True)

@@ -11,11 +11,11 @@ from huggingface_hub import snapshot_download
 
 import labkit
 from labkit.ascend.backends import backend
-from labkit.extras.models.quantizing.calibration import calibrated
-from labkit.extras.models.quantizing.judging import Trial, judge
-from labkit.extras.models.quantizing.quantizer import Setup, Target
-from labkit.extras.models.running.loading import open_model
-from labkit.extras.models.running.texts import windows
+from labkit.extras.models.calibration import calibrated
+from labkit.extras.models.loading import open_model
+from labkit.extras.models.measure import Trial, measure
+from labkit.extras.models.quantize import Setup, Target
+from labkit.extras.models.texts import windows
 from labkit.files.samples import MODEL
 from tests.support.needs import reference
 
@@ -67,7 +67,7 @@ def kl_on(plan, kinds, tokens):
         judged += own
     seen = windows(model, plan.calibration, 4096, 4096, "calibration")
     with calibrated(model, seen, False) as found:
-        judge(found, Target(backend("A2"), torch.bfloat16), judged, list(trials.values()))
+        measure(found, Target(backend("A2"), torch.bfloat16), judged, list(trials.values()))
     measured = {kind: trial.score.kl for kind, trial in trials.items()}
     print(measured)
     return measured

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from labkit import LabError
-from labkit.extras.models.running.attention import Int8Cache
-from labkit.extras.models.running.loading import loading, open_model
+from labkit.extras.models.loading import loading, open_model
+from labkit.extras.models.serving import Int8Cache
 from tests.support.models import byte_tokenizer, saved, tiny_model
 
 IDS = torch.arange(1, 250, 9)[None]

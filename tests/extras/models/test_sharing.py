@@ -7,8 +7,8 @@ import pytest
 
 import labkit
 from labkit.cli import main
-from labkit.extras.models.report import as_survey
-from labkit.extras.models.tuning.result import as_tuned
+from labkit.extras.models.survey_result import as_survey
+from labkit.extras.models.tune_result import as_tuned
 from tests.support.models import byte_tokenizer, saved, tiny_model
 
 MARKER, LAYER = "zebrafish", "model.layers.0.mlp.down_proj"

@@ -12,7 +12,7 @@ import yaml
 import labkit
 from labkit.cli import main
 from labkit.explorer.view import View
-from labkit.extras.models.report import Survey
+from labkit.extras.models.survey_result import Survey
 from labkit.studies import study_named
 from tests.support.figures import misplaced_words, words_of
 from tests.support.models import byte_tokenizer

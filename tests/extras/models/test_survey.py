@@ -14,8 +14,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import labkit
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
-from labkit.extras.models.plans.plan import Choice, Plan, Step
-from labkit.extras.models.report import as_survey
+from labkit.extras.models.plan import Choice, Plan, Step
+from labkit.extras.models.survey_result import as_survey
 from labkit.quant.loaded_linear import LoadedLinear
 from tests.support.models import byte_tokenizer, saved, tiny_model
 
@@ -327,7 +327,7 @@ def test_calibration_takes_windows_from_all_of_a_long_text(length, lines):
 
 
 def test_a_large_vocabulary_is_scored_in_pieces(found, monkeypatch):
-    monkeypatch.setattr("labkit.extras.models.running.model._LOGITS_AT_ONCE", 10 * 256)
+    monkeypatch.setattr("labkit.extras.models.model._LOGITS_AT_ONCE", 10 * 256)
     model, rows = planted(), []
     model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[1]))
     pieced = run(model, dtype="float16")

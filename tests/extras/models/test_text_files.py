@@ -5,7 +5,7 @@ import json
 import pytest
 
 from labkit.errors import LabError
-from labkit.extras.models.text_files import read_texts
+from labkit.extras.models.texts import read_texts
 from labkit.files.documents import read_json_start, read_text, read_yaml
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -10,8 +10,8 @@ import yaml
 
 import labkit
 from labkit.cli import main
-from labkit.extras.models.plans.plan import Choice
-from labkit.extras.models.tuning.search import Option, fastest, smallest
+from labkit.extras.models.plan import Choice
+from labkit.extras.models.tune import Option, fastest, smallest
 from tests.support.models import byte_tokenizer, saved, tiny_model
 
 FAST, SLOW = Choice("w8a8-dynamic"), Choice("w8a16")

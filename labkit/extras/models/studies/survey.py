@@ -20,7 +20,7 @@ from labkit.explorer.records import folder_of, unwrapped
 from labkit.explorer.result import Attachment, Result, Table, db_text, measure, percent_text
 from labkit.explorer.study import Link, Study, StudySettings, UnmetError, control
 from labkit.extras.models.block_maps import grid_of, place, size_unit
-from labkit.extras.models.report import Survey, as_survey
+from labkit.extras.models.survey_result import Survey, as_survey
 from labkit.files.documents import dump_json
 from labkit.files.writing import SEAL
 from labkit.studies.core.layer import transform_words

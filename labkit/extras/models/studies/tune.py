@@ -19,8 +19,8 @@ from labkit.explorer.records import folder_of, unwrapped
 from labkit.explorer.result import Attachment, Result, Table, measure, percent_text
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
 from labkit.extras.models.block_maps import grid_of, size_axis, size_text
-from labkit.extras.models.plans.modelslim import plan_files
-from labkit.extras.models.tuning.result import Tuned, as_tuned
+from labkit.extras.models.plan import plan_files
+from labkit.extras.models.tune_result import Tuned, as_tuned
 from labkit.files.documents import dump_json
 from labkit.studies.core.layer import transform_words
 

@@ -1,8 +1,9 @@
-"""Watch or change the keys and values that attention reads, and the server's int8 cache."""
+"""Run a stage as the server would: with quantized layers, grouped experts and an int8 KV cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,19 @@ from torch.overrides import TorchFunctionMode
 from labkit.ascend.formats.records import INT8
 from labkit.ascend.formats.rounding import encode
 from labkit.errors import LabError
-from labkit.extras.models.running.model import Model
+from labkit.extras.fused.experts import grouped
+from labkit.extras.models.layers import PROJECTIONS, experts_of, swapped
+from labkit.extras.models.model import Model
+from labkit.quant.loaded_linear import LoadedLinear
+from labkit.quant.server_rules import kind_of
 
 CACHE_NOTE = "Every token reads the int8 KV cache, as in decoding. A prefill reads floats."
 # Takes "k" or "v" and states [1, heads, T, size], and returns what attention is to read.
 Change = Callable[[str, Tensor], Tensor]
+UNGROUPED = (
+    "Routed experts ran as separate matmuls, since no npu_grouped_matmul is modelled for their "
+    "scheme, shape or module on this chip."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +50,33 @@ class Int8Cache:
             return channels.to(self.dtype)
         heads = channels.to(self.dtype).reshape(-1, 1, states.shape[-1])
         return heads.repeat_interleave(states.shape[1] // len(heads), 0)
+
+
+@contextmanager
+def serving(
+    model: Model, stage: str, layers: Mapping[str, LoadedLinear], cache: Int8Cache | None
+) -> Iterator[list[str]]:
+    """Yields notes on where that departs from the server."""
+    modules = experts_of(model.module, stage)
+    separate = {name for name in layers if kind_of(name) == "routed expert"}
+    try:
+        for prefix, experts in modules.items():
+            for projection in PROJECTIONS:
+                names = [f"{prefix}.{number}.{projection}" for number in range(experts.count)]
+                if separate.issuperset(names) and (call := grouped([layers[n] for n in names])):
+                    experts.grouped[projection] = call
+                    separate -= set(names)
+        calls = {name: partial(_call, layer) for name, layer in layers.items()}
+        with swapped(model.layers, calls), changing_cache(cache):
+            yield [UNGROUPED] if separate else []
+    finally:
+        for experts in modules.values():
+            experts.grouped.clear()
+
+
+def _call(layer: LoadedLinear, x: Tensor) -> Tensor:
+    """An expert may get no tokens."""
+    return layer(x) if x.numel() else x.new_zeros(*x.shape[:-1], layer.layer.shape[0])
 
 
 def has_cache(model: Model, stage: str) -> bool:

@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -239,6 +239,14 @@ class Model:
     def _assign(self, name: str, tensor: Tensor) -> None:
         owner, _, part = name.rpartition(".")
         setattr(self.module.get_submodule(owner), part, nn.Parameter(tensor, requires_grad=False))
+
+
+def weight_count(model: Model, layers: Iterable[str]) -> int:
+    return sum(model.layers[name].weight.numel() for name in layers)
+
+
+def weight_share(model: Model, layers: Iterable[str]) -> float:
+    return weight_count(model, layers) / model.linear_weights
 
 
 def _return_freed_pages() -> None:

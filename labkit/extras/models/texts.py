@@ -1,21 +1,23 @@
-"""Texts, and the windows of tokens that a model is run on."""
+"""Read calibration and evaluation texts, and cut them into the windows that a model is run on."""
 
+import json
 import os
+import re
 from collections.abc import Sequence
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from labkit.ascend.formats.packing import ceil_div
 from labkit.errors import LabError
-from labkit.extras.models.running.model import Model
-from labkit.extras.models.text_files import read_texts, whole_text
-from labkit.files.documents import existing
+from labkit.extras.models.model import Model
+from labkit.files.documents import existing, open_text
 
-BUNDLED = Path(__file__).parents[1] / "bundled"
-
+_KEYS = ("inputs_pretokenized", "text")  # msModelSlim's, and that of most data sets
+BUNDLED = Path(__file__).parent / "bundled"
 Text = str | os.PathLike[str] | Sequence[str] | None
 CALIBRATION_TOKENS = 2048
 _CHARACTERS_PER_TOKEN = 32  # ample, so that a long text need not be tokenized whole
@@ -44,6 +46,53 @@ def texts_of(given: Text, kind: str) -> list[str]:
 def files_among(*texts: Text) -> tuple[Path, ...]:
     """Return the files that these texts are read from."""
     return tuple(existing(text).resolve() for text in texts if isinstance(text, os.PathLike))
+
+
+def read_texts(path: Path) -> list[str]:
+    """Return the entries of a .json list or a .jsonl file. Any other file is one text."""
+    suffix = path.suffix.lower()
+    with open_text(path) as file:
+        if suffix == ".jsonl":
+            lines = ((f"line {n} of {path}", line) for n, line in enumerate(file, 1))
+            return [_text(_parse(line, at), at) for at, line in lines if line.strip()]
+        text = file.read()
+    if suffix != ".json" or not re.match(r"\s*[\[{]", text):
+        return [text]
+    entries = _parse(text, str(path))
+    if not isinstance(entries, list):
+        raise LabError(f"{path} must hold a JSON list of texts. For an object a line, use .jsonl.")
+    return [_text(entry, f"entry {n} of {path}") for n, entry in enumerate(entries, 1)]
+
+
+def whole_text(text: str, place: str) -> str:
+    """Return the text, unless it holds half of a UTF-16 pair, which no tokenizer takes."""
+    if half := re.search(r"[\ud800-\udfff]", text):
+        raise LabError(
+            f"There is half a character ({half[0]!a}) in {place}, as when a text is cut inside "
+            "an emoji. Delete it."
+        )
+    return text
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise LabError(
+            f"Cannot read {place} as JSON: {error}. Name plain text .txt, and a file with an "
+            "entry on each line .jsonl."
+        ) from None
+
+
+def _text(entry: Any, place: str) -> str:
+    if isinstance(entry, dict):
+        entry = next((entry[key] for key in _KEYS if key in entry), None)
+    if not isinstance(entry, str):
+        raise LabError(
+            f"There is no text in {place}. Give a string, or an object with "
+            f'"{_KEYS[0]}" or "{_KEYS[1]}".'
+        )
+    return whole_text(entry, place)
 
 
 def check_sizes(window: int | None, *counts: int) -> None:

@@ -1,27 +1,36 @@
-"""Open Hugging Face causal models. transformers is imported only when needed."""
+"""Open a Hugging Face causal model: its modules without weights, and a reader for each weight.
 
+transformers is imported only when it is needed.
+"""
+
+import copy
 import logging
 import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from labkit.ascend.backends.npu import NotInstalledError, load_torch_npu
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import plain_config
 from labkit.extras.checkpoints.configs import read_config
-from labkit.extras.models.running.model import Model
-from labkit.extras.models.running.skeleton import bind, built, copied
+from labkit.extras.models.layers import separate_experts
+from labkit.extras.models.model import Model
 from labkit.files.readers import Shelf, safetensors
 
+_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate|up|down)_proj\.weight")
+# Mixtral and MiniMax store these names, which transformers changes as it loads.
+_RESPELT = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _ONE_FILE = "model.safetensors"
 
 
@@ -149,6 +158,71 @@ def _stored(folder: Path) -> Shelf:
     if (folder / _ONE_FILE).is_file():
         return safetensors.read(folder / _ONE_FILE)
     return safetensors.read_folder(folder) if any(folder.glob("*.safetensors")) else {}
+
+
+def built(make: Callable[[], Any]) -> Any:
+    """make(), with its parameters on the meta device. Buffers, which it computes, stay real."""
+
+    def on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:  # torch's stub says None
+        return parameter if parameter.is_meta else _empty(parameter)
+
+    with nn.modules.module.register_module_parameter_registration_hook(on_meta):
+        return _ready(make())
+
+
+def copied(model: nn.Module) -> Any:
+    return _ready(copy.deepcopy(model, {id(p): _empty(p) for p in model.parameters()}))
+
+
+def _empty(parameter: Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.empty(parameter.shape, device="meta"), requires_grad=False)
+
+
+def _ready(model: Any) -> Any:
+    separate_experts(model)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            wide = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            setattr(module, name, buffer.to("cpu", wide))
+    return model.eval()
+
+
+def bind(module: Any, stored: Shelf) -> tuple[Shelf, list[str]]:
+    """A reader for each parameter, and the names of those that have none. Loads the buffers."""
+    whole = lru_cache(2)(lambda name: stored[name]())  # the two 3-D parameters being cut up
+
+    def find(name: str) -> Callable[[], Tensor] | None:
+        if key := next((key for key in spellings(name, module) if key in stored), None):
+            return stored[key]
+        if part := _EXPERT.fullmatch(name):
+            fused = f"{part[1]}.{'down_proj' if part[3] == 'down' else 'gate_up_proj'}"
+            if fused in stored:
+                return partial(_of_expert, partial(whole, fused), int(part[2]), part[3])
+        return None
+
+    tied: dict[int, list[str]] = defaultdict(list)
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        tied[id(parameter)].append(name)
+    weights: Shelf = {}
+    for names in tied.values():
+        if read := next(filter(None, map(find, names)), None):
+            weights |= dict.fromkeys(names, read)
+    for name, buffer in module.named_buffers():
+        if (read := find(name)) and (tensor := read()).shape == buffer.shape:
+            buffer.copy_(tensor)  # such as a router's bias
+    return weights, [names[0] for names in tied.values() if names[0] not in weights]
+
+
+def spellings(name: str, module: Any) -> list[str]:
+    """The names that a tensor or layer of this model may be stored under."""
+    respelt = name
+    for ours, theirs in _RESPELT.items():
+        respelt = respelt.replace(ours, theirs)
+    return [name, name.removeprefix(f"{getattr(module, 'base_model_prefix', '')}."), respelt]
+
+
+def _of_expert(whole: Callable[[], Tensor], number: int, kind: str) -> Tensor:
+    return whole()[number] if kind == "down" else whole()[number].chunk(2)[kind == "up"]
 
 
 def _is_path(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Measure several setups against the float model, in one pass over the weights."""
+"""Measure several setups against the float model in one pass, and say what that left out."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,16 +8,44 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from labkit.extras.models.layers import watching
-from labkit.extras.models.quantizing.calibration import Calibration
-from labkit.extras.models.quantizing.quantizer import Quantizer, Setup, Target
-from labkit.extras.models.running.experts import experts_of
-from labkit.extras.models.running.model import Flow, Model
-from labkit.extras.models.running.scores import Score
-from labkit.extras.models.running.serving import serving
+from labkit.ascend.formats.records import dtype_name
+from labkit.extras.models.calibration import Calibration
+from labkit.extras.models.layers import experts_of, watching
+from labkit.extras.models.model import Flow, Model, weight_share
+from labkit.extras.models.quantize import Setup, StageQuantizer, Target
+from labkit.extras.models.serving import CACHE_NOTE, serving
 from labkit.metrics import decibels
 from labkit.progress import progress_bar
 from labkit.quant.loaded_linear import LoadedLinear, serving_fault
+from labkit.quant.server_rules import kind_of
+
+
+@dataclass
+class Score:
+    """Sums over the windows that were added."""
+
+    totals: Tensor = field(default_factory=lambda: torch.zeros(3, dtype=torch.float64))
+    predictions: int = 0
+
+    def add(self, exact: Tensor, quantized: Tensor, ids: Tensor) -> None:
+        """From the two models' logits [T, vocabulary] for ids [1, T]."""
+        pieces = (tensor.split(8) for tensor in (exact[:-1], quantized[:-1], ids[0, 1:, None]))
+        for first, second, targets in zip(*pieces, strict=True):
+            p, q = first.log_softmax(-1), second.log_softmax(-1)
+            kl = (p.exp() * (p - q)).masked_fill(p.isinf(), 0).sum()
+            losses = -p.gather(1, targets).sum(), -q.gather(1, targets).sum()
+            self.totals += torch.stack([*losses, kl])
+        self.predictions += ids.shape[1] - 1
+
+    @property
+    def perplexity(self) -> dict[str, float]:
+        exact, quantized = (self.totals[:2] / self.predictions).exp().tolist()
+        return {"float": exact, "quantized": quantized}
+
+    @property
+    def kl(self) -> float:
+        """In nats per token. A model that overflows is infinitely far."""
+        return float((self.totals[2] / self.predictions).nan_to_num(torch.inf, torch.inf))
 
 
 @dataclass(frozen=True)
@@ -29,7 +57,7 @@ class LayerError:
 
 @dataclass(eq=False)
 class Trial:
-    """A setup to run on some of the windows. `judge` fills in the rest."""
+    """A setup to run on some of the windows. `measure` fills in the rest."""
 
     setup: Setup
     windows: range
@@ -42,7 +70,7 @@ class Trial:
     notes: set[str] = field(default_factory=set)
 
 
-def judge(
+def measure(
     calibration: Calibration, target: Target, windows: Sequence[Tensor], trials: Sequence[Trial]
 ) -> None:
     model = calibration.model
@@ -50,7 +78,7 @@ def judge(
     flows = [{at: exact[at] for at in trial.windows} for trial in trials]
     for stage in progress_bar(model.stages, "Judging", unit="block"):
         with model.loaded(stage):
-            quantizer = Quantizer(calibration, stage, target)
+            quantizer = StageQuantizer(calibration, stage, target)
             exact, routes = _float_step(quantizer, exact, trials)
             for trial, own in zip(trials, flows, strict=True):
                 _quantized_step(quantizer, trial, own, routes)
@@ -63,7 +91,7 @@ def judge(
 
 
 def _float_step(
-    quantizer: Quantizer, flows: Sequence[Flow], trials: Sequence[Trial]
+    quantizer: StageQuantizer, flows: Sequence[Flow], trials: Sequence[Trial]
 ) -> tuple[list[Flow], list[list[Tensor]]]:
     """The stage's outputs and routes for each window. Measures layers alone on the way."""
     model, stage = quantizer.calibration.model, quantizer.stage
@@ -89,7 +117,7 @@ def _float_step(
 
 
 def _quantized_step(
-    quantizer: Quantizer, trial: Trial, flows: dict[int, Flow], routes: list[list[Tensor]]
+    quantizer: StageQuantizer, trial: Trial, flows: dict[int, Flow], routes: list[list[Tensor]]
 ) -> None:
     model, stage, setup = quantizer.calibration.model, quantizer.stage, trial.setup
     with serving(model, stage, quantizer.layers(setup), quantizer.cache(setup)) as notes:
@@ -137,3 +165,33 @@ def _unservable(layers: Mapping[str, LoadedLinear]) -> str:
         for each in kinds.values()
     )
     return next(filter(None, faults), "")
+
+
+def trial_notes(calibration: Calibration, target: Target, trial: Trial) -> list[str]:
+    model = calibration.model
+    notes = [*model.notes, *sorted(trial.notes)]
+    if model.dtype != target.dtype:
+        stored, served = dtype_name(model.dtype), dtype_name(target.dtype)
+        notes.append(f"The model is {stored}, and its quantized layers run in {served}.")
+    if beyond := 1 - weight_share(model, model.layers):
+        notes.append(
+            f"{beyond:.1%} of the weights lie outside the blocks, or in experts of a form that "
+            "labkit cannot split. They stay in float."
+        )
+    if idle := unreached_experts(calibration):
+        notes.append(
+            f"Calibration never reached {len(idle):,} experts, such as {idle[0]}. Their harm is "
+            "not estimated, and they get no smoothing, GPTQ or static scale. Give more text."
+        )
+    if trial.routings:
+        share = trial.rerouted / trial.routings
+        notes.append(f"Quantizing changes the chosen experts in {share:.1%} of routings.")
+    if trial.setup.kv_cache:
+        notes.append(CACHE_NOTE)
+    return notes
+
+
+def unreached_experts(calibration: Calibration) -> list[str]:
+    idle = (name for name in calibration.model.layers if name not in calibration.stats)
+    names = (name.rpartition(".")[0] for name in idle if kind_of(name) == "routed expert")
+    return list(dict.fromkeys(names))

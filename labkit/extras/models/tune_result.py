@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
 from labkit.errors import LabError
-from labkit.extras.models.plans.plan import Plan
+from labkit.extras.models.plan import Plan
 from labkit.extras.models.sharing import digest, model_label
-from labkit.extras.models.text_files import read_texts
+from labkit.extras.models.texts import read_texts
 from labkit.files.documents import read_stored, stamp
 from labkit.files.places import find_place, place_of
 

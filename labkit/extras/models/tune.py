@@ -4,25 +4,26 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from labkit.ascend.backends import choose_backend
+from labkit.ascend.backends import backend, choose_backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.extras.checkpoints.fusion import scheme_groups
-from labkit.extras.models.plans.exportable import adapter_for
-from labkit.extras.models.plans.plan import FLOAT_BITS, Choice, Plan, Step
-from labkit.extras.models.quantizing import caveats
-from labkit.extras.models.quantizing.calibration import Calibration, calibrated
-from labkit.extras.models.quantizing.harm import KV_CACHE, estimate
-from labkit.extras.models.quantizing.judging import Trial, judge
-from labkit.extras.models.quantizing.quantizer import Setup, Target
-from labkit.extras.models.quantizing.sizes import size_bytes, weight_count, weight_share
-from labkit.extras.models.running.loading import open_model
-from labkit.extras.models.running.model import Model
-from labkit.extras.models.running.texts import (
+from labkit.extras.models.calibration import Calibration, calibrated
+from labkit.extras.models.layers import shape_of
+from labkit.extras.models.loading import open_model
+from labkit.extras.models.measure import Trial, measure, trial_notes
+from labkit.extras.models.model import Model, weight_count, weight_share
+from labkit.extras.models.modelslim import adapter_for
+from labkit.extras.models.plan import FLOAT_BITS, Choice, Plan, Step, export_objection
+from labkit.extras.models.quantize import Setup, Target, size_bytes
+from labkit.extras.models.sensitivity import KV_CACHE, estimate_sensitivity
+from labkit.extras.models.texts import (
     CALIBRATION_TOKENS,
     Text,
     check_sizes,
@@ -34,18 +35,40 @@ from labkit.extras.models.running.texts import (
     window_for,
     windows,
 )
-from labkit.extras.models.tuning.candidates import CHOICES, candidates
-from labkit.extras.models.tuning.result import Point, Tuned
-from labkit.extras.models.tuning.search import Menus, Option, fastest, smallest, total_kl
-from labkit.quant.recipes import default_dtype
-from labkit.quant.server_rules import kind_of
+from labkit.extras.models.tune_result import Point, Tuned
+from labkit.quant.loaded_linear import run_anyway, serving_fault
+from labkit.quant.recipes import default_dtype, recipe_named
+from labkit.quant.server_rules import Placement, kind_of
+from labkit.quant.transform import channel_stats
 from labkit.torch_defaults import standard_defaults
 
+# The fastest first: w8a16 multiplies in 16 bits. Static W8A8 is no smaller than per-token W8A8, and
+# clips on text that passes its calibrated range, which no calibration text can show.
+CHOICES = (
+    Choice("w8a8-dynamic"),
+    Choice("w8a16"),
+    Choice("w4a8", "ssz"),
+    Choice("w4a8"),
+    Choice("mxfp8"),
+    Choice("mxfp4"),
+)
+_TRIED_ROWS = 64  # contracts ask whether N is a multiple of some number up to this
 ALPHAS = (0.0, 0.5, 0.75)
 # The part of the target that a plan may use on the calibration text. New text is often harder.
 MARGIN = 2 / 3
 _BUDGETS = (1, 0.8, 0.6, 0.3)  # as fractions of that, since a full pass may exceed the estimate
 _STEPS = (1, 1 / 4, 1 / 16)  # and as fractions of the smallest plan's harm, for the curve
+
+
+@dataclass(frozen=True)
+class Option:
+    choice: Choice | None  # None is float
+    size: float  # bytes
+    slowness: float  # tells apart options of one size
+    kl: float
+
+
+Menus = Mapping[str, Sequence[Option]]  # by group
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,10 +129,10 @@ def tune(
         setups = [_setup(opened, plan) for plan in plans]
         checks = [Trial(setup, range(len(seen))) for setup in setups]
         trials = [Trial(setup, range(len(seen), len(seen) + len(judged))) for setup in setups]
-        judge(found, target, seen + judged, checks + trials)
+        measure(found, target, seen + judged, checks + trials)
     chosen = _choose(ladder, [check.score.kl for check in checks], MARGIN * max_kl)
     points = [_point(opened, *parts) for parts in zip(ladder, plans, checks, trials, strict=True)]
-    notes = [*overlap, *_limits(opened), *caveats.of_trial(found, target, trials[chosen])]
+    notes = [*overlap, *_limits(opened), *trial_notes(found, target, trials[chosen])]
     tuned = Tuned(
         model=opened.source or opened.name,
         origin=backend.label,
@@ -154,14 +177,6 @@ def _held_out(
     raise LabError("The text and the calibration text overlap throughout. Give two different ones.")
 
 
-def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) -> int:
-    """Return the smallest plan within the budget, and at that size the most accurate."""
-    every = range(len(ladder))
-    if within := [at for at in every if measured[at] <= budget]:
-        return min(within, key=lambda at: (ladder[at].size, measured[at]))
-    return min(every, key=measured.__getitem__)
-
-
 def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[float, Menus]:
     """Each group's options, for each strength of smoothing."""
     model = calibration.model
@@ -172,7 +187,9 @@ def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[flo
     alphas = ALPHAS if adapter_for(model.model_type).smooths else ALPHAS[:1]
     tried = [(alpha, choice) for alpha in alphas for choice in used]
     setups = [Setup({n: c for n in offered if c in offered[n]}, alpha) for alpha, c in tried]
-    *harms, of_cache = estimate(calibration, target, [*setups, Setup({}, kv_cache=kv_cache)])
+    *harms, of_cache = estimate_sensitivity(
+        calibration, target, [*setups, Setup({}, kv_cache=kv_cache)]
+    )
     menus: dict[float, dict[str, list[Option]]] = {alpha: {} for alpha in alphas}
     for group, layers in scheme_groups(model.layers, model.model_type).items():
         count = weight_count(model, layers)
@@ -186,6 +203,40 @@ def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[flo
     for menu in menus.values() if kv_cache else ():
         menu[KV_CACHE] = [Option(None, 0, 0, of_cache[KV_CACHE])]
     return dict(menus)
+
+
+def candidates(model: Model, target: Target) -> dict[str, list[Choice]]:
+    """By layer. The layers of a group have the same."""
+    exported = [choice for choice in CHOICES if not export_objection(choice)]
+
+    def serves(name: str, choice: Choice) -> bool:
+        layer, (n, k) = model.layers[name], shape_of(model.layers[name])
+        # Shared experts are held to what is served beside any routed ones.
+        place = Placement(
+            target.backend.chip.name, target.dtype, kind_of(name), model.model_type, "W8A8_DYNAMIC"
+        )
+        return _serves(choice, n % _TRIED_ROWS + _TRIED_ROWS, k, layer.bias is not None, place)
+
+    found: dict[str, list[Choice]] = {}
+    for layers in scheme_groups(model.layers, model.model_type).values():
+        offered = [choice for choice in exported if all(serves(name, choice) for name in layers)]
+        found |= dict.fromkeys(layers, offered)
+    return found
+
+
+@cache
+def _serves(choice: Choice, n: int, k: int, has_bias: bool, placement: Placement) -> bool:
+    """Try a layer of ones, since only shapes and types decide it."""
+    recipe, options = recipe_named(choice.recipe), choice.options(placement.dtype)
+    chip, weight = backend(placement.chip), torch.ones(n, k)
+    try:
+        bias = torch.zeros(n) if has_bias else None
+        stored = recipe.quantize(weight, chip, options)
+        layer = recipe.layer(stored, bias, channel_stats(weight), options)
+        run_anyway(layer, chip, placement.dtype)(weight[:1])
+        return not serving_fault(layer, placement)
+    except LabError:
+        return False
 
 
 def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Found]:
@@ -208,6 +259,52 @@ def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Found]:
     return [ladder[cost] for cost in sorted(ladder)]
 
 
+def smallest(menus: Menus, budget: float) -> dict[str, Option]:
+    """Return the options with the fewest bytes, and at those sizes the least harm."""
+    return _knapsack(menus, budget, lambda option: option.size)
+
+
+def fastest(menus: Menus, budget: float) -> dict[str, Option]:
+    """Return the options with the fewest bytes, and at those sizes the most speed."""
+    sized = smallest(menus, budget)
+    alike = {g: [o for o in menus[g] if o.size == chosen.size] for g, chosen in sized.items()}
+    return _knapsack(alike, budget, lambda option: option.slowness)
+
+
+def total_kl(chosen: Mapping[str, Option]) -> float:
+    return sum(option.kl for option in chosen.values())
+
+
+def _knapsack(menus: Menus, budget: float, cost: Callable[[Option], float]) -> dict[str, Option]:
+    """Greedy, so near the best and not proven to be it. If the budget is out of reach, the least
+    harmful options."""
+    chosen = {group: min(menu, key=lambda o: (cost(o), o.kl)) for group, menu in menus.items()}
+
+    def gain(move: tuple[str, Option]) -> float:
+        """Harm removed for each unit of cost. What goes past the budget counts for nothing."""
+        now, then = chosen[move[0]], move[1]
+        return min(now.kl - then.kl, excess) / (cost(then) - cost(now))
+
+    while (excess := total_kl(chosen) - budget) > 0:
+        moves = [
+            (group, option)
+            for group, now in chosen.items()
+            for option in menus[group]
+            if option.kl < now.kl and cost(option) > cost(now)
+        ]
+        if not moves:
+            break
+        group, option = max(moves, key=gain)
+        chosen[group] = option
+    # A late, large step may have made an earlier one needless.
+    for group in sorted(chosen, key=lambda group: -cost(chosen[group])):
+        room = chosen[group].kl + max(budget - total_kl(chosen), 0)
+        chosen[group] = min(
+            (o for o in menus[group] if o.kl <= room), key=lambda o: (cost(o), o.kl)
+        )
+    return chosen
+
+
 def _plan(model: Model, target: Target, found: _Found, kv_cache: bool) -> Plan:
     names: dict[Choice, list[str]] = defaultdict(list)
     for group, layers in scheme_groups(model.layers, model.model_type).items():
@@ -220,6 +317,14 @@ def _plan(model: Model, target: Target, found: _Found, kv_cache: bool) -> Plan:
 
 def _setup(model: Model, plan: Plan) -> Setup:
     return Setup(plan.choices(model.layers, model.model_type), plan.smooth, kv_cache=plan.kv_cache)
+
+
+def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) -> int:
+    """Return the smallest plan within the budget, and at that size the most accurate."""
+    every = range(len(ladder))
+    if within := [at for at in every if measured[at] <= budget]:
+        return min(within, key=lambda at: (ladder[at].size, measured[at]))
+    return min(every, key=measured.__getitem__)
 
 
 def _point(model: Model, found: _Found, plan: Plan, check: Trial, trial: Trial) -> Point:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.extras.models.layers import watching
-from labkit.extras.models.running.attention import changing_cache, has_cache
-from labkit.extras.models.running.model import Flow, Model
+from labkit.extras.models.model import Flow, Model
+from labkit.extras.models.serving import changing_cache, has_cache
 from labkit.progress import progress_bar
 from labkit.quant.transform import Stats, channel_stats
 

@@ -1,4 +1,4 @@
-"""Make the quantized layers of one loaded stage."""
+"""Make the quantized layers of one loaded stage, smoothed as msModelSlim smooths them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,17 +10,21 @@ from torch import Tensor
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import INT8
 from labkit.errors import LabError
+from labkit.extras.checkpoints.fusion import fused_groups
+from labkit.extras.models.calibration import Calibration, layer_inputs
 from labkit.extras.models.layers import weight_of
-from labkit.extras.models.plans.plan import Choice
-from labkit.extras.models.quantizing.calibration import Calibration, layer_inputs
-from labkit.extras.models.quantizing.smoothing import block_factors
-from labkit.extras.models.running.attention import Int8Cache
+from labkit.extras.models.model import Model, weight_count
+from labkit.extras.models.plan import FLOAT_BITS, Choice
+from labkit.extras.models.serving import Int8Cache
 from labkit.quant.loaded_linear import LoadedLinear, run_anyway
 from labkit.quant.recipes import recipe_named
 from labkit.quant.scales import symmetric_scale
 from labkit.quant.server_rules import kind_of
-from labkit.quant.transform import Transform, channel_stats
+from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
 from labkit.quant.weights import hessian_of, needs_hessian
+
+_PRODUCERS = {"o_proj": "v_proj", "down_proj": "up_proj"}
+_LEAST_PEAK = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +44,7 @@ class Target:
 
 
 @dataclass(eq=False)
-class Quantizer:
+class StageQuantizer:
     """Makes each layer once, however many setups share it."""
 
     calibration: Calibration
@@ -107,3 +111,54 @@ def can_quantize(calibration: Calibration, name: str, choice: Choice) -> bool:
     if name in calibration.stats:
         return True
     return kind_of(name) == "routed expert" and not recipe_named(choice.recipe).scheme.is_static
+
+
+def size_bytes(model: Model, choices: Mapping[str, Choice]) -> int:
+    """Of the whole model, with all else in 16 bits."""
+    saved = sum(weight_count(model, [n]) * (FLOAT_BITS - c.bits) for n, c in choices.items())
+    return round((model.parameter_count * FLOAT_BITS - saved) / 8)
+
+
+def block_factors(
+    model: Model, stage: str, stats: Mapping[str, Stats], alpha: float
+) -> dict[str, Tensor]:
+    """Return iter_smooth's factors [K] for each smoothed layer of a loaded stage.
+
+    The parts of a fused layer share theirs. msModelSlim folds them into what comes before
+    each layer. Here each layer divides its own input, which gives the same codes, since a weight's
+    rows have a scale each.
+    """
+    layers = model.layers_of(stage)
+    factors: dict[str, Tensor] = {}
+    row_divisors: dict[str, Tensor] = {}
+    groups = [g for g in fused_groups(layers, model.model_type).values() if g[0] in stats]
+    # A layer's factors shrink the rows of the one that feeds it, before that one's are found.
+    for group in sorted(groups, key=lambda group: not _producer(group[0])):
+        producer = _producer(group[0])
+        if kind_of(group[0]) != "dense" and not producer:
+            continue  # the router reads the same norm, so nothing can be folded into that
+        weights = (weight_of(layers[name]) / row_divisors.get(name, 1.0) for name in group)
+        # Behind another linear layer, iter_smooth takes the weight's maximum with its sign.
+        tops = [seen.high if producer else seen.peak for seen in map(channel_stats, weights)]
+        weight_peak = torch.stack(tops).amax(0).clamp(min=_LEAST_PEAK)
+        found = smoothing_factors(stats[group[0]].peak, weight_peak, alpha)
+        if producer in layers:
+            found, of_rows = _shared_by_heads(found, len(weight_of(layers[producer])), model)
+            row_divisors[producer] = of_rows[:, None]
+        factors |= dict.fromkeys(group, found)
+    return factors
+
+
+def _producer(name: str) -> str:
+    parent, _, last = name.rpartition(".")
+    return f"{parent}.{_PRODUCERS[last]}" if last in _PRODUCERS else ""
+
+
+def _shared_by_heads(factors: Tensor, rows: int, model: Model) -> tuple[Tensor, Tensor]:
+    """Query heads that share a value head get their mean. Returns it for both layers."""
+    if rows == len(factors):
+        return factors, factors
+    size = len(factors) // model.module.config.num_attention_heads
+    heads = factors.reshape(rows // size, -1, size)
+    mean = heads.mean(1, keepdim=True)
+    return mean.expand_as(heads).flatten(), mean.flatten()

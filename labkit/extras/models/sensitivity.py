@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.fusion import fused_groups
-from labkit.extras.models.quantizing.calibration import Calibration
-from labkit.extras.models.quantizing.quantizer import Quantizer, Setup, Target
-from labkit.extras.models.running.attention import changing_cache
-from labkit.extras.models.running.model import Flow, Model
+from labkit.extras.models.calibration import Calibration
+from labkit.extras.models.model import Flow, Model
+from labkit.extras.models.quantize import Setup, StageQuantizer, Target
+from labkit.extras.models.serving import changing_cache
 from labkit.progress import progress_bar
 
 KV_CACHE = "the KV cache"
@@ -35,7 +35,7 @@ class _Seen:
     y: Tensor  # a node of the graph
 
 
-def estimate(
+def estimate_sensitivity(
     calibration: Calibration, target: Target, setups: Sequence[Setup]
 ) -> list[dict[str, float]]:
     """For each setup, the KL by layer, and that of KV_CACHE. Fused layers share theirs equally."""
@@ -46,7 +46,7 @@ def estimate(
     gradients = [_loss_gradients(model, flow, generator) for flow in calibration.outputs]
     for stage in progress_bar(model.stages[::-1], "Weighing errors", unit="block"):
         with model.loaded(stage):
-            quantizer = Quantizer(calibration, stage, target)
+            quantizer = StageQuantizer(calibration, stage, target)
             for at, flow in enumerate(calibration.inputs(stage)):
                 has_cache = stage in calibration.cache_stats
                 seen, slopes, gradients[at] = _backward(
@@ -109,7 +109,7 @@ def _backward(
 
 
 def _harms(
-    quantizer: Quantizer, setup: Setup, seen: dict[str, _Seen], slopes: dict[str, Tensor]
+    quantizer: StageQuantizer, setup: Setup, seen: dict[str, _Seen], slopes: dict[str, Tensor]
 ) -> Iterator[tuple[str, float]]:
     """Summed over tokens. Fused parts share an input's error, so their g . e add up first."""
     layers = {name: layer for name, layer in quantizer.layers(setup).items() if name in seen}

@@ -1,0 +1,348 @@
+"""A plan: a scheme for each fused group, with smoothing and the KV cache, and its files.
+
+The files are msModelSlim's YAML and the calibration texts beside it.
+"""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import yaml
+from pydantic import ConfigDict, Field
+
+from labkit.errors import LabError
+from labkit.extras.checkpoints.fusion import scheme_groups
+from labkit.extras.models.modelslim import (
+    ALWAYS_FLOAT,
+    CACHE_QCONFIG,
+    FORMATS,
+    METHODS,
+    SUBGRAPHS,
+    Document,
+    DynamicCache,
+    IterSmooth,
+    LinearQConfig,
+    LinearQuant,
+    Process,
+    QConfig,
+    adapter_for,
+    alpha_of,
+    ungrouped,
+)
+from labkit.extras.models.sharing import digest
+from labkit.extras.models.texts import read_texts
+from labkit.files import documents
+from labkit.files.documents import validated
+from labkit.files.writing import SEAL, check_replaceable, destination, write_files
+from labkit.quant.recipes import Options, recipe_named
+from labkit.quant.scheme import MX_GROUP
+from labkit.quant.weights import WeightMethod, needs_hessian
+
+VERSION = 1
+_REFUSED_IN_PATHS = re.compile(r"[^A-Za-z0-9_./-]")  # by msModelSlim's get_valid_path
+_ALLOWED = "only English letters, digits and _ . / -"
+FLOAT_BITS = 16
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a layer is quantized."""
+
+    recipe: str
+    method: WeightMethod = "min-max"
+    asymmetric: bool = False
+    group_size: int = 128
+
+    def options(self, dtype: torch.dtype) -> Options:
+        return Options(
+            dtype, asymmetric=self.asymmetric, group_size=self.group_size, method=self.method
+        )
+
+    @property
+    def has_zero_point(self) -> bool:
+        """Whether `asymmetric` is on, and has an effect."""
+        return self.asymmetric and recipe_named(self.recipe).scheme.is_static
+
+    @property
+    def label(self) -> str:
+        return self.recipe if self.method == "min-max" else f"{self.recipe}, {self.method}"
+
+    @property
+    def bits(self) -> float:
+        """For each weight. What a layer stores once for each channel is left out."""
+        recipe = recipe_named(self.recipe)
+        bits = recipe.scheme.weight_format.bits
+        if recipe.scheme.is_mx:
+            return bits + 8 / MX_GROUP
+        return bits + FLOAT_BITS / self.group_size if recipe.grouped else bits
+
+
+@dataclass(frozen=True)
+class Step:
+    """One of msModelSlim's linear_quant steps. The patterns are the shell's."""
+
+    choice: Choice
+    include: tuple[str, ...] = ("*",)
+    exclude: tuple[str, ...] = ()
+
+    def takes(self, layer: str) -> bool:
+        return matches(layer, self.include) and not matches(layer, self.exclude)
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Step, ...]  # a layer gets the first that takes it, or stays in float
+    smooth: float = 0.0  # iter_smooth's alpha; 0 is off
+    kv_cache: bool = False  # int8, in every block
+    rotate: bool = False  # for a survey only: it cannot be exported
+    calibration: tuple[str, ...] = ()  # the texts that the export will be calibrated on
+    chip: str = ""  # the one that it was made for, if that is known
+    model_type: str = ""
+    # The files that its texts were read from. Saving never replaces one, nor makes it more open.
+    sources: Annotated[tuple[Path, ...], Field(exclude=True)] = field(default=(), compare=False)
+
+    __pydantic_config__ = ConfigDict(protected_namespaces=())
+
+    def choices(self, layers: Iterable[str], model_type: str) -> dict[str, Choice]:
+        """Those of the quantized layers."""
+        found: dict[str, Choice] = {}
+        for group, names in scheme_groups(layers, model_type).items():
+            chosen = {next((s.choice for s in self.steps if s.takes(name)), None) for name in names}
+            if len(chosen) > 1:
+                raise LabError(
+                    f"The plan treats the parts of {group} differently, but the server loads them "
+                    "as one. Give them all the same step."
+                )
+            if choice := chosen.pop():
+                found |= dict.fromkeys(names, choice)
+        return found
+
+    def without(self, layers: Sequence[str]) -> "Plan":
+        """The plan with these layers in float."""
+        steps = tuple(replace(step, exclude=(*step.exclude, *layers)) for step in self.steps)
+        return replace(self, steps=steps)
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write msModelSlim's YAML, and its calibration data beside it. Returns both paths."""
+        return write_plan(self, Path(path))
+
+
+def matches(layer: str, patterns: Sequence[str]) -> bool:
+    # Lists of exact names are long, and fnmatch is slow.
+    wild = (pattern for pattern in patterns if "*" in pattern or "?" in pattern or "[" in pattern)
+    return layer in patterns or any(fnmatchcase(layer, pattern) for pattern in wild)
+
+
+def export_objection(choice: Choice) -> str:
+    """Why msModelSlim cannot export this under a tag that vllm-ascend serves, or ""."""
+    recipe = recipe_named(choice.recipe)
+    if choice.recipe == "fp8":
+        return (
+            "msModelSlim tags fp8 as WFP8AFP8_DYNAMIC, which the server does not load. Use mxfp8."
+        )
+    if choice.recipe not in FORMATS:
+        return f"msModelSlim cannot export {choice.recipe}. Choose from {', '.join(FORMATS)}."
+    if choice.method not in METHODS:
+        return f"msModelSlim has no method {choice.method}. Choose from {', '.join(METHODS)}."
+    if choice.method != "min-max" and not recipe.takes_methods:
+        return f"{choice.method} needs integer weights. Use min-max for {choice.recipe}."
+    return ""
+
+
+def check_plan_path(path: Path, sources: Sequence[Path] = ()) -> None:
+    """Refuse now what saving a plan of texts from `sources` would refuse after a long search."""
+    path = _usable(Path(os.path.realpath(destination(path))))
+    dataset = _calibration_path(path)
+    check_replaceable([path] if dataset in sources else [path, dataset])
+
+
+def write_plan(plan: Plan, path: Path) -> list[Path]:
+    """Write the YAML and the calibration data, and return their paths in that order."""
+    path = _usable(Path(os.path.realpath(destination(path))))
+    if not plan.calibration or not all(plan.calibration):
+        raise LabError(
+            "The plan has no calibration text, or an empty one, and msModelSlim needs some. "
+            "Use dataclasses.replace(plan, calibration=texts)."
+        )
+    dataset, data = _calibration_path(path), _data_bytes(plan)
+    if dataset in plan.sources and dataset.is_file() and dataset.read_bytes() != data:
+        dataset = path.with_suffix(f".calibration-{digest(plan.calibration)[:8]}.json")
+    write_files({dataset: data, path: _yaml_bytes(plan, path, dataset)}, like=plan.sources)
+    # msModelSlim follows links, so only a copy gets round a folder that it refuses.
+    if refused := _REFUSED_IN_PATHS.search(str(path.parent)):
+        warnings.warn(
+            f"msModelSlim refuses the {refused[0]!r} in {path.parent}. Copy the plan's two files "
+            f"to a folder whose path has {_ALLOWED}, and run it there.",
+            stacklevel=3,
+        )
+    return [path, dataset]
+
+
+def plan_files(plan: Plan, path: Path) -> dict[Path, bytes]:
+    """Return the calibration data, if the plan has any, and then the YAML that names it."""
+    dataset = _calibration_path(_usable(path))
+    data = {dataset: _data_bytes(plan)} if plan.calibration else {}
+    return data | {path: _yaml_bytes(plan, path, dataset)}
+
+
+def _usable(path: Path) -> Path:
+    if path.suffix not in (".yaml", ".yml"):
+        raise LabError(f"A plan's name must end in .yaml or .yml, but is {path.name!r}.")
+    if refused := _REFUSED_IN_PATHS.search(path.name):
+        raise LabError(f"msModelSlim refuses the {refused[0]!r} in {path.name}. Use {_ALLOWED}")
+    return path
+
+
+def _calibration_path(path: Path) -> Path:
+    return path.with_suffix(".calibration.json")
+
+
+def _data_bytes(plan: Plan) -> bytes:
+    return documents.dump_json(plan.calibration).encode()
+
+
+def _yaml_bytes(plan: Plan, path: Path, dataset: Path) -> bytes:
+    """Return the YAML. It names no folder, so msModelSlim must be run in that of the two files."""
+    label = documents.stamp("plan", VERSION) | {"chip": plan.chip, "model_type": plan.model_type}
+    document = {
+        "apiversion": "modelslim_v1",
+        "metadata": {"label": label},
+        "spec": {
+            "dataset": dataset.name,
+            "process": processes_of(plan),
+            "save": [{"type": "ascendv1_saver", "part_file_size": 4}],
+        },
+    }
+    text = _comment(plan, path, dataset) + yaml.safe_dump(document, sort_keys=False)
+    return f"{text}# {SEAL}\n".encode()
+
+
+def _comment(plan: Plan, path: Path, dataset: Path) -> str:
+    lines = [
+        "A labkit plan. To export it, run this in the folder of this file and its data:",
+        f"python -m msmodelslim.cli quant --model_type {adapter_for(plan.model_type).name} "
+        f"--model_path MODEL --save_path OUT --config_path {path.name}",
+        f"Every path must have {_ALLOWED}",
+        "Without an NPU, add --device cpu.",
+    ]
+    if not plan.calibration:
+        lines.append(
+            f"Its texts were left out. Export it with its inputs, or write {dataset.name} as a "
+            "JSON list of texts."
+        )
+    if plan.smooth or any(needs_hessian(step.choice.method) for step in plan.steps):
+        lines.append(
+            "On a CPU, for a 16-bit model, put labkit's scripts/run_msmodelslim.py in place of "
+            "-m msmodelslim.cli."
+        )
+    return "".join(f"# {line}\n" for line in lines)
+
+
+def processes_of(plan: Plan) -> list[dict[str, Any]]:
+    """The plan as the list under spec.process."""
+    if plan.rotate:
+        raise LabError("rotate is not exportable. Make the plan without it, or smooth instead.")
+    processes: list[dict[str, Any]] = []
+    if plan.smooth:
+        smooth = {"alpha": float(plan.smooth), "enable_subgraph_type": list(SUBGRAPHS)}
+        validated(IterSmooth, smooth, "The plan's smoothing")
+        processes.append({"type": "iter_smooth", **smooth, "include": ["*"]})
+    # A step leaves layers that return float32, and a 16-bit model cannot run again after that. So
+    # all that needs a run is one group. The later steps do not disturb what it measures.
+    linear = [_linear_quant(step) for step in plan.steps]
+    run = max((n for n, step in enumerate(plan.steps, 1) if _needs_data(step.choice)), default=0)
+    together = linear[:run]
+    if plan.kv_cache:
+        qconfig = CACHE_QCONFIG.model_dump(exclude_defaults=True)
+        together.append({"type": "dynamic_cache", "qconfig": qconfig, "include": ["*"]})
+    if together:
+        processes.append({"type": "group", "configs": together})
+    return processes + linear[run:]
+
+
+def _linear_quant(step: Step) -> dict[str, Any]:
+    if objection := export_objection(step.choice):
+        raise LabError(f"The plan is not exportable: {objection}")
+    linear = {
+        "qconfig": _quantizers(step.choice).model_dump(exclude_defaults=True),
+        "include": list(step.include),
+        "exclude": [*step.exclude, *ALWAYS_FLOAT],
+    }
+    validated(LinearQuant, linear, f"The plan's {step.choice.label} step")
+    return {"type": "linear_quant", **linear}
+
+
+def _quantizers(choice: Choice) -> LinearQConfig:
+    act_dtype, act_scope, dtype, scope = FORMATS[choice.recipe]
+    weight = QConfig(scope=scope, dtype=dtype, symmetric=True, method=METHODS[choice.method])
+    if act_dtype == "float":
+        return LinearQConfig(weight=weight)
+    symmetric = not (choice.asymmetric and act_scope == "per_tensor")
+    act = QConfig(scope=act_scope, dtype=act_dtype, symmetric=symmetric, method="minmax")
+    return LinearQConfig(act=act, weight=weight)
+
+
+def _needs_data(choice: Choice) -> bool:
+    return recipe_named(choice.recipe).scheme.is_static or needs_hessian(choice.method)
+
+
+def read_plan(path: Path) -> Plan:
+    """From labkit's YAML or anyone's. Without its dataset, the plan has no calibration."""
+    path = documents.existing(path)
+    document = documents.validated(Document, documents.read_yaml(path), path)
+    label = document.metadata.label
+    if label.format == "labkit-plan":
+        documents.check_stamp(label.model_dump(), "plan", VERSION, path)
+    plan = plan_of(document.spec.process, path)
+    plan = replace(plan, chip=label.chip, model_type=label.model_type)
+    dataset = Path(document.spec.dataset)
+    for place in (path.parent / dataset, path.parent / dataset.name):
+        if os.path.isfile(place):
+            return replace(plan, calibration=tuple(read_texts(place)), sources=(place.resolve(),))
+    return plan
+
+
+def plan_of(processes: list[Process], source: object) -> Plan:
+    steps: list[Step] = []
+    smooth, kv_cache = 0.0, False
+    for process in ungrouped(processes, source):
+        where = f"The {process.type} step of {source}"
+        if process.type == "linear_quant":
+            steps.append(_step(validated(LinearQuant, process.model_extra, where), where))
+        elif process.type == "iter_smooth":
+            if smooth or steps or kv_cache:
+                raise LabError(f"{where} must come first, and only once, to be read as a plan.")
+            smooth = alpha_of(validated(IterSmooth, process.model_extra, where), where)
+        elif process.type == "dynamic_cache":
+            cache = validated(DynamicCache, process.model_extra, where).qconfig
+            if cache != CACHE_QCONFIG:
+                raise LabError(f"{where} is {cache}. A plan's KV cache must be {CACHE_QCONFIG}.")
+            kv_cache = True
+        else:
+            raise LabError(
+                f"{source} has a {process.type} step, but a plan holds only iter_smooth, "
+                "linear_quant and dynamic_cache. Remove it, or export it and use labkit evaluate."
+            )
+    return Plan(tuple(steps), smooth, kv_cache)
+
+
+def _step(linear: LinearQuant, where: str) -> Step:
+    every = (Choice(*parts) for parts in product(FORMATS, METHODS, (False, True)))
+    exportable = (choice for choice in every if not export_objection(choice))
+    choice = next((c for c in exportable if _quantizers(c) == linear.qconfig), None)
+    if choice is None:
+        raise LabError(
+            f"{where} has weights {linear.qconfig.weight} and activations {linear.qconfig.act}, "
+            f"which a plan cannot express. Its recipes are {', '.join(FORMATS)}."
+        )
+    exclude = tuple(linear.exclude)
+    if exclude[-len(ALWAYS_FLOAT) :] == ALWAYS_FLOAT:
+        exclude = exclude[: -len(ALWAYS_FLOAT)]
+    return Step(choice, tuple(linear.include), exclude)

@@ -1,1 +1,0 @@
-"""Find the smallest plan that meets a target."""

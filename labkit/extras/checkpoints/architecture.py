@@ -1,60 +1,220 @@
-"""The parameters that a config implies, from transformers' own model on the meta device."""
+"""What labkit knows of each family of models by name: one table, which everything else asks.
 
-import importlib.util
-from typing import Any
+A row gives only what differs from `Architecture`'s defaults, which serve every other family.
+Shapes and the modules themselves come from transformers, and what a server has methods for is in
+`quant.server_rules`.
+
+Fusions are those of `packed_modules_model_mapping` in vllm-ascend's modelslim_config.py, at that
+module's revision. Adapters are those of msModelSlim 26.1.0's config.ini; only the ones marked as
+smoothing have been run.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
-from labkit.errors import LabError
-from labkit.extras.checkpoints.configs import Config
+from labkit.quant.server_rules import LayerKind
 
-Shapes = dict[str, tuple[int, ...]]
-# With these a config could name code to fetch and run, or have the model built quantized.
-_UNUSED_KEYS = ("auto_map", "implementation", "quantization_config", "backbone")
+# Layers go by the last word of their names.
+Names = tuple[str, ...]
 
-
-def implied_parameters(config: Config) -> list[Shapes]:
-    """Their shapes by name, in each spelling that a checkpoint may use. A tied one comes once.
-
-    Raises LabError with the reason, if transformers cannot tell.
-    """
-    model_type = config.model_type
-    if not model_type:
-        raise LabError("config.json names no model_type")
-    if importlib.util.find_spec("transformers") is None:
-        raise LabError("that needs transformers, from labkit's models extra")
-    import transformers
-
-    library = f"transformers {transformers.__version__}"
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise LabError(f"{library} does not know {model_type}")
-    try:
-        model = _build(transformers, plain_config(config.document))
-        spellings = [dict(model.named_parameters())]
-        # transformers 5 fuses experts and renames keys on loading, and undoes that on saving.
-        if importlib.util.find_spec("transformers.core_model_loading"):
-            from transformers.core_model_loading import revert_weight_conversion
-
-            spellings.insert(0, revert_weight_conversion(model, dict(spellings[0])))
-    except Exception as error:  # a model's constructor may raise anything at a strange config
-        reason = " ".join(str(error).split())[:200]
-        raise LabError(f"{library} cannot build this {model_type} ({reason})") from None
-    return [{name: tuple(p.shape) for name, p in spelling.items()} for spelling in spellings]
+QKV = {"qkv_proj": ("q_proj", "k_proj", "v_proj")}
+GATE_UP = {"gate_up_proj": ("gate_proj", "up_proj")}
+W13 = {"w13": ("w1", "w3")}  # the same pair, as Mixtral, MiniMax and DeepSeek V4 store it
+LATENT = {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa")}
+DELTA = {"in_proj_qkvz": ("in_proj_qkv", "in_proj_z"), "in_proj_ba": ("in_proj_b", "in_proj_a")}
+NEXT_DELTA = {"in_proj": ("in_proj_qkvz", "in_proj_ba")}
+OMNI = {"attn_qkv_proj": ("attn_q_proj", "attn_k_proj", "attn_v_proj")}
 
 
-def _build(transformers: Any, settings: dict[str, Any]) -> Any:
-    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or []]
-    own = [model for model in named if getattr(model, "config_class", None) is type(config)]
-    with torch.device("meta"):
-        if own:
-            return own[0](config)
-        return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+@dataclass(frozen=True)
+class Feed:
+    """A norm, and the layers that read its output."""
+
+    norms: Names  # the first of these that the block has
+    layers: Names
 
 
-def plain_config(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: plain_config(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not any(word in key for word in _UNUSED_KEYS)
-    }
+ATTENTION_FEED = Feed(
+    norms=("input_layernorm", "self_attn_layer_norm", "ln_1"),
+    layers=(
+        *("q_proj", "k_proj", "v_proj", "qkv_proj", "q_a_proj", "kv_a_proj_with_mqa"),
+        *("query_key_value", "c_attn", "in_proj_qkvz", "in_proj_ba"),
+    ),
+)
+MLP_FEED = Feed(
+    norms=(
+        *("pre_feedforward_layernorm", "post_attention_layernorm", "final_layer_norm", "ln_2"),
+        *ATTENTION_FEED.norms,  # in a parallel block, one norm feeds both halves
+    ),
+    layers=(
+        *("gate_proj", "up_proj", "gate_up_proj", "fc1", "c_fc", "dense_h_to_4h"),
+        *("gate", "shared_expert_gate"),
+    ),
+)
+LATENT_FEEDS = (Feed(("q_a_layernorm",), ("q_b_proj",)), Feed(("kv_a_layernorm",), ("kv_b_proj",)))
+PRODUCERS = {
+    "o_proj": ("v_proj", "qkv_proj", "kv_b_proj"),
+    "down_proj": ("up_proj", "gate_up_proj"),
+}
+MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One of msModelSlim's model adapters."""
+
+    name: str  # its --model_type
+    smooths: bool = False  # its iter_smooth takes the pairs of layers that labkit's does
+    caches: bool = False  # its dynamic_cache works
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    """The roles of a family's layers. Its methods take whole names, such as "model.norm"."""
+
+    # The layers that the server loads as one, by the name of the whole.
+    fused: Mapping[str, Names] = field(default_factory=lambda: QKV | GATE_UP | LATENT | W13)
+    adapter: Adapter = Adapter("default")
+    routers: Names = ("gate", "router", "shared_expert_gate")
+    experts: str = "experts"  # the module that holds the routed ones, by number
+    shared_experts: Names = ("shared_expert", "shared_experts")
+    head: str = "lm_head"
+    embeddings: Names = ("wte", "wpe")  # beside all that have "embed" in their names
+    keys: str = "k_proj"  # these two layers hold the scales of a quantized KV cache
+    values: str = "v_proj"
+    feeds: tuple[Feed, ...] = (ATTENTION_FEED, MLP_FEED, *LATENT_FEEDS)
+    # For a layer that reads another's output with no norm between, what that other may be called.
+    producers: Mapping[str, Names] = field(default_factory=PRODUCERS.copy)
+    # The words that a checkpoint may have in place of transformers'.
+    stored_as: Mapping[str, str] = field(default_factory=MIXTRAL_NAMES.copy)
+
+    def kind_of(self, layer: str) -> LayerKind:
+        """Say whether a layer is dense, or part of a routed or a shared expert."""
+        words = layer.split(".")
+        if any(word in self.shared_experts for word in words[:-1]):
+            return "shared expert"
+        return "routed expert" if self.experts in words else "dense"
+
+    def is_router(self, layer: str) -> bool:
+        """Say whether a module is a router, or part of one."""
+        return any(word in self.routers for word in layer.split("."))
+
+    def is_always_float(self, layer: str) -> bool:
+        """Say whether a matrix is an embedding, the head or a router, which stay in float."""
+        names = (*self.embeddings, self.head, *self.routers)
+        return "embed" in layer or any(word in names for word in layer.split("."))
+
+    @property
+    def float_patterns(self) -> Names:
+        """Return the wildcards that keep an exporter off the Linear modules that stay in float."""
+        return (self.head, *(f"*.{router}" for router in self.routers))
+
+    def fused_groups(self, layers: Iterable[str]) -> dict[str, list[str]]:
+        """Return the parts of each of the server's matmuls, in order of first appearance."""
+        whole = {part: fused for fused, parts in self.fused.items() for part in parts}
+        groups: dict[str, list[str]] = {}
+        for layer in layers:
+            parent, dot, last = layer.rpartition(".")
+            groups.setdefault(parent + dot + whole.get(last, last), []).append(layer)
+        return groups
+
+    def scheme_groups(self, layers: Iterable[str]) -> dict[str, list[str]]:
+        """Return the layers that must share a scheme: a matmul's, and a block's routed experts."""
+        of_expert = re.compile(rf"((?:.+\.)?{self.experts})\.\d+\..+")
+        groups: dict[str, list[str]] = {}
+        for fused, parts in self.fused_groups(layers).items():
+            expert = of_expert.fullmatch(fused)
+            groups.setdefault(expert[1] if expert else fused, []).extend(parts)
+        return groups
+
+    def norm_before(self, layer: str, modules: Collection[str]) -> str | None:
+        """Return the nearest norm among `modules` that feeds the layer."""
+        parent, _, last = layer.rpartition(".")
+        norms = [norm for feed in self.feeds if last in feed.layers for norm in feed.norms]
+        while parent:
+            for norm in norms:
+                if f"{parent}.{norm}" in modules:
+                    return f"{parent}.{norm}"
+            parent = parent.rpartition(".")[0]
+        return None
+
+    def reader_of(self, layer: str, modules: Collection[str]) -> str | None:
+        """Return the layer among `modules` that reads this one's output, as o_proj does v_proj's."""
+        parent, _, last = layer.rpartition(".")
+        for reader, producers in self.producers.items():
+            if last in producers and f"{parent}.{reader}" in modules:
+                return f"{parent}.{reader}"
+        return None
+
+    def producer_of(self, layer: str) -> str | None:
+        """Return the usual name of the layer whose output this one reads, whether it exists or not."""
+        parent, _, last = layer.rpartition(".")
+        return f"{parent}.{self.producers[last][0]}" if last in self.producers else None
+
+    def stored_name(self, name: str) -> str:
+        """Return the other name that a checkpoint may have for a tensor or layer of transformers'."""
+        return ".".join(self.stored_as.get(word, word) for word in name.split("."))
+
+
+DEFAULT = Architecture()
+_LLAMA = Architecture(adapter=Adapter("Qwen3-8B", smooths=True, caches=True))
+# By the model_type in config.json.
+ARCHITECTURES = {
+    "bailing_hybrid": Architecture(GATE_UP | LATENT),
+    "deepseek_mtp": Architecture(GATE_UP | W13),
+    "deepseek_v2": Architecture(GATE_UP | LATENT),
+    "deepseek_v3": Architecture(GATE_UP | LATENT, Adapter("DeepSeek-V3")),
+    "deepseek_v32": Architecture(GATE_UP | LATENT, Adapter("DeepSeek-V3.2")),
+    "deepseek_v4": Architecture(GATE_UP | W13, Adapter("DeepSeek-V4-Flash")),
+    "gemma4": Architecture(QKV | GATE_UP | W13),
+    "glm4_moe": Architecture(QKV | GATE_UP | W13, Adapter("GLM-4.5")),
+    "glm4_moe_lite": Architecture(GATE_UP | LATENT),
+    "glm4v_moe": Architecture(QKV | GATE_UP | W13),
+    "glm_moe_dsa": Architecture(GATE_UP | LATENT, Adapter("GLM-5")),
+    "kimi_k2": Architecture(GATE_UP | LATENT, Adapter("Kimi-K2-Instruct-0905")),
+    "llama": _LLAMA,
+    "longcat_flash": Architecture(GATE_UP | LATENT, Adapter("LongCat-Flash-Chat")),
+    "minimax_m2": Architecture(QKV | W13, Adapter("MiniMax-M2.7")),
+    "minimax_m3": Architecture(QKV | GATE_UP | W13),
+    "minimax_m3_vl": Architecture(QKV | GATE_UP | W13),
+    "mistral": _LLAMA,
+    "pangu_ultra_moe": Architecture(GATE_UP | LATENT),
+    "pangu_ultra_moe_mtp": Architecture(GATE_UP | LATENT),
+    "qwen2": _LLAMA,
+    "qwen2_5_omni": Architecture(QKV | GATE_UP | OMNI | {"qkv": ("q", "k", "v")}),
+    "qwen2_5_vl": Architecture(QKV | GATE_UP | W13),
+    "qwen3": _LLAMA,
+    "qwen3_5": Architecture(QKV | GATE_UP | DELTA, Adapter("Qwen3.5-27B")),
+    "qwen3_5_moe": Architecture(QKV | GATE_UP | DELTA, Adapter("Qwen3.5-35B-A3B")),
+    "qwen3_moe": Architecture(QKV | GATE_UP | W13, Adapter("Qwen3-30B", smooths=True, caches=True)),
+    "qwen3_next": Architecture(QKV | GATE_UP | NEXT_DELTA, Adapter("Qwen3-Next-80B-A3B-Instruct")),
+    "qwen3_omni_moe": Architecture(QKV | GATE_UP | OMNI),
+    "qwen3_vl_moe": Architecture(QKV | GATE_UP | W13),
+    "step3p5": Architecture(QKV | GATE_UP | W13, Adapter("Step-3.5-Flash")),
+    "step3p5_mtp": Architecture(QKV | GATE_UP | W13),
+}
+
+
+def architecture_of(model_type: str) -> Architecture:
+    """Return the row for a config's model_type, or the default row if the table has none."""
+    return ARCHITECTURES.get(model_type.removesuffix("_text"), DEFAULT)
+
+
+def source_rows(layer: str, rows: int, columns: int, heads: int) -> Tensor:
+    """Return the row of a producer that feeds each of its reader's columns, as int64 [columns]."""
+    numbers, head_size = torch.arange(rows), columns // heads
+    match layer.rpartition(".")[2]:
+        case "gate_up_proj":
+            numbers = numbers[-columns:]
+        case "qkv_proj":  # the queries, then as many keys as values
+            numbers = numbers[(rows + columns) // 2 :]
+        case "kv_b_proj":  # each head's keys, then its values
+            numbers = numbers.reshape(heads, -1)[:, -head_size:].flatten()
+    if len(numbers) == columns:
+        return numbers
+    # Several query heads read each head of values.
+    return numbers.reshape(-1, head_size).repeat_interleave(columns // len(numbers), 0).flatten()

@@ -9,6 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, RootModel, StrictSt
 from labkit.errors import LabError
 from labkit.files.documents import Shape, read_json, validated
 
+# With these a config could name code to fetch and run, or have the model built quantized.
+_UNUSED_KEYS = ("auto_map", "implementation", "quantization_config", "backbone")
+
 
 class ConfigError(LabError):
     """A key of the wrong type. The audit gives it as a finding."""
@@ -123,3 +126,12 @@ def _checked(shape: type[Shape], document: dict[str, Any], file: Path) -> Shape:
         return validated(shape, document, file)
     except LabError as error:
         raise ConfigError(file, str(error)) from None
+
+
+def plain_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of config.json from which transformers builds its own float model."""
+    return {
+        key: plain_config(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not any(word in key for word in _UNUSED_KEYS)
+    }

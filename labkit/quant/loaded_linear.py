@@ -1,6 +1,6 @@
 """Run a quantized layer on a back end: as the server would, or as nearly as the chip allows."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -18,7 +18,7 @@ from labkit.quant.chains import Chain, Forward, Loading
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.scheme import Scheme
 from labkit.quant.server_rules import Placement, mx_scale_alg, offered, scheme_objection
-from labkit.quant.transform import Transform
+from labkit.quant.transform import UNCHANGED, FittedTransform
 from labkit.torch_defaults import standard_defaults
 
 
@@ -30,7 +30,7 @@ class LoadedLinear:
     forward: Forward
     backend: Backend
     placement: Placement
-    transform: Transform = field(default_factory=Transform)
+    transform: FittedTransform = UNCHANGED
 
     @property
     def dtype(self) -> torch.dtype:
@@ -58,9 +58,7 @@ class LoadedLinear:
 
     def operand(self, rows: Tensor) -> Tensor:
         """Rows [M, K] as the operators get them: transformed, and in the layer's dtype."""
-        if self.transform.factors is not None or self.transform.rotate:
-            rows = self.transform.activations(rows)
-        return rows.to(self.dtype)
+        return self.transform.activations(rows).to(self.dtype)
 
     @standard_defaults()
     def _forward(self, x: Tensor, trace: bool) -> Stages:

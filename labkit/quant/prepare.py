@@ -1,19 +1,27 @@
 """labkit.prepare: quantize one layer, and load it on a back end."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from labkit.ascend.backends import choose_backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.files.tensors import as_tensor, has_values, read_dtype
-from labkit.quant.loaded_linear import LoadedLinear, run_anyway
-from labkit.quant.recipes import Options, default_dtype, own_dtype, recipe_named
-from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
-from labkit.quant.weights import WeightMethod, hessian_of, needs_hessian
+from labkit.quant.layer_config import (
+    TRANSFORMS,
+    LayerCalibration,
+    LayerConfig,
+    checked_transforms,
+    fit_transforms,
+    quantize_layer,
+)
+from labkit.quant.loaded_linear import LoadedLinear
+from labkit.quant.recipes import default_dtype, own_dtype, recipe_named
+from labkit.quant.transform import channel_stats
+from labkit.quant.weights import WeightMethod
 from labkit.torch_defaults import standard_defaults
 
 
@@ -24,8 +32,6 @@ def prepare(
     *,
     bias: Any = None,
     calibration: Any = None,
-    smooth: float = 0.0,
-    rotate: bool = False,
     asymmetric: bool = False,
     group_size: int = 128,
     method: WeightMethod = "min-max",
@@ -33,11 +39,13 @@ def prepare(
     weight_peak: Any = None,
     dtype: Any = None,
     chip: str | None = None,
+    **transforms: float,
 ) -> LoadedLinear:
     """Quantize weight [N, K]; return a layer that maps x [..., K] to [..., N] in x's dtype.
 
-    `calibration` holds activations [..., K]; w8a8-static, smoothing and GPTQ need it. `smooth` is
-    SmoothQuant's alpha, and 0 turns it off. `fused_with` holds the other weights that take the
+    `calibration` holds activations [..., K]; w8a8-static, smoothing and GPTQ need it. Each transform
+    has a keyword, as in smooth=0.5 (SmoothQuant's alpha) or rotate=True, and is off without it.
+    `fused_with` holds the other weights that take the
     same x, so that all get the same factors. `weight_peak` [K] replaces the peaks of all these
     weights in smoothing. `dtype` is the 16-bit type that the layer runs in: by default that of
     `calibration`, or else the weight's, or else bfloat16 if the chip has it.
@@ -52,37 +60,23 @@ def prepare(
     bias = None if bias is None else _finite(bias, "bias", len(weight)).reshape(-1)
     x = None if calibration is None else _finite(calibration, "calibration", weight.shape[1])
     runs_in = default_dtype(own_dtype(x, weight), backend) if dtype is None else read_dtype(dtype)
-    options = Options(runs_in, asymmetric=asymmetric, group_size=group_size, method=method)
-    if x is None and (smooth or chosen.scheme.is_static or needs_hessian(method)):
+    steps = checked_transforms(transforms, "prepare")
+    config = LayerConfig(recipe, method, asymmetric, group_size, dtype=runs_in, transforms=steps)
+    if x is None and config.needs_calibration:
+        fitted = [kind.noun for kind in TRANSFORMS if kind.needs_peaks]
         raise LabError(
-            "Smoothing, GPTQ and w8a8-static need calibration=, some activations [..., K]."
+            f"{', '.join(fitted).capitalize()}, GPTQ and w8a8-static need calibration=, some "
+            "activations [..., K]."
         )
+    # The server fuses the weights that take one x, so they share their transforms.
     group = [weight, *(_finite(other, "fused_with", weight.shape[1]) for other in fused_with)]
-    if weight_peak is not None:
-        group = [checked_peak(weight_peak, weight.shape[1])[None]]
-    transform = choose_transform(None if x is None else channel_stats(x), group, smooth, rotate)
-    stats = hessian = None
-    if x is not None:
-        seen = transform.activations(x)
-        stats, hessian = channel_stats(seen), hessian_of(seen) if needs_hessian(method) else None
-    stored = chosen.quantize(transform.weight(weight).float(), backend, options, hessian)
-    loaded = run_anyway(chosen.layer(stored, bias, stats, options), backend, runs_in)
-    return replace(loaded, transform=transform)
-
-
-def choose_transform(
-    stats: Stats | None, weights: Sequence[Tensor], smooth: float, rotate: bool
-) -> Transform:
-    """For all the weights that take one x. The server fuses them, so they share their factors."""
-    if not 0 <= smooth <= 1:
-        raise LabError(f"smooth is {smooth}, but must lie in 0..1.")
-    if not smooth or stats is None:
-        return Transform(None, rotate)
-    of_weights = None
-    for weight in weights:
-        of_weights = channel_stats(weight, of_weights)
-    assert of_weights is not None
-    return Transform(smoothing_factors(stats.peak, of_weights.peak, smooth), rotate)
+    if weight_peak is None:
+        peak = torch.stack([channel_stats(each).peak for each in group]).amax(0)
+    else:
+        peak = checked_peak(weight_peak, weight.shape[1]).float()
+    seen = None if x is None else LayerCalibration.of(x)
+    transform = fit_transforms(steps, seen.stats.peak if seen else None, peak)
+    return quantize_layer(weight, seen, config, backend, bias=bias, transform=transform)
 
 
 def checked_peak(value: Any, k: int) -> Tensor:

@@ -1,15 +1,17 @@
-"""Smoothing and rotation: changes to x and the weight that leave x @ weight.T as it was."""
+"""What a transform is: a change to x and the weight that leaves x @ weight.T as it was.
 
-import math
+Each one has a file of its own, and an entry in `layer_config.TRANSFORMS`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from labkit.errors import LabError
-
-MAX_ROTATION_BLOCK = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +27,7 @@ class Stats:
 
 
 def channel_stats(x: Tensor, earlier: Stats | None = None) -> Stats:
-    """The statistics of x [..., K], merged with any that came before."""
+    """Find the extremes of each channel of x [..., K], merged with any that came before."""
     rows = x.detach().reshape(-1, x.shape[-1])
     low, high = rows.amin(0).float().cpu(), rows.amax(0).float().cpu()
     if earlier is None:
@@ -34,54 +36,96 @@ def channel_stats(x: Tensor, earlier: Stats | None = None) -> Stats:
 
 
 @dataclass(frozen=True, eq=False)
-class Transform:
-    """Both sides come back in float32, or in float64 if they came so."""
+class FittedTransform:
+    """A transform, worked out for one layer. Its functions map rows [..., K] to new rows."""
 
-    factors: Tensor | None = None  # [K]; x is divided by them and the weight multiplied
-    rotate: bool = False
-
-    def activations(self, x: Tensor) -> Tensor:
-        wide = _widen(x)
-        return self._turn(wide if self.factors is None else wide / self.factors.to(x.device))
-
-    def weight(self, weight: Tensor) -> Tensor:
-        wide = _widen(weight)
-        return self._turn(wide if self.factors is None else wide * self.factors)
-
-    def smoothed(self, before: Stats) -> Stats:
-        """The statistics after smoothing. Those after a rotation need a fresh look at x."""
-        if self.factors is None:
-            return before
-        return Stats(before.low / self.factors, before.high / self.factors)
-
-    def _turn(self, rows: Tensor) -> Tensor:
-        return hadamard(rows) if self.rotate else rows
+    activations: Callable[[Tensor], Tensor]
+    weight: Callable[[Tensor], Tensor]
+    # Gives x's extremes after it from those before. Without it, they take a fresh look at x.
+    stats: Callable[[Stats], Stats] | None = None
 
 
-def smoothing_factors(x_peak: Tensor, weight_peak: Tensor, alpha: float) -> Tensor:
-    """SmoothQuant (Xiao et al., 2023): x_peak^alpha / weight_peak^(1 - alpha) for each channel."""
-    factors = x_peak.double() ** alpha / weight_peak.double() ** (1 - alpha)
-    # A channel that is zero on either side has no range to trade.
-    return factors.where((x_peak > 0) & (weight_peak > 0), 1.0).float()
+UNCHANGED = FittedTransform(lambda x: x, lambda weight: weight, lambda stats: stats)
 
 
-def hadamard(rows: Tensor) -> Tensor:
-    """Rotate [..., K] in blocks: the largest power of two that divides K, up to 256."""
-    size = math.gcd(rows.shape[-1], MAX_ROTATION_BLOCK)
-    if size == 1:
-        raise LabError(f"Rotation needs an even K, but K is {rows.shape[-1]}. Turn rotate off.")
-    return (rows.reshape(-1, size) @ _rotation(size).to(rows)).reshape(rows.shape)
+def chained(steps: Sequence[FittedTransform]) -> FittedTransform:
+    """Join steps into one. Each is given float32 rows, or float64 ones if they came so."""
+    if not steps:
+        return UNCHANGED
+
+    def activations(x: Tensor) -> Tensor:
+        for step in steps:
+            x = step.activations(_widen(x))
+        return x
+
+    def weight(rows: Tensor) -> Tensor:
+        for step in steps:
+            rows = step.weight(_widen(rows))
+        return rows
+
+    def stats(found: Stats) -> Stats:
+        for step in steps:
+            assert step.stats is not None
+            found = step.stats(found)
+        return found
+
+    return FittedTransform(activations, weight, stats if all(s.stats for s in steps) else None)
 
 
-@cache
-def _rotation(size: int) -> Tensor:
-    matrix = torch.ones(1, 1, dtype=torch.float64)
-    while len(matrix) < size:
-        matrix = torch.kron(matrix.new_tensor([[1, 1], [1, -1]]), matrix)
-    # Without random signs, a mean common to all channels would pile up in the first one.
-    signs = torch.randint(2, (size, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return signs * matrix / math.sqrt(size)
+@dataclass(frozen=True)
+class LayerTransform(ABC):
+    """A transform at one setting. Keywords, controls, flags and remedies are made from these."""
+
+    value: float = True  # a switch is True; an amount lies `between` its limits; 0 is off
+
+    keyword: ClassVar[str]  # names the keyword, the setting and the flag, as in "smooth"
+    noun: ClassVar[str]  # as in "smoothing"
+    participle: ClassVar[str]  # as in "smoothed"
+    help: ClassVar[str]
+    needs_peaks: ClassVar[bool] = False  # or else `fit` may be given None for them
+    exportable: ClassVar[bool] = False
+    # These are for a transform that has an amount. Without `between`, it is a switch.
+    between: ClassVar[tuple[float, float] | None] = None
+    symbol: ClassVar[str] = "amount"
+    usual: ClassVar[float] = True
+
+    def __post_init__(self) -> None:
+        if self.between and not self.between[0] <= self.value <= self.between[1]:
+            low, high = self.between
+            raise LabError(f"{self.keyword} is {self.value}, but must lie in {low:g}..{high:g}.")
+
+    @abstractmethod
+    def fit(self, x_peak: Tensor | None, weight_peak: Tensor | None) -> FittedTransform:
+        """Work it out for a layer, from the peak of each input channel [K] as it was given."""
+
+    @classmethod
+    def off(cls) -> float:
+        """Return the value of the keyword that turns it off."""
+        return 0.0 if cls.between else False
+
+    @property
+    def amount_text(self) -> str:
+        """Return the words that follow its name, as in " at α = 0.5". A switch has none."""
+        return f" at {self.symbol} = {self.value:g}" if self.between else ""
 
 
 def _widen(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def smoothing_factors(*args):  # type: ignore[no-untyped-def]
+    from labkit.quant.smoothing import smoothing_factors as moved
+
+    return moved(*args)
+
+
+class Transform:
+    def __init__(self, factors=None, rotate=False):  # type: ignore[no-untyped-def]
+        from labkit.quant.rotation import Rotation
+        from labkit.quant.smoothing import scale_channels
+
+        steps = [] if factors is None else [scale_channels(factors)]
+        self.smoothed, self.rotate = chained(steps).stats, rotate
+        whole = chained([*steps, Rotation().fit(None, None)] if rotate else steps)
+        self.activations = lambda x: whole.activations(_widen(x))
+        self.weight = lambda x: whole.weight(_widen(x))

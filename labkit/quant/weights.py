@@ -15,6 +15,7 @@ from labkit.quant.scales import row_peaks, stored_scale, symmetric_scale
 from labkit.quant.ssz import ssz_scale
 
 WeightMethod = Literal["min-max", "ssz", "gptq", "gptq-ordered"]
+PIECE = 2**22  # values of a large matrix that are worked on at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,13 @@ class Weight:
         return per_group.repeat_interleave(self.group_size, 1)[:, : self.codes.shape[1]]
 
 
+def in_pieces(rows: Tensor) -> tuple[Tensor, ...]:
+    """Cut a tensor into views of whole rows, each of about `PIECE` values."""
+    return rows.split(max(PIECE * len(rows) // rows.numel(), 1))
+
+
 def needs_hessian(method: WeightMethod) -> bool:
+    """Say whether the method is one of GPTQ's, which are fitted to activations."""
     return method in ("gptq", "gptq-ordered")
 
 

@@ -4,9 +4,7 @@ import torch
 import labkit
 from labkit.files.samples import bundled_layer
 from labkit.metrics import sqnr_db
-from labkit.quant.prepare import choose_transform
 from labkit.quant.recipes import RECIPES
-from labkit.quant.transform import channel_stats
 
 # On normal data: 6 dB a bit less about 7 for the peak's reach, 31.5 dB for three mantissa bits
 # (less under MX, which clips), and 3 dB less where both sides are rounded.
@@ -14,6 +12,10 @@ EXPECTED_DB = {
     **{"w8a8-dynamic": 40, "w8a8-static": 38, "w8a16": 43, "w4a16": 19, "w4a8": 18},
     **{"fp8": 29, "hif8": 28, "mxfp8": 27.5, "mxfp4": 16},
 }
+
+
+def factors_of(layer):
+    return layer.transform.weight(torch.ones(layer.layer.shape[1])).tolist()
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -30,16 +32,20 @@ def test_each_recipe_has_the_accuracy_of_its_bits(recipe, front):
 
 def test_smoothing_and_rotation_leave_the_float_output_alone():
     x, weight = (tensor.double() for tensor in bundled_layer("outlier-tokens"))
-    transform = choose_transform(channel_stats(x), [weight], 0.5, True)
+    transform = labkit.prepare(weight, calibration=x, smooth=0.5, rotate=True).transform
     assert sqnr_db(x @ weight.T, transform.activations(x) @ transform.weight(weight).T) > 250
     assert transform.activations(x).abs().max() < x.abs().max() / 10
 
 
 def test_smoothing_meets_in_the_middle():
-    transform = choose_transform(
-        channel_stats(torch.tensor([[16.0, 0.0]])), [torch.ones(1, 2)], 0.5, False
-    )
-    assert transform.factors.tolist() == [4, 1]
+    layer = labkit.prepare(torch.ones(1, 2), calibration=[[16.0, 0.0]], smooth=0.5, chip="A2")
+    assert factors_of(layer) == [4, 1]
+
+
+def test_smoothing_takes_each_peak_whatever_its_sign():
+    x, weight = torch.tensor([[-16.0, 9], [1, 1]]), torch.tensor([[1.0, -4], [1, 1]])
+    layer = labkit.prepare(weight, calibration=x, smooth=0.5, chip="A2")
+    assert factors_of(layer) == [4, 1.5]  # sqrt(16 / 1) and sqrt(9 / 4)
 
 
 def test_a_zero_row_gives_the_bias():
@@ -69,7 +75,7 @@ def test_fused_weights_share_their_smoothing_factors():
     x, q, k = torch.tensor([[16.0, 4.0]]), torch.tensor([[1.0, 1.0]]), torch.tensor([[4.0, 0.25]])
     for weight, other in ((q, k), (k, q)):
         layer = labkit.prepare(weight, calibration=x, smooth=0.5, fused_with=[other], chip="A2")
-        assert layer.transform.factors.tolist() == [2, 2]  # sqrt(16 / 4) and sqrt(4 / 1)
+        assert factors_of(layer) == [2, 2]  # sqrt(16 / 4) and sqrt(4 / 1)
 
 
 @pytest.mark.parametrize("method", ["ssz", "gptq", "gptq-ordered"])
@@ -88,6 +94,8 @@ def test_each_method_beats_min_max_on_rows_that_it_has_not_seen(method):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"smoth": 0.5}, "no keyword .smoth.. Its transforms are smooth, rotate"),
+        ({"smooth": 2}, "must lie in 0..1"),
         ({"method": "awq"}, "Choose from min-max"),
         ({"method": "gptq"}, "need calibration"),
         ({"method": "ssz", "recipe": "mxfp8"}, "needs integer weights"),

@@ -1,0 +1,227 @@
+"""How one layer is to be quantized, and the one function that does it."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.records import dtype_name
+from labkit.errors import LabError
+from labkit.quant.loaded_linear import LoadedLinear, run_anyway
+from labkit.quant.recipes import Options, Recipe, default_dtype, recipe_named
+from labkit.quant.rotation import Rotation
+from labkit.quant.scheme import MX_GROUP
+from labkit.quant.smoothing import Smoothing
+from labkit.quant.transform import (
+    UNCHANGED,
+    FittedTransform,
+    LayerTransform,
+    Stats,
+    chained,
+    channel_stats,
+)
+from labkit.quant.weights import Weight, WeightMethod, hessian_of, in_pieces, needs_hessian
+
+# Every transform, in the order in which they are applied.
+TRANSFORMS: tuple[type[LayerTransform], ...] = (Smoothing, Rotation)
+
+Transforms = tuple[LayerTransform, ...]
+Cache = Callable[[str, Hashable, Callable[[], Any]], Any]  # (slot, key, make) gives make()'s value
+FLOAT_BITS = 16
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """Everything that decides how a layer is quantized, but for its data and the chip."""
+
+    recipe: str = "w8a8-dynamic"
+    method: WeightMethod = "min-max"
+    asymmetric: bool = False  # static activations get a zero point
+    group_size: int = 128  # for a recipe whose weight has groups of a free size
+    clip: float = 1.0  # the share of the calibrated range that a static scale covers
+    dtype: torch.dtype | None = (
+        None  # the 16-bit type to run in; None is the weight's or the chip's
+    )
+    transforms: Transforms = ()
+
+    def __post_init__(self) -> None:
+        recipe_named(self.recipe)
+        if self.dtype not in (None, torch.float16, torch.bfloat16):
+            raise LabError(f"dtype is {dtype_name(self.dtype)}, but must be float16 or bfloat16.")
+        if self.group_size <= 0:
+            raise LabError(f"group_size is {self.group_size}, but must be a multiple of 32.")
+        if self.method not in get_args(WeightMethod):
+            choices = ", ".join(get_args(WeightMethod))
+            raise LabError(f"method is {self.method!r}. Choose from {choices}.")
+
+    @property
+    def definition(self) -> Recipe:
+        """Return the recipe that `recipe` names."""
+        return recipe_named(self.recipe)
+
+    @property
+    def has_zero_point(self) -> bool:
+        """Say whether `asymmetric` is on, and has an effect."""
+        return self.asymmetric and self.definition.scheme.is_static
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Say whether the layer cannot be made without some of its activations."""
+        fitted = any(transform.needs_peaks for transform in self.transforms)
+        return fitted or self.definition.scheme.is_static or needs_hessian(self.method)
+
+    @property
+    def label(self) -> str:
+        """Name the recipe, and the method unless it is min-max."""
+        return self.recipe if self.method == "min-max" else f"{self.recipe}, {self.method}"
+
+    @property
+    def bits(self) -> float:
+        """Count the bits for each weight, less what a layer stores once for each channel."""
+        recipe = self.definition
+        bits = recipe.scheme.weight_format.bits
+        if recipe.scheme.is_mx:
+            return bits + 8 / MX_GROUP
+        return bits + FLOAT_BITS / self.group_size if recipe.grouped else bits
+
+
+def transforms_from(keywords: Mapping[str, Any]) -> Transforms:
+    """Make the transforms that keywords such as smooth=0.5 turn on. Other keys are passed over."""
+    return tuple(kind(keywords[kind.keyword]) for kind in TRANSFORMS if keywords.get(kind.keyword))
+
+
+def checked_transforms(keywords: Mapping[str, Any], function: str) -> Transforms:
+    """Make the transforms from a function's remaining keywords, and refuse any other keyword."""
+    known = [kind.keyword for kind in TRANSFORMS]
+    for name in keywords:
+        if name not in known:
+            raise LabError(
+                f"{function} has no keyword {name!r}. Its transforms are {', '.join(known)}, and "
+                f"help(labkit.{function}) lists the rest."
+            )
+    return transforms_from(keywords)
+
+
+def transform_keywords(transforms: Iterable[LayerTransform]) -> dict[str, Any]:
+    """Return the keyword of every transform with its value, as in {"smooth": 0.5, ...}."""
+    off = {kind.keyword: kind.off() for kind in TRANSFORMS}
+    return off | {transform.keyword: transform.value for transform in transforms}
+
+
+def transform_words(transforms: Iterable[LayerTransform]) -> list[str]:
+    """Describe each transform for a title, as in ["smoothed at α = 0.5", "rotated"]."""
+    return [transform.participle + transform.amount_text for transform in transforms]
+
+
+def add_transform_flags(add_argument: Callable[..., Any]) -> None:
+    """Give a command a flag for each transform."""
+    for kind in TRANSFORMS:
+        flag = "--" + kind.keyword.replace("_", "-")
+        words = kind.help if kind.exportable else f"{kind.help}; not exportable"
+        if kind.between:
+            add_argument(flag, type=float, metavar="AMOUNT", help=words)
+        else:
+            add_argument(flag, action="store_true", help=words)
+
+
+def fit_transforms(
+    transforms: Transforms,
+    x_peak: Tensor | None,
+    weight_peak: Tensor | None,
+    fitted: Mapping[str, FittedTransform] | None = None,
+) -> FittedTransform:
+    """Work out the transforms for a layer whose input channels have these peaks [K], as one.
+
+    `fitted` holds, by keyword, any that the caller has worked out for a whole block.
+    """
+    given = fitted or {}
+    return chained([given.get(t.keyword) or t.fit(x_peak, weight_peak) for t in transforms])
+
+
+@dataclass(frozen=True, eq=False)
+class LayerCalibration:
+    """What is known of a layer's activations, before any transform."""
+
+    stats: Stats
+    rows: Callable[[], Tensor]  # [..., K]; asked for only where `stats` will not do
+    gptq_rows: Tensor | None = None  # if GPTQ is to see only some of them
+
+    @staticmethod
+    def of(x: Tensor) -> "LayerCalibration":
+        """Make the calibration that activations [..., K] give."""
+        return LayerCalibration(channel_stats(x), lambda: x)
+
+    def stats_after(self, transform: FittedTransform) -> Stats:
+        """Return the extremes of each channel as the quantizer gets it."""
+        if transform.stats is not None:
+            return transform.stats(self.stats)
+        rows, found = self.rows(), None
+        for piece in in_pieces(rows.reshape(-1, rows.shape[-1])):
+            found = channel_stats(transform.activations(piece), found)
+        assert found is not None
+        return found
+
+    def hessian_after(self, transform: FittedTransform) -> Tensor:
+        """Return the float32 Hessian [K, K] of the transformed rows."""
+        rows = self.rows() if self.gptq_rows is None else self.gptq_rows
+        return hessian_of(transform.activations(rows))
+
+
+def quantize_layer(
+    weight: Tensor,
+    calibration: LayerCalibration | None,
+    config: LayerConfig,
+    backend: Backend,
+    *,
+    bias: Tensor | None = None,
+    transform: FittedTransform | None = None,
+    cached: Cache = lambda slot, key, make: make(),
+) -> LoadedLinear:
+    """Transform and quantize weight [N, K], fix any static scale, and load the layer.
+
+    `transform` is `config.transforms` as `fit_transforms` gives them, for a caller that fits them
+    to more than this weight. `cached` lets a caller keep the slow steps for the same data.
+    """
+    recipe, dtype = config.definition, config.dtype or default_dtype(weight.dtype, backend)
+    if transform is None:
+        transform = _fit_to_layer(config.transforms, weight, calibration)
+    if calibration is None and (recipe.scheme.is_static or needs_hessian(config.method)):
+        raise LabError(f"{config.label} needs calibration=, some activations [..., K].")
+    options = Options(dtype, config.clip, config.asymmetric, config.group_size, config.method)
+
+    def store() -> Weight:
+        hessian = None
+        if calibration and needs_hessian(config.method):
+            hessian = calibration.hessian_after(transform)
+        return recipe.quantize(_transformed(weight, transform), backend, options, hessian)
+
+    stored = cached("weight", (replace(config, clip=1.0, asymmetric=False), backend.label), store)
+    stats = None
+    if calibration and recipe.scheme.is_static:
+        stats = cached("stats", config.transforms, lambda: calibration.stats_after(transform))
+    layer = recipe.layer(stored, bias, stats, options)
+    return replace(run_anyway(layer, backend, dtype), transform=transform)
+
+
+def _fit_to_layer(
+    transforms: Transforms, weight: Tensor, calibration: LayerCalibration | None
+) -> FittedTransform:
+    needy = [transform.noun for transform in transforms if transform.needs_peaks]
+    if not needy:
+        return fit_transforms(transforms, None, None)
+    if calibration is None:
+        raise LabError(f"{needy[0].capitalize()} needs calibration=, some activations [..., K].")
+    return fit_transforms(transforms, calibration.stats.peak, channel_stats(weight).peak)
+
+
+def _transformed(weight: Tensor, transform: FittedTransform) -> Tensor:
+    """Transform the weight into float32, with no second copy of its size."""
+    if transform is UNCHANGED:
+        return weight.float()
+    result = torch.empty(weight.shape)
+    for piece, target in zip(in_pieces(weight.detach()), in_pieces(result), strict=True):
+        target.copy_(transform.weight(piece))
+    return result

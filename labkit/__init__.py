@@ -21,17 +21,19 @@ if TYPE_CHECKING:
     from labkit.extras.models.capture import capture
     from labkit.extras.models.evaluating.evaluate import evaluate
     from labkit.extras.models.survey import survey
-    from labkit.extras.models.tuning.tune import tune
+    from labkit.extras.models.tune import tune
     from labkit.extras.virtual.start import emulate
     from labkit.files.loading import load
     from labkit.jupyter.entry import explore, report, sweep
     from labkit.quant.prepare import prepare
+    from labkit.quant.quantizer import Quantizer
 
 __version__ = "0.1.0"
 __all__ = [
     "ContractError",
     "LabError",
     "LabWarning",
+    "Quantizer",
     "audit",
     "backend",
     "capture",
@@ -52,6 +54,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Quantizer": "quant.quantizer",
     "audit": "extras.checkpoints.audit",
     "backend": "ascend.backends",
     "capture": "extras.models.capture",
@@ -68,7 +71,7 @@ _HOMES = {
     "report": "jupyter.entry",
     "survey": "extras.models.survey",
     "sweep": "jupyter.entry",
-    "tune": "extras.models.tuning.tune",
+    "tune": "extras.models.tune",
 }
 
 

@@ -31,6 +31,8 @@ _ALIASES = {
     "hif8": "uint8",
     "hifloat8": "uint8",
 }
+_NARROWEST_EXPERT = 32  # a weight of three axes with a shorter last one is a 1-D convolution's
+_LARGEST = 1e30  # leaves float32 room for scales and sums
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -88,6 +90,28 @@ def as_float32(tensor: Tensor, name: str) -> Tensor:
                 "power of two, or drop such rows."
             )
     return tensor.float()
+
+
+def is_convolution(weight: Tensor) -> bool:
+    """Say whether it is [N, channels, *kernel], so that each output channel has one long row."""
+    return weight.dim() > 3 or (weight.dim() == 3 and weight.shape[-1] < _NARROWEST_EXPERT)
+
+
+def finite_rows(tensor: Tensor, name: str) -> Tensor:
+    """Return a real tensor as contiguous rows, in its own 16-bit float type or else in float32."""
+    rows = real_values(tensor, name).reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+    if rows.dtype not in (torch.float16, torch.bfloat16):
+        rows = as_float32(rows, name)
+    rows = rows.contiguous()
+    if not -_LARGEST <= float(rows.amin()) <= float(rows.amax()) <= _LARGEST:
+        bad = ~(rows.float().abs() <= _LARGEST)
+        first = divmod(int(bad.view(-1).byte().argmax()), rows.shape[1])
+        raise LabError(
+            f"{name} holds {int(bad.sum()):,} NaN, inf or value(s) past {_LARGEST:g}, the first at "
+            f"row {first[0]}, column {first[1]}. No scale fits those: drop the rows, or use "
+            "torch.nan_to_num(x, 0, 0, 0)."
+        )
+    return rows
 
 
 def is_dense(value: Any) -> bool:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from labkit.ascend.formats.records import INT8, Format
+from labkit.ascend.formats.records import INT8, Format, Rounding
+from labkit.ascend.formats.rounding import decode, encode, round_whole
 from labkit.quant.distribution import Distribution
 from labkit.quant.transform import Stats
 
@@ -13,6 +14,20 @@ SMALLEST_SCALE = 2.0**-126  # float32's smallest normal number
 def row_peaks(x: Tensor) -> Tensor:
     """The largest magnitude in each row of x [..., K], in float32, without a copy of x."""
     return torch.maximum(-x.amin(-1), x.amax(-1)).float()
+
+
+def onto_grid(ratio: Tensor, fmt: Format, rounding: Rounding | None = None) -> Tensor:
+    """Return the float32 value of the code that each ratio gets."""
+    if fmt.is_integer:  # as below, without the two casts
+        whole = round_whole(ratio, rounding or fmt.rounding)
+        return whole.nan_to_num_(0.0).clamp_(fmt.min, fmt.max)
+    return decode(encode(ratio, fmt, rounding), fmt)
+
+
+def row_squares(x: Tensor, peak: Tensor) -> Tensor:
+    """Sum each row's squares, as float64. `peak` tells whether float32 can hold the squares."""
+    wide = x if 1e-12 < float(peak.amax()) < 1e15 else x.double()
+    return torch.linalg.vector_norm(wide, dim=1).double().square()
 
 
 def symmetric_scale(peak: Tensor, fmt: Format, top: float | None = None) -> Tensor:
@@ -63,12 +78,12 @@ def static_scale(
 
 
 def clipped_scale(
-    values: Distribution, fmt: Format, kept: Tensor, *, symmetric: bool = True
+    values: Distribution, fmt: Format, kept: Tensor, *, symmetric: bool, top: float | None
 ) -> tuple[Tensor, Tensor]:
     """The float32 scale and whole zero point that keep each fraction `kept` of the range."""
     low, high = values.extremes
     if symmetric or not fmt.is_integer or low == high:
-        scale = symmetric_scale(kept.double() * (values.peak or 1.0), fmt).float()
+        scale = symmetric_scale(kept.double() * (values.peak or 1.0), fmt, top).float()
         return scale.clamp(min=SMALLEST_SCALE), torch.zeros_like(scale)
     # Both ends shrink towards zero, so the zero point is the same for every fraction.
     steps = fmt.max - fmt.min

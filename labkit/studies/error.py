@@ -118,7 +118,7 @@ def run(context: Context, settings: Settings) -> Error:
     x = context.cached("rows", key, lambda: sample.take(data.values).float())
 
     kept = torch.tensor([settings.clip], dtype=torch.float64)
-    scale, zero_point = clipped_scale(values, fmt, kept, symmetric=settings.symmetric)
+    scale, zero_point = clipped_scale(values, fmt, kept, symmetric=settings.symmetric, top=None)
     codes = with_scale(backend.run, x, fmt, scale, zero_point if zero_point else None, rounding)
     copy = (codes.values - zero_point) * scale
     error, real = copy - x, levels(fmt, scale, zero_point)[0]
@@ -178,7 +178,7 @@ def _sweep(values: Distribution, fmt: Format, rounding: Rounding, symmetric: boo
     def in_db(noises: Tensor) -> np.ndarray:
         return np.array([decibels(values.energy, noise) for noise in noises.tolist()])
 
-    real = levels(fmt, *clipped_scale(values, fmt, _CLIPS, symmetric=symmetric))
+    real = levels(fmt, *clipped_scale(values, fmt, _CLIPS, symmetric=symmetric, top=None))
     return Clips(
         clip=_CLIPS.numpy(),
         sqnr_db=in_db(rounding_noise(values, fmt, real, rounding)),

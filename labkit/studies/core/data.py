@@ -4,14 +4,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.study import IncompleteError, StudySettings, control
 from labkit.files.samples import LAYERS, bundled_layer, synthetic
-from labkit.files.tensors import as_float32, describe, real_values
+from labkit.files.tensors import describe, finite_rows, is_convolution
 
 ChipChoice = Literal["auto", "310P", "A2", "A3", "950", "npu"]
 DataChoice = Literal[
@@ -22,8 +21,6 @@ TENSORS = ("x", "weight")
 WHOLE_VALUES, PREVIEW_VALUES = 2**20, 2**17
 _SYNTHETIC = {"data": ["uniform", "normal", "heavy-tailed", "outliers"]}
 _SHAPES = {"x": (256, 512), "weight": (512, 512)}
-_NARROWEST_EXPERT = 32  # a weight of three axes with a shorter last one is a 1-D convolution's
-_LARGEST = 1e30  # leaves float32 room for scales and sums
 
 
 def chip_control() -> Any:
@@ -98,7 +95,7 @@ def layer_tensors(context: Context, settings: DataSettings) -> tuple[Matrix, Mat
     x, weight = (matrix(context, settings, name) for name in TENSORS)
     (m, k), (n, depth) = x.values.shape, weight.values.shape
     given = context.inputs["weight"].value if "weight" in context.inputs else weight.values
-    if given.dim() == 3 and len(given) > 1 and not _is_convolution(given):
+    if given.dim() == 3 and len(given) > 1 and not is_convolution(given):
         raise LabError(
             f"weight is {list(given.shape)}, which holds {len(given)} experts, but a layer has "
             "one weight [N, K]. Pick an expert, as in weight[0], with the tokens routed to it."
@@ -107,7 +104,7 @@ def layer_tensors(context: Context, settings: DataSettings) -> tuple[Matrix, Mat
         fix = "Pass a layer's input with its own weight."
         if k == n:
             fix = "Pass weight.T, or press Transpose in its slot."
-        if _is_convolution(given):
+        if is_convolution(given):
             fix = "For a convolution, pass x's patches, from torch.nn.functional.unfold(...).mT."
         raise LabError(
             f"x is [{m}, {k}] and weight is [{n}, {depth}], but weight must be [N, {k}]. {fix}"
@@ -124,7 +121,7 @@ def matrix(context: Context, settings: DataSettings, name: str) -> Matrix:
             )
         given = context.inputs[name]
         values, given_as = given.value, describe(given.value)
-        if name == "weight" and _is_convolution(values):
+        if name == "weight" and is_convolution(values):
             values = values.flatten(1)
         rows = context.cached(("data", name), None, lambda: finite_rows(values, name))
         if name == "weight" and given.value.dim() > 2:
@@ -144,25 +141,3 @@ def matrix(context: Context, settings: DataSettings, name: str) -> Matrix:
         ("data", name), key, lambda: synthetic(kind, _SHAPES[name], seed, **shape) * size
     )
     return Matrix(values, name, f"synthetic {kind} {name}, seed {settings.seed}", key)
-
-
-def _is_convolution(weight: Tensor) -> bool:
-    """Say whether it is [N, channels, *kernel], so that each output channel has one long row."""
-    return weight.dim() > 3 or (weight.dim() == 3 and weight.shape[-1] < _NARROWEST_EXPERT)
-
-
-def finite_rows(tensor: Tensor, name: str) -> Tensor:
-    """Any real tensor as contiguous rows, in its own 16-bit float type or else in float32."""
-    rows = real_values(tensor, name).reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
-    if rows.dtype not in (torch.float16, torch.bfloat16):
-        rows = as_float32(rows, name)
-    rows = rows.contiguous()
-    if not -_LARGEST <= float(rows.amin()) <= float(rows.amax()) <= _LARGEST:
-        bad = ~(rows.float().abs() <= _LARGEST)
-        first = divmod(int(bad.view(-1).byte().argmax()), rows.shape[1])
-        raise LabError(
-            f"{name} holds {int(bad.sum()):,} NaN, inf or value(s) past {_LARGEST:g}, the first at "
-            f"row {first[0]}, column {first[1]}. No scale fits those: drop the rows, or use "
-            "torch.nan_to_num(x, 0, 0, 0)."
-        )
-    return rows

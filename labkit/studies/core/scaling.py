@@ -204,6 +204,6 @@ class Scaler:
                 kept *= threshold / values.peak
         elif scaling.calibration == "mse":
             kept = torch.cat([torch.tensor(MSE_CANDIDATES), torch.linspace(1, 0.01, 100)])
-        scale, zero = clipped_scale(values, fmt, kept)
+        scale, zero = clipped_scale(values, fmt, kept, symmetric=True, top=None)
         noise = rounding_noise(values, fmt, levels(fmt, scale, zero), fmt.rounding)
         return scale[noise.argmin()].reshape(1)

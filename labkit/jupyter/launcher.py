@@ -14,13 +14,14 @@ _KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": s
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
-    """The notebooks in `folder`, in order. One that is already there is never replaced."""
+    """Copy the notebooks into `folder`, and return them in order. None is ever replaced."""
     # A wheel holds them here, and a checkout at its root.
     source = next(p for p in (_HERE / "notebooks", _HERE.parents[1] / "notebooks") if p.is_dir())
-    copies = {folder / notebook.name: notebook for notebook in sorted(source.glob("*.ipynb"))}
+    notebooks = sorted([*source.glob("*.ipynb"), *source.glob("extras/*.ipynb")])
+    copies = {folder / notebook.relative_to(source): notebook for notebook in notebooks}
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for copy, notebook in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
             if not os.path.lexists(copy):
                 copy.write_bytes(notebook.read_bytes())
     except OSError as error:
@@ -29,7 +30,7 @@ def copy_notebooks(folder: Path) -> list[Path]:
 
 
 def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The command and its environment. Jupyter's token and loopback address stay as they are."""
+    """Return the command and its environment. Jupyter keeps its token and loopback address."""
     first = copy_notebooks(folder)[0]
     command = [
         sys.executable,
@@ -48,5 +49,6 @@ def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, 
 
 
 def launch(folder: Path, options: list[str]) -> NoReturn:
+    """Replace this process with JupyterLab, opened on the notebooks in `folder`."""
     command, environment = lab_command(folder.expanduser().resolve(), options)
     os.execve(command[0], command, environment)

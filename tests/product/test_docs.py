@@ -10,6 +10,9 @@ from scripts import server_table
 from scripts.operator_table import PAGE, table
 from tests.support.needs import ROOT
 
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+NOTEBOOKS = [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("notebooks/extras/*.ipynb")]
+
 
 def page(name):
     return (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8")
@@ -25,16 +28,30 @@ def test_the_servers_table_is_the_codes():
 
 def test_every_study_setting_recipe_and_cause_is_documented():
     settings = [key for name in study_names() for key in study_named(name).settings.model_fields]
-    names = {"explorers": study_names() + settings, "models": RECIPES, "diagnosis": FIXES}
+    names = {"explorers": study_names() + settings, "recipes": RECIPES, "extras/diagnosis": FIXES}
     assert [
         name for where, listed in names.items() for name in listed if f"`{name}`" not in page(where)
     ] == []
 
 
 def test_links_lead_to_files():
-    for file in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
+    for file in [*PAGES, *NOTEBOOKS]:
         links = re.findall(r"\]\(([\w./-]+\.\w+)[#)]", file.read_text(encoding="utf-8"))
         assert [link for link in links if not (file.parent / link).exists()] == [], file
+
+
+def test_links_lead_to_headings():
+    for file in PAGES:
+        for link, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", file.read_text("utf-8")):
+            target = file.parent / link if link else file
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, (file, link)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [file for file in PAGES[1:] if f"({file.relative_to(ROOT)})" not in readme] == []
 
 
 @pytest.mark.parametrize("file", ["README.md", "docs/explorers.md"])

@@ -34,9 +34,12 @@ def test_the_wheel_has_its_data_and_never_replaces_an_edited_notebook(tmp_path):
         check=True,
     )
     assert edited.read_text() == "mine"
-    assert sorted(os.listdir(edited.parent)) == sorted(
+    assert set(os.listdir(edited.parent)) == {"extras"} | {
         file.name for file in ROOT.glob("notebooks/*.ipynb")
-    )
+    }
+    assert set(os.listdir(edited.parent / "extras")) == {
+        file.name for file in ROOT.glob("notebooks/extras/*.ipynb")
+    }
 
 
 def test_jupyters_token_and_address_are_left_alone(tmp_path):

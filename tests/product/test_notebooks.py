@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 import labkit
 from tests.support.needs import ROOT
 
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted([*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("notebooks/extras/*.ipynb")])
 # Explorers that wait for a device, an extra, a download or files, and so may show no picture.
 MAY_WAIT = ('"diagnose"', '"timing"', '"profile"', '"simulation"', '"survey"', '"tune"')
 
@@ -39,12 +39,18 @@ def test_it_is_stripped_and_runs_offline_with_a_picture_for_each_explorer(
             assert "hf download HuggingFaceTB/SmolLM2-135M" in str(cell.outputs)
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_points_to_nothing_that_only_a_clone_has(path):
+    text = path.read_text(encoding="utf-8")
+    assert re.findall(r"\./lab\b|\b(?:docs|scripts|benchmarks)/[\w./]*", text) == []
+
+
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, labkit.LabError, MemoryError])
 @pytest.mark.parametrize(
-    ("stem", "function", "name"), [("08-survey", "survey", "found"), ("12-tune", "tune", "tuned")]
+    ("stem", "function", "name"), [("15-survey", "survey", "found"), ("16-tune", "tune", "tuned")]
 )
 def test_a_run_that_fails_keeps_the_earlier_result(stem, function, name, failure, capsys):
-    cells = nbformat.read(ROOT / "notebooks" / f"{stem}.ipynb", 4).cells
+    cells = nbformat.read(ROOT / "notebooks" / "extras" / f"{stem}.ipynb", 4).cells
     source = next(cell.source for cell in cells if f"{name} = labkit.{function}(" in cell.source)
     failing = Mock(**{f"{function}.side_effect": failure})
     names = {"labkit": failing, "Path": Path, name: "earlier"}

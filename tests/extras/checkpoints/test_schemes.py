@@ -78,7 +78,7 @@ def check(folder, x, expected, refusal, meant_x=None):
 
 
 def test_the_table_has_every_tag_in_the_manual():
-    manual = (ROOT / "docs" / "checkpoints.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "extras" / "checkpoints.md").read_text(encoding="utf-8")
     row = next(line for line in manual.splitlines() if line.startswith("| msModelSlim"))
     assert set(re.findall(r"`(W\w+)`", row)) == set(ASCEND)
 

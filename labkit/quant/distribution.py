@@ -1,24 +1,31 @@
 """One scale for a whole tensor: the grid that a clipping threshold gives, and its error."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import Format, Rounding
 from labkit.ascend.formats.rounding import grid
+from labkit.metrics import PIECE
+
+# Running sums take 16 bytes each, so a large tensor keeps one for each run of several values.
+_MOST_SUMS = 2**22
 
 
 @dataclass(frozen=True, eq=False)
 class Distribution:
-    ordered: Tensor  # [n] float32, ascending
-    running_sum: Tensor  # [n + 1] float64, starting at 0
-    running_squares: Tensor  # likewise
+    """A tensor's values in order, from which any grid's error follows without a pass over them."""
 
-    @property
+    ordered: Tensor  # [n] float32, ascending
+    running: Tensor  # [2, n // stride + 1] float64: the sums of values and of squares, from 0
+    stride: int  # values from one running sum to the next
+
+    @cached_property
     def energy(self) -> float:
-        return float(self.running_squares[-1])
+        return float(self._sums_before(torch.tensor([len(self.ordered)]))[1])
 
     @property
     def extremes(self) -> tuple[float, float]:
@@ -30,27 +37,26 @@ class Distribution:
         return max(map(abs, self.extremes))
 
     def below(self, edges: Tensor) -> Tensor:
-        """How many values lie under each edge."""
+        """Count the values that lie under each edge."""
         return torch.searchsorted(self.ordered, edges.float().contiguous())
 
     def noise(self, levels: Tensor, edges: Tensor) -> Tensor:
-        """The squared error [P] when values between edges [P, L - 1] go to levels [P, L]."""
+        """Sum the squared error [P] when values between edges [P, L - 1] go to levels [P, L]."""
         bounds = self._with_ends(self.below(edges))
-        counts, sums = bounds.diff(), self.running_sum[bounds].diff()
+        counts, sums = bounds.diff(), self._sums_before(bounds)[0].diff()
         return (self.energy + (levels * (levels * counts - 2 * sums)).sum(-1)).clamp(min=0)
 
     def excess(self, low: Tensor, high: Tensor) -> Tensor:
-        """The squared error [P] of clipping to each pair of limits."""
+        """Sum the squared error [P] of clipping to each pair of limits."""
         limits = torch.stack([low, high], dim=-1)
         bounds = self._with_ends(self.below(limits))
         counts, sums, squares = (
-            running.diff()[:, ::2]
-            for running in (bounds, self.running_sum[bounds], self.running_squares[bounds])
+            running.diff()[:, ::2] for running in (bounds, *self._sums_before(bounds))
         )
         return (squares + limits * (limits * counts - 2 * sums)).sum(-1).clamp(min=0)
 
     def percentile(self, percent: float) -> float:
-        """The magnitude that `percent` of the values do not exceed."""
+        """Find the magnitude that `percent` of the values do not exceed."""
         beyond = int(len(self.ordered) * (100 - percent) / 100)
         low, high = 0, beyond  # bisect on how many of the largest magnitudes are negative
         ordered = self.ordered.numpy()
@@ -62,27 +68,42 @@ class Distribution:
                 high = middle
         return max(-float(ordered[low]), float(ordered[len(ordered) - 1 - (beyond - low)]))
 
+    def _sums_before(self, positions: Tensor) -> Tensor:
+        """Sum the values before each position, and their squares: float64 [2, *positions.shape]."""
+        if self.stride == 1:
+            return self.running[:, positions]
+        runs = positions // self.stride
+        places = runs[..., None] * self.stride + torch.arange(self.stride)
+        rest = self.ordered[places.clamp(max=len(self.ordered) - 1)].double()
+        rest = rest.where(places < positions[..., None], 0.0)
+        return self.running[:, runs] + torch.stack([rest.sum(-1), rest.square().sum(-1)])
+
     def _with_ends(self, positions: Tensor) -> Tensor:
         start = positions.new_zeros(*positions.shape[:-1], 1)
         return torch.cat([start, positions, start + len(self.ordered)], dim=-1)
 
 
 def distribution(x: Tensor) -> Distribution:
-    # NumPy's vectorised sort is ten times faster than torch's.
-    ordered = torch.from_numpy(np.sort(x.float().numpy(), axis=None))
-    running_sum = torch.zeros(len(ordered) + 1, dtype=torch.float64)
-    running_sum[1:] = ordered
-    running_squares = running_sum.square().cumsum_(0)
-    return Distribution(ordered, running_sum.cumsum_(0), running_squares)
+    """Sort a float32 copy of x's values. Little else takes memory."""
+    ordered = x.flatten().to(torch.float32, copy=True)
+    ordered.numpy().sort()  # NumPy's vectorised sort is ten times faster than torch's
+    stride = ceil_div(len(ordered), _MOST_SUMS)
+    runs = ordered[: len(ordered) - len(ordered) % stride].view(-1, stride)
+    running, step = torch.zeros(2, len(runs) + 1, dtype=torch.float64), ceil_div(PIECE, stride)
+    for piece, sums in zip(runs.split(step), running[:, 1:].split(step, 1), strict=True):
+        wide = piece.double()
+        sums[0] = wide.sum(1)
+        sums[1] = wide.square_().sum(1)
+    return Distribution(ordered, running.cumsum_(1), stride)
 
 
 def levels(fmt: Format, scale: Tensor, zero_point: Tensor) -> Tensor:
-    """The real value of each code, [P, L], ascending."""
+    """Return the real value of each code, [P, L], ascending."""
     return (grid(fmt) - zero_point.double()[:, None]) * scale.double()[:, None]
 
 
 def rounding_noise(values: Distribution, fmt: Format, real: Tensor, rounding: Rounding) -> Tensor:
-    """The squared error [P] of each grid in `real`. Tie rules do not change it."""
+    """Sum the squared error [P] of each grid in `real`. Tie rules do not change it."""
     return values.noise(real, _edges(fmt, real, rounding))
 
 
@@ -96,9 +117,10 @@ def flushed_share(values: Distribution, fmt: Format, real: Tensor, rounding: Rou
 
 
 def predicted_noise(values: Distribution, real: Tensor, rounding: Rounding) -> Tensor:
-    """The usual theory: each error is uniform over its step, and clipped values lose their excess.
+    """Predict the squared error [P] of each grid in `real`, by the usual theory.
 
-    That gives step^2 / 12 for rounding to nearest, and step^2 / 3 for truncation.
+    Clipped values lose their excess, and every other error is uniform over its step. That gives
+    step^2 / 12 for rounding to nearest, and step^2 / 3 for truncation.
     """
     divisor = 3 if rounding in ("zero", "floor") else 12
     inside = (values.below(real).diff() * real.diff() ** 2).sum(-1) / divisor

@@ -90,6 +90,13 @@ class Scaling:
     step: Tensor  # what the codes are made with
     zero_point: Tensor | None = None
 
+    def in_steps(self, values: Tensor, habits: Habits) -> Tensor:
+        """Return what is rounded to make the codes of float32 values [B, size]."""
+        ratio = to_steps(values, self.step[:, None], habits)
+        if self.zero_point is None:
+            return ratio
+        return shift(ratio, self.zero_point[:, None], habits)
+
     def real(self, on_grid: Tensor) -> Tensor:
         """Turn the codes' float32 values [B, size] into real ones, in place."""
         if self.zero_point is not None:
@@ -178,7 +185,7 @@ class Quantizer(BaseModel):
         tiles = tiled(rows, block)
         seen = rows if sample is None else quantizer._sample_rows(sample, shape[1])
         scaling = quantizer.stored(*quantizer._calibrate_rows(seen))
-        ratio = self.in_steps(tiles.flatten(0, 1).flatten(1).float(), scaling)
+        ratio = scaling.in_steps(tiles.flatten(0, 1).flatten(1).float(), self.habits)
         codes = to_codes(ratio, self.number_format, self.habits).reshape(tiles.shape)
         zero_point = scaling.zero_point
         return Encoded(
@@ -292,17 +299,9 @@ class Quantizer(BaseModel):
         scale = store_scale(exact, self.scale_type).clamp(SMALLEST_SCALE, 1 / SMALLEST_SCALE)
         return Scaling(scale, exact if self.storage.endswith("read-back") else scale, zero_point)
 
-    def in_steps(self, values: Tensor, scaling: Scaling) -> Tensor:
-        """Return what is rounded to make the codes of float32 values [B, size]."""
-        habits = self.habits
-        ratio = to_steps(values, scaling.step[:, None], habits)
-        if scaling.zero_point is None:
-            return ratio
-        return shift(ratio, scaling.zero_point[:, None], habits)
-
     def round_trip(self, values: Tensor, scaling: Scaling) -> Tensor:
         """Return float32 values [B, size] as their codes give them back."""
-        ratio = self.in_steps(values, scaling)
+        ratio = scaling.in_steps(values, self.habits)
         return scaling.real(onto_grid(ratio, self.number_format, self.rounding_rule))
 
     def _squared_error(self, blocks: Blocks, scale: Tensor, zero_point: Tensor | None) -> Tensor:

@@ -1,14 +1,15 @@
 """Where does one tensor's quantization error come from, and how much should be clipped?"""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from labkit.ascend.formats.records import Format, Rounding
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.records import Format
 from labkit.ascend.formats.rounding import grid
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
@@ -25,17 +26,19 @@ from labkit.quant.distribution import (
     predicted_noise,
     rounding_noise,
 )
-from labkit.quant.scales import clipped_scale, row_peaks
+from labkit.quant.quantizer import Quantizer, RoundingChoice, Scaling
+from labkit.quant.scales import row_peaks
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor
-from labkit.studies.core.formats import FormatSettings, format_and_backend, origin, refusal
-from labkit.studies.core.maps import PeakMap, peak_map
+from labkit.studies.core.maps import PeakMap, blank_map, cell_shape
 from labkit.studies.core.outliers import OUTLIER_RATIO
-from labkit.studies.core.routes import with_scale
-from labkit.studies.core.sampling import rows_within, sample_rows
+from labkit.studies.core.routes import FormatSettings, backend_for, origin, refusal, with_scales
+from labkit.studies.core.sampling import matrix_pieces, rows_within, sample_rows
 from labkit.studies.core.tokens import Accuracy, health_sentence, token_health
 
 _CLIPS = torch.arange(1, 101, dtype=torch.float64, device="cpu") / 100
 _STEP_BINS, _STEP_RANGE = 48, 1.5
+_STEP_WIDTH = 2 * _STEP_RANGE / _STEP_BINS
+_INT4_WORD = 8  # codes in an int32. Pieces keep to it, so that the operator takes all or none.
 _RULES = {
     "even": "ties to even",
     "away": "ties away",
@@ -51,7 +54,7 @@ class Settings(FormatSettings):
         between=(0.01, 1), step=0.01, axis="Clip (share of the range kept)",
     )  # fmt: skip
     symmetric: bool = control(True, "Symmetric", "Off adds a zero point", when={"format": ["int"]})
-    rounding: Literal["chip", "even", "away", "up", "zero", "floor"] = control(
+    rounding: RoundingChoice = control(
         "chip", "Rounding", "even, away and up differ on ties; zero and floor truncate"
     )
     chip: ChipChoice = chip_control()
@@ -101,36 +104,44 @@ class Error(Accuracy):
     sweep: Clips
 
 
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """What a round trip did to some rows."""
+
+    noise: Tensor  # the energy of each row's error
+    flushed: int  # values that became zero
+    errors: Errors
+    map: PeakMap
+    operator: str | None
+
+
 def run(context: Context, settings: Settings) -> Error:
-    data = one_tensor(context, settings)
-    fmt, backend = format_and_backend(context, settings, settings.chip)
-    rounding = fmt.rounding if settings.rounding == "chip" else settings.rounding
+    data, quantizer = one_tensor(context, settings), _quantizer(settings)
+    fmt, rounding = quantizer.number_format, quantizer.rounding_rule
+    backend = backend_for(context, quantizer, settings.chip)
     values = context.cached("sorted", data.key, lambda: distribution(data.values))
-    sweep = context.cached(
-        "sweep",
-        (data.key, fmt, rounding, settings.symmetric),
-        lambda: _sweep(values, fmt, rounding, settings.symmetric),
-    )
+    unclipped = quantizer.changed(clip=1)
+    sweep = context.cached("sweep", (data.key, unclipped), lambda: _sweep(values, unclipped))
     context.progress_of_whole(0.4)
     count = rows_within(data.budget(context), data.values.shape[1])
     key = data.key, count
     sample = context.cached("sample", key, lambda: sample_rows(row_peaks(data.values), count))
-    x = context.cached("rows", key, lambda: sample.take(data.values).float())
+    x = context.cached("rows", key, lambda: sample.take(data.values))
 
-    kept = torch.tensor([settings.clip], dtype=torch.float64)
-    scale, zero_point = clipped_scale(values, fmt, kept, symmetric=settings.symmetric, top=None)
-    codes = with_scale(backend.run, x, fmt, scale, zero_point if zero_point else None, rounding)
-    copy = (codes.values - zero_point) * scale
-    error, real = copy - x, levels(fmt, scale, zero_point)[0]
-    noise = _row_energies(error)
-    signal = context.cached("signal", key, lambda: _row_energies(x))
+    scale, zero_point = quantizer.clipped(
+        values, torch.tensor([settings.clip], dtype=torch.float64)
+    )
+    scaling = quantizer.stored(scale, zero_point if zero_point else None)
+    tally = _tally(backend, quantizer, scaling, x, sample.weight)
+    noise, real = tally.noise, levels(fmt, scale, zero_point)[0]
+    signal = context.cached("signal", key, lambda: _signal(x))
     health = token_health(signal, noise, sample.weight)
     context.progress_of_whole(0.8)
     # The margin keeps a peak that the scale's rounding puts just outside the grid from counting.
     margin = real.abs().max() * real.new_tensor([-1e-6, 1e-6])
     inside = int(values.below(real[[0, -1]] + margin).diff())
     if sample.is_whole:
-        all_noise, flushed = sample.sum(noise), int(((copy == 0) & (x != 0)).sum()) / x.numel()
+        all_noise, flushed = sample.sum(noise), tally.flushed / x.numel()
     else:  # the sorted values answer for the whole tensor
         all_noise = float(rounding_noise(values, fmt, real[None], rounding))
         flushed = flushed_share(values, fmt, real, rounding)
@@ -143,10 +154,10 @@ def run(context: Context, settings: Settings) -> Error:
         f"Of the values, {percent_text(clipped)} are clipped and {percent_text(flushed)} flushed "
         f"to zero. SQNR is highest at clip {sweep.clip[best]:.2f} "
         f"({db_text(sweep.sqnr_db[best])}).",
-        origin=origin(backend, codes.operator, "the curves are modelled"),
+        origin=origin(backend, tally.operator, "the curves are modelled"),
         data=data.label,
         preview="" if sample.is_whole else f"{len(x):,} of {sample.total:,} rows",
-        refusal=refusal(settings.chip, backend, codes.operator),
+        refusal=refusal(settings.chip, backend, tally.operator),
         sqnr_db=sqnr_db,
         median_token_sqnr_db=health.median_db,
         ruined_share=health.ruined_share,
@@ -164,21 +175,59 @@ def run(context: Context, settings: Settings) -> Error:
         columns=x.shape[1],
         values=context.cached("histogram", data.key, lambda: _histogram(values)),
         grid=Grid(real.numpy()),
-        errors=_in_steps(error / scale, x / scale, fmt, sample.weight),
-        map=peak_map(error.abs(), "largest_error"),
+        errors=tally.errors,
+        map=tally.map,
         sweep=sweep,
     )
+
+
+def _quantizer(settings: Settings) -> Quantizer:
+    names = {"format", "clip", "rounding"}
+    if settings.format == "int":
+        names |= {"bits", "symmetric"}
+    return Quantizer(granularity="tensor", **settings.model_dump(include=names))
+
+
+def _tally(
+    backend: Backend, quantizer: Quantizer, scaling: Scaling, x: Tensor, weights: Tensor
+) -> Tally:
+    """Quantize x [M, K] a piece at a time. Each of its rows stands for `weights` [M] rows."""
+    noise, counts = torch.zeros_like(weights), torch.zeros(_STEP_BINS, dtype=torch.float64)
+    flushed, operators, error_map = 0, set(), blank_map(x.shape, "largest_error")
+    tall, wide = cell_shape(x.shape)
+    for rows, columns in matrix_pieces(x.shape, (tall, math.lcm(wide, _INT4_WORD))):
+        piece = x[rows, columns].float().contiguous()
+        copy = with_scales(backend, quantizer, piece, scaling)
+        error = copy.values - piece
+        noise[rows] += _row_energies(error)
+        flushed += int(((copy.values == 0) & (piece != 0)).sum())
+        bins = _step_bins(error, piece, scaling.scale, quantizer.number_format)
+        for weight in weights[rows].unique():
+            counts += weight * bins[weights[rows] == weight].view(-1).bincount(minlength=_STEP_BINS)
+        error_map.fill(error.abs_(), rows.start, columns.start)
+        operators.add(copy.operator)
+    starts = np.arange(_STEP_BINS) * _STEP_WIDTH - _STEP_RANGE
+    errors = Errors(starts, 100 * counts.numpy() / float(weights.sum() * x.shape[1]))
+    return Tally(noise, flushed, errors, error_map, None if None in operators else copy.operator)
+
+
+def _signal(x: Tensor) -> Tensor:
+    signal = torch.zeros(len(x), dtype=torch.float64)
+    for rows, columns in matrix_pieces(x.shape, (1, 1)):
+        signal[rows] += _row_energies(x[rows, columns])
+    return signal
 
 
 def _row_energies(rows: Tensor) -> Tensor:
     return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64).square()
 
 
-def _sweep(values: Distribution, fmt: Format, rounding: Rounding, symmetric: bool) -> Clips:
+def _sweep(values: Distribution, quantizer: Quantizer) -> Clips:
     def in_db(noises: Tensor) -> np.ndarray:
         return np.array([decibels(values.energy, noise) for noise in noises.tolist()])
 
-    real = levels(fmt, *clipped_scale(values, fmt, _CLIPS, symmetric=symmetric, top=None))
+    fmt, rounding = quantizer.number_format, quantizer.rounding_rule
+    real = levels(fmt, *quantizer.clipped(values, _CLIPS))
     return Clips(
         clip=_CLIPS.numpy(),
         sqnr_db=in_db(rounding_noise(values, fmt, real, rounding)),
@@ -191,18 +240,13 @@ def _histogram(values: Distribution) -> Values:
     return Values(edges[:-1].numpy(), values.below(edges).diff().numpy())
 
 
-def _in_steps(error: Tensor, ratio: Tensor, fmt: Format, weights: Tensor) -> Errors:
-    """The errors' histogram, each in units of the grid's step where its value lies."""
+def _step_bins(error: Tensor, x: Tensor, scale: Tensor, fmt: Format) -> Tensor:
+    """Return each error's bin, measuring it in the grid's step where its value lies."""
+    in_steps = error / scale
     if not fmt.is_integer:
         steps = grid(fmt).float()
-        error = error / steps.diff()[torch.bucketize(ratio, steps[1:-1])]
-    width = 2 * _STEP_RANGE / _STEP_BINS
-    bins = (error / width + _STEP_BINS / 2).clamp_(0, _STEP_BINS - 1).byte()
-    counts = sum(
-        w * bins[weights == w].view(-1).bincount(minlength=_STEP_BINS) for w in weights.unique()
-    )
-    shares = 100 * np.asarray(counts) / float(weights.sum() * error.shape[1])
-    return Errors(np.arange(_STEP_BINS) * width - _STEP_RANGE, shares)
+        in_steps /= steps.diff()[torch.bucketize(x / scale, steps[1:-1])]
+    return (in_steps / _STEP_WIDTH + _STEP_BINS / 2).clamp_(0, _STEP_BINS - 1).byte()
 
 
 def values_and_grid(result: Error, axes: Axes) -> Frame:
@@ -216,7 +260,7 @@ def values_and_grid(result: Error, axes: Axes) -> Frame:
 
 
 def error_distribution(result: Error, axes: Axes) -> Frame:
-    errors, floor, even = result.errors, 1e-4, 100 * 2 * _STEP_RANGE / _STEP_BINS
+    errors, floor, even = result.errors, 1e-4, 100 * _STEP_WIDTH
     marks.histogram(axes, errors.from_steps, errors.percent, floor, label="errors (ends: beyond)")
     box = [-0.5, -0.5, 0.5, 0.5], [floor, even, even, floor]
     marks.line(axes, *box, ORANGE, ls="--", label="even spread")

@@ -1,22 +1,52 @@
 """Which values should share a scale, how should it be chosen, and how should it be stored?"""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
+from torch import Tensor
 
+from labkit.ascend.backends.base import Backend
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
 from labkit.explorer.drawing.style import BLUE, RED
 from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Preset, Study, control
-from labkit.quant.blocks import Calibration
-from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor, tensor_name
-from labkit.studies.core.formats import FormatSettings, format_and_backend, origin, refusal
-from labkit.studies.core.scaling import MX_GROUP, Granularity, Scaler, Scaling, Storage
-from labkit.studies.core.tokens import Accuracy
+from labkit.metrics import decibels
+from labkit.quant.distribution import distribution
+from labkit.quant.quantizer import MX_GROUP, Blocks, Calibration, Granularity, Quantizer, Storage
+from labkit.quant.scales import row_peaks, row_squares
+from labkit.studies.core.data import (
+    TENSORS,
+    ChipChoice,
+    Matrix,
+    chip_control,
+    one_tensor,
+    tensor_name,
+)
+from labkit.studies.core.routes import (
+    FormatSettings,
+    RoundTrip,
+    backend_for,
+    dynamically,
+    origin,
+    refusal,
+    with_scales,
+)
+from labkit.studies.core.sampling import (
+    Sample,
+    SampledBlocks,
+    matrix_pieces,
+    range_text,
+    rows_within,
+    sample_blocks,
+    sample_rows,
+)
+from labkit.studies.core.tokens import Accuracy, Health, health_sentence, token_health
 
 _SPREAD_BINS, _WIDEST_SPREAD = 48, 24  # the spread is in powers of two
 _NAMES_AT = 0.56  # of the first panel's width
@@ -75,19 +105,158 @@ class Scales(Accuracy):
     scales: Spread
 
 
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """What a quantizer did to the tensor, or to a sample of its rows or of its blocks."""
+
+    scale: Tensor  # of each block worked on
+    operator: str | None
+    rows: Sample
+    blocks: Sample | None  # of those rows, if not all
+    signal: Tensor  # the energy of each row
+    noise: Tensor  # and of its error
+    row_counts: Tensor  # in proportion to how many of the tensor's rows each stands for
+    margin_db: float  # how far the whole's SQNR may be from this one
+
+    @property
+    def sqnr_db(self) -> float:
+        return decibels(self.rows.sum(self.signal), self.rows.sum(self.noise))
+
+    @property
+    def health(self) -> Health:
+        return token_health(self.signal, self.noise, self.row_counts)
+
+    @property
+    def preview(self) -> str:
+        for sample, noun in ((self.rows, "rows"), (self.blocks, "blocks")):
+            if sample and not sample.is_whole:
+                return f"{len(sample.index):,} of {sample.total:,} {noun}, with their true scales"
+        return ""
+
+    @property
+    def sqnr_text(self) -> str:
+        if not self.preview:
+            return db_text(self.sqnr_db)
+        return range_text(self.sqnr_db - self.margin_db, self.sqnr_db + self.margin_db)
+
+    def sentence(self, noun: str) -> str:
+        """Say how the tokens fare. Sampled blocks hold only parts of them, which cannot tell."""
+        if self.blocks:
+            return f"Compute all gives the figures for each {noun}."
+        return health_sentence(self.rows, self.signal, self.noise, noun)
+
+
+@dataclass(frozen=True, eq=False)
+class Scaler:
+    """Quantizes one tensor in many ways, and keeps what they can share."""
+
+    context: Context
+    data: Matrix
+    backend: Backend
+
+    @property
+    def budget(self) -> int | None:
+        return self.data.budget(self.context)
+
+    def outcome(self, quantizer: Quantizer) -> Outcome:
+        """Quantize the tensor, or its preview. A large one's outcomes are too large to keep."""
+        key = self.data.key, self.budget, self.backend.label, quantizer
+        keep = 1 if self.context.whole and self.data.is_large else 32
+        return self.context.cached("outcomes", key, lambda: self._quantize(quantizer), keep=keep)
+
+    def _quantize(self, quantizer: Quantizer) -> Outcome:
+        block = quantizer.block(self.data.values.shape)
+        if quantizer.granularity == "tensor":  # its one scale can be tried on a sample of rows
+            block = 1, block[1]
+        # Take whole rows where blocks lie within one, so that each token's error is known.
+        rows = self._rows(self.budget if block[0] == 1 else None)
+        # Blocks at the edge reach past the last row.
+        by_row = torch.zeros(3, len(rows.index) + block[0], dtype=torch.float64)
+        scales, operators = [], set()
+        for corner, blocks in self._pieces(rows, block):
+            copy = self._round_trip(quantizer, blocks, corner)
+            error = copy.values.sub_(blocks.values)
+            found = torch.stack([blocks.row_signal, blocks.row_energies(error), blocks.row_counts])
+            by_row[:, corner[0] : corner[0] + found.shape[1]] += found
+            scales.append(copy.scale)
+            operators.add(copy.operator)
+        signal, noise, counts = by_row[:, : len(rows.index)]
+        if blocks.sample.is_whole:
+            margin_db = rows.margin_db(signal, noise)
+        else:  # a sample of blocks is a single piece
+            energies = (row_squares(part, blocks.peak) for part in (blocks.values, error))
+            margin_db = blocks.sample.margin_db(*energies)
+        return Outcome(
+            scale=torch.cat(scales),
+            operator=None if None in operators else copy.operator,
+            rows=rows,
+            blocks=None if blocks.sample.is_whole else blocks.sample,
+            signal=signal,
+            noise=noise,
+            row_counts=counts * rows.weight,
+            margin_db=margin_db,
+        )
+
+    def _rows(self, budget: int | None) -> Sample:
+        values, key = self.data.values, (self.data.key, budget)
+        count = rows_within(budget, values.shape[1])
+        return self.context.cached(
+            "rows", key, lambda: sample_rows(row_peaks(values), count), keep=2
+        )
+
+    def _pieces(
+        self, rows: Sample, block: tuple[int, int]
+    ) -> Iterator[tuple[tuple[int, int], SampledBlocks]]:
+        """Yield the blocks to work on, a piece at a time, with its first row and column."""
+        values = self.data.values
+        if self.budget is None and self.data.is_large:
+            for down, across in matrix_pieces(values.shape, block):
+                yield (down.start, across.start), sample_blocks(values[down, across], block, None)
+            return
+        key, budget = (self.data.key, self.budget), self.budget if block[0] > 1 else None
+        blocks = self.context.cached(
+            ("blocks", block), key, lambda: sample_blocks(rows.take(values), block, budget)
+        )
+        yield (0, 0), blocks
+
+    def _round_trip(
+        self, quantizer: Quantizer, blocks: Blocks, corner: tuple[int, int]
+    ) -> RoundTrip:
+        if copy := dynamically(self.backend, quantizer, blocks.values, self.data.values.dtype):
+            return copy
+        # Storage plays no part in calibration, which can be slow.
+        key = self.data.key, self.budget, quantizer.model_copy(update={"storage": "fp32"})
+        by_corner: dict[tuple[int, int], Tensor] = self.context.cached("scales", key, dict, keep=4)
+        if corner not in by_corner:
+            by_corner[corner] = self._calibrate(quantizer, blocks)
+        scaling = quantizer.stored(by_corner[corner])
+        if quantizer.granularity == "mx":  # npu_quantize would not count as the chip's MX
+            return RoundTrip(quantizer.round_trip(blocks.values, scaling), scaling.scale, None)
+        return with_scales(self.backend, quantizer, blocks.values, scaling)
+
+    def _calibrate(self, quantizer: Quantizer, blocks: Blocks) -> Tensor:
+        if quantizer.granularity != "tensor":
+            return quantizer.calibrate(blocks)[0]
+        values = self.context.cached(
+            "sorted", self.data.key, lambda: distribution(self.data.values)
+        )
+        return quantizer.calibrate_tensor(values)[0]
+
+
 def run(context: Context, settings: Settings) -> Scales:
     data = one_tensor(context, settings)
-    fmt, backend = format_and_backend(context, settings, settings.chip)
-    scaler, is_mx = Scaler(context, data, fmt, backend), settings.granularity == "mx"
+    twin = twins(context, settings).get("granularity", {})
+    if settings.granularity in twin:
+        settings = settings.changed({"granularity": twin[settings.granularity]})
+    chosen, is_mx = _quantizer(settings, data.name), settings.granularity == "mx"
+    fmt, backend = chosen.number_format, backend_for(context, chosen, settings.chip)
+    scaler = Scaler(context, data, backend)
+    now, bits_per_value = scaler.outcome(chosen), chosen.bits_per_value(data.values.shape)
     names = {
         "group": f"group {settings.group_size}",
         "block": f"block {settings.group_size}",
         "mx": f"MX {MX_GROUP}",
     }
-
-    twin = twins(context, settings).get("granularity", {})
-    if settings.granularity in twin:
-        settings = settings.changed({"granularity": twin[settings.granularity]})
 
     def choices(setting: str, kind: object, progress: float) -> Choices:
         context.progress_of_whole(progress)
@@ -97,22 +266,26 @@ def run(context: Context, settings: Settings) -> Scales:
         if stands_in:
             base = settings.changed({"granularity": "group", "group_size": MX_GROUP})
         varied = (base.model_copy(update={setting: option}) for option in options)
-        found = [scaler.outcome(_scaling(each, data.name)) for each in varied]
+        quantizers = [_quantizer(each, data.name) for each in varied]
+        sqnr_db, operators = [], []
+        for quantizer in quantizers:
+            outcome = now if quantizer == chosen else scaler.outcome(quantizer)
+            sqnr_db.append(outcome.sqnr_db)
+            operators.append(outcome.operator or "none (modelled)")
         return Choices(
             choice=[names.get(option, option) for option in options],
             chosen=[option == getattr(settings, setting) and not stands_in for option in options],
-            sqnr_db=[outcome.sqnr_db for outcome in found],
-            bits_per_value=[outcome.bits_per_value for outcome in found],
-            operator=[outcome.operator or "none (modelled)" for outcome in found],
+            sqnr_db=sqnr_db,
+            bits_per_value=[each.bits_per_value(data.values.shape) for each in quantizers],
+            operator=operators,
         )
 
-    now = scaler.outcome(_scaling(settings, data.name))
     health = now.health
     per = names.get(settings.granularity, settings.granularity)
     how = "the MX rule" if is_mx else f"{settings.calibration}, {settings.storage}"
     return Scales(
         title=f"Scales for {data.name} as {fmt.name}",
-        summary=f"One scale per {per} ({how}): {now.sqnr_text} at {now.bits_per_value:.3f} "
+        summary=f"One scale per {per} ({how}): {now.sqnr_text} at {bits_per_value:.3f} "
         f"bits per value. {now.sentence(data.line)} Red marks your choice.",
         origin=origin(backend, now.operator, "the CSV marks modelled points"),
         data=data.label,
@@ -121,7 +294,7 @@ def run(context: Context, settings: Settings) -> Scales:
         sqnr_db=now.sqnr_db,
         median_token_sqnr_db=health.median_db,
         ruined_share=health.ruined_share,
-        bits_per_value=now.bits_per_value,
+        bits_per_value=bits_per_value,
         line=data.line,
         code_bits=fmt.bits,
         granularity=choices("granularity", Granularity, 0.1),
@@ -132,21 +305,23 @@ def run(context: Context, settings: Settings) -> Scales:
 
 
 def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
-    """A weight has no tokens: its rows are its output channels."""
+    """Name the menu entries that do the same. A weight has no tokens: its rows are channels."""
     is_weight = tensor_name(context, settings) == "weight"
     return {"granularity": {"token": "channel"}} if is_weight else {}
 
 
-def _scaling(settings: Settings, tensor: str) -> Scaling:
-    """Settings that play no part are left out, so that moving them recomputes nothing."""
-    if settings.granularity == "mx":
-        return Scaling("mx")
-    kind = settings.granularity
-    if kind == "channel" and tensor == "weight":
-        kind = "token"  # a scale for each row
-    size = settings.group_size if kind in ("group", "block") else 0
-    percent = settings.percentile if settings.calibration == "percentile" else 100
-    return Scaling(kind, size, settings.calibration, percent, settings.storage)
+def _quantizer(settings: Settings, tensor: str) -> Quantizer:
+    """Leave out the settings that play no part, so that moving them recomputes nothing."""
+    names = {"format", "granularity"}
+    if settings.format == "int":
+        names.add("bits")
+    if settings.granularity in ("group", "block"):
+        names.add("group_size")
+    if settings.granularity != "mx":
+        names |= {"calibration", "storage"}
+        if settings.calibration == "percentile":
+            names.add("percentile")
+    return Quantizer(**settings.model_dump(include=names)).for_tensor(tensor)
 
 
 def _spread(scales: np.ndarray) -> Spread:

@@ -231,7 +231,7 @@ def test_one_outlier_never_vanishes_from_a_heat_map():
     [
         ("error", "clip", "error.distribution"),
         ("matmul", "clip", "core.layer._transform"),
-        ("scales", "percentile", "core.scaling.sample_blocks"),
+        ("scales", "percentile", "scales.sample_blocks"),
     ],
 )
 def test_a_move_does_not_recompute_what_it_left_alone(monkeypatch, name, slider, function):

@@ -76,9 +76,14 @@ class Matrix:
         """What one of its rows is called."""
         return "token" if self.name == "x" else "row"
 
+    @property
+    def is_large(self) -> bool:
+        """Whether a slider's move works on a sample of it."""
+        return self.values.numel() > WHOLE_VALUES
+
     def budget(self, context: Context) -> int | None:
-        """How many values to work on, or None for all."""
-        return None if context.whole or self.values.numel() <= WHOLE_VALUES else PREVIEW_VALUES
+        """Return how many values to work on, or None for all."""
+        return PREVIEW_VALUES if self.is_large and not context.whole else None
 
 
 def one_tensor(context: Context, settings: TensorSettings) -> Matrix:

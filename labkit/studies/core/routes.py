@@ -1,81 +1,117 @@
-"""Quantize through an operator wherever the chip has one, and say so where it has none."""
+"""Run a study's Quantizer through the chip's operator, and say so where the chip has none."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
+from labkit.ascend.backends.base import Backend
 from labkit.ascend.dtypes import REQUESTS
-from labkit.ascend.formats.records import HIF8, INT4, Format, Rounding
+from labkit.ascend.formats.records import HIF8, INT4, FormatName
 from labkit.ascend.formats.rounding import code_values
-from labkit.ascend.formats.scales import e8m0_value
+from labkit.ascend.formats.scales import e8m0_value, store_scale
 from labkit.ascend.operator import Operator, Stages
 from labkit.ascend.ops.dynamic_block_quant import DynamicBlockQuant
 from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
 from labkit.ascend.ops.dynamic_quant import DynamicQuant
 from labkit.ascend.ops.quantize import Quantize
 from labkit.errors import ContractError
-from labkit.quant.blocks import onto_grid
+from labkit.explorer.context import Context
+from labkit.explorer.study import control
+from labkit.quant.quantizer import Quantizer, Scaling
+from labkit.quant.scales import onto_grid
+from labkit.studies.core.data import TensorSettings
 
-Runner = Callable[[Operator], Stages]
+_WIDEST_BLOCK = 256  # that npu_dynamic_block_quant takes
+
+
+class FormatSettings(TensorSettings):
+    format: FormatName = control("int", "Format", "Integers, two FP8 types, HiFloat8 or FP4")
+    bits: int = control(
+        8, "Bits", "Width of each code",
+        between=(2, 8), when={"format": ["int"]}, axis="Code width (bits)",
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
-class Codes:
-    values: Tensor  # [B, size] float32: what the codes stand for, before the scale
+class RoundTrip:
+    values: Tensor  # [B, size] float32: what the codes give back
     scale: Tensor  # [B] or [1]
     operator: str | None  # None for plain arithmetic
 
 
-def with_scale(
-    run: Runner | None,
-    x: Tensor,
-    fmt: Format,
-    scale: Tensor,
-    zero_point: Tensor | None = None,
-    rounding: Rounding | None = None,
-    multiplier: Tensor | None = None,
-) -> Codes:
-    """Quantize float32 rows by dividing by `scale`, or by multiplying by `multiplier`."""
-    if run is not None and fmt in REQUESTS and rounding in (None, fmt.rounding):
-        if fmt is INT4 and multiplier is None:
-            multiplier = scale.reciprocal()  # only the multiply mode has int4
-        if multiplier is None:
-            whole = None if zero_point is None else zero_point.int()
-            call = Quantize(x, scale, whole, REQUESTS[fmt], 0)
-        else:
-            call = Quantize(x, multiplier, zero_point, REQUESTS[fmt], -2, False)
-        if stages := _attempt(run, call):
-            return Codes(code_values(stages["y"], fmt), scale, call.name)
-    ratio = x / scale[:, None] if multiplier is None else x * multiplier[:, None]
-    if zero_point is not None:
-        ratio += zero_point[:, None]
-    return Codes(onto_grid(ratio, fmt, rounding), scale, None)
+def backend_for(context: Context, quantizer: Quantizer, chip: str) -> Backend:
+    """Return the chip's back end. With none named or present, model one that has the format."""
+    return context.backend(chip, "A2" if quantizer.number_format.is_integer else "950")
 
 
-def dynamically(run: Runner, x: Tensor, fmt: Format, granularity: str) -> Codes | None:
-    """Quantize 16-bit rows with the operator that finds min-max scales at this granularity."""
+def with_scales(backend: Backend, quantizer: Quantizer, x: Tensor, scaling: Scaling) -> RoundTrip:
+    """Quantize float32 blocks [B, size] with given scales, by npu_quantize if it takes them."""
+    fmt, step, zero_point = quantizer.number_format, scaling.step, scaling.zero_point
+    if fmt not in REQUESTS or quantizer.rounding_rule != fmt.rounding:
+        return RoundTrip(quantizer.round_trip(x, scaling), scaling.scale, None)
+    habits = quantizer.habits
+    if fmt is INT4:  # only the multiply mode has int4
+        habits = replace(habits, scaling="reciprocal")
+    if habits.scaling == "reciprocal":
+        multiplier = store_scale(step.reciprocal(), habits.scale_type)
+        call = Quantize(x, multiplier, zero_point, REQUESTS[fmt], axis=-2, div_mode=False)
+    else:
+        whole = None if zero_point is None else zero_point.int()
+        call = Quantize(x, step, whole, REQUESTS[fmt], axis=0)
+    if stages := _attempt(backend, call):
+        return RoundTrip(scaling.real(code_values(stages["y"], fmt)), scaling.scale, call.name)
+    on_grid = onto_grid(scaling.in_steps(x, habits), fmt)
+    return RoundTrip(scaling.real(on_grid), scaling.scale, None)
+
+
+def dynamically(
+    backend: Backend, quantizer: Quantizer, x: Tensor, dtype: torch.dtype
+) -> RoundTrip | None:
+    """Quantize blocks [B, size] that came as `dtype`, if an operator finds such scales itself."""
+    fmt, granularity = quantizer.number_format, quantizer.granularity
     if fmt not in REQUESTS:
         return None
-    request = REQUESTS[fmt]
-    calls: dict[str, Operator] = {
-        "token": DynamicQuant(x, dst_type=request),
-        "mx": DynamicMxQuant(x, dst_type=request),
-    }
-    if x.shape[1] <= 256:
+    min_max = quantizer.calibration == "min-max" and quantizer.storage == "fp32"
+    plain = min_max and dtype.itemsize == 2
+    call: Operator
+    if granularity == "mx":
+        call = DynamicMxQuant(x.to(dtype), dst_type=REQUESTS[fmt])
+    elif plain and granularity == "token":
+        call = DynamicQuant(x.to(dtype), dst_type=REQUESTS[fmt])
+    elif plain and granularity == "group" and x.shape[1] <= _WIDEST_BLOCK:
         mode = "round" if fmt is HIF8 else "rint"
-        calls["group"] = DynamicBlockQuant(
-            x, dst_type=request, round_mode=mode, col_block_size=x.shape[1]
+        call = DynamicBlockQuant(
+            x.to(dtype), dst_type=REQUESTS[fmt], round_mode=mode, col_block_size=x.shape[1]
         )
-    call = calls.get(granularity)
-    if call is None or not (stages := _attempt(run, call)):
+    else:
+        return None
+    if not (stages := _attempt(backend, call)):
         return None
     scale = e8m0_value(stages["mxscale"][:, 0, 0]) if "mxscale" in stages else stages["scale"]
-    return Codes(code_values(stages["y"], fmt), scale.reshape(-1), call.name)
+    scale = scale.reshape(-1)
+    return RoundTrip(code_values(stages["y"], fmt).mul_(scale[:, None]), scale, call.name)
 
 
-def _attempt(run: Runner, call: Operator) -> Stages | None:
+def refusal(chip: str, backend: Backend, operator: str | None) -> str:
+    """Say why the user's chip cannot do this. With no chip named or present, any setting counts."""
+    if operator or (chip == "auto" and not backend.measured):
+        return ""
+    return f"No operator of {backend.chip.name} offers this setting."
+
+
+def origin(backend: Backend, operator: str | None, on_a_device: str) -> str:
+    """Say where a result comes from. `on_a_device` names the modelled parts of a measured one."""
+    if operator is None:
+        return (
+            f"modelled in plain arithmetic: no operator of {backend.chip.name} offers this setting"
+        )
+    text = f"{backend.label}, through {operator}"
+    return f"{text}; {on_a_device}" if backend.measured else text
+
+
+def _attempt(backend: Backend, call: Operator) -> Stages | None:
     try:
-        return run(call)
+        return backend.run(call)
     except ContractError:
         return None

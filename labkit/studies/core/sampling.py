@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from labkit.ascend.tiling import spans
 from labkit.explorer.result import db_text
-from labkit.quant.blocks import Blocks, row_squares
+from labkit.quant.quantizer import Blocks, block_sizes, tiled
+from labkit.quant.scales import row_squares
 
 _FEWEST_ROWS = 16
+_PIECE_VALUES = 2**20  # worked on at a time, which bounds the memory that a whole tensor takes
 _DEVIATIONS = 3.5  # the half-width of an interval, in standard errors
 # Of the rows, to each side of a median. Even eight random rows straddle it 99 times in 100.
 _WIDEST_SLACK = 0.4
@@ -29,6 +32,7 @@ class Sample:
         return len(self.index) == self.total
 
     def take(self, tensor: Tensor) -> Tensor:
+        """Return the sampled rows of a tensor."""
         return tensor if self.is_whole else tensor[self.index]
 
     def sum(self, per_row: Tensor) -> float:
@@ -108,7 +112,7 @@ def range_text(low_db: float, high_db: float) -> str:
 
 
 def rows_within(budget: int | None, width: int) -> int | None:
-    """How many rows of `width` values a preview takes. No budget means all of them."""
+    """Count the rows of `width` values that a preview takes. No budget means all of them."""
     if budget is None:
         return None
     return max(_FEWEST_ROWS, budget // width)
@@ -131,7 +135,7 @@ class SampledBlocks(Blocks):
         return self._by_row(torch.ones_like(self.rows, dtype=torch.float64))
 
     def row_energies(self, per_value: Tensor) -> Tensor:
-        """The sum of squares in each of the tensor's rows, estimated from these blocks."""
+        """Estimate the sum of squares in each of the tensor's rows, from these blocks."""
         lines = per_value.reshape(self.rows.numel(), -1)
         return self._by_row(row_squares(lines, self.peak).view(self.rows.shape))
 
@@ -140,21 +144,33 @@ class SampledBlocks(Blocks):
         return self.rows.flatten().bincount(weighted)
 
 
-def sample_blocks(x: Tensor, shape: tuple[int, int], budget: int | None) -> SampledBlocks:
-    """Cut x [M, K] into blocks of `shape`, keeping a sample of about `budget` values."""
-    m, k = x.shape
-    tall, wide = min(shape[0], m), min(shape[1], k)
-    missing_rows, missing_columns = -m % tall, -k % wide
-    if missing_rows or missing_columns:
-        x = pad(x, (0, missing_columns, 0, missing_rows))
-    # [blocks down, blocks across, tall, wide]
-    tiles = x.unflatten(1, (-1, wide)).unflatten(0, (-1, tall)).transpose(1, 2)
-    peaks = torch.maximum(-tiles.amin((2, 3)), tiles.amax((2, 3))).flatten().float()
-    sample = sample_rows(peaks, rows_within(budget, tall * wide))
-    down, across = sample.index // tiles.shape[1], sample.index % tiles.shape[1]
+def sample_blocks(x: Tensor, block: tuple[int, int], budget: int | None) -> SampledBlocks:
+    """Cut x [M, K] into blocks of this shape, keeping a sample of about `budget` values."""
+    tiles, sizes, (tall, wide) = tiled(x, block), block_sizes(x.shape, block), block
+    if budget is None:
+        every = torch.arange(len(sizes))
+        sample = Sample(every, torch.ones(len(sizes), dtype=torch.float64), len(sizes), every)
+        values = tiles.to(torch.float32, memory_format=torch.contiguous_format)
+    else:
+        peaks = torch.maximum(-tiles.amin((2, 3)), tiles.amax((2, 3))).flatten().float()
+        sample = sample_rows(peaks, rows_within(budget, tall * wide))
+        values = tiles[sample.index // tiles.shape[1], sample.index % tiles.shape[1]].float()
+    down = sample.index // tiles.shape[1]
     return SampledBlocks(
-        values=tiles[down, across].flatten(1).float(),
-        sizes=(m - down * tall).clamp(max=tall) * (k - across * wide).clamp(max=wide),
+        values=values.reshape(-1, tall * wide).contiguous(),
+        sizes=sample.take(sizes),
         sample=sample,
         rows=down[:, None] * tall + torch.arange(tall),
     )
+
+
+def matrix_pieces(shape: tuple[int, ...], block: tuple[int, int]) -> list[tuple[slice, slice]]:
+    """Split a matrix into pieces of whole blocks, and return the rows and columns of each."""
+    (m, k), (tall, wide) = shape, block
+    if m * k > _PIECE_VALUES:
+        tall, wide = (
+            tall * max(1, _PIECE_VALUES // k // tall),
+            wide * max(1, _PIECE_VALUES // tall // wide),
+        )
+        return [(rows, columns) for rows in spans(m, tall) for columns in spans(k, wide)]
+    return [(slice(0, m), slice(0, k))]

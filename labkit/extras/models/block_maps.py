@@ -21,13 +21,13 @@ class Grid:
 
 
 def place(name: str) -> tuple[int, str]:
-    """A layer's or group's block, and its name within that. Experts share a name."""
+    """Return a layer's or group's block, and its name within that. Experts share a name."""
     found = re.fullmatch(r"(?:.*?\.)??(\d+)\.(.+)", name)
     return (int(found[1]), re.sub(r"\.\d+\.", ".*.", found[2])) if found else (0, name)
 
 
 def grid_of(groups: Sequence[str]) -> Grid:
-    """A row for each kind of group. If there are too many, those named first are kept."""
+    """Lay out a row for each kind of group. If there are too many, those named first stay."""
     places = [place(name) for name in groups]
     kinds = list(dict.fromkeys(kind for _, kind in places))
     rows = sorted(kinds[:MAX_ROWS])
@@ -41,16 +41,18 @@ def grid_of(groups: Sequence[str]) -> Grid:
 
 
 def size_text(size: float) -> str:
+    """Write a number of bytes in a unit that suits it."""
     unit, name = size_unit(size)
     return f"{size / unit:.4g} {name}"
 
 
 def size_axis(sizes: Sequence[int]) -> tuple[np.ndarray, Scale]:
-    """Bytes in a unit that suits them, and their scale."""
+    """Return the bytes in a unit that suits them, and their scale."""
     unit, name = size_unit(max(sizes))
     values = np.array(sizes) / unit
     return values, Scale(f"Size of the model ({name})", fitted(values, span=0.01 * values.max()))
 
 
 def size_unit(size: float) -> tuple[float, str]:
+    """Return the unit that suits a number of bytes: its size, and its name."""
     return next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "kB"))

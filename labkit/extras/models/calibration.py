@@ -30,6 +30,7 @@ class Calibration:
     spans: dict[str, range]
 
     def inputs(self, stage: str) -> list[Flow]:
+        """Read back the windows as they enter a stage of the float model."""
         self.file.seek(self.spans[stage].start)
         stored = load(self.file.read(len(self.spans[stage])))
         return [replace(flow, hidden=stored[str(n)]) for n, flow in enumerate(self.outputs)]
@@ -37,7 +38,10 @@ class Calibration:
 
 @contextmanager
 def calibrated(model: Model, windows: Sequence[Tensor], kv_cache: bool) -> Iterator[Calibration]:
-    """Until it ends, a caller's inference mode is off, so that gradients can be taken."""
+    """Run the windows through the float model, and yield what its layers saw.
+
+    Until it ends, a caller's inference mode is off, so that gradients can be taken.
+    """
     # The file has no name, so the system frees it however the process ends.
     with TemporaryFile() as file, torch.inference_mode(False), torch.no_grad():
         yield _calibrate(model, windows, kv_cache, file)
@@ -78,7 +82,7 @@ def _calibrate(
 def layer_inputs(
     model: Model, stage: str, flows: Sequence[Flow], layers: Mapping[str, torch.nn.Module]
 ) -> dict[str, Tensor]:
-    """The rows [T, K] that reach these layers of a loaded stage."""
+    """Return the rows [T, K] that reach these layers of a loaded stage."""
     seen: dict[str, list[Tensor]] = {}
 
     def watch(name: str, x: Tensor, _: Tensor) -> None:

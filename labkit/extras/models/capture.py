@@ -128,6 +128,7 @@ class Padding:
 
     @staticmethod
     def of(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Padding":
+        """Find the masks among the arguments of a model's call."""
         given = dict(kwargs)
         with suppress(TypeError, ValueError):  # the call itself will report it
             given |= inspect.signature(model.forward).bind_partial(*args).arguments
@@ -262,7 +263,7 @@ def _layer_names(model: nn.Module) -> list[str]:
 
 
 def _other_weights(model: nn.Module, misfits: set[str]) -> dict[str, list[int]]:
-    """Matrices and larger that belong to no linear layer, or to one that does not fit its x."""
+    """Return the matrices and larger of no linear layer, or of one that does not fit its x."""
     known = {
         id(weight)
         for name, module in model.named_modules()

@@ -99,14 +99,14 @@ def tune(args: Namespace) -> Reply:
 
 def evaluate(args: Namespace) -> Reply:
     """Run a quantized checkpoint as served, and name its damaged layers."""
-    from labkit.extras.models.evaluating.evaluate import evaluate
+    from labkit.extras.models.evaluate import evaluate
 
     found = evaluate(args.folder, **_given(args, "against", "text", "prompt", "dtype", *_READING))
     return Reply(repr(found), found.to_dict(), int(found.faulty or bool(found.mismatch)))
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:
-    """The others keep the function's own defaults."""
+    """Return the named options that were given, so that the others keep their defaults."""
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 

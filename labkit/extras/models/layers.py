@@ -15,17 +15,18 @@ Watcher = Callable[[str, Tensor, Tensor], None]  # (name, input, output)
 
 
 def is_linear(module: nn.Module) -> bool:
+    """Return whether the module is an nn.Linear, or transformers' Conv1D."""
     return isinstance(module, nn.Linear) or _is_conv1d(module)
 
 
 def weight_of(module: Any) -> Tensor:
-    """[N, K] on the CPU. Conv1D stores [K, N]."""
+    """Return a linear layer's weight [N, K] on the CPU. Conv1D stores [K, N]."""
     weight = module.weight.detach().cpu()
     return weight.T if _is_conv1d(module) else weight
 
 
 def shape_of(module: Any) -> tuple[int, ...]:
-    """[N, K], also of a layer whose weight is not loaded."""
+    """Return a linear layer's [N, K], even if its weight is not loaded."""
     return tuple(module.weight.shape[:: -1 if _is_conv1d(module) else 1])
 
 
@@ -36,6 +37,7 @@ def _is_conv1d(module: Any) -> bool:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and afterwards each module back in its own."""
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
@@ -48,6 +50,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def watching(modules: Mapping[str, nn.Module], watcher: Watcher) -> Iterator[None]:
+    """Call `watcher` with each input and output of these modules."""
+
     def hook(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if inputs[0].numel():  # an expert may get no tokens
             watcher(name, inputs[0], output)
@@ -85,7 +89,9 @@ class Experts(nn.Module):
         self.grouped: dict[str, Grouped] = {}  # projections that run as one call
         sizes = dict(zip(PROJECTIONS, [(hidden, inner)] * 2 + [(inner, hidden)], strict=True))
         for number in range(self.count):
-            layers = {name: nn.Linear(*size, False, "meta") for name, size in sizes.items()}
+            layers = {
+                name: nn.Linear(*size, bias=False, device="meta") for name, size in sizes.items()
+            }
             self.add_module(str(number), nn.ModuleDict(layers))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -108,7 +114,7 @@ class Experts(nn.Module):
 
 
 def separate_experts(model: nn.Module) -> None:
-    """Other forms, such as those with biases, stay as they are, and so in float."""
+    """Put `Experts` in place of each fused module. Other forms, as with biases, stay in float."""
     for name, module in list(model.named_modules()):
         shapes = {key: p.dim() for key, p in module.named_parameters()}
         if (
@@ -121,5 +127,6 @@ def separate_experts(model: nn.Module) -> None:
 
 
 def experts_of(module: nn.Module, prefix: str) -> dict[str, Experts]:
+    """Return the `Experts` modules under `prefix`, by name."""
     found = module.get_submodule(prefix).named_modules(prefix=prefix)
     return {name: experts for name, experts in found if isinstance(experts, Experts)}

@@ -22,8 +22,7 @@ from torch import Tensor, nn
 
 from labkit.ascend.backends.npu import NotInstalledError, load_torch_npu
 from labkit.errors import LabError
-from labkit.extras.checkpoints.architecture import plain_config
-from labkit.extras.checkpoints.configs import read_config
+from labkit.extras.checkpoints.folder import plain_config, read_config
 from labkit.extras.models.layers import separate_experts
 from labkit.extras.models.model import Model
 from labkit.files.readers import Shelf, safetensors
@@ -36,7 +35,7 @@ _ONE_FILE = "model.safetensors"
 
 @torch.inference_mode(False)
 def open_model(model: Any, tokenizer: Any = None) -> Model:
-    """From a name, a folder or a loaded model. Weights in safetensors files stay there."""
+    """Open a model from its name, its folder or memory. Weights in safetensors stay on disk."""
     if isinstance(model, nn.Module):
         return _from_memory(model, tokenizer)
     if not isinstance(model, str | os.PathLike):
@@ -65,7 +64,7 @@ def open_model(model: Any, tokenizer: Any = None) -> Model:
 
 @contextmanager
 def loading(name: str, fix: str = "") -> Iterator[Any]:
-    """Yields transformers, and turns what it raises into advice."""
+    """Yield transformers, and turn what it raises into advice."""
     # Where torchao is installed, transformers imports it, and it warns about its CUDA libraries.
     for noisy in ("torchao", "torch.utils._pytree"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
@@ -98,7 +97,7 @@ def loading(name: str, fix: str = "") -> Iterator[Any]:
 
 
 def skeleton_of(transformers: Any, folder: Path) -> tuple[Any, torch.dtype]:
-    """The modules that config.json implies, and the dtype that it names."""
+    """Return the weightless modules that config.json implies, and the dtype that it names."""
     if not (folder / "config.json").is_file():
         raise ValueError("there is no config.json")
     stored = read_config(folder)
@@ -116,6 +115,7 @@ def skeleton_of(transformers: Any, folder: Path) -> tuple[Any, torch.dtype]:
 
 
 def tokenizer_of(transformers: Any, name: str) -> Any:
+    """Load the tokenizer of a name or folder, without running any code of its own."""
     return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
@@ -161,7 +161,7 @@ def _stored(folder: Path) -> Shelf:
 
 
 def built(make: Callable[[], Any]) -> Any:
-    """make(), with its parameters on the meta device. Buffers, which it computes, stay real."""
+    """Call `make` with parameters on the meta device. Buffers, which it computes, stay real."""
 
     def on_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:  # torch's stub says None
         return parameter if parameter.is_meta else _empty(parameter)
@@ -171,6 +171,7 @@ def built(make: Callable[[], Any]) -> Any:
 
 
 def copied(model: nn.Module) -> Any:
+    """Copy a model's modules and buffers, with its parameters on the meta device."""
     return _ready(copy.deepcopy(model, {id(p): _empty(p) for p in model.parameters()}))
 
 
@@ -188,7 +189,7 @@ def _ready(model: Any) -> Any:
 
 
 def bind(module: Any, stored: Shelf) -> tuple[Shelf, list[str]]:
-    """A reader for each parameter, and the names of those that have none. Loads the buffers."""
+    """Load the buffers, and return each parameter's reader and the names of those with none."""
     whole = lru_cache(2)(lambda name: stored[name]())  # the two 3-D parameters being cut up
 
     def find(name: str) -> Callable[[], Tensor] | None:
@@ -214,7 +215,7 @@ def bind(module: Any, stored: Shelf) -> tuple[Shelf, list[str]]:
 
 
 def spellings(name: str, module: Any) -> list[str]:
-    """The names that a tensor or layer of this model may be stored under."""
+    """Return the names that a tensor or layer of this model may be stored under."""
     respelt = name
     for ours, theirs in _RESPELT.items():
         respelt = respelt.replace(ours, theirs)
@@ -255,7 +256,7 @@ def _quantized(name: str) -> LabError:
 
 
 def _refuse_broken_npu(error: Exception) -> None:
-    """transformers imports torch_npu wherever that is installed, and fails if it does."""
+    """Blame torch_npu if it caused the error: transformers imports it wherever it is installed."""
     if "torch_npu" not in "".join(traceback.format_exception(error)):
         return
     try:

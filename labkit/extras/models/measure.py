@@ -28,7 +28,7 @@ class Score:
     predictions: int = 0
 
     def add(self, exact: Tensor, quantized: Tensor, ids: Tensor) -> None:
-        """From the two models' logits [T, vocabulary] for ids [1, T]."""
+        """Add a window, from the two models' logits [T, vocabulary] for ids [1, T]."""
         pieces = (tensor.split(8) for tensor in (exact[:-1], quantized[:-1], ids[0, 1:, None]))
         for first, second, targets in zip(*pieces, strict=True):
             p, q = first.log_softmax(-1), second.log_softmax(-1)
@@ -73,10 +73,11 @@ class Trial:
 def measure(
     calibration: Calibration, target: Target, windows: Sequence[Tensor], trials: Sequence[Trial]
 ) -> None:
+    """Run each trial on its windows beside the float model, and fill in its results."""
     model = calibration.model
     exact = [model.enter(ids) for ids in windows]
     flows = [{at: exact[at] for at in trial.windows} for trial in trials]
-    for stage in progress_bar(model.stages, "Judging", unit="block"):
+    for stage in progress_bar(model.stages, "Measuring", unit="block"):
         with model.loaded(stage):
             quantizer = StageQuantizer(calibration, stage, target)
             exact, routes = _float_step(quantizer, exact, trials)
@@ -93,7 +94,7 @@ def measure(
 def _float_step(
     quantizer: StageQuantizer, flows: Sequence[Flow], trials: Sequence[Trial]
 ) -> tuple[list[Flow], list[list[Tensor]]]:
-    """The stage's outputs and routes for each window. Measures layers alone on the way."""
+    """Return the stage's outputs and routes for each window, and measure each layer alone."""
     model, stage = quantizer.calibration.model, quantizer.stage
     trial = next((trial for trial in trials if trial.by_layer), None)
     layers = quantizer.layers(trial.setup) if trial else {}
@@ -132,7 +133,7 @@ def _quantized_step(
 
 @contextmanager
 def _routing(model: Model, stage: str) -> Iterator[list[Tensor]]:
-    """Yields a list that gets the sorted experts [T, k] of each MoE layer."""
+    """Yield a list that gets the sorted experts [T, k] of each MoE layer."""
     chosen: list[Tensor] = []
 
     def hook(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
@@ -145,7 +146,7 @@ def _routing(model: Model, stage: str) -> Iterator[list[Tensor]]:
 
 
 def _error(signal: Tensor, noise: Tensor) -> LayerError:
-    """From each token's energies."""
+    """Return a layer's SQNRs, from each token's signal and error energy [T]."""
     noise = noise.nan_to_num(torch.inf, torch.inf)  # an overflow ranks worst
     middle = (signal / noise).where(noise > 0, torch.inf).median()
     total = float(signal.sum())
@@ -153,7 +154,7 @@ def _error(signal: Tensor, noise: Tensor) -> LayerError:
 
 
 def _unservable(layers: Mapping[str, LoadedLinear]) -> str:
-    """The first reason why the server could not serve a layer. One of each kind is asked."""
+    """Return the first reason why the server could not serve a layer, asking one of each kind."""
     kinds = {
         (each.layer.scheme, each.layer.shape, each.layer.bias is None, each.placement): each
         for each in layers.values()
@@ -168,6 +169,7 @@ def _unservable(layers: Mapping[str, LoadedLinear]) -> str:
 
 
 def trial_notes(calibration: Calibration, target: Target, trial: Trial) -> list[str]:
+    """Return sentences on what a measured trial left out."""
     model = calibration.model
     notes = [*model.notes, *sorted(trial.notes)]
     if model.dtype != target.dtype:
@@ -192,6 +194,7 @@ def trial_notes(calibration: Calibration, target: Target, trial: Trial) -> list[
 
 
 def unreached_experts(calibration: Calibration) -> list[str]:
+    """Return the routed experts to which calibration sent no token."""
     idle = (name for name in calibration.model.layers if name not in calibration.stats)
     names = (name.rpartition(".")[0] for name in idle if kind_of(name) == "routed expert")
     return list(dict.fromkeys(names))

@@ -88,10 +88,12 @@ class Model:
         return list(self._blocks) if self._blocks_only_chain() else [self._list]
 
     def layers_of(self, stage: str) -> dict[str, Any]:
+        """Return the layers of a stage that can be quantized, by name."""
         return {name: layer for name, layer in self.layers.items() if name.startswith(f"{stage}.")}
 
     @contextmanager
     def loaded(self, stage: str) -> Iterator[None]:
+        """Give a stage its float32 weights, and free them afterwards."""
         names = self._parameters(stage)
         try:
             self._load(names)
@@ -242,15 +244,17 @@ class Model:
 
 
 def weight_count(model: Model, layers: Iterable[str]) -> int:
+    """Return how many weights these layers have."""
     return sum(model.layers[name].weight.numel() for name in layers)
 
 
 def weight_share(model: Model, layers: Iterable[str]) -> float:
+    """Return these layers' share of the weights of all linear layers and experts."""
     return weight_count(model, layers) / model.linear_weights
 
 
 def _return_freed_pages() -> None:
-    """Small lasting tensors split the holes that a block leaves, so glibc's heap would grow."""
+    """Trim glibc's heap, which would grow as small lasting tensors split a block's holes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -132,6 +132,7 @@ class Document(BaseModel):
 
 
 def ungrouped(processes: list[Process], source: object) -> Iterator[Process]:
+    """Yield the processes in order, with each group replaced by its members."""
     waiting = processes[::-1]
     for _ in range(MAX_PROCESSES + 1):
         if not waiting:
@@ -145,6 +146,7 @@ def ungrouped(processes: list[Process], source: object) -> Iterator[Process]:
 
 
 def alpha_of(smooth: IterSmooth, where: str) -> float:
+    """Return iter_smooth's strength, if it smooths the pairs of layers that a plan does."""
     if set(smooth.enable_subgraph_type) - {"linear-linear"} != set(SUBGRAPHS):
         raise LabError(
             f"{where} has enable_subgraph_type {smooth.enable_subgraph_type}. "

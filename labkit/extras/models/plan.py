@@ -93,6 +93,7 @@ class Step:
     exclude: tuple[str, ...] = ()
 
     def takes(self, layer: str) -> bool:
+        """Return whether the step's patterns include the layer, and do not exclude it."""
         return matches(layer, self.include) and not matches(layer, self.exclude)
 
 
@@ -111,7 +112,7 @@ class Plan:
     __pydantic_config__ = ConfigDict(protected_namespaces=())
 
     def choices(self, layers: Iterable[str], model_type: str) -> dict[str, Choice]:
-        """Those of the quantized layers."""
+        """Return the choice of each layer that the plan quantizes."""
         found: dict[str, Choice] = {}
         for group, names in scheme_groups(layers, model_type).items():
             chosen = {next((s.choice for s in self.steps if s.takes(name)), None) for name in names}
@@ -125,7 +126,7 @@ class Plan:
         return found
 
     def without(self, layers: Sequence[str]) -> "Plan":
-        """The plan with these layers in float."""
+        """Return the plan with these layers in float."""
         steps = tuple(replace(step, exclude=(*step.exclude, *layers)) for step in self.steps)
         return replace(self, steps=steps)
 
@@ -135,13 +136,14 @@ class Plan:
 
 
 def matches(layer: str, patterns: Sequence[str]) -> bool:
+    """Return whether any of the shell patterns names the layer."""
     # Lists of exact names are long, and fnmatch is slow.
     wild = (pattern for pattern in patterns if "*" in pattern or "?" in pattern or "[" in pattern)
     return layer in patterns or any(fnmatchcase(layer, pattern) for pattern in wild)
 
 
-def export_objection(choice: Choice) -> str:
-    """Why msModelSlim cannot export this under a tag that vllm-ascend serves, or ""."""
+def export_objection(choice: Choice) -> str | None:
+    """Return why msModelSlim cannot export this under a tag that vllm-ascend serves, or None."""
     recipe = recipe_named(choice.recipe)
     if choice.recipe == "fp8":
         return (
@@ -153,7 +155,7 @@ def export_objection(choice: Choice) -> str:
         return f"msModelSlim has no method {choice.method}. Choose from {', '.join(METHODS)}."
     if choice.method != "min-max" and not recipe.takes_methods:
         return f"{choice.method} needs integer weights. Use min-max for {choice.recipe}."
-    return ""
+    return None
 
 
 def check_plan_path(path: Path, sources: Sequence[Path] = ()) -> None:
@@ -216,7 +218,7 @@ def _yaml_bytes(plan: Plan, path: Path, dataset: Path) -> bytes:
         "metadata": {"label": label},
         "spec": {
             "dataset": dataset.name,
-            "process": processes_of(plan),
+            "process": _processes_of(plan),
             "save": [{"type": "ascendv1_saver", "part_file_size": 4}],
         },
     }
@@ -245,8 +247,8 @@ def _comment(plan: Plan, path: Path, dataset: Path) -> str:
     return "".join(f"# {line}\n" for line in lines)
 
 
-def processes_of(plan: Plan) -> list[dict[str, Any]]:
-    """The plan as the list under spec.process."""
+def _processes_of(plan: Plan) -> list[dict[str, Any]]:
+    """Return the plan as the list under spec.process."""
     if plan.rotate:
         raise LabError("rotate is not exportable. Make the plan without it, or smooth instead.")
     processes: list[dict[str, Any]] = []
@@ -294,13 +296,13 @@ def _needs_data(choice: Choice) -> bool:
 
 
 def read_plan(path: Path) -> Plan:
-    """From labkit's YAML or anyone's. Without its dataset, the plan has no calibration."""
+    """Read labkit's YAML or anyone's. Without its dataset, the plan has no calibration."""
     path = documents.existing(path)
     document = documents.validated(Document, documents.read_yaml(path), path)
     label = document.metadata.label
     if label.format == "labkit-plan":
         documents.check_stamp(label.model_dump(), "plan", VERSION, path)
-    plan = plan_of(document.spec.process, path)
+    plan = _plan_of(document.spec.process, path)
     plan = replace(plan, chip=label.chip, model_type=label.model_type)
     dataset = Path(document.spec.dataset)
     for place in (path.parent / dataset, path.parent / dataset.name):
@@ -309,7 +311,8 @@ def read_plan(path: Path) -> Plan:
     return plan
 
 
-def plan_of(processes: list[Process], source: object) -> Plan:
+def _plan_of(processes: list[Process], source: object) -> Plan:
+    """Return the plan that the list under spec.process stands for."""
     steps: list[Step] = []
     smooth, kv_cache = 0.0, False
     for process in ungrouped(processes, source):

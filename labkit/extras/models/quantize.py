@@ -54,7 +54,7 @@ class StageQuantizer:
     _factors: dict[float, dict[str, Tensor]] = field(default_factory=lambda: {0.0: {}})
 
     def layers(self, setup: Setup) -> dict[str, LoadedLinear]:
-        """Those that `can_quantize` allows."""
+        """Return the stage's quantized layers under a setup, of those `can_quantize` allows."""
         model, stats = self.calibration.model, self.calibration.stats
         if setup.smooth not in self._factors:
             self._factors[setup.smooth] = block_factors(model, self.stage, stats, setup.smooth)
@@ -69,7 +69,7 @@ class StageQuantizer:
         return found
 
     def cache(self, setup: Setup) -> Int8Cache | None:
-        """With a symmetric scale for each channel, as msModelSlim's dynamic_cache finds it."""
+        """Return the stage's int8 cache, with dynamic_cache's symmetric scale for each channel."""
         seen = self.calibration.cache_stats.get(self.stage)
         if not (setup.kv_cache and seen):
             return None
@@ -107,14 +107,17 @@ class StageQuantizer:
 
 
 def can_quantize(calibration: Calibration, name: str, choice: Choice) -> bool:
-    """An idle expert has no static scale. Any other idle layer is one that is never called."""
+    """Return whether calibration left enough to quantize a layer this way.
+
+    An idle expert has no static scale. Any other idle layer is one that is never called.
+    """
     if name in calibration.stats:
         return True
     return kind_of(name) == "routed expert" and not recipe_named(choice.recipe).scheme.is_static
 
 
 def size_bytes(model: Model, choices: Mapping[str, Choice]) -> int:
-    """Of the whole model, with all else in 16 bits."""
+    """Return the size of the whole model with these layers quantized, and all else in 16 bits."""
     saved = sum(weight_count(model, [n]) * (FLOAT_BITS - c.bits) for n, c in choices.items())
     return round((model.parameter_count * FLOAT_BITS - saved) / 8)
 
@@ -155,7 +158,7 @@ def _producer(name: str) -> str:
 
 
 def _shared_by_heads(factors: Tensor, rows: int, model: Model) -> tuple[Tensor, Tensor]:
-    """Query heads that share a value head get their mean. Returns it for both layers."""
+    """Average the factors of query heads that share a value head. Return them for both layers."""
     if rows == len(factors):
         return factors, factors
     size = len(factors) // model.module.config.num_attention_heads

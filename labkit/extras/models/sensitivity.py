@@ -38,9 +38,9 @@ class _Seen:
 def estimate_sensitivity(
     calibration: Calibration, target: Target, setups: Sequence[Setup]
 ) -> list[dict[str, float]]:
-    """For each setup, the KL by layer, and that of KV_CACHE. Fused layers share theirs equally."""
+    """Return each setup's KL by layer, and for KV_CACHE. Fused layers share theirs equally."""
     model = calibration.model
-    harms: list[dict[str, float]] = [defaultdict(float) for _ in setups]
+    estimates: list[dict[str, float]] = [defaultdict(float) for _ in setups]
     predictions = sum(flow.ids.shape[1] - 1 for flow in calibration.outputs)
     generator = torch.Generator().manual_seed(0)
     gradients = [_loss_gradients(model, flow, generator) for flow in calibration.outputs]
@@ -52,14 +52,14 @@ def estimate_sensitivity(
                 seen, slopes, gradients[at] = _backward(
                     model, stage, flow, gradients[at], has_cache
                 )
-                for setup, harm in zip(setups, harms, strict=True):
-                    for name, nats in _harms(quantizer, setup, seen, slopes):
-                        harm[name] += nats / predictions
-    return [dict(harm) for harm in harms]
+                for setup, kl in zip(setups, estimates, strict=True):
+                    for name, nats in _layer_kls(quantizer, setup, seen, slopes):
+                        kl[name] += nats / predictions
+    return [dict(kl) for kl in estimates]
 
 
 def _loss_gradients(model: Model, flow: Flow, generator: torch.Generator) -> list[Tensor]:
-    """At the last stage's output, for each draw."""
+    """Return the loss's gradient [1, T, hidden] at the last stage's output, for each draw."""
     hidden = flow.hidden.detach().requires_grad_()
     found = [torch.zeros_like(hidden) for _ in range(DRAWS)]
     for rows in model.pieces(flow):
@@ -82,7 +82,7 @@ def _loss_gradients(model: Model, flow: Flow, generator: torch.Generator) -> lis
 def _backward(
     model: Model, stage: str, flow: Flow, gradients: list[Tensor], has_cache: bool
 ) -> tuple[dict[str, _Seen], dict[str, Tensor], list[Tensor]]:
-    """What each layer saw, the gradients [DRAWS, ...] at its output, and those at the input."""
+    """Return what each layer saw, the gradients [DRAWS, ...] at its output, and the stage's."""
     seen: dict[str, _Seen] = {}
 
     def keep(name: str, x: Tensor, y: Tensor) -> Tensor:
@@ -108,10 +108,10 @@ def _backward(
     return seen, dict(zip(seen, map(torch.stack, slopes), strict=True)), list(earlier)
 
 
-def _harms(
+def _layer_kls(
     quantizer: StageQuantizer, setup: Setup, seen: dict[str, _Seen], slopes: dict[str, Tensor]
 ) -> Iterator[tuple[str, float]]:
-    """Summed over tokens. Fused parts share an input's error, so their g . e add up first."""
+    """Yield each layer's KL, summed over tokens. Fused parts' g . e add up before squaring."""
     layers = {name: layer for name, layer in quantizer.layers(setup).items() if name in seen}
     for group in fused_groups(layers, quantizer.calibration.model.model_type).values():
         errors = {name: layers[name](seen[name].x) - seen[name].y for name in group}
@@ -123,6 +123,6 @@ def _harms(
 
 
 def _nats(products: Tensor | int) -> float:
-    """From g . e [DRAWS, ...]. An overflow ranks worst."""
+    """Return the damped sum of (g . e)^2 / 2, from g . e [DRAWS, ...]. An overflow ranks worst."""
     terms = torch.as_tensor(products).double().square().mean(0) / 2
     return float(KNEE * (terms / KNEE).log1p().sum().nan_to_num(torch.inf, torch.inf))

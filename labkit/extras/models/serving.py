@@ -45,7 +45,7 @@ class Int8Cache:
         return (codes.to(self.dtype) * scale).to(states.dtype)
 
     def _spread(self, channels: Tensor, states: Tensor) -> Tensor:
-        """transformers may have repeated each head for the queries that share it."""
+        """Lay channels out by head, as transformers may repeat each for the queries sharing it."""
         if channels.numel() == 1:
             return channels.to(self.dtype)
         heads = channels.to(self.dtype).reshape(-1, 1, states.shape[-1])
@@ -56,7 +56,7 @@ class Int8Cache:
 def serving(
     model: Model, stage: str, layers: Mapping[str, LoadedLinear], cache: Int8Cache | None
 ) -> Iterator[list[str]]:
-    """Yields notes on where that departs from the server."""
+    """Run the stage with these layers and cache. Yield notes on where the server differs."""
     modules = experts_of(model.module, stage)
     separate = {name for name in layers if kind_of(name) == "routed expert"}
     try:
@@ -75,18 +75,18 @@ def serving(
 
 
 def _call(layer: LoadedLinear, x: Tensor) -> Tensor:
-    """An expert may get no tokens."""
+    """Run a layer, even on the empty input of an expert that got no tokens."""
     return layer(x) if x.numel() else x.new_zeros(*x.shape[:-1], layer.layer.shape[0])
 
 
 def has_cache(model: Model, stage: str) -> bool:
-    """Whether the stage is one block of plain attention. Latent and linear attention are not."""
+    """Return whether the stage is one block of plain attention, and not latent or linear."""
     return sum(name.endswith(".k_proj") for name in model.layers_of(stage)) == 1
 
 
 @contextmanager
 def changing_cache(change: Change | None) -> Iterator[None]:
-    """Keys have had their rotation by then, as in a server's cache."""
+    """Pass keys and values through `change`, after the rotary embedding as a server does."""
     if change is None:
         yield
         return

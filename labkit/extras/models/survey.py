@@ -21,7 +21,14 @@ from labkit.extras.models.modelslim import adapter_for
 from labkit.extras.models.plan import Choice, Plan, Step, export_objection, matches, read_plan
 from labkit.extras.models.quantize import Setup, Target, can_quantize, size_bytes
 from labkit.extras.models.sensitivity import KV_CACHE, estimate_sensitivity
-from labkit.extras.models.survey_result import Harm, Inputs, LayerScore, Reading, Spared, Survey
+from labkit.extras.models.survey_result import (
+    Inputs,
+    LayerScore,
+    Reading,
+    Sensitivity,
+    Spared,
+    Survey,
+)
 from labkit.extras.models.texts import (
     CALIBRATION_TOKENS,
     Text,
@@ -81,16 +88,24 @@ def survey(
         window, tokens, CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
     )
     own_texts = chosen.calibration if calibration is None else ()
+    if plan is not None and calibration is None and not own_texts:
+        raise LabError(
+            "The plan's calibration texts were not found, and its scales depend on them. Put the "
+            "file that its YAML names as `dataset` beside that YAML, or give `calibration` "
+            "(--calibration FILE)."
+        )
     texts = texts_of(text, "evaluation"), own_texts or texts_of(calibration, "calibration")
     sources = (*files_among(text, calibration), *chosen.sources)
 
     opened = open_model(model, tokenizer)
     window = window_for(opened, window, tokens)
     of_text = _reading(text, tokens, window)
-    of_calibration = _reading(calibration, calibration_tokens or CALIBRATION_TOKENS, window, True)
+    of_calibration = _reading(
+        calibration, calibration_tokens or CALIBRATION_TOKENS, window, spread=True
+    )
     if own_texts:  # whole, as the exporter will take them
         limits = calibration_tokens or _PLAN_TOKENS, opened.max_window
-        of_calibration = _reading(next(iter(chosen.sources), own_texts), *limits, True)
+        of_calibration = _reading(next(iter(chosen.sources), own_texts), *limits, spread=True)
     judged = of_text.windows(opened, texts[0], "evaluation")
     seen = of_calibration.windows(opened, texts[1], "calibration")
     runs_in = default_dtype(opened.dtype, backend) if dtype is None else read_dtype(dtype)
@@ -112,10 +127,6 @@ def survey(
     if shared := count_tokens(judged) - count_tokens(unseen(opened, judged, seen)):
         result.notes.append(
             f"The two texts overlap in {shared:,} of the judged tokens, so new text may fare worse."
-        )
-    if plan is not None and not own_texts and calibration is None:
-        result.notes.append(
-            "The plan's calibration data was not found, so a bundled text stood in."
         )
     result._model, result._sources = opened, sources
     return result
@@ -141,7 +152,7 @@ def _plan(given: Any, from_options: Plan) -> Plan:
 
 
 def _excluded(model: Model, exclude: str | Sequence[str]) -> list[str]:
-    """The layers that the patterns name, with those that must share their scheme."""
+    """Return the layers that the patterns name, with those that must share their scheme."""
     patterns = [exclude] if isinstance(exclude, str) else exclude
     if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
         raise LabError("exclude takes layers' names, such as an earlier survey's exclude(4).")
@@ -167,13 +178,14 @@ def _survey(
     choices: Mapping[str, Choice],
     judged: list[Tensor],
 ) -> Survey:
+    """Rank the groups on the calibration text, then measure the plan and its fallback curve."""
     model, backend = calibration.model, target.backend
     plan, in_float = inputs.plan, [name for name in model.layers if name not in choices]
     choices = {name: c for name, c in choices.items() if can_quantize(calibration, name, c)}
     setup = Setup(choices, plan.smooth, plan.rotate, plan.kv_cache)
-    (harm,) = estimate_sensitivity(calibration, target, [setup])
+    (kl,) = estimate_sensitivity(calibration, target, [setup])
     ranking = [
-        Harm(name=name, layers=sorted(layers), kl=sum(harm.get(layer, 0) for layer in layers))
+        Sensitivity(name=name, layers=sorted(layers), kl=sum(kl.get(layer, 0) for layer in layers))
         for name, layers in scheme_groups(choices, model.model_type).items()
     ]
     ranking.sort(key=lambda group: -group.kl)
@@ -215,14 +227,14 @@ def _survey(
         model_type=model.model_type,
         ranking=ranking,
         in_float=in_float,
-        estimated_kl=sum(harm.values()),
+        estimated_kl=sum(kl.values()),
         calibration_kl=check.score.kl,
-        kv_cache_kl=harm.get(KV_CACHE),
+        kv_cache_kl=kl.get(KV_CACHE),
         quantized_share=weight_share(model, choices),
         unreached_experts=unreached_experts(calibration),
         routing_changes=whole.rerouted / whole.routings if whole.routings else None,
         notes=[
-            *_estimate_notes(sum(harm.values()), check.score.kl),
+            *_estimate_notes(sum(kl.values()), check.score.kl),
             *_export_notes(model, target, setup),
             *trial_notes(calibration, target, whole),
         ],
@@ -230,7 +242,7 @@ def _survey(
     )
 
 
-def _sparing(setup: Setup, groups: Sequence[Harm]) -> Setup:
+def _sparing(setup: Setup, groups: Sequence[Sensitivity]) -> Setup:
     spared = {name for group in groups for name in group.layers}
     return replace(setup, choices={n: c for n, c in setup.choices.items() if n not in spared})
 
@@ -257,10 +269,10 @@ def _estimate_notes(estimated: float, measured: float) -> list[str]:
     ]
 
 
-def _static_objection(model: Model, target: Target) -> str:
-    """msModelSlim picks deq_scale's type by the stored dtype, and the server by the served one."""
+def _static_objection(model: Model, target: Target) -> str | None:
+    """Say if deq_scale's type, which the exporter picks by the stored dtype, cannot be served."""
     if (model.dtype == torch.bfloat16) == (target.dtype == torch.bfloat16):
-        return ""
+        return None
     return (
         f"Static W8A8 exported from a {dtype_name(model.dtype)} model cannot be served in "
         f"{dtype_name(target.dtype)}. Save the model in that dtype first."
@@ -268,6 +280,7 @@ def _static_objection(model: Model, target: Target) -> str:
 
 
 def _export_notes(model: Model, target: Target, setup: Setup) -> list[str]:
+    """Return sentences on where an export would differ from what was surveyed."""
     choices = list(dict.fromkeys(setup.choices.values()))
     notes = [export_objection(choice) for choice in choices]
     if any(recipe_named(choice.recipe).scheme.is_static for choice in choices):

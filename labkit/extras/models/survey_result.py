@@ -22,7 +22,7 @@ from labkit.extras.models.plan import Plan
 from labkit.extras.models.quantize import block_factors
 from labkit.extras.models.sharing import digest, find_model, model_label, model_place
 from labkit.extras.models.texts import Text, spread_windows, texts_of, windows
-from labkit.files.documents import dump_json, read_stored, stamp
+from labkit.files.documents import check_stamp, dump_json, read_json, stamp, validated
 from labkit.files.places import find_place, place_of
 from labkit.files.writing import SEAL, destination, write_files
 from labkit.metrics import energy
@@ -49,6 +49,7 @@ class Reading(BaseModel):
     sha256: str = ""  # of the windows
 
     def windows(self, model: Model, text: Text, kind: str) -> list[Tensor]:
+        """Cut a text into windows, as the survey did."""
         texts = texts_of(text, kind)
         if self.spread:
             return spread_windows(model, texts, self.tokens, self.window)
@@ -121,7 +122,7 @@ class LayerScore(BaseModel):
     output_energy: float | None = None  # tells whether a model is still the one surveyed
 
 
-class Harm(BaseModel):
+class Sensitivity(BaseModel):
     """A fused group's part of the KL, estimated on the calibration text."""
 
     name: str
@@ -153,7 +154,7 @@ class Survey(BaseModel):
     curve: list[Spared] = Field(validation_alias="fallback", serialization_alias="fallback")
     unservable: str = ""  # why vllm-ascend could not serve these layers, if it could not
     model_type: str = ""
-    ranking: list[Harm] = []  # most harmful first
+    ranking: list[Sensitivity] = []  # most harmful first
     in_float: list[str] = []  # the layers that were excluded from the survey
     estimated_kl: float | None = None  # the ranking's sum, with the KV cache's part
     calibration_kl: float | None = None  # what that estimates, measured
@@ -183,10 +184,11 @@ class Survey(BaseModel):
     def __repr__(self) -> str:
         title = f"{self.label} as {self.settings['recipe']}, {self.origin}"
         total = self.estimated_kl or 1.0
-        worst = [f"{harm.kl / total:7.1%}  {harm.name}" for harm in self.ranking[:10]]
-        worst = worst if self.ranked_by == "harm" else []
-        heading = ["Most harmful groups, by their share of the KL:"] if worst else []
-        return "\n".join([title, self.summary, *self.notes, *heading, *worst])
+        lines = [title, self.summary, *self.notes]
+        if self.ranking and self.ranked_by == "harm":
+            lines.append("Most harmful groups, by their share of the KL:")
+            lines += [f"{group.kl / total:7.1%}  {group.name}" for group in self.ranking[:10]]
+        return "\n".join(lines)
 
     __str__ = __repr__
 
@@ -230,17 +232,17 @@ class Survey(BaseModel):
         if not isinstance(count, Integral) or count < 0:
             raise LabError(f"The number of groups is {count!r}, but must be whole, and 0 or more.")
         ranking = enumerate(self.ranking, 1)
-        listed = [harm for place, harm in ranking if (harm.listed_from or place) <= count]
-        return [*self.in_float, *(name for harm in listed for name in harm.layers)]
+        listed = [group for place, group in ranking if (group.listed_from or place) <= count]
+        return [*self.in_float, *(name for group in listed for name in group.layers)]
 
     def exclude_yaml(self, count: int) -> str:
-        """That list as the `exclude` key of an msModelSlim linear_quant step."""
+        """Return that list as the `exclude` key of an msModelSlim linear_quant step."""
         lines = [f"\n  - {json.dumps(name)}" for name in self.exclude(count)]
         return f"exclude:{''.join(lines) or ' []'}\n"
 
     @standard_defaults()
     def layer(self, name: str, text: Text = None, calibration: Text = None) -> dict[str, Any]:
-        """Inputs and settings for the matmul explorer, with the survey's own tokens and scales.
+        """Return the matmul explorer's inputs and settings, with the survey's tokens and scales.
 
         It runs the model up to that layer again. A stored survey reads the model from where it was,
         and without its tokens the texts too, unless they are given again.
@@ -258,7 +260,7 @@ class Survey(BaseModel):
                 )
             self._model = open_model(self.inputs.source)
         inputs = self.inputs.with_tokens(self._model, text, calibration)
-        values = open_layer(self._model, inputs, name, score.output_energy)
+        values = _open_layer(self._model, inputs, name, score.output_energy)
         return values | {key: self.settings[key] for key in ("dtype", "chip")}
 
     def to_dict(self, folder: Path = Path(), inputs: bool = False) -> dict[str, Any]:
@@ -283,7 +285,12 @@ def as_survey(source: Survey | Path | dict[str, Any], folder: Path = Path()) -> 
     """Return a survey, from that, its file, or a JSON object whose places start at `folder`."""
     if isinstance(source, Survey):
         return source
-    survey = read_stored(source, Survey, "survey", VERSION)
+    document = read_json(source) if isinstance(source, Path) else source
+    name = source if isinstance(source, Path) else "The survey"
+    check_stamp(document, "survey", VERSION, name)
+    if document["format_version"] == 2:
+        raise LabError(f"{name} has format version 2, which no release wrote. Survey it again.")
+    survey = validated(Survey, document, name)
     if isinstance(source, Path):
         folder, survey._sources = source.parent, (source,)
     if survey.inputs:
@@ -303,7 +310,7 @@ def _ranked_by_sqnr(survey: Survey) -> Survey:
     """Convert a survey of version 1, in which `exclude` counts the layers of lowest SQNR."""
     places = {name: place for place, name in enumerate(survey.sqnr_db, 1)}
     ranking = [
-        Harm(name=name, layers=sorted(layers), kl=math.nan, listed_from=places[layers[0]])
+        Sensitivity(name=name, layers=sorted(layers), kl=math.nan, listed_from=places[layers[0]])
         for name, layers in scheme_groups(places, survey.model_type).items()
     ]
     note = (
@@ -314,7 +321,7 @@ def _ranked_by_sqnr(survey: Survey) -> Survey:
 
 
 @torch.no_grad()
-def open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) -> dict[str, Any]:
+def _open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) -> dict[str, Any]:
     """Return the matmul study's inputs and settings for a layer, as the survey quantized it."""
     changed = LabError(f"{model.name} has changed since the survey. Survey it again.")
     if name not in model.layers:

@@ -23,14 +23,13 @@ CALIBRATION_TOKENS = 2048
 _CHARACTERS_PER_TOKEN = 32  # ample, so that a long text need not be tokenized whole
 _LEAST_PLACES, _LEAST_WINDOW = 4, 16  # a few tokens still come from several parts of a text
 _PHRASE = 20  # characters in a row, which two texts seldom share by chance
-_SHARED = (
-    0.25  # of its phrases, past which a window is a copy. An edit spoils only those around it.
-)
+# The share of its phrases past which a window is a copy. An edit spoils only those around it.
+_SHARED = 0.25
 _SUFFIXES = (".txt", ".json", ".jsonl", ".md", ".csv")
 
 
 def texts_of(given: Text, kind: str) -> list[str]:
-    """From a string, a list of them, a Path, or None for the bundled text of that kind."""
+    """Return the texts of a string, a list or a Path, or for None the bundled one of `kind`."""
     if given is None or isinstance(given, os.PathLike):
         return read_texts(BUNDLED / f"{kind}.txt" if given is None else existing(given))
     if isinstance(given, str):
@@ -96,6 +95,7 @@ def _text(entry: Any, place: str) -> str:
 
 
 def check_sizes(window: int | None, *counts: int) -> None:
+    """Refuse a window or a count of tokens that is not whole, or is under 2."""
     for count in counts if window is None else (window, *counts):
         if not isinstance(count, Integral) or count < 2:
             raise LabError(
@@ -104,6 +104,7 @@ def check_sizes(window: int | None, *counts: int) -> None:
 
 
 def window_for(model: Model, window: int | None, tokens: int) -> int:
+    """Return the window to run: as given, or else 512 or the model's limit."""
     if window is not None and min(window, tokens) > model.max_window:
         raise LabError(
             f"window is {window}, but {model.name} takes at most {model.max_window} tokens at once."
@@ -114,7 +115,7 @@ def window_for(model: Model, window: int | None, tokens: int) -> int:
 def windows(
     model: Model, texts: Sequence[str], tokens: int, window: int, kind: str
 ) -> list[Tensor]:
-    """The first `tokens` tokens of the texts, in windows [1, window]. No window spans two texts."""
+    """Return the texts' first `tokens` tokens, in windows [1, window] that span no two texts."""
     found: list[Tensor] = []
     left = tokens
     for text in texts:
@@ -184,4 +185,5 @@ def _checked(model: Model, found: list[Tensor], kind: str) -> list[Tensor]:
 
 
 def count_tokens(found: Sequence[Tensor]) -> int:
+    """Return how many tokens the windows [1, T] hold."""
     return sum(ids.shape[1] for ids in found)

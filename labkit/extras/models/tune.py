@@ -1,4 +1,8 @@
-"""labkit.tune: estimate every option's harm, choose plans by it, and measure them."""
+"""Find the smallest plan that meets a target. `tune`'s steps follow it, in the order it takes them.
+
+It cuts the texts into windows, calibrates, estimates each option's KL for each fused group,
+searches those for a ladder of plans, measures each plan in a full pass, and chooses one.
+"""
 
 import math
 from collections import defaultdict
@@ -178,35 +182,36 @@ def _held_out(
 
 
 def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[float, Menus]:
-    """Each group's options, for each strength of smoothing."""
+    """Return each group's options with their estimated KL, for each strength of smoothing."""
     model = calibration.model
-    offered = candidates(model, target)
+    offered = _candidates(model, target)
     used = [choice for choice in CHOICES if any(choice in own for own in offered.values())]
     if not used:
         raise LabError(f"No scheme for {model.name} can be served on {target.backend.chip.name}.")
     alphas = ALPHAS if adapter_for(model.model_type).smooths else ALPHAS[:1]
     tried = [(alpha, choice) for alpha in alphas for choice in used]
     setups = [Setup({n: c for n in offered if c in offered[n]}, alpha) for alpha, c in tried]
-    *harms, of_cache = estimate_sensitivity(
+    *estimates, of_cache = estimate_sensitivity(
         calibration, target, [*setups, Setup({}, kv_cache=kv_cache)]
     )
     menus: dict[float, dict[str, list[Option]]] = {alpha: {} for alpha in alphas}
     for group, layers in scheme_groups(model.layers, model.model_type).items():
         count = weight_count(model, layers)
         for menu in menus.values():
-            menu[group] = [Option(None, count * FLOAT_BITS / 8, 0, 0)]
-        for (alpha, choice), harm in zip(tried, harms, strict=True):
-            kl = sum(harm.get(name, 0) for name in layers)
+            menu[group] = [Option(None, size=count * FLOAT_BITS / 8, slowness=0, kl=0)]
+        for (alpha, choice), by_layer in zip(tried, estimates, strict=True):
+            kl = sum(by_layer.get(name, 0) for name in layers)
             if choice in offered[layers[0]] and math.isfinite(kl):
                 size, slowness = count * choice.bits / 8, count * CHOICES.index(choice)
                 menus[alpha][group].append(Option(choice, size, slowness, kl))
-    for menu in menus.values() if kv_cache else ():
-        menu[KV_CACHE] = [Option(None, 0, 0, of_cache[KV_CACHE])]
+    if kv_cache:
+        for menu in menus.values():
+            menu[KV_CACHE] = [Option(None, size=0, slowness=0, kl=of_cache[KV_CACHE])]
     return dict(menus)
 
 
-def candidates(model: Model, target: Target) -> dict[str, list[Choice]]:
-    """By layer. The layers of a group have the same."""
+def _candidates(model: Model, target: Target) -> dict[str, list[Choice]]:
+    """Return each layer's choices that can be exported and served. A group's are the same."""
     exported = [choice for choice in CHOICES if not export_objection(choice)]
 
     def serves(name: str, choice: Choice) -> bool:
@@ -247,7 +252,7 @@ def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Found]:
 
     def each_alpha(search: Callable[[Menus, float], dict[str, Option]], kl: float) -> list[_Found]:
         chosen = {alpha: search(menu, max(kl, floor)) for alpha, menu in menus.items()}
-        return [_Found(alpha, options, total_kl(options)) for alpha, options in chosen.items()]
+        return [_Found(alpha, options, _total_kl(options)) for alpha, options in chosen.items()]
 
     def best(kl: float) -> _Found:
         return min(each_alpha(smallest, kl), key=lambda found: (found.size, found.kl))
@@ -271,13 +276,16 @@ def fastest(menus: Menus, budget: float) -> dict[str, Option]:
     return _knapsack(alike, budget, lambda option: option.slowness)
 
 
-def total_kl(chosen: Mapping[str, Option]) -> float:
+def _total_kl(chosen: Mapping[str, Option]) -> float:
+    """Return the sum of the options' estimated KL."""
     return sum(option.kl for option in chosen.values())
 
 
 def _knapsack(menus: Menus, budget: float, cost: Callable[[Option], float]) -> dict[str, Option]:
-    """Greedy, so near the best and not proven to be it. If the budget is out of reach, the least
-    harmful options."""
+    """Return cheap options within the budget, or the least harmful if it is out of reach.
+
+    It is greedy, so near the best and not proven to be it.
+    """
     chosen = {group: min(menu, key=lambda o: (cost(o), o.kl)) for group, menu in menus.items()}
 
     def gain(move: tuple[str, Option]) -> float:
@@ -285,7 +293,7 @@ def _knapsack(menus: Menus, budget: float, cost: Callable[[Option], float]) -> d
         now, then = chosen[move[0]], move[1]
         return min(now.kl - then.kl, excess) / (cost(then) - cost(now))
 
-    while (excess := total_kl(chosen) - budget) > 0:
+    while (excess := _total_kl(chosen) - budget) > 0:
         moves = [
             (group, option)
             for group, now in chosen.items()
@@ -298,7 +306,7 @@ def _knapsack(menus: Menus, budget: float, cost: Callable[[Option], float]) -> d
         chosen[group] = option
     # A late, large step may have made an earlier one needless.
     for group in sorted(chosen, key=lambda group: -cost(chosen[group])):
-        room = chosen[group].kl + max(budget - total_kl(chosen), 0)
+        room = chosen[group].kl + max(budget - _total_kl(chosen), 0)
         chosen[group] = min(
             (o for o in menus[group] if o.kl <= room), key=lambda o: (cost(o), o.kl)
         )
@@ -306,6 +314,7 @@ def _knapsack(menus: Menus, budget: float, cost: Callable[[Option], float]) -> d
 
 
 def _plan(model: Model, target: Target, found: _Found, kv_cache: bool) -> Plan:
+    """Write the chosen options as a plan, with a step for each choice."""
     names: dict[Choice, list[str]] = defaultdict(list)
     for group, layers in scheme_groups(model.layers, model.model_type).items():
         if choice := found.options[group].choice:
@@ -328,6 +337,7 @@ def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) 
 
 
 def _point(model: Model, found: _Found, plan: Plan, check: Trial, trial: Trial) -> Point:
+    """Record a plan with its size, and its KL as estimated and as measured on both texts."""
     choices = trial.setup.choices
     shares = {
         step.choice.label: weight_share(model, (n for n, c in choices.items() if c == step.choice))

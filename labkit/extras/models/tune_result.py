@@ -128,6 +128,7 @@ class Tuned(BaseModel):
         )
 
     def plan_at(self, index: int) -> Plan:
+        """Return the plan of one point, with its calibration texts."""
         count = len(self.points)
         if not isinstance(index, Integral) or not -count <= index < count:
             raise LabError(f"There is no plan {index!r}. The plans are 0..{count - 1}.")

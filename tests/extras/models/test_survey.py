@@ -355,3 +355,37 @@ def test_a_dynamic_recipe_is_not_called_asymmetric():
     found = run(tiny_model(num_hidden_layers=1), asymmetric=True)
     assert not found.layer("model.layers.0.mlp.up_proj")["asymmetric"]
     assert "asymmetric" not in repr(labkit.explore("survey", survey=found))
+
+
+def test_smoothing_takes_magnitudes_but_for_a_weight_behind_another_linear_layer():
+    """The exception is iter_smooth's, which takes that weight's maximum with its sign."""
+    model = tiny_model(num_hidden_layers=1)
+    mlp, names = model.model.layers[0].mlp, "model.layers.0.mlp.{}_proj"
+    mlp.gate_proj.weight.data[0] = mlp.down_proj.weight.data[0] = -2
+    found = run(model, smooth=0.5)
+
+    def factors(projection):
+        layer = found.layer(names.format(projection))
+        return (layer["calibration"].abs().amax(0) / layer["weight_peak"]).sqrt()
+
+    x, inner = (input_of(model, names.format(projection)) for projection in ("gate", "down"))
+    of_down = (inner.abs().amax(0) / mlp.down_proj.weight.amax(0)).sqrt()
+    joint = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight / of_down[:, None]])
+    torch.testing.assert_close(factors("down"), of_down)
+    torch.testing.assert_close(factors("gate"), (x.abs().amax(0) / joint.abs().amax(0)).sqrt())
+
+
+def test_a_plan_without_its_calibration_file_is_refused_unless_a_text_is_given(tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    plan, data = Plan((Step(Choice("w8a8-dynamic")),), calibration=(TEXT,)).save(
+        tmp_path / "p.yaml"
+    )
+    data.unlink()
+    with pytest.raises(labkit.LabError, match=r"were not found.*--calibration"):
+        run(model, plan=plan, calibration=None)
+    assert run(model, plan=plan).inputs.calibration == IDS.tolist()
+
+
+def test_version_2_which_no_release_wrote_is_refused(found):
+    with pytest.raises(labkit.LabError, match=r"version 2.*again"):
+        as_survey(found.to_dict() | {"format_version": 2})

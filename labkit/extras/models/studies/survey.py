@@ -47,7 +47,7 @@ class Settings(StudySettings):
 
 
 @dataclass(frozen=True, eq=False)
-class Groups(Table):
+class RankedGroups(Table):
     """In the order of the ranking. NaN stands for what the survey does not hold."""
 
     group: list[str]
@@ -60,7 +60,7 @@ class Groups(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class Layers(Table):
+class LayerScores(Table):
     layer: list[str]  # lowest SQNR first
     sqnr_db: list[float]
     median_token_sqnr_db: list[float | None]
@@ -94,8 +94,8 @@ class Surveyed(Result):
     map: str
     layer: str
     layer_group: str
-    groups: Groups
-    layers: Layers
+    groups: RankedGroups
+    layers: LayerScores
     fallback: Fallback
 
 
@@ -109,7 +109,7 @@ def _survey(context: Context) -> Survey:
 
 
 def _ranked(context: Context) -> dict[str, list[str]]:
-    return {harm.name: harm.layers for harm in _survey(context).ranking}
+    return {group.name: group.layers for group in _survey(context).ranking}
 
 
 def run(context: Context, settings: Settings) -> Surveyed:
@@ -145,7 +145,7 @@ def run(context: Context, settings: Settings) -> Surveyed:
         layer=settings.layer,
         layer_group=next((name for name in ranked if settings.layer in ranked[name]), ""),
         groups=groups,
-        layers=Layers(
+        layers=LayerScores(
             layer=list(sqnr_db),
             sqnr_db=list(sqnr_db.values()),
             median_token_sqnr_db=list(survey.median_token_sqnr_db.values()),
@@ -171,14 +171,14 @@ def _yaml(survey: Survey, count: int, path: Path, inputs: bool) -> dict[Path, by
     return {path: f"{survey.exclude_yaml(count)}# {SEAL}\n".encode()}
 
 
-def _groups(survey: Survey, ranked: dict[str, list[str]], spared: set[str]) -> Groups:
+def _groups(survey: Survey, ranked: dict[str, list[str]], spared: set[str]) -> RankedGroups:
     def lowest(values: Mapping[str, float | None]) -> list[float]:
         # An expert that no token reached has no value.
         known = ([v for v in map(values.get, names) if v is not None] for names in ranked.values())
         return [min(found, default=math.nan) for found in known]
 
-    kl = [harm.kl for harm in survey.ranking]
-    return Groups(
+    kl = [group.kl for group in survey.ranking]
+    return RankedGroups(
         group=list(ranked),
         layers=[len(names) for names in ranked.values()],
         estimated_kl=kl,
@@ -189,7 +189,7 @@ def _groups(survey: Survey, ranked: dict[str, list[str]], spared: set[str]) -> G
     )
 
 
-def _fallback(survey: Survey, groups: Groups) -> Fallback:
+def _fallback(survey: Survey, groups: RankedGroups) -> Fallback:
     layers = [point.layers_in_float for point in survey.curve]
     return Fallback(
         groups_in_float=np.cumsum(groups.layers).searchsorted(layers, "right").tolist(),
@@ -210,7 +210,7 @@ def _title(survey: Survey) -> str:
     return ", ".join([f"Survey of {settings.get('recipe')}", *words])
 
 
-def _summary(survey: Survey, groups: Groups, layer: str) -> str:
+def _summary(survey: Survey, groups: RankedGroups, layer: str) -> str:
     spared = np.array(groups.in_float, dtype=bool)
     listed = (
         f"The exclude list has {spared.sum():,} of {len(spared):,} groups, which is "
@@ -241,9 +241,9 @@ def _summary(survey: Survey, groups: Groups, layer: str) -> str:
 def contents(context: Context, settings: Settings) -> Iterator[str]:
     survey = _survey(context)
     yield dump_json([survey.model, survey.settings, survey.kl, survey.sqnr_db])
-    estimated = [harm for harm in survey.ranking if not math.isnan(harm.kl)]
+    estimated = [group for group in survey.ranking if not math.isnan(group.kl)]
     if estimated:
-        yield dump_json([harm.model_dump(exclude_none=True) for harm in estimated])
+        yield dump_json([group.model_dump(exclude_none=True) for group in estimated])
 
 
 def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
@@ -312,7 +312,7 @@ def worst_groups(result: Surveyed, axes: Axes) -> Frame:
     return Frame(title, Scale("Share of the estimated KL (%)", from_zero(values)), y)
 
 
-def _bar_note(table: Groups, at: int) -> str:
+def _bar_note(table: RankedGroups, at: int) -> str:
     sqnr, median = table.sqnr_db[at], table.median_token_sqnr_db[at]
     share = percent_text(table.share[at])
     if math.isnan(sqnr):

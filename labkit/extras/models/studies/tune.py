@@ -36,7 +36,7 @@ class Settings(StudySettings):
 
 
 @dataclass(frozen=True, eq=False)
-class Points(Table):
+class PlanPoints(Table):
     point: list[int]
     size_bytes: list[int]
     kl: list[float]
@@ -47,13 +47,13 @@ class Points(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class Groups(Table):
+class GroupSchemes(Table):
     group: list[str]
     scheme: list[str]
 
 
 @dataclass(frozen=True, eq=False)
-class Shares(Table):
+class SchemeShares(Table):
     scheme: list[str]  # those of every point, so that each keeps its colour
     share: list[float]
 
@@ -70,9 +70,9 @@ class Planned(Result):
     max_kl: float
     point: int
     chosen: int
-    points: Points
-    shares: Shares
-    groups: Groups
+    points: PlanPoints
+    shares: SchemeShares
+    groups: GroupSchemes
 
 
 def _tuned(context: Context) -> Tuned:
@@ -112,7 +112,7 @@ def run(context: Context, settings: Settings) -> Planned:
         max_kl=tuned.max_kl,
         point=at,
         chosen=tuned.chosen,
-        points=Points(
+        points=PlanPoints(
             point=list(range(len(points))),
             size_bytes=[each.size_bytes for each in points],
             kl=[each.kl for each in points],
@@ -121,8 +121,8 @@ def run(context: Context, settings: Settings) -> Planned:
             float_share=[each.float_share for each in points],
             smooth=[each.plan.smooth for each in points],
         ),
-        shares=Shares(schemes, [point.shares.get(label, 0.0) for label in schemes]),
-        groups=Groups(list(point.groups), list(point.groups.values())),
+        shares=SchemeShares(schemes, [point.shares.get(label, 0.0) for label in schemes]),
+        groups=GroupSchemes(list(point.groups), list(point.groups.values())),
     )
 
 

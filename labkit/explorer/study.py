@@ -33,7 +33,7 @@ class StudySettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def changed(self, changes: Mapping[str, Any]) -> Any:
-        """A checked copy. Values may be text, torch's dtypes or NumPy's scalars."""
+        """Return a checked copy. Values may be text, torch's dtypes or NumPy's scalars."""
         known = type(self).model_fields
         plain = {name: _plain(value, known[name].annotation) for name, value in changes.items()}
         try:
@@ -43,7 +43,7 @@ class StudySettings(BaseModel):
             raise LabError(" ".join(problems)) from None
 
     def relevant(self, input_count: int) -> dict[str, Any]:
-        """The settings that have an effect now."""
+        """Return the settings that have an effect, given how many inputs the user gave."""
 
         def counts(hints: Any) -> bool:
             if hints["inputs"] and input_count not in hints["inputs"]:
@@ -68,8 +68,10 @@ def control(
     role: Literal["choice", "data", "view"] = "choice",
     axis: str = "",
 ) -> Any:
-    """A setting. Its control shows `when` other settings have these values, and `with_inputs`
-    these numbers of the user's inputs. One that is `of_file` starts afresh with each new file.
+    """Declare a setting, with the control that an explorer shows for it.
+
+    The control shows `when` other settings have these values, and `with_inputs` these numbers of
+    the user's inputs. One that is `of_file` starts afresh with each new file.
 
     Its `role` is "data" if it picks what is studied, and "view" if it picks only what is shown.
     A sweep stars only a "choice", and labels its `axis` with this quantity and unit.
@@ -110,6 +112,8 @@ class Study:
     tensors: tuple[str, ...] = ()  # inputs that are tensors
     paths: tuple[str, ...] = ()  # inputs that are files or folders
     slow: bool = False  # waits for a Run button
+    # What a run costs, in a sentence, where these settings are too slow even to open without Run.
+    cost: Callable[[Context, Any], str | None] = lambda context, settings: None
     presets: Sequence[Preset] = ()
     # Whether the inputs are those that the presets' claims were checked on.
     suits_presets: Callable[[Context], bool] = lambda context: not context.inputs
@@ -130,6 +134,7 @@ class Study:
     remedies: Callable[[Context, Any], list[Remedy]] | None = None
 
     def check_names(self, names: Iterable[str], known: Sequence[str]) -> None:
+        """Refuse a name that is not among `known`, and suggest the nearest."""
         for name in names:
             if name not in known:
                 near = difflib.get_close_matches(str(name), known, 1)
@@ -137,7 +142,13 @@ class Study:
                 takes = ", ".join(known) or "none"
                 raise LabError(f"{self.name} has no {name!r}.{guess} It takes {takes}.")
 
+    def role_of(self, setting: str) -> str:
+        """Say whether a setting is a "choice", picks the "data", or only changes the "view"."""
+        hints: Any = self.settings.model_fields[setting].json_schema_extra
+        return str(hints["role"])
+
     def title_of(self, setting: str) -> str:
+        """Return the label of a setting's control."""
         return str(self.settings.model_fields[setting].title)
 
 

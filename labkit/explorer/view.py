@@ -8,10 +8,9 @@ from typing import Any
 
 from labkit.errors import LabError
 from labkit.explorer.context import Context
-from labkit.explorer.inputs import HELD, Given, given_path, given_tensor, held
-from labkit.explorer.pair import same_inputs, side_by_side
+from labkit.explorer.inputs import HELD, Given, given_path, given_tensor, held, same_inputs
 from labkit.explorer.result import Result
-from labkit.explorer.sheet import Sheet, single
+from labkit.explorer.sheet import Sheet, side_by_side, single
 from labkit.explorer.study import Preset, Remedy, Study
 from labkit.explorer.sweeps import Grid, read_grid, run_points, swept
 from labkit.torch_defaults import standard_defaults
@@ -55,6 +54,7 @@ class View:
         self.pinned = copy.copy(self)
 
     def apply(self, preset: Preset) -> None:
+        """Take a preset's settings and pin, and put every other setting at its default."""
         chosen = self.study.settings().model_dump() | dict(preset.settings)
         self.over, self.pinned = {}, None
         if preset.against is not None:
@@ -64,11 +64,12 @@ class View:
 
     @standard_defaults()
     def compute(self, *, whole: bool = False) -> Result:
+        """Run the study. Large data is previewed on a sample, unless `whole` is true."""
         return self.study.run(self._context(whole), self.settings)
 
     @standard_defaults()
     def sheet(self, *, whole: bool = False) -> Sheet:
-        """What the screen and every export show."""
+        """Return what the screen and every export show."""
         if self.pinned is None:
             return self.own_sheet(whole=whole)
         pinned, now = (view.own_sheet(whole=whole) for view in (self.pinned, self))
@@ -77,7 +78,7 @@ class View:
 
     @standard_defaults()
     def own_sheet(self, *, whole: bool = False) -> Sheet:
-        """The sheet without its pinned partner."""
+        """Return the sheet without its pinned partner."""
         if whole not in self._sheets:
             sheet = self._sheets[whole] = self._make_sheet(whole)
             if not whole and not sheet.preview:
@@ -103,6 +104,19 @@ class View:
     @standard_defaults()
     def twins(self) -> dict[str, dict[str, str]]:
         return self.study.twins(self.context, self.settings)
+
+    @property
+    @standard_defaults()
+    def cost(self) -> str | None:
+        """Say what a run costs, if these settings are too slow to run unasked."""
+        with suppress(LabError):  # running the study reports the same fault
+            return self.study.cost(self.context, self.settings)
+        return None
+
+    @property
+    def waits_for_run(self) -> bool:
+        """Say whether the sheet is costly, and still to be made."""
+        return not self._sheets and self.cost is not None
 
     @standard_defaults()
     def remedies(self) -> list[Remedy]:

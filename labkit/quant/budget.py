@@ -23,17 +23,6 @@ class Budget:
     error: Tensor  # [M, N] output minus reference
     terms: dict[str, Tensor]  # each [M, N]
 
-    @staticmethod
-    def joined(parts: "list[Budget]") -> "Budget":
-        """The budgets of runs of rows, as one."""
-        if len(parts) == 1:
-            return parts[0]
-        return Budget(
-            torch.cat([part.reference for part in parts]),
-            torch.cat([part.error for part in parts]),
-            {name: torch.cat([part.terms[name] for part in parts]) for name in parts[0].terms},
-        )
-
     def shares(self, counts: Tensor | None = None) -> dict[str, float]:
         """Each term's projection on the total error. They sum to 1, though energies do not."""
         weighted = (self.error if counts is None else self.error * counts).reshape(-1)

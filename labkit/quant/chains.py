@@ -16,7 +16,7 @@ from labkit.ascend.backends.base import Backend
 from labkit.ascend.dtypes import FLOAT8_E8M0, REQUESTS
 from labkit.ascend.formats.records import E2M1, HIF8, INT4, Format
 from labkit.ascend.formats.rounding import code_values
-from labkit.ascend.formats.scales import e8m0_value
+from labkit.ascend.formats.scales import e8m0_value, to_e8m0
 from labkit.ascend.operator import Stages
 from labkit.ascend.ops.dynamic_block_quant import DynamicBlockQuant
 from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
@@ -29,13 +29,13 @@ from labkit.ascend.vector import packed
 from labkit.errors import ContractError
 from labkit.quant.quantized_linear import QuantizedLinear, fold_bias
 from labkit.quant.scheme import MX_GROUP, rounding_range
+from labkit.quant.weights import code_sums
 
 # forward(x [M, K] in the layer's dtype, trace) gives "y". With trace it also gives the matmul's
 # TRACED stages and "x_seen", the float64 values that the matmul takes x for. A chain that can
 # clip adds "x_low" and "x_high", the limits past which it does.
 Forward = Callable[[Tensor, bool], Stages]
 TRACED = ("accumulator", "biased", "scaled")
-_MANTISSA_BITS = 23  # of a float32, below its exponent
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _static(
     x2, scale, added = (loading.place(part) for part in (layer.weight.codes.T, deq_scale, bias))
 
     def forward(x: Tensor, trace: bool) -> Stages:
-        codes = run(Quantize(x, multipliers, offsets, torch.qint8, -1, False))["y"]
+        codes = run(Quantize(x, multipliers, offsets, torch.qint8, axis=-1, div_mode=False))["y"]
         stages = run(QuantMatmul(codes, x2, scale, bias=added, output_dtype=dtype), _kept(trace))
         if trace:
             stages["x_codes"] = codes
@@ -132,7 +132,7 @@ def int4_by_int4(layer: QuantizedLinear, loading: Loading) -> Forward:
 def int8_by_int4(layer: QuantizedLinear, loading: Loading) -> Forward:
     """The form of npu_quant_matmul that splits each int8 code of x into two nibbles."""
     codes, scale = layer.weight.codes, loading.channel_scale(layer)
-    scale_bias = loading.place(8 * codes.sum(1, dtype=torch.int32) * scale)
+    scale_bias = loading.place(8 * code_sums(codes) * scale)
     x2 = _packed(codes.T.contiguous(), INT4, "N").contiguous()
     words = loading.backend.npu_trans_quant_param(scale)
     return _then_add(_per_token(layer, loading, x2, words, offset=scale_bias), layer, loading)
@@ -203,7 +203,7 @@ def weight_only_by_channel(layer: QuantizedLinear, loading: Loading) -> Forward:
 def microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
     """npu_dynamic_mx_quant, then the MX form of npu_quant_matmul."""
     run, weight, fmt = loading.backend.run, layer.weight, layer.scheme.activation_format
-    exponents = (weight.scale.contiguous().view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
+    exponents = to_e8m0(weight.scale)
     pairs = pad(exponents, (0, exponents.shape[1] % 2)).unflatten(1, (-1, 2))
     x2 = loading.place(_packed(weight.codes, weight.format, "K").T)
     scale = loading.place(pairs.transpose(0, 1))

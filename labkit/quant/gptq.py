@@ -8,8 +8,7 @@ from torch import Tensor
 
 from labkit.ascend.formats.records import Format
 from labkit.errors import LabError
-from labkit.quant.blocks import onto_grid
-from labkit.quant.scales import row_peaks, stored_scale, symmetric_scale
+from labkit.quant.scales import onto_grid, row_peaks, stored_scale, symmetric_scale
 
 DAMPING = 0.01  # of the Hessian's mean diagonal
 BLOCK = 128  # columns whose errors reach the later ones in one product

@@ -11,8 +11,10 @@ from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.quant.loaded_linear import LoadedLinear, run_anyway
+from labkit.quant.quantized_linear import QuantizedLinear, StaticScales, fold_bias
 from labkit.quant.recipes import Options, Recipe, default_dtype, recipe_named
 from labkit.quant.rotation import Rotation
+from labkit.quant.scales import static_scale
 from labkit.quant.scheme import MX_GROUP
 from labkit.quant.smoothing import Smoothing
 from labkit.quant.transform import (
@@ -42,9 +44,7 @@ class LayerConfig:
     asymmetric: bool = False  # static activations get a zero point
     group_size: int = 128  # for a recipe whose weight has groups of a free size
     clip: float = 1.0  # the share of the calibrated range that a static scale covers
-    dtype: torch.dtype | None = (
-        None  # the 16-bit type to run in; None is the weight's or the chip's
-    )
+    dtype: torch.dtype | None = None  # the 16-bit type to run in; see `default_dtype` for None
     transforms: Transforms = ()
 
     def __post_init__(self) -> None:
@@ -112,7 +112,7 @@ def transform_keywords(transforms: Iterable[LayerTransform]) -> dict[str, Any]:
 
 
 def transform_words(transforms: Iterable[LayerTransform]) -> list[str]:
-    """Describe each transform for a title, as in ["smoothed at α = 0.5", "rotated"]."""
+    """Describe each transform for a title, with its amount if it has one."""
     return [transform.participle + transform.amount_text for transform in transforms]
 
 
@@ -199,11 +199,25 @@ def quantize_layer(
         return recipe.quantize(_transformed(weight, transform), backend, options, hessian)
 
     stored = cached("weight", (replace(config, clip=1.0, asymmetric=False), backend.label), store)
-    stats = None
+    layer = QuantizedLinear(recipe.scheme, stored, bias)
     if calibration and recipe.scheme.is_static:
         stats = cached("stats", config.transforms, lambda: calibration.stats_after(transform))
-    layer = recipe.layer(stored, bias, stats, options)
+        layer = static_layer(stored, bias, stats, replace(config, dtype=dtype))
     return replace(run_anyway(layer, backend, dtype), transform=transform)
+
+
+def static_layer(
+    weight: Weight, bias: Tensor | None, stats: Stats, config: LayerConfig
+) -> QuantizedLinear:
+    """Fix the scale of activations whose extremes are `stats`, and fold the bias into int32."""
+    assert config.dtype is not None
+    scale, offset = static_scale(stats, config.dtype, config.clip, config.asymmetric)
+    deq_scale = scale * weight.scale[:, 0]
+    quant_bias = fold_bias(weight.codes, offset, deq_scale, bias)
+    if config.dtype == torch.float16:  # as msModelSlim stores it for the fixpipe
+        deq_scale = deq_scale.view(torch.int32).long()
+    static = StaticScales(scale, offset, deq_scale, quant_bias)
+    return QuantizedLinear(config.definition.scheme, weight, bias, static)
 
 
 def _fit_to_layer(

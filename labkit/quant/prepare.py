@@ -43,12 +43,12 @@ def prepare(
 ) -> LoadedLinear:
     """Quantize weight [N, K]; return a layer that maps x [..., K] to [..., N] in x's dtype.
 
-    `calibration` holds activations [..., K]; w8a8-static, smoothing and GPTQ need it. Each transform
-    has a keyword, as in smooth=0.5 (SmoothQuant's alpha) or rotate=True, and is off without it.
-    `fused_with` holds the other weights that take the
-    same x, so that all get the same factors. `weight_peak` [K] replaces the peaks of all these
-    weights in smoothing. `dtype` is the 16-bit type that the layer runs in: by default that of
-    `calibration`, or else the weight's, or else bfloat16 if the chip has it.
+    `calibration` holds activations [..., K]; w8a8-static, smoothing and GPTQ need it. Each
+    transform has a keyword, as in smooth=0.5 (SmoothQuant's alpha), and is off without it.
+    `fused_with` holds the other weights that take the same x, so that all get the same factors.
+    `weight_peak` [K] replaces the peaks of all these weights in smoothing. `dtype` is the 16-bit
+    type that the layer runs in: by default that of `calibration`, or else the weight's, or else
+    bfloat16 if the chip has it.
     The layer's `unservable` says why vllm-ascend could not serve it, if it could not.
     """
     chosen = recipe_named(recipe)

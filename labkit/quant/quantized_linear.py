@@ -1,6 +1,7 @@
 """A quantized layer as an exporter stores it, and what the exporter meant by it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from labkit.ascend.formats.scales import scale_value
 from labkit.errors import LabError
 from labkit.quant.scales import affine_scale, mx_scale, row_peaks, symmetric_scale
 from labkit.quant.scheme import Scheme
-from labkit.quant.weights import Weight
+from labkit.quant.weights import Weight, code_sums
 from labkit.torch_defaults import standard_defaults
 
 _FP4_HEADROOM = 8 / 7  # msModelSlim's rule for FP4 widens each peak, so that less is clipped
@@ -41,6 +42,25 @@ class QuantizedLinear:
     def shape(self) -> tuple[int, ...]:
         """[N, K]."""
         return tuple(self.weight.codes.shape)
+
+    def channels(self, kept: slice) -> "QuantizedLinear":
+        """Return the layer that gives only these output channels. It shares this one's memory."""
+
+        def part(per_channel: Tensor | None) -> Any:
+            return None if per_channel is None else per_channel[kept]
+
+        weight, static = self.weight, self.static
+        weight = replace(
+            weight,
+            codes=part(weight.codes),
+            scale=part(weight.scale),
+            zero_point=part(weight.zero_point),
+        )
+        if static is not None:
+            static = replace(
+                static, deq_scale=part(static.deq_scale), quant_bias=part(static.quant_bias)
+            )
+        return QuantizedLinear(self.scheme, weight, part(self.bias), static)
 
     @standard_defaults()
     def meant(self, x: Tensor) -> Tensor:
@@ -110,4 +130,4 @@ def fold_bias(codes: Tensor, offset: Tensor, deq_scale: Tensor, bias: Tensor | N
 
 def _offset_sums(codes: Tensor, offset: Tensor) -> Tensor:
     """What the zero point of x adds to each integer sum, in float64."""
-    return offset.double() * codes.sum(1, dtype=torch.int32)
+    return offset.double() * code_sums(codes)

@@ -6,7 +6,7 @@ from labkit.quant.transform import FittedTransform, LayerTransform, Stats
 
 
 class Smoothing(LayerTransform):
-    """Its value is α, the share of each channel's range that the weight takes."""
+    """Its value is alpha, the share of each channel's range that the weight takes."""
 
     keyword, noun, participle = "smooth", "smoothing", "smoothed"
     help = "SmoothQuant's α; 0 turns it off"

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.formats.records import Format
-from labkit.quant.blocks import onto_grid
-from labkit.quant.scales import stored_scale
+from labkit.quant.scales import onto_grid, stored_scale
 
 MAX_ROUNDS = 50
 LEAST_GAIN = 1e-10  # in mean squared error; the search ends when no scale gains this much

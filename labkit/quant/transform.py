@@ -103,9 +103,17 @@ class LayerTransform(ABC):
         """Return the value of the keyword that turns it off."""
         return 0.0 if cls.between else False
 
+    @classmethod
+    def amounts(cls, steps: int) -> list[float]:
+        """List values from one limit to the other, in equal steps. A switch has its two."""
+        if cls.between is None:
+            return [False, True]
+        low, high = cls.between
+        return [low + (high - low) * step / steps for step in range(steps + 1)]
+
     @property
     def amount_text(self) -> str:
-        """Return the words that follow its name, as in " at α = 0.5". A switch has none."""
+        """Return the words that follow its name and give its amount. A switch has none."""
         return f" at {self.symbol} = {self.value:g}" if self.between else ""
 
 

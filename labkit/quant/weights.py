@@ -52,6 +52,11 @@ def in_pieces(rows: Tensor) -> tuple[Tensor, ...]:
     return rows.split(max(PIECE * len(rows) // rows.numel(), 1))
 
 
+def code_sums(codes: Tensor) -> Tensor:
+    """Sum each row of integer codes [N, K] as int32 [N], without widening them all at once."""
+    return torch.cat([piece.sum(1, dtype=torch.int32) for piece in in_pieces(codes)])
+
+
 def needs_hessian(method: WeightMethod) -> bool:
     """Say whether the method is one of GPTQ's, which are fitted to activations."""
     return method in ("gptq", "gptq-ordered")

@@ -1,6 +1,8 @@
 """Which input channels and tokens are the outliers, and what do smoothing and rotation do?"""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,35 +10,39 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, decades, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, PALE, RED
 from labkit.explorer.result import Result, Table, measure
-from labkit.explorer.study import Preset, Study, control
-from labkit.quant.transform import Transform, smoothing_factors
+from labkit.explorer.study import Preset, Study
+from labkit.quant.layer_config import (
+    TRANSFORMS,
+    Transforms,
+    fit_transforms,
+    transform_words,
+    transforms_from,
+)
+from labkit.quant.transform import FittedTransform
+from labkit.quant.weights import in_pieces
 from labkit.studies.core.data import TENSORS, Matrix, layer_tensors, matrix
-from labkit.studies.core.layer import TransformSettings, transform_words
+from labkit.studies.core.layer import transform_settings
 from labkit.studies.core.outliers import OUTLIER_RATIO, outliers, peak_ratio, times_text
 from labkit.studies.core.tokens import index_scale
 
 _NAMED = 5  # outliers named in words and on the figure; the CSV marks them all
-_USUAL_SMOOTH = 0.5
-_PIECE = 2**21  # values transformed at once
 
 
-class Settings(TransformSettings):
-    smooth: float = control(
-        0.0, "Smooth", "SmoothQuant's α; 0 turns it off",
-        between=(0, 1), step=0.05, with_inputs=[0, 2], axis="Smoothing strength (α)",
-    )  # fmt: skip
+class Settings(transform_settings(fitted_with_inputs=[0, 2])):  # type: ignore[misc]
+    """The data, and a control for each transform."""
 
 
 @dataclass(frozen=True, eq=False)
 class Peaks(Table):
     index: np.ndarray
     peak: np.ndarray  # the largest magnitude, as given
-    peak_after: np.ndarray  # after the chosen smoothing and rotation
+    peak_after: np.ndarray  # after the chosen transforms
     outlier: np.ndarray  # as given
 
 
@@ -81,27 +87,25 @@ def run(context: Context, settings: Settings) -> Channels:
     else:
         x, weight, label = layer_tensors(context, settings)
 
-    def profile(smooth: float, rotate: bool) -> _Profile:
+    def profile(transforms: Transforms) -> _Profile:
         def make() -> _Profile:
-            factors = None
-            if smooth:
-                given = profile(0, False)
-                factors = smoothing_factors(
-                    torch.from_numpy(given.channels), torch.from_numpy(given.weight), smooth
-                )
-            return _profile(x, weight, Transform(factors, rotate))
+            x_peak = weight_peak = None
+            if transforms and weight is not None:
+                given = profile(())
+                x_peak, weight_peak = torch.tensor(given.channels), torch.tensor(given.weight)
+            return _profile(x, weight, fit_transforms(transforms, x_peak, weight_peak))
 
-        slot = "profile", bool(smooth), rotate
-        return context.cached(slot, (x.key, smooth), make)
+        return context.cached(("profile", *map(type, transforms)), (x.key, transforms), make)
 
-    chosen = 0.0 if weight is None else settings.smooth, settings.rotate
-    tried = [(0.0, False)]
-    if weight is not None:
-        tried.append((settings.smooth or _USUAL_SMOOTH, False))
-    if x.values.shape[1] % 2 == 0:
-        tried.append((0.0, True))
-    profiles = {choice: profile(*choice) for choice in [*tried, chosen]}
-    before, after, words = profiles[0, False], profiles[chosen], transform_words(*chosen)
+    kinds = [kind for kind in TRANSFORMS if weight is not None or not kind.needs_peaks]
+    chosen = tuple(each for each in transforms_from(dict(settings)) if type(each) in kinds)
+    profiles: dict[Transforms, _Profile] = {(): profile(())}
+    for kind in kinds:
+        alone = (kind(getattr(settings, kind.keyword) or kind.usual),)
+        with suppress(LabError):  # it cannot take this K, which matters only if it is chosen
+            profiles[alone] = profile(alone)
+    profiles[chosen] = profile(chosen)
+    before, after, words = profiles[()], profiles[chosen], transform_words(chosen)
     summary = f"{_named('channel', after.channels)} {_named('token', after.tokens)}"
     if words:
         summary = (
@@ -109,8 +113,9 @@ def run(context: Context, settings: Settings) -> Channels:
             f"{times_text(peak_ratio(before.channels))} the median, and the largest token "
             f"{times_text(peak_ratio(before.tokens))}."
         )
-    if weight is None:
-        summary += " Smoothing is left out, since it needs the weight too."
+    for kind in TRANSFORMS:
+        if kind not in kinds:
+            summary += f" {kind.noun.capitalize()} is left out, since it needs the weight too."
     return Channels(
         title="Magnitudes by input channel and by token",
         summary=summary,
@@ -128,7 +133,7 @@ def run(context: Context, settings: Settings) -> Channels:
         if before.weight is None or after.weight is None
         else _peaks(before.weight, after.weight),
         remedies=Remedies(
-            transform=[_remedy_name(*choice) for choice in profiles],
+            transform=[_remedy_name(choice) for choice in profiles],
             chosen=[choice == chosen for choice in profiles],
             channel_ratio=[peak_ratio(found.channels) for found in profiles.values()],
             token_ratio=[peak_ratio(found.tokens) for found in profiles.values()],
@@ -137,19 +142,24 @@ def run(context: Context, settings: Settings) -> Channels:
     )
 
 
-def _profile(x: Matrix, weight: Matrix | None, transform: Transform) -> _Profile:
-    def pieces(values: Tensor) -> tuple[Tensor, ...]:
-        return values.split(max(_PIECE // values.shape[1], 1))
+def _profile(x: Matrix, weight: Matrix | None, transform: FittedTransform) -> _Profile:
+    by_channel, by_token = _line_peaks(x.values, transform.activations)
+    of_weight = None if weight is None else _line_peaks(weight.values, transform.weight)[0]
+    return _Profile(by_channel, by_token, of_weight)
 
-    by_channel, by_token, of_weight = [], [], None
-    for piece in pieces(x.values):
-        sizes = transform.activations(piece).abs()
-        by_channel.append(sizes.amax(0))
-        by_token.append(sizes.amax(1))
-    if weight is not None:
-        parts = [transform.weight(piece).abs().amax(0) for piece in pieces(weight.values)]
-        of_weight = torch.stack(parts).amax(0).numpy()
-    return _Profile(torch.stack(by_channel).amax(0).numpy(), torch.cat(by_token).numpy(), of_weight)
+
+def _line_peaks(
+    values: Tensor, change: Callable[[Tensor], Tensor]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the peak of each column and of each row of the changed values, in float32."""
+    by_column, by_row = torch.zeros(values.shape[1]), torch.empty(len(values))
+    done = 0
+    for piece in in_pieces(values):
+        sizes = change(piece.float()).abs()
+        by_column = by_column.maximum(sizes.amax(0))
+        by_row[done : done + len(piece)] = sizes.amax(1)
+        done += len(piece)
+    return by_column.numpy(), by_row.numpy()
 
 
 def _peaks(before: np.ndarray, after: np.ndarray) -> Peaks:
@@ -161,10 +171,13 @@ def _weight_ratio(profile: _Profile) -> float:
     return math.nan if profile.weight is None else peak_ratio(profile.weight)
 
 
-def _remedy_name(smooth: float, rotate: bool) -> str:
-    if smooth:
-        return "both" if rotate else f"smooth {smooth:.2f}"
-    return "rotated" if rotate else "as given"
+def _remedy_name(transforms: Transforms) -> str:
+    match transforms:
+        case ():
+            return "as given"
+        case (only,):
+            return f"{only.keyword} {only.value:.2f}" if only.between else only.participle
+    return "both" if len(TRANSFORMS) == 2 else "together"
 
 
 def _named(noun: str, peaks: np.ndarray) -> str:

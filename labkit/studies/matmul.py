@@ -7,9 +7,7 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
-from torch import Tensor
 
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
@@ -20,14 +18,17 @@ from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, ORANGE, RED
 from labkit.explorer.result import Table, db_text, exported_as, measure
 from labkit.explorer.study import Preset, Remedy, Study, control
-from labkit.quant.recipes import RECIPES, Options
+from labkit.quant.layer_config import LayerConfig
+from labkit.quant.recipes import RECIPES
 from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (
+    SUM_BINS,
     Evaluation,
     LayerSettings,
-    describe_transform,
+    describe_config,
     evaluate,
+    gptq_cost,
     method_control,
     method_words,
     operands,
@@ -38,7 +39,6 @@ from labkit.studies.core.tokens import Accuracy, Lines, draw_lines
 _STATIC = {"recipe": [name for name, recipe in RECIPES.items() if recipe.scheme.is_static]}
 _GROUPED = {"recipe": [name for name, recipe in RECIPES.items() if recipe.grouped]}
 _INTEGER = {"recipe": [name for name, recipe in RECIPES.items() if recipe.takes_methods]}
-_BINS = 40  # of the accumulator's size in bits
 _USUAL_TRIALS = 45  # in a search for remedies
 # Up to these sizes, the remedies that a preview suggests are then run on the whole layer.
 _CONFIRMED_OUTPUTS, _CONFIRMED_PRODUCTS = 2**22, 2**32
@@ -91,7 +91,7 @@ class Matmul(Accuracy):
 class _Run:
     found: Evaluation
     backend: Backend
-    options: Options
+    config: LayerConfig
     host_refusal: str = ""  # of the host's NPU, in whose place another chip was modelled
 
     @property
@@ -102,13 +102,10 @@ class _Run:
 def _run_layer(context: Context, settings: Settings) -> _Run:
     """Run the recipe on the chip. If none was named, a model takes over what the NPU refuses."""
     data, recipe = operands(context, settings), RECIPES[settings.recipe]
-    method = settings.method if recipe.takes_methods else "min-max"
 
     def run_on(backend: Backend, host_refusal: str = "") -> _Run:
-        dtype = data.dtype(settings.dtype, backend)
-        options = Options(dtype, settings.clip, settings.asymmetric, settings.group_size, method)
-        found = evaluate(context, data, settings, recipe, backend, options)
-        return _Run(found, backend, options, host_refusal)
+        config = data.config(settings, recipe, backend)
+        return _Run(evaluate(context, data, config, backend), backend, config, host_refusal)
 
     home = recipe.scheme.home_chip
     chosen = context.backend(settings.chip, home)
@@ -128,7 +125,7 @@ def remedies(context: Context, settings: Settings) -> list[Remedy]:
         context.progress(min(next(tried) / _USUAL_TRIALS, 1))
         chosen = settings.changed(changes)
         ran = _run_layer(where, chosen)
-        found, dtype = ran.found, dtype_name(ran.options.dtype)
+        found, dtype = ran.found, dtype_name(ran.config.dtype)
         chip = where.backend(chosen.chip, RECIPES[chosen.recipe].scheme.home_chip).chip.name
         return Outcome(
             found.sqnr_db, found.health, ran.refusal, dtype, chip, bool(found.data.preview)
@@ -144,18 +141,21 @@ def remedies(context: Context, settings: Settings) -> list[Remedy]:
     return find_remedies(settings.model_dump(), depth, partial(attempt, sampled.quiet()), confirm)
 
 
+def cost(context: Context, settings: Settings) -> str | None:
+    """Say what a run costs, if it is too slow for a slider."""
+    return gptq_cost(context, settings, [RECIPES[settings.recipe]])
+
+
 def run(context: Context, settings: Settings) -> Matmul:
     ran = _run_layer(context, settings)
     found, data = ran.found, ran.found.data
-    accumulator, shares = found.accumulator, found.shares
-    peak = max(float(accumulator.amax()), -float(accumulator.amin()), 1.0)
-    is_float = accumulator.is_floating_point()
-    origin = ran.backend.label + method_words(ran.options.method, data)
+    totals, shares = found.totals, found.shares
+    is_float, by_bits = totals.sums_are_float, totals.sums_by_bits.numpy()
+    origin = ran.backend.label + method_words(ran.config.method, data)
     if ran.backend.measured:
         origin += "; the budget's inner steps are modelled"
-    transform = describe_transform(settings, ran.options.dtype)
     return Matmul(
-        title=f"Error of the {settings.recipe} matmul ({transform})",
+        title=f"Error of the {settings.recipe} matmul ({describe_config(ran.config)})",
         summary=_summary(ran),
         origin=origin,
         refusal=ran.refusal,
@@ -165,21 +165,21 @@ def run(context: Context, settings: Settings) -> Matmul:
         median_token_sqnr_db=found.health.median_db,
         ruined_share=found.health.ruined_share,
         largest_cause=found.largest_cause,
-        bits_per_weight=found.weight.bits_per_value,
+        bits_per_weight=found.bits_per_weight,
         servable=not ran.refusal,
         shares={f"{name.replace(' ', '_')}_share": share for name, share in shares.items()},
         accumulator="float32" if is_float else "int32",
-        headroom_bits=(128 if is_float else 31) - math.log2(peak),
+        headroom_bits=(128 if is_float else 31) - math.log2(totals.largest_sum),
         tokens=data.tokens.total,
         channels=data.channels.total,
         budget=Terms(
             term=list(shares),
             share=list(shares.values()),
-            sqnr_db=[data.sqnr_db(term) for term in found.budget.terms.values()],
+            sqnr_db=[found.sqnr_with_db(energy) for energy in totals.energies.values()],
         ),
         by_token=found.by_token,
         by_channel=found.by_channel,
-        sums=_bits_used(accumulator, data.counts),
+        sums=Sums(np.arange(SUM_BINS), 100 * by_bits / by_bits.sum()),
     )
 
 
@@ -199,15 +199,6 @@ def _summary(ran: _Run) -> str:
     if found.unservable:
         lines.append(f"The server could not serve this layer: {found.unservable}")
     return "\n".join(lines)
-
-
-def _bits_used(accumulator: Tensor, counts: Tensor | None) -> Sums:
-    """Count the sums by their size in bits. Each stands for `counts` outputs, or for one."""
-    exponent_field = accumulator.float().abs_().view(torch.int32) >> 23
-    bits = exponent_field.sub_(126).clamp_(0, _BINS - 1)  # as frexp, at a tenth of its cost
-    weights = None if counts is None else counts.view(-1)
-    found = bits.view(-1).bincount(weights, minlength=_BINS).numpy()
-    return Sums(np.arange(_BINS), 100 * found / found.sum())
 
 
 def budget_bars(result: Matmul, axes: Axes) -> Frame:
@@ -231,7 +222,7 @@ def headroom(result: Matmul, axes: Axes) -> Frame:
         marks.rule(axes, 31, RED, "--", "int32's limit")
     spare = [f"{result.headroom_bits:.1f} bits", "to spare"]
     marks.corner_note(axes, ["at most", *spare] if result.preview else spare, 0.77)
-    x = Scale("log₂ of the sum's magnitude", (-1, _BINS - 1), whole=True)
+    x = Scale("log₂ of the sum's magnitude", (-1, SUM_BINS - 1), whole=True)
     y = Scale("Outputs (%)", from_zero(sums.percent))
     return Frame(f"Headroom of the {result.accumulator} accumulator", x, y)
 
@@ -290,4 +281,6 @@ PRESETS = [
 ]
 PANELS = [[budget_bars, headroom], [by_token, by_channel]]
 INPUTS = (*TENSORS, "calibration", "bias", "weight_peak")
-STUDY = Study("matmul", Settings, run, PANELS, INPUTS, presets=PRESETS, remedies=remedies)
+STUDY = Study(
+    "matmul", Settings, run, PANELS, INPUTS, presets=PRESETS, remedies=remedies, cost=cost
+)

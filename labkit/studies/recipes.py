@@ -15,13 +15,14 @@ from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study, control
-from labkit.quant.recipes import RECIPES, Options, Recipe
+from labkit.quant.recipes import RECIPES, Recipe
 from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (
     LayerSettings,
-    describe_transform,
+    describe_config,
     evaluate,
+    gptq_cost,
     method_control,
     method_words,
     operands,
@@ -85,16 +86,20 @@ class Recipes(Accuracy):
     recipes: Rows
 
 
+def cost(context: Context, settings: Settings) -> str | None:
+    """Say what a run costs, if it is too slow for a slider."""
+    return gptq_cost(context, settings, [*RECIPES.values()])
+
+
 def run(context: Context, settings: Settings) -> Recipes:
     data, chosen = operands(context, settings), context.backend(settings.chip)
-    dtype = data.dtype(settings.dtype, chosen)
-    transform = describe_transform(settings, dtype)
+    configs = {name: data.config(settings, recipe, chosen) for name, recipe in RECIPES.items()}
+    transform = describe_config(configs["w8a8-dynamic"])
+    cost(context, settings)  # refuses a K that is past GPTQ's limit
 
     def attempt(recipe: Recipe, backend: Backend) -> _Row:
-        method = settings.method if recipe.takes_methods else "min-max"
-        options = Options(dtype, method=method)
         try:
-            found = evaluate(context.quiet(), data, settings, recipe, backend, options)
+            found = evaluate(context.quiet(), data, configs[recipe.name], backend)
         except LabError as error:
             return _Row(recipe.name, backend.label, refusal=str(error))
         return _Row(
@@ -103,13 +108,13 @@ def run(context: Context, settings: Settings) -> Recipes:
             unservable=found.unservable,
             sqnr_db=found.sqnr_db,
             health=found.health,
-            bits_per_weight=found.weight.bits_per_value,
+            bits_per_weight=found.bits_per_weight,
             largest_cause=found.largest_cause,
             accuracy=f"SQNR {found.sqnr_text}, and {found.median_text} for the median token",
         )
 
     def row_on(recipe: Recipe, backend: Backend) -> _Row:
-        key = data.whole_x.key, data.preview, transform, settings.method, backend.label
+        key = data.whole_x.key, data.preview, configs[recipe.name], backend.label
         return context.cached(("row", recipe.name), key, lambda: attempt(recipe, backend), keep=4)
 
     rows = []
@@ -242,4 +247,6 @@ PRESETS = [
         {"data": "outlier-tokens", "headline": "w8a8-static"},
     ),
 ]
-STUDY = Study("recipes", Settings, run, [[error_against_bits, causes]], TENSORS, presets=PRESETS)
+STUDY = Study(
+    "recipes", Settings, run, [[error_against_bits, causes]], TENSORS, presets=PRESETS, cost=cost
+)

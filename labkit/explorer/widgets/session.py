@@ -5,30 +5,98 @@ leave a stale picture in a notebook that is run without a browser.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import ipywidgets
+import traitlets
+
 from labkit.errors import LabError
 from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.drawing.style import DRAWING
 from labkit.explorer.exports import KINDS, download_name, files_of
-from labkit.explorer.records import record_of
+from labkit.explorer.inputs import Given
+from labkit.explorer.records import VERSION, Record, StoredRecord, record_of
 from labkit.explorer.sheet import Sheet
 from labkit.explorer.study import IncompleteError, Link, Preset, UnmetError
 from labkit.explorer.view import View
 from labkit.explorer.widgets.advice import Advice
-from labkit.explorer.widgets.channel import Channel
-from labkit.explorer.widgets.controls import describe_controls, describe_sweep
-from labkit.explorer.widgets.saved import SavedView
-from labkit.explorer.widgets.slots import Slot
+from labkit.explorer.widgets.controls import Slot, describe_controls, describe_sweep
+from labkit.files.documents import read_stored
 
 OpenView = Callable[[str, dict[str, Any]], View]
 _PREVIEW = "This is a preview. Exports use the whole data."
 _LAST_GOOD = "This is the last good figure. A later change had failed or was not yet drawn."
 _RUN = "Run the cell for the sliders."
+
+
+class Channel(ipywidgets.Widget):
+    """What the kernel tells the page about one explorer.
+
+    It is a plain widget with no view. anywidget only loads the page's script: its own messages are
+    dropped for good in a browser that takes over 2 s to load it. Other tools may save a widget's
+    traits, so what could name a folder goes as a message.
+    """
+
+    picture = traitlets.Bytes().tag(sync=True)  # the last good figure, as a PNG
+    state = traitlets.Dict().tag(sync=True)
+    private: dict[str, Any] | None = None  # as last sent
+    _percent: int | None = None
+
+    def show(self, picture: bytes, state: dict[str, Any], private: dict[str, Any]) -> None:
+        """Send whatever has changed."""
+        with self.hold_sync():
+            self.picture, self.state = picture, state
+        if private != self.private:
+            self.send({"private": private})
+        if self._percent is not None:
+            self.send({"percent": None})
+        self.private, self._percent = private, None
+
+    def show_progress(self, share: float) -> None:
+        """Send the share that is done, when it reaches another percent."""
+        percent = round(100 * share)
+        if percent != self._percent:
+            self._percent = percent
+            self.send({"percent": percent})
+
+    def end(self, reason: str) -> None:
+        """Close. The page keeps the last figure, and shows the reason above it."""
+        self.send({"ended": reason})
+        self.close()
+        self.picture, self.state, self.private = b"", {}, None
+
+
+class SavedView:
+    """The view that a notebook saves with a cell, and offers back when that cell is run again."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self.record = record
+        # A view and its pin may need two uploads in one slot, which come one after the other.
+        self._found: list[Given] = []
+
+    def open(self, views: Iterable[View]) -> View:
+        """Open it with the inputs that these views hold or that files hold, or name the missing."""
+        sides = [side for view in views for side in (view, view.pinned) if side]
+        at_hand = [given for side in sides for given in side.context.inputs.values()]
+        document = read_stored(self.record, StoredRecord, "record", VERSION, "The saved view")
+        record = Record(Path.cwd() / "notebook", document, [*self._found, *at_hand])
+        entries = [*document.inputs.items(), *(document.pinned or document).inputs.items()]
+        missing = []
+        for name, entry in entries:
+            try:
+                self._found.append(record.find(name, entry))
+            except LabError:
+                missing.append(f"{entry.label} as {name}")
+        if missing:
+            raise LabError(
+                f"The saved view needs {' and '.join(dict.fromkeys(missing))}, with the values "
+                "that it had then. Give that under Your own files, and press Restore again."
+            )
+        return Record(record.path, document, self._found).open(sides[0].study, {})
 
 
 class Session:
@@ -39,7 +107,8 @@ class Session:
 
     def __init__(self, view: View, open_view: OpenView) -> None:
         with suppress(UnmetError):
-            view.sheet()  # bad input raises before any widget is made
+            if not view.waits_for_run:
+                view.sheet()  # bad input raises before any widget is made
         self.view, self._open_view = view, open_view
         self.sheet: Sheet | None = None  # None while the picture is not of the view
         self.linked: Session | None = None
@@ -85,6 +154,7 @@ class Session:
                 self._offer = SavedView(saved)
 
     def end(self, reason: str) -> None:
+        """Free the uploads and the channel. The page shows the reason."""
         with DRAWING:
             self._forget_advice()
             for slot in self._slots.values():
@@ -95,15 +165,18 @@ class Session:
             self.channel.end(reason)
 
     def set(self, values: Mapping[str, Any]) -> None:
+        """Change settings or inputs, and draw."""
         self.view.update(**values)
         for name in values:
             self._dismiss(f"slot:{name}")
         self._draw()
 
     def reset(self) -> None:
+        """Go back to the view that it opened with."""
         self._start_afresh(copy.copy(self._opening))
 
     def pin(self) -> None:
+        """Pin the present view, or let the pinned one go."""
         if self.view.pinned:
             self.view.pinned = None
         elif self.sheet:
@@ -129,9 +202,9 @@ class Session:
             case {"action": "move", "name": name, "value": value}:
                 self._move(name, value)
             case {"action": "run"}:
-                self._draw()
+                self._draw(run=True)
             case {"action": "compute all"}:
-                self._draw(whole=True)
+                self._draw(whole=True, run=True)
             case {"action": "pin"}:
                 self.pin()
             case {"action": "reset"}:
@@ -161,7 +234,7 @@ class Session:
 
     def _move(self, name: str, value: Any) -> None:
         self.view.update(**{name: value})
-        if self._is_slow:
+        if self._is_slow and not self.view.waits_for_run:
             self._go_stale("Press Run to use these settings.")
             self._follow_link()
         else:
@@ -210,17 +283,19 @@ class Session:
 
     @property
     def _is_slow(self) -> bool:
-        return self.view.study.slow or bool(self.view.over)
+        return self.view.study.slow or bool(self.view.over) or self.view.cost is not None
 
     @property
     def _is_current(self) -> bool:
         """Whether the picture is of all that the page shows, which a failed file is not."""
         return bool(self.sheet) and not any(place.startswith("slot:") for place in self._errors)
 
-    def _draw(self, *, whole: bool = False) -> None:
+    def _draw(self, *, whole: bool = False, run: bool = False) -> None:
         """Draw the view, or say why that cannot be done. Only an interrupt is raised."""
         self._go_stale("")
         try:
+            if self.view.waits_for_run and not run:
+                raise IncompleteError(f"{self.view.cost} Press Run to start it.")
             sheet = self.view.sheet(whole=whole)
             self._picture = self._canvas.render(sheet)
         except IncompleteError as error:

@@ -2,15 +2,20 @@
 
 import math
 import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
+from pydantic import create_model
 from torch import Tensor
 
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
+from labkit.ascend.formats.scales import to_e8m0
 from labkit.errors import ContractError, LabError
 from labkit.explorer.context import Context
 from labkit.explorer.inputs import Given
@@ -20,17 +25,35 @@ from labkit.files.samples import synthetic
 from labkit.files.tensors import read_dtype
 from labkit.metrics import decibels
 from labkit.quant.budget import Budget, error_budget, weight_clipping
+from labkit.quant.layer_config import (
+    TRANSFORMS,
+    Cache,
+    LayerCalibration,
+    LayerConfig,
+    Transforms,
+    fit_transforms,
+    quantize_layer,
+    transform_words,
+    transforms_from,
+)
 from labkit.quant.loaded_linear import LoadedLinear, run_anyway
 from labkit.quant.prepare import checked_peak
-from labkit.quant.recipes import Options, Recipe, default_dtype, own_dtype
+from labkit.quant.recipes import Recipe, default_dtype, own_dtype
 from labkit.quant.scales import row_peaks
-from labkit.quant.transform import Stats, Transform, channel_stats, smoothing_factors
-from labkit.quant.weights import Weight, WeightMethod, hessian_of, needs_hessian
+from labkit.quant.transform import UNCHANGED, FittedTransform, channel_stats
+from labkit.quant.weights import PIECE, WeightMethod, in_pieces, needs_hessian
 from labkit.studies.core.data import TENSORS, DataSettings, Matrix, layer_tensors, matrix
 from labkit.studies.core.sampling import Sample, range_text, sample_rows
 from labkit.studies.core.tokens import RUINED_DB, Health, Lines, line_sqnr_db, token_health
 
-MAX_OUTPUTS = 2**26  # the budget holds a dozen float64 copies of the output
+MAX_OUTPUTS = 2**26
+SUM_BINS = 40  # of the accumulator's size in bits
+# GPTQ factors a K x K matrix. Past the first K it waits for Run, and the second is its limit.
+QUICK_GPTQ, DEEPEST_GPTQ = 2048, 16384
+_GPTQ_SECONDS_AT_8192, _GPTQ_BYTES_PER_SQUARE = 30, 24
+_PIECE_OUTPUTS = 2**19  # the budget holds some twenty float64 copies of them
+# Pieces are cut at multiples of this, so that each keeps to the kernel that the whole would take.
+_PIECE_UNIT = 128
 _WHOLE_PRODUCTS, _WHOLE_WEIGHTS, _WHOLE_OUTPUTS = 2**28, 2**21, 2**22
 # A layer with calibration rows is usually a survey's, whose numbers a sample would only approach.
 _CALIBRATED_FACTOR = 16
@@ -40,25 +63,31 @@ _PROBES, _PROBED_VALUES = 32, 2**22  # random directions that size up the output
 _STAND_IN_ROWS, _DEEPEST_STAND_IN = 256, 2**17
 
 
-class TransformSettings(DataSettings):
-    smooth: float = control(
-        0.0,
-        "Smooth",
-        "SmoothQuant's α; 0 turns it off",
-        between=(0, 1),
-        step=0.05,
-        axis="Smoothing strength (α)",
-    )
-    rotate: bool = control(False, "Rotate", "A Hadamard rotation of x and the weight")
+def transform_settings(fitted_with_inputs: Sequence[int] | None = None) -> Any:
+    """Make the settings of the data, with a control for each transform.
+
+    A transform that is fitted to the layer shows only with these numbers of the user's inputs.
+    """
+    controls: dict[str, Any] = {}
+    for kind in TRANSFORMS:
+        hints: dict[str, Any] = {"with_inputs": fitted_with_inputs if kind.needs_peaks else None}
+        if kind.between:
+            low, high = kind.between
+            axis = f"{kind.noun.capitalize()} strength ({kind.symbol})"
+            hints |= {"between": kind.between, "step": (high - low) / 20, "axis": axis}
+        title = kind.keyword.replace("_", " ").capitalize()
+        controls[kind.keyword] = type(kind.off()), control(kind.off(), title, kind.help, **hints)
+    return create_model("TransformSettings", __base__=DataSettings, **controls)
 
 
-class LayerSettings(TransformSettings):
+class LayerSettings(transform_settings()):  # type: ignore[misc]
     dtype: Literal["auto", "float16", "bfloat16"] = control(
         "auto", "Dtype", "Of x and of the output; auto is the data's own 16-bit type, or bfloat16"
     )
 
 
 def method_control(when: dict[str, list[str]] | None = None) -> Any:
+    """Make the control that chooses the weight's method."""
     description = "How the weight's codes are chosen; GPTQ is judged on tokens that it has not seen"
     return control("min-max", "Method", description, when=when)
 
@@ -78,7 +107,7 @@ class Operands:
 
     @property
     def seen(self) -> Tensor:
-        """The rows that static scales and smoothing come from."""
+        """Return the rows that static scales and smoothing come from."""
         return (self.calibration or self.whole_x).values
 
     @property
@@ -90,72 +119,109 @@ class Operands:
 
     @cached_property
     def x(self) -> Tensor:
-        return self.tokens.take(self.whole_x.values).double()
+        return self.tokens.take(self.whole_x.values)
 
     @cached_property
     def weight(self) -> Tensor:
-        return self.channels.take(self.whole_weight.values).double()
+        return self.channels.take(self.whole_weight.values)
 
     @cached_property
     def bias(self) -> Tensor | None:
         return None if self.whole_bias is None else self.channels.take(self.whole_bias).float()
 
     @cached_property
-    def reference(self) -> Tensor:
-        return self.x @ self.weight.T
+    def observed(self) -> LayerCalibration:
+        return LayerCalibration.of(self.seen)
 
     @cached_property
-    def output(self) -> Tensor:
-        return self.reference if self.bias is None else self.reference + self.bias
-
-    @cached_property
-    def signal(self) -> tuple[Tensor, Tensor]:
-        return self.energies(self.output)
-
-    @cached_property
-    def stats(self) -> tuple[Stats, Tensor]:
+    def peaks(self) -> tuple[Tensor, Tensor]:
+        """Return the peak of each input channel [K], in x and in the weight."""
         if self.weight_peak is not None:
-            return channel_stats(self.seen), self.weight_peak
-        return channel_stats(self.seen), channel_stats(self.whole_weight.values).peak
+            return self.observed.stats.peak, self.weight_peak
+        return self.observed.stats.peak, channel_stats(self.whole_weight.values).peak
 
-    def dtype(self, setting: str, backend: Backend) -> torch.dtype:
-        """Return the 16-bit type that the `dtype` setting stands for."""
-        if setting != "auto":
-            return read_dtype(setting)
-        return default_dtype(own_dtype(self.whole_x.values, self.whole_weight.values), backend)
+    def config(self, settings: LayerSettings, recipe: Recipe, backend: Backend) -> LayerConfig:
+        """Gather the settings that a study has, and that this recipe takes, into one record."""
+        dtype = default_dtype(own_dtype(self.whole_x.values, self.whole_weight.values), backend)
+        return LayerConfig(
+            recipe.name,
+            settings.method if recipe.takes_methods else "min-max",
+            dtype=dtype if settings.dtype == "auto" else read_dtype(settings.dtype),
+            transforms=transforms_from(dict(settings)),
+            **settings.model_dump(include={"asymmetric", "group_size", "clip"}),
+        )
 
-    @cached_property
-    def counts(self) -> Tensor | None:
-        """[M, N]: how many outputs each computed one stands for, unless all are computed."""
-        return self.tokens.weight[:, None] * self.channels.weight if self.preview else None
 
-    def energies(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum of squares of each token, and of each output channel."""
-        squares = output.square()
-        return squares @ self.channels.weight, self.tokens.weight @ squares
+class Totals:
+    """What is kept of a layer's output and error, which are computed a piece at a time.
 
-    def sqnr_db(self, error: Tensor) -> float:
-        weighted = error if self.counts is None else error * self.counts
-        noise = float(weighted.reshape(-1) @ error.reshape(-1))
-        return decibels(self.tokens.sum(self.signal[0]), noise)
+    Each computed output counts for as many as it stands for.
+    """
+
+    def __init__(self, data: Operands) -> None:
+        self._data, shape = data, (len(data.x), len(data.weight))
+        # The sums of squares of each token, and of each output channel.
+        self.signal = [torch.zeros(size, dtype=torch.float64) for size in shape]
+        self.noise = [torch.zeros(size, dtype=torch.float64) for size in shape]
+        # A preview's interval needs the square of each output [0], and of its error [1].
+        self.squares = torch.zeros(2, *shape, dtype=torch.float64) if data.preview else None
+        self.energies: dict[str, float] = defaultdict(float)  # of each term of the budget
+        self.projections: dict[str, float] = defaultdict(float)  # of each term, on the error
+        self.sums_by_bits = torch.zeros(SUM_BINS, dtype=torch.float64)
+        self.largest_sum, self.sums_are_float = 1.0, False
+
+    def add(self, rows: slice, columns: slice, budget: Budget, accumulator: Tensor) -> None:
+        """Take in the piece of the output for these tokens and output channels."""
+        data = self._data
+        tokens, channels = data.tokens.weight[rows], data.channels.weight[columns]
+        output = budget.reference if data.bias is None else budget.reference + data.bias[columns]
+        squares = output.square(), budget.error.square()
+        for (by_token, by_channel), part in zip((self.signal, self.noise), squares, strict=True):
+            by_token[rows] += part @ channels
+            by_channel[columns] += tokens @ part
+        counts = None
+        if self.squares is not None:
+            self.squares[:, rows, columns] = torch.stack(squares)
+            counts = (tokens[:, None] * channels).flatten()
+        for name, term in budget.terms.items():
+            weighted = term.flatten() if counts is None else term.flatten() * counts
+            self.energies[name] += float(weighted @ term.flatten())
+            self.projections[name] += float(weighted @ budget.error.flatten())
+        sizes = accumulator.float().abs()
+        # The exponent field gives what frexp would, at a tenth of its cost.
+        bits = (to_e8m0(sizes).int() - 126).clamp_(0, SUM_BINS - 1)
+        self.sums_by_bits += bits.flatten().bincount(counts, minlength=SUM_BINS)
+        self.largest_sum = max(self.largest_sum, float(sizes.amax()))
+        self.sums_are_float = accumulator.is_floating_point()
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """How accurate a quantized layer is, and why."""
+
     data: Operands
-    weight: Weight
-    accumulator: Tensor  # [M, N]
-    budget: Budget
+    totals: Totals
+    bits_per_weight: float
     unservable: str  # why vllm-ascend could not serve the layer, if it could not
     floors: dict[str, str]  # for each term that a scale's floor made coarse, how
 
     @cached_property
     def sqnr_db(self) -> float:
-        return self.data.sqnr_db(self.budget.error)
+        return self.sqnr_with_db(self._error_energy)
+
+    def sqnr_with_db(self, noise: float) -> float:
+        """Return the SQNR that the output would have with an error of this energy."""
+        return decibels(self.data.tokens.sum(self.totals.signal[0]), noise)
 
     @cached_property
     def shares(self) -> dict[str, float]:
-        return self.budget.shares(self.data.counts)
+        """Return each term's projection on the error. They sum to 1, though energies do not."""
+        total = self._error_energy or 1.0
+        return {name: part / total for name, part in self.totals.projections.items()}
+
+    @property
+    def _error_energy(self) -> float:
+        return self.data.tokens.sum(self.totals.noise[0])
 
     @property
     def largest_term(self) -> str:
@@ -176,16 +242,15 @@ class Evaluation:
     @property
     def median_text(self) -> str:
         """Give the median token's SQNR likewise."""
-        signal, noise = self.data.signal[0], self._noise[0]
+        signal, noise = self.totals.signal[0], self.totals.noise[0]
         live = (signal > 0) | (noise > 0)
-        if not self.data.preview or not live.any():
+        if self.totals.squares is None or not live.any():
             return db_text(self.health.median_db)
         each_db = line_sqnr_db(signal, noise)
         low, high = self.data.tokens.median_range(each_db, live)
         # Each token is judged on the sampled channels, which adds their doubt.
         typical = (each_db >= low) & (each_db <= high) & live
-        energies = (part[typical].square().sum(0) for part in (self.data.output, self.budget.error))
-        margin = self.data.channels.margin_db(*energies)
+        margin = self.data.channels.margin_db(*self.totals.squares[:, typical].sum(1))
         return range_text(low - margin, high + margin)
 
     def headline(self) -> str:
@@ -203,30 +268,30 @@ class Evaluation:
     @property
     def _margins_db(self) -> list[float]:
         axes = zip(
-            (self.data.tokens, self.data.channels), self.data.signal, self._noise, strict=True
+            (self.data.tokens, self.data.channels),
+            self.totals.signal,
+            self.totals.noise,
+            strict=True,
         )
         return [sample.margin_db(signal, noise) for sample, signal, noise in axes]
 
     @cached_property
     def health(self) -> Health:
-        return token_health(self.data.signal[0], self._noise[0], self.data.tokens.weight)
+        return token_health(self.totals.signal[0], self.totals.noise[0], self.data.tokens.weight)
 
     @property
     def by_token(self) -> Lines:
-        sqnr_db = line_sqnr_db(self.data.signal[0], self._noise[0])
+        sqnr_db = line_sqnr_db(self.totals.signal[0], self.totals.noise[0])
         return Lines(self.data.tokens.index.numpy(), sqnr_db.numpy())
 
     @property
     def by_channel(self) -> Lines:
-        sqnr_db = line_sqnr_db(self.data.signal[1], self._noise[1])
+        sqnr_db = line_sqnr_db(self.totals.signal[1], self.totals.noise[1])
         return Lines(self.data.channels.index.numpy(), sqnr_db.numpy())
-
-    @cached_property
-    def _noise(self) -> tuple[Tensor, Tensor]:
-        return self.data.energies(self.budget.error)
 
 
 def check_output_size(m: int, n: int) -> None:
+    """Refuse an output [m, n] that is past the studies' limit."""
     if m * n > MAX_OUTPUTS:
         raise LabError(
             f"The output has {m * n:,} values, over the limit of {MAX_OUTPUTS:,}. Pass "
@@ -235,6 +300,7 @@ def check_output_size(m: int, n: int) -> None:
 
 
 def operands(context: Context, settings: DataSettings) -> Operands:
+    """Gather a study's layer, and sample it if it is large and a preview will do."""
     x, weight, label = layer_tensors(_with_stand_in(context, settings), settings)
     (m, k), n = x.values.shape, len(weight.values)
     calibration, bias = _calibration(context, settings, k), _bias(context, settings, n)
@@ -327,17 +393,10 @@ def _bias(context: Context, settings: DataSettings, channels: int) -> Tensor | N
     return bias
 
 
-def evaluate(
-    context: Context,
-    data: Operands,
-    settings: LayerSettings,
-    recipe: Recipe,
-    backend: Backend,
-    options: Options,
-) -> Evaluation:
+def evaluate(context: Context, data: Operands, config: LayerConfig, backend: Backend) -> Evaluation:
     """Quantize and run the layer, or raise ContractError if the chip refuses it."""
     try:
-        return _evaluate(context, data, settings, recipe, backend, options)
+        return _evaluate(context, data, config, backend)
     except ContractError as error:
         sampled, total = len(data.channels.index), data.channels.total
         if data.channels.is_whole or str(sampled) not in re.findall(r"\d+", str(error)):
@@ -348,56 +407,109 @@ def evaluate(
 
 
 def _evaluate(
+    context: Context, data: Operands, config: LayerConfig, backend: Backend
+) -> Evaluation:
+    transforms, totals = config.transforms, Totals(data)
+    transform = context.cached(
+        "transform", (data, transforms), lambda: _transform(data, transforms)
+    )
+
+    def cached(fold: int, slot: str, key: Hashable, make: Callable[[], Any]) -> Any:
+        return context.cached((slot, fold), (data, key), make)
+
+    for fold, (rows, gptq_rows) in enumerate(_folds(data, config.method)):
+        seen, cache = replace(data.observed, gptq_rows=gptq_rows), partial(cached, fold)
+        loaded = quantize_layer(
+            data.weight, seen, config, backend, bias=data.bias, transform=transform, cached=cache
+        )
+        _run_in_pieces(context, data, loaded, rows, totals, cache)
+    stored = loaded.layer.weight
+    kind = config.recipe, loaded.placement, config.group_size, stored.codes.shape
+    unservable = context.cached("unservable", kind, lambda: loaded.unservable, keep=32)
+    floors = _floors(data, loaded, config, cache)
+    return Evaluation(data, totals, stored.bits_per_value, unservable, floors)
+
+
+def _transform(data: Operands, transforms: Transforms) -> FittedTransform:
+    """Fit the transforms to the whole layer. The weight is transformed in float64."""
+    if not transforms:
+        return UNCHANGED
+    fitted = fit_transforms(transforms, *data.peaks)
+    return replace(fitted, weight=lambda rows: fitted.weight(rows.double()))
+
+
+def _run_in_pieces(
     context: Context,
     data: Operands,
-    settings: LayerSettings,
-    recipe: Recipe,
-    backend: Backend,
-    options: Options,
-) -> Evaluation:
-    key = data, settings.smooth, settings.rotate
-    transform, x, weight = context.cached("transformed", key, lambda: _transform(data, settings))
-    stats = None
-    if recipe.scheme.is_static:
-        stats = context.cached("stats", key, lambda: _stats(data, transform))
+    loaded: LoadedLinear,
+    tokens: slice,
+    totals: Totals,
+    cached: Cache,
+) -> None:
+    """Add the error budget of these tokens to the totals.
 
-    def store(calibration: Tensor | None) -> tuple[Weight, Tensor, Tensor | None]:
-        hessian = None if calibration is None else hessian_of(transform.activations(calibration))
-        stored = recipe.quantize(weight.float(), backend, options, hessian)
-        values = stored.values()
-        return stored, values, weight_clipping(weight, stored, values)
+    Each slot of the cache holds one piece, so a small layer reuses all that a move left alone.
+    """
+    (n, k), transform, stored = loaded.layer.shape, loaded.transform, loaded.layer.weight
+    all_columns = _cut(slice(0, n), min(PIECE // k, _PIECE_OUTPUTS // _PIECE_UNIT))
+    all_rows = _cut(tokens, min(PIECE // k, _PIECE_OUTPUTS // all_columns[0].stop))
+    is_cut = len(all_rows) * len(all_columns) > 1
 
-    weight_key = *key, recipe, backend.label, options.dtype, options.group_size, options.method
-    accumulators, budgets = [], []
-    for fold, (rows, calibration) in enumerate(_folds(data, options.method)):
-        made = context.cached(("weight", fold), weight_key, partial(store, calibration))
-        stored, values, clipped = made
-        context.progress_of_whole(0.3 + 0.3 * fold)
-        loaded = run_anyway(recipe.layer(stored, data.bias, stats, options), backend, options.dtype)
-        trace = _finite_trace(loaded, x[rows])
-        if data.bias is not None:  # the budget is of the product alone
-            trace |= {name: trace[name].double() - data.bias for name in ("scaled", "y")}
-        accumulators.append(trace["accumulator"])
-        budgets.append(error_budget(data.reference[rows], x[rows], weight, values, trace, clipped))
-    kind = recipe, loaded.placement, options.group_size, stored.codes.shape
-    unservable = context.cached("unservable", kind, lambda: loaded.unservable, keep=32)
-    accumulator, budget = torch.cat(accumulators), Budget.joined(budgets)
-    floors = _floors(stats, weight, stored, options)
-    return Evaluation(data, stored, accumulator, budget, unservable, floors)
+    def x_of(rows: slice) -> Tensor:
+        return transform.activations(data.x[rows].double())
+
+    def reference_of(rows: slice, columns: slice) -> Tensor:
+        return data.x[rows].double() @ data.weight[columns].double().T
+
+    def weights_of(columns: slice) -> tuple[Tensor, Tensor, Tensor | None]:
+        weight = transform.weight(data.weight[columns].double())
+        part = loaded.layer.channels(columns).weight
+        values = part.values()
+        return weight, values, weight_clipping(weight, part, values)
+
+    for columns in all_columns:
+        context.progress_of_whole(columns.start / n)
+        piece = run_anyway(loaded.layer.channels(columns), loaded.backend, loaded.dtype)
+        made = cached("weights", (stored, columns.start), partial(weights_of, columns))
+        weight, values, clipped = made
+        for rows in all_rows:
+            x = cached("x", (transform, rows.start, rows.stop), partial(x_of, rows))
+            place = rows.start, rows.stop, columns.start
+            reference = cached("reference", place, partial(reference_of, rows, columns))
+            try:
+                trace = _finite_trace(piece, x, is_cut)
+            except ContractError:
+                loaded(data.x[rows])  # refuses in the same words, but with the layer's own N
+                raise
+            if data.bias is not None:  # the budget is of the product alone
+                bias = data.bias[columns]
+                trace |= {name: trace[name].double() - bias for name in ("scaled", "y")}
+            budget = error_budget(reference, x, weight, values, trace, clipped)
+            totals.add(rows, columns, budget, trace["accumulator"])
+
+
+def _cut(span: slice, size: int) -> list[slice]:
+    """Cut a span into runs of about `size`. The last takes in what is left over."""
+    step = max(size // _PIECE_UNIT, 1) * _PIECE_UNIT
+    starts = range(span.start, max(span.stop - _PIECE_UNIT, span.start) + 1, step)
+    return [slice(start, stop) for start, stop in pairwise([*starts, span.stop])]
 
 
 def _floors(
-    stats: Stats | None, weight: Tensor, stored: Weight, options: Options
+    data: Operands, loaded: LoadedLinear, config: LayerConfig, cached: Cache
 ) -> dict[str, str]:
     """Say which operands have a scale that float16 could not make as small as they need."""
-    if options.dtype != torch.float16:
+    if loaded.dtype != torch.float16:
         return {}
     limits, needs = torch.finfo(torch.float16), []
-    if stats is not None:
-        span = stats.high.max() - stats.low.min() if options.asymmetric else 2 * stats.peak.max()
-        needs.append(("activation rounding", "x", float(span) * options.clip / 254, limits.tiny))
+    stored, transform = loaded.layer.weight, loaded.transform
+    if loaded.layer.static is not None:
+        stats = cached("stats", config.transforms, lambda: data.observed.stats_after(transform))
+        span = stats.high.max() - stats.low.min() if config.asymmetric else 2 * stats.peak.max()
+        needs.append(("activation rounding", "x", float(span) * config.clip / 254, limits.tiny))
     if stored.scale_bits == limits.bits:
-        needed = float(row_peaks(weight).median()) / stored.format.max
+        peaks = [row_peaks(transform.weight(piece)) for piece in in_pieces(data.weight)]
+        needed = float(torch.cat(peaks).median()) / stored.format.max
         needs.append(("weight rounding", "the weight", needed, limits.tiny * limits.eps))
     # A step that is √2 too large doubles the noise, so the floor then causes most of it.
     return {
@@ -408,15 +520,18 @@ def _floors(
 
 
 def _folds(data: Operands, method: WeightMethod) -> list[tuple[slice, Tensor | None]]:
-    """Runs of the computed tokens, each with the tokens that its weight is calibrated on.
+    """List runs of the computed tokens, each with any other tokens that GPTQ is to be fitted to.
 
     GPTQ fits the rows that it is given. So without calibration rows, each half of x is judged with
     a weight fitted to the other half, and the figures cover the same tokens as any other method's.
     """
-    if not needs_hessian(method):
-        return [(slice(None), None)]
-    if data.calibration:
-        return [(slice(None), data.seen)]
+    if needs_hessian(method) and data.x.shape[1] > DEEPEST_GPTQ:
+        raise LabError(
+            f"K is {data.x.shape[1]:,}, over the limit of {DEEPEST_GPTQ:,} for GPTQ in a study, as "
+            "it factors a K × K matrix. Use method ssz or min-max, or pass fewer input channels."
+        )
+    if data.calibration or not needs_hessian(method):
+        return [(slice(0, len(data.x)), None)]
     whole = data.whole_x.values
     if len(whole) < 2:
         raise LabError("GPTQ is judged on tokens that it has not seen, so x needs two or more.")
@@ -426,46 +541,42 @@ def _folds(data: Operands, method: WeightMethod) -> list[tuple[slice, Tensor | N
     return [(rows, other) for rows, other in folds if rows.stop > rows.start]
 
 
-def _finite_trace(loaded: LoadedLinear, x: Tensor) -> dict[str, Tensor]:
+def _finite_trace(loaded: LoadedLinear, x: Tensor, is_piece: bool) -> dict[str, Tensor]:
     narrow = x.to(loaded.dtype)
     trace = loaded.trace(narrow)
     for name, tensor in (("x", narrow), ("The output", trace["y"])):
         if not -torch.inf < float(tensor.amin()) <= float(tensor.amax()) < torch.inf:
             wider = " or choose dtype bfloat16" if loaded.dtype == torch.float16 else ""
             raise LabError(
-                f"{name} overflows {dtype_name(loaded.dtype)} in "
+                f"{name} overflows {dtype_name(loaded.dtype)} in {'at least ' if is_piece else ''}"
                 f"{int((~tensor.isfinite()).sum()):,} place(s), as it would on the chip. Scale "
                 f"the data down{wider}."
             )
     return trace
 
 
-def _transform(data: Operands, settings: LayerSettings) -> tuple[Transform, Tensor, Tensor]:
-    factors = None
-    if settings.smooth:
-        factors = smoothing_factors(data.stats[0].peak, data.stats[1], settings.smooth)
-    transform = Transform(factors, settings.rotate)
-    return transform, transform.activations(data.x), transform.weight(data.weight)
+def describe_config(config: LayerConfig) -> str:
+    """Give the dtype and the transforms in words, for a title."""
+    assert config.dtype is not None
+    return ", ".join([f"in {dtype_name(config.dtype)}", *transform_words(config.transforms)])
 
 
-def _stats(data: Operands, transform: Transform) -> Stats:
-    if transform.rotate:
-        return channel_stats(transform.activations(data.seen))
-    return transform.smoothed(data.stats[0])
-
-
-def transform_words(smooth: float, rotate: bool) -> list[str]:
-    words = [f"smoothed at α = {smooth:g}"] if smooth else []
-    return [*words, "rotated"] if rotate else words
-
-
-def describe_transform(settings: LayerSettings, dtype: torch.dtype) -> str:
-    words = transform_words(settings.smooth, settings.rotate)
-    return ", ".join([f"in {dtype_name(dtype)}", *words])
+def gptq_cost(context: Context, settings: LayerSettings, recipes: Sequence[Recipe]) -> str | None:
+    """Say what running these recipes costs, if GPTQ makes that too slow for a slider."""
+    fits = sum(recipe.takes_methods for recipe in recipes)
+    if not fits or not needs_hessian(settings.method):
+        return None
+    data = operands(context, settings)
+    depth, fits = data.x.shape[1], fits * len(_folds(data, settings.method))
+    if depth <= QUICK_GPTQ:
+        return None
+    seconds = math.ceil(fits * _GPTQ_SECONDS_AT_8192 * (depth / 8192) ** 3)
+    gigabytes = _GPTQ_BYTES_PER_SQUARE * depth**2 / 1e9
+    return f"GPTQ at K = {depth:,} takes about {seconds:,} s of one core, and {gigabytes:.1f} GB."
 
 
 def method_words(method: WeightMethod, data: Operands) -> str:
-    """What a figure's footer says about the calibration."""
+    """Say in a figure's footer what GPTQ was fitted to."""
     if not needs_hessian(method):
         return ""
     count, depth = data.seen.shape

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import combinations, product
 from typing import Any
 
 from labkit.errors import LabError
 from labkit.explorer.result import db_text, percent_text
 from labkit.explorer.study import Remedy
+from labkit.quant.layer_config import TRANSFORMS
 from labkit.quant.recipes import RECIPES
+from labkit.studies.core.layer import QUICK_GPTQ
 from labkit.studies.core.tokens import Health
 
 Changes = dict[str, Any]
 Attempt = Callable[[Changes], "Outcome"]
 LEAST_GAIN_DB = 0.1
 _MOST_REMEDIES = 6
-_SMOOTHINGS = [tenths / 10 for tenths in range(11)]
+_AMOUNT_STEPS = 10  # between a transform's limits
+_TRANSFORMS = {kind.keyword: kind for kind in TRANSFORMS}
 _CLIPS = [1.0, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2]
-_DEEPEST_GPTQ = 2048  # its time grows as the cube of K
 _WORDS: dict[str, Callable[[Any], str]] = {
     "recipe": lambda name: f"the {name} recipe",
-    "smooth": lambda alpha: f"smoothing at α = {alpha:g}" if alpha else "no smoothing",
-    "rotate": lambda on: "rotation" if on else "no rotation",
     "clip": lambda share: f"a clip of {share:g}",
     "asymmetric": lambda on: "a zero point for x" if on else "no zero point",
     "method": lambda method: f"{method} weights",
@@ -105,12 +106,11 @@ def _search(settings: Changes, depth: int, attempt: Attempt, now: Outcome) -> li
     found = []
     unchanged = on_this_chip({})
     if unchanged and not unchanged.outcome.refusal:  # or else only another recipe can be served
-        smoothings = [{"smooth": alpha} for alpha in _SMOOTHINGS]
-        rotation = {"rotate": not settings["rotate"]}
-        found = [best(smoothings), best([rotation])]
+        by_transform = _transform_options(settings)
+        found = [best(options) for options in by_transform]
         alone = _ranked(found, now)
-        both = (each | rotation for each in smoothings if each["smooth"] != settings["smooth"])
-        found += [best(both, alone[0].outcome if alone else now), best([other_dtype])]
+        pairs = (a | b for two in combinations(by_transform, 2) for a, b in product(*two))
+        found += [best(pairs, alone[0].outcome if alone else now), best([other_dtype])]
         found += map(best, _recipe_options(settings, depth))
     # Weight-only recipes nearly always gain, but they give up the speed of a quantized matmul.
     is_weight_only = {name: each.scheme.activations == "float" for name, each in RECIPES.items()}
@@ -130,14 +130,29 @@ def _recipe_options(settings: Changes, depth: int) -> list[list[Changes]]:
         options.append([{"asymmetric": not settings["asymmetric"]}])
     if recipe.takes_methods:
         methods = ["min-max", "ssz"]
-        if depth <= _DEEPEST_GPTQ:
+        if depth <= QUICK_GPTQ:
             methods.append("gptq-ordered")
         options.append([{"method": method} for method in methods])
     return options
 
 
+def _transform_options(settings: Changes) -> list[list[Changes]]:
+    """List the other values to try, for each transform."""
+    return [
+        [{name: value} for value in kind.amounts(_AMOUNT_STEPS) if value != settings[name]]
+        for name, kind in _TRANSFORMS.items()
+    ]
+
+
+def _words(name: str, value: Any) -> str:
+    if name not in _TRANSFORMS:
+        return _WORDS[name](value)
+    kind = _TRANSFORMS[name]
+    return kind.noun + kind(value).amount_text if value else f"no {kind.noun}"
+
+
 def _remedy(trial: _Trial, now: Outcome) -> Remedy:
-    label = "Use " + " and ".join(_WORDS[name](value) for name, value in trial.changes.items())
+    label = "Use " + " and ".join(_words(name, value) for name, value in trial.changes.items())
     health = trial.outcome.health
     if now.health.ruined_share:  # the SQNR alone would hide what becomes of them
         ruined = percent_text(health.ruined_share)

@@ -72,6 +72,7 @@ class Habits:
     # The step that a dynamic quantizer returns: a/Q, a*(1/Q), or 1/(Q/a).
     step_rule: Literal["divide", "reciprocal", "inverse-multiplier"] = "divide"
     scale_type: ScaleType = "fp32"  # what the factor is held in when it is applied
+    caps_infinite_scale: bool = True  # a floor on the multiplier holds even for an infinite peak
 
     early: tuple[str, ...] = ()  # which of "sum", "product", "shifted", "normed" are in 16 bits
     early_dtype: torch.dtype = torch.float16
@@ -86,6 +87,12 @@ class Habits:
     ulp_error: int = 0  # an inexact quotient or fixpipe product
     tie_error: int = 0  # a fixpipe value at or just beside a half
     sum_error: int = 0  # a float sum in an unknown order
+
+    @property
+    def scales_in_float32(self) -> bool:
+        """Whether scaling is right to float32's last bits, so no value passes its peak's code."""
+        rounded = self.early or self.scale_type != "fp32" or self.ulp_error
+        return not rounded and self.scaling != "inverted"
 
     def read(self, operand: int, codes: Tensor) -> Tensor:
         """The integer codes of x (0) or of the weight (1), as this kernel takes them."""

@@ -4,6 +4,8 @@ Order of arithmetic is behaviour. x / s and x * (1 / s) give different codes, an
 evaluates `number / tensor` as a reciprocal and a product, so true quotients use `quotient`.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -14,17 +16,73 @@ from labkit.ascend.formats.rounding import encode, narrow, round_whole
 from labkit.ascend.formats.scales import store_scale
 from labkit.ascend.operator import Freedom
 
+# Between these peaks, neither a scale nor its reciprocal overflows or is subnormal.
+_ORDINARY_PEAKS = (1e-30, 1e30)
+
+
+class PeakQuantized(NamedTuple):
+    codes: Tensor  # shaped like the values, one code to an element
+    scale: Tensor  # float32, shaped like the peak
+    ratio: Tensor  # float32: the scaled values, which round to the codes
+
+
+def quantize_by_peak(
+    values: Tensor,
+    fmt: Format,
+    habits: Habits,
+    *,
+    peak: Tensor | None = None,
+    top: float | None = None,
+    min_multiplier: float = 0.0,
+) -> PeakQuantized:
+    """Scale float values [..., K] so that each row's peak lands on `top`, and round them.
+
+    `top` is the format's largest value unless given. A float32 `peak` that broadcasts against the
+    values replaces each row's own [..., 1], and what lies beyond it clips. So does what
+    `min_multiplier`, a floor on top / peak, takes past the top. A peak of 0 gives all zeros.
+    """
+    top, wide = top or fmt.max, values.float()
+    may_clip = peak is not None or min_multiplier > 0 or top > fmt.max
+    if peak is None:
+        peak = row_peak(wide)
+    scale = peak_step(peak, top, habits)
+    if min_multiplier > 0:
+        capped = scale.minimum(quotient(1.0, min_multiplier))
+        scale = capped if habits.caps_infinite_scale else capped.where(scale.isfinite(), scale)
+
+    spare = None if wide is values else wide  # a copy of our own, which saves making a second
+    if habits.scaling == "unit":
+        ratio = habits.hold("product", habits.hold("product", wide / peak) * top)
+    elif habits.scaling in ("multiplier", "peak-reciprocal"):
+        divides = habits.scaling == "multiplier"
+        multiplier = quotient(top, peak) if divides else peak.reciprocal() * top
+        multiplier = factor(multiplier.clamp(min=min_multiplier), habits)
+        ratio = habits.hold("product", torch.mul(wide, multiplier, out=spare))
+    else:
+        ratio = to_steps(wide, scale, habits, out=spare)
+
+    in_range = (
+        not may_clip and habits.scales_in_float32 and peak.clamp(*_ORDINARY_PEAKS).equal(peak)
+    )
+    codes = to_codes(habits.hold("shifted", ratio), fmt, habits, in_range=in_range)
+    return PeakQuantized(codes, scale, ratio)
+
+
+def row_peak(wide: Tensor) -> Tensor:
+    """Return the largest magnitude [..., 1] in each row of float32 values, or NaN."""
+    return torch.maximum(wide.amin(-1, keepdim=True).abs(), wide.amax(-1, keepdim=True).abs())
+
 
 def quotient(top: Tensor | float, bottom: Tensor | float) -> Tensor:
     """One correctly rounded float32 division."""
     return torch.div(*(torch.as_tensor(side, dtype=torch.float32) for side in (top, bottom)))
 
 
-def divide(values: Tensor, step: Tensor, habits: Habits) -> Tensor:
+def _divide(values: Tensor, step: Tensor, habits: Habits, out: Tensor | None) -> Tensor:
+    if not habits.ulp_error:
+        return torch.div(values, step, out=out)
     ratio = values / step
-    if habits.ulp_error:
-        return nudge(ratio, ratio.double() * step.double() != values, habits.ulp_error)
-    return ratio
+    return nudge(ratio, ratio.double() * step.double() != values, habits.ulp_error)
 
 
 def nudge(value: Tensor, where: Tensor, direction: int) -> Tensor:
@@ -45,12 +103,12 @@ def factor(value: Tensor, habits: Habits) -> Tensor:
     return store_scale(value, habits.scale_type)
 
 
-def to_steps(values: Tensor, step: Tensor, habits: Habits) -> Tensor:
-    """values / step, by this kernel's route."""
+def to_steps(values: Tensor, step: Tensor, habits: Habits, *, out: Tensor | None = None) -> Tensor:
+    """Return float32 values / step, by this kernel's route. `out` is a buffer that it may fill."""
     if habits.scaling in ("divide", "unit"):  # "unit" needs the peak; without one, it divides
-        return habits.hold("product", divide(values, factor(step, habits), habits))
+        return habits.hold("product", _divide(values, factor(step, habits), habits, out))
     multiplier = step if habits.scaling == "inverted" else step.reciprocal()
-    return habits.hold("product", values * factor(multiplier, habits))
+    return habits.hold("product", torch.mul(values, factor(multiplier, habits), out=out))
 
 
 def shift(ratio: Tensor, zero_point: Tensor, habits: Habits) -> Tensor:
@@ -73,15 +131,6 @@ def peak_step(peak: Tensor, top: float, habits: Habits) -> Tensor:
     if habits.step_rule == "inverse-multiplier":
         return quotient(top, peak).reciprocal()
     return quotient(peak, top)
-
-
-def peak_multiplier(peak: Tensor, top: float, habits: Habits) -> Tensor | None:
-    """top / peak, for kernels that multiply by that and never use the step."""
-    if habits.scaling == "multiplier":
-        return quotient(top, peak)
-    if habits.scaling == "peak-reciprocal":
-        return peak.reciprocal() * top
-    return None
 
 
 def to_codes(ratio: Tensor, fmt: Format, habits: Habits, *, in_range: bool = False) -> Tensor:

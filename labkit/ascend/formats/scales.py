@@ -58,6 +58,14 @@ def _carry_to_even(bits: Tensor) -> Tensor:
     return torch.where(exponent == _EXPONENT_MASK, bits, carried)
 
 
+def to_e8m0(scale: Tensor) -> Tensor:
+    """Return the uint8 E8M0 byte of each float32 magnitude, rounded down to a power of two.
+
+    What lies below 2^-126 gives byte 0, which stands for 2^-127. Inf and NaN give 255.
+    """
+    return ((scale.view(torch.int32) >> MANTISSA_BITS) & _EXPONENT_MASK).to(torch.uint8)
+
+
 def e8m0_value(byte: Tensor) -> Tensor:
     """2^(byte - 127) in float32, and NaN for 255."""
     return _E8M0[byte.long()]

@@ -11,16 +11,7 @@ from labkit.ascend.formats.packing import ceil_div, round_up
 from labkit.ascend.formats.records import HIF8, Format
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ascend.tiling import Index, block_tile, by_tiles
-from labkit.ascend.vector import (
-    division_freedom,
-    factor,
-    peak_multiplier,
-    peak_step,
-    quotient,
-    to_codes,
-    to_steps,
-    top_value,
-)
+from labkit.ascend.vector import division_freedom, quantize_by_peak, top_value
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +54,7 @@ class DynamicBlockQuant(Operator):
 
     def habits(self, chip: Chip) -> Habits:
         if chip.family == "950":
-            return Habits(rounding=self.format.rounding)
+            return Habits(rounding=self.format.rounding, caps_infinite_scale=False)
         return Habits(scaling="peak-reciprocal", step_rule="reciprocal")
 
     def freedoms(self, chip: Chip) -> list[Freedom]:
@@ -80,34 +71,30 @@ class DynamicBlockQuant(Operator):
         )
 
         def kernel(index: Index) -> Stages:
-            values = self.x[index].float()
+            values = self.x[index]
             m, n = values.shape
-            padded = pad(values, (0, round_up(n, wide) - n, 0, round_up(m, tall) - m))
-            blocks = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, tall))
-            ratio, scale = self._scale_blocks(blocks, run)
+            if m % tall or n % wide:
+                values = pad(values, (0, round_up(n, wide) - n, 0, round_up(m, tall) - m))
+            # [down, across, tall, wide], and then a row for each block
+            blocks = values.unflatten(1, (-1, wide)).unflatten(0, (-1, tall)).transpose(1, 2)
+            codes, scale, ratio = quantize_by_peak(
+                blocks.flatten(2),
+                self.format,
+                run.habits,
+                top=top_value(self.format, self.dst_type_max),
+                min_multiplier=self.min_scale,
+            )
             top, left = index[-2].start // tall, index[-1].start // wide
-            place = slice(top, top + scale.shape[0]), slice(left, left + scale.shape[2])
-            scales[index[:-2] + place] = scale[:, 0, :, 0]
-            ratio = ratio.flatten(2).flatten(0, 1)[:m, :n]
-            return {"ratio": ratio, "y": to_codes(ratio, self.format, run.habits)}
+            place = slice(top, top + scale.shape[0]), slice(left, left + scale.shape[1])
+            scales[index[:-2] + place] = scale[..., 0]
+            return {
+                name: stage.reshape(blocks.shape).transpose(1, 2).reshape(values.shape)[:m, :n]
+                for name, stage in {"ratio": ratio, "y": codes}.items()
+                if name in run.keep
+            }
 
         tile = block_tile(width, tall, wide)
         return by_tiles(kernel, self.x.shape, run.keep, tile) | {"scale": scales}
-
-    def _scale_blocks(self, blocks: Tensor, run: Run) -> tuple[Tensor, Tensor]:
-        habits = run.habits
-        top = top_value(self.format, self.dst_type_max)
-        peak = blocks.abs().amax((1, 3), keepdim=True)
-        scale, multiplier = peak_step(peak, top, habits), peak_multiplier(peak, top, habits)
-        if self.min_scale > 0:
-            capped = scale.minimum(quotient(1.0, self.min_scale))
-            scale = capped.where(scale.isfinite(), scale) if run.chip.family == "950" else capped
-        if habits.scaling == "unit":
-            return habits.hold("product", habits.hold("product", blocks / peak) * top), scale
-        if multiplier is None:
-            return to_steps(blocks, scale, habits), scale
-        multiplier = factor(multiplier.clamp(min=self.min_scale), habits)
-        return habits.hold("product", blocks * multiplier), scale
 
 
 OPERATOR = DynamicBlockQuant

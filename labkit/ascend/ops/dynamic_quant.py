@@ -11,16 +11,7 @@ from labkit.ascend.formats.packing import round_up
 from labkit.ascend.formats.records import INT4, Format
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ascend.tiling import by_rows
-from labkit.ascend.vector import (
-    division_freedom,
-    factor,
-    packed,
-    peak_multiplier,
-    peak_step,
-    to_codes,
-    to_steps,
-    top_value,
-)
+from labkit.ascend.vector import division_freedom, packed, quantize_by_peak, top_value
 
 _BUFFER_BYTES = 191 * 1024
 
@@ -143,52 +134,42 @@ class DynamicQuant(Operator):
 
         def values(rows: slice) -> Tensor:
             if smooth is None:
-                return x[rows].float()
+                return x[rows]
             if self.group_index is None:
                 return x[rows].float() * smooth.float()
             numbers = torch.arange(rows.start, rows.stop, dtype=torch.int32)
             groups = torch.searchsorted(self.group_index, numbers, right=True)
             return x[rows].float() * smooth[groups].float()
 
-        def extremes(wide: Tensor) -> Stages:
-            return {"low": wide.amin(-1, keepdim=True), "high": wide.amax(-1, keepdim=True)}
+        def extremes(rows: slice) -> Stages:
+            wide = values(rows).float()
+            return {"low": wide.amin(-1), "high": wide.amax(-1)}
 
         shared = None
         if self.quant_mode == "pertensor":
-            each = by_rows(lambda rows: extremes(values(rows)), x.shape, ("low", "high"))
-            shared = {"low": each["low"].amin(), "high": each["high"].amax()}
+            each = by_rows(extremes, x.shape, ("low", "high"))
+            shared = torch.stack([each["low"].amin(), each["high"].amax()])
 
         def kernel(rows: slice) -> Stages:
-            wide = values(rows)
-            return self.quantize_rows(wide, run, **(shared or extremes(wide)))
+            return self.quantize_rows(values(rows), run, shared)
 
         stages = by_rows(kernel, x.shape, run.keep)
         for name, stage in stages.items():
             if name in ("scale", "offset"):
-                stages[name] = stage[0].clone() if shared else stage.reshape(shape[:-1])
+                stages[name] = stage.reshape(shape[:-1]) if shared is None else stage[0].clone()
             elif self.quant_mode == "perchannel":
                 stages[name] = stage.reshape(shape).mT.contiguous()
             else:
                 stages[name] = stage.reshape(shape)
         return stages | {"y": packed(stages["y"], self.format)}
 
-    def quantize_rows(self, wide: Tensor, run: Run, low: Tensor, high: Tensor) -> Stages:
-        """`wide` is a float32 copy of some rows, which this may overwrite."""
-        habits = run.habits
-        peak = torch.maximum(low.abs(), high.abs())
-        scale = peak_step(peak, self.top, habits)
-        multiplier = peak_multiplier(peak, self.top, habits)
-        if habits.scaling == "unit":
-            ratio = habits.hold("product", habits.hold("product", wide / peak) * self.top)
-        elif multiplier is None:
-            ratio = to_steps(wide, scale, habits)
-        else:
-            ratio = habits.hold("product", wide.mul_(factor(multiplier, habits)))
-        # With an ordinary peak and float32 arithmetic, no ratio is NaN or rounds past the top.
-        ordinary = habits == self.habits(run.chip) and not habits.early
-        in_range = ordinary and bool(peak.clamp(1e-30, 1e30).equal(peak))
-        codes = to_codes(ratio, self.format, habits, in_range=in_range)
-        return {"ratio": ratio, "y": codes, "scale": scale.expand(len(wide), 1)}
+    def quantize_rows(self, values: Tensor, run: Run, shared: Tensor | None) -> Stages:
+        """Quantize rows [M, K], each by its own range or all by the `shared` low and high [2]."""
+        peak = None if shared is None else shared.abs().amax()
+        codes, scale, ratio = quantize_by_peak(
+            values, self.format, run.habits, peak=peak, top=self.top
+        )
+        return {"ratio": ratio, "y": codes, "scale": scale.expand(len(values), 1)}
 
 
 OPERATOR = DynamicQuant

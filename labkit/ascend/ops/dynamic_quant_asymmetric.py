@@ -31,7 +31,12 @@ class DynamicQuantAsymmetric(DynamicQuant):
             return Habits(rounding=self.format.rounding, step_rule="reciprocal")
         return Habits(scaling="reciprocal")
 
-    def quantize_rows(self, wide: Tensor, run: Run, low: Tensor, high: Tensor) -> Stages:
+    def quantize_rows(self, values: Tensor, run: Run, shared: Tensor | None) -> Stages:
+        wide = values.float()
+        if shared is None:
+            low, high = wide.amin(-1, keepdim=True), wide.amax(-1, keepdim=True)
+        else:
+            low, high = shared
         # An integer format has one more code below zero than above.
         steps = 2 * self.top + 1 if self.format.is_integer else 2 * self.top
         scale = peak_step(high - low, steps, run.habits)

@@ -14,7 +14,7 @@ from labkit.ascend.chips import Habits
 from labkit.ascend.formats.records import Format
 from labkit.ascend.operator import Freedom, Stages
 from labkit.ascend.tiling import by_rows
-from labkit.ascend.vector import factor, peak_multiplier, peak_step, to_codes, to_steps
+from labkit.ascend.vector import quantize_by_peak, row_peak
 
 # 8 ulp: 1 each for exp and the divisions, and the rest for the roundings that they can flip.
 # Ascend C names 950's exp instruction PRECISION_1ULP. A2's is assumed to be as good.
@@ -82,18 +82,11 @@ def swiglu(wide: Tensor, gating: Gating, habits: Habits, doubt: Tensor | None = 
 
 
 def quantize_tokens(activation: Activation, fmt: Format, habits: Habits) -> Stages:
-    """Codes, and a scale for each row from its peak."""
+    """Quantize each row of the activation [M, H] by its peak, to codes and a scale [M]."""
     values = activation.values
     # A code is furthest off when its value and its row's peak err in opposite directions.
-    rivals = values if activation.opposite is None else activation.opposite
-    peak = rivals.abs().amax(-1, keepdim=True)
-    scale = peak_step(peak, fmt.max, habits)
-    multiplier = peak_multiplier(peak, fmt.max, habits)
-    if multiplier is None:
-        ratio = to_steps(values, scale, habits)
-    else:
-        ratio = values * factor(multiplier, habits)
-    codes = to_codes(habits.hold("shifted", ratio), fmt, habits)
+    peak = None if activation.opposite is None else row_peak(activation.opposite)
+    codes, scale, ratio = quantize_by_peak(values, fmt, habits, peak=peak)
     return {"activated": values, "ratio": ratio, "y": codes, "scale": scale[:, 0]}
 
 

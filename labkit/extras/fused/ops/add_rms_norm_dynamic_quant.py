@@ -11,7 +11,7 @@ from labkit.ascend.dtypes import FLOAT8, FORMATS, DType, type_name
 from labkit.ascend.formats.records import INT4, Format
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ascend.tiling import by_rows
-from labkit.ascend.vector import factor, packed, peak_multiplier, peak_step, to_codes, to_steps
+from labkit.ascend.vector import packed, quantize_by_peak, row_peak
 from labkit.errors import NotModelledError
 from labkit.extras.fused.norm import RMS_FREEDOM, ROUNDOFF, AddRmsNorm
 
@@ -125,21 +125,16 @@ class AddRmsNormDynamicQuant(Operator):
     def _quantize(
         self, normed: Tensor, smooth: Tensor | None, habits: Habits
     ) -> tuple[Tensor, Tensor]:
-        """The codes and the scale of each row."""
+        """Return the packed codes and the scale of each row."""
         values = normed if smooth is None else normed * smooth.float()
-        peak, top = values.abs().amax(-1, keepdim=True), self.format.max
-        scale = peak_step(peak, top, habits)
-        multiplier = peak_multiplier(peak, top, habits)
-        margin = torch.zeros_like(scale)
+        peak = None
+        margin: Tensor | float = 0.0
         if habits.ulp_error:
-            slack = self._slack(normed, smooth)
-            values = values + habits.ulp_error * slack
-            margin = habits.ulp_error * slack.amax(-1, keepdim=True) / top
-        if multiplier is None:
-            ratio = to_steps(values, scale, habits)
-        else:
-            ratio = habits.hold("product", values * factor(multiplier, habits))
-        return packed(to_codes(ratio, self.format, habits), self.format), (scale + margin)[:, 0]
+            push = habits.ulp_error * self._slack(normed, smooth)
+            peak, values = row_peak(values), values + push
+            margin = habits.ulp_error * row_peak(push) / self.format.max
+        codes, scale, _ = quantize_by_peak(values, self.format, habits, peak=peak)
+        return packed(codes, self.format), (scale + margin)[:, 0]
 
     def _slack(self, normed: Tensor, smooth: Tensor | None) -> Tensor:
         """How far rounding may move each value. beta counts, since it may have cancelled."""

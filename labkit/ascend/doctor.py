@@ -8,6 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from labkit.ascend.child import run_python, virtual_launcher
 
 _TOOLKITS = ("/usr/local/Ascend", "~/Ascend")
@@ -66,10 +68,12 @@ def doctor() -> Report:
         problem = f"This Ascend host has no torch_npu. Install the release for torch {torch}."
         return Report(found, [], model, [problem] if _set_env_script() or _has_driver() else [])
     problems = []
-    if _release(torch) != _release(torch_npu):
+    # The base version is 2.7.1 for 2.7.1+cpu, 2.7.1.post4 and 2.7.1rc1.
+    release = Version(torch_npu).base_version
+    if found["torch"] is None or Version(torch).base_version != release:
         problems.append(
             f"torch {torch} does not match torch_npu {torch_npu}. Install torch=="
-            f"{_release(torch_npu)}, or the torch_npu release for your torch and CANN."
+            f"{release}, or the torch_npu release for your torch and CANN."
         )
     outcome = run_python(["-c", _PROBE], _LIMIT_S, TORCH_DEVICE_BACKEND_AUTOLOAD="0")
     if "labkit-probe" not in outcome.output:
@@ -81,13 +85,6 @@ def doctor() -> Report:
     if not devices or "unknown" in probe:
         return Report(found, devices, model, [*problems, probe.get("unknown") or _no_device()])
     return Report(found, devices, f"measured on {devices[0]}, as {probe['chips'][0]}", problems)
-
-
-def _release(version: str) -> str:
-    """2.7.1, from 2.7.1+cpu, 2.7.1.post4 or 2.7.1rc1."""
-    public = version.partition("+")[0]
-    numbers = ".".join(public.split(".")[:3])
-    return numbers.partition("rc")[0]
 
 
 def _set_env_script() -> Path | None:

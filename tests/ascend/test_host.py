@@ -13,8 +13,7 @@ from labkit.ascend.layouts import NZ, tagged
 from labkit.ascend.ops import make_call
 from labkit.explorer.records import read_record
 from labkit.explorer.view import View
-from labkit.extras.kernels.captures import Capture, Row, read_capture, write_capture
-from labkit.extras.kernels.conform import replay
+from labkit.extras.kernels.conform import ProbeCapture, Row, read_capture, replay, write_capture
 from labkit.studies import study_named
 from tests.support.needs import ROOT
 
@@ -92,7 +91,7 @@ def test_only_a2_reads_a_dequant_dtype_of_0_as_float32():
 
 def cast_capture(y):
     row = Row("cast", make_call("npu_format_cast", (X, NZ), {}), "ran", "", {"y": y})
-    return Capture("A2", "written by a test", {}, [row])
+    return ProbeCapture("A2", "written by a test", {}, [row])
 
 
 def test_a_cast_that_stays_in_nd_does_not_conform():

@@ -12,7 +12,7 @@ from labkit.ascend import dtypes
 from labkit.ascend.chips import Chip
 from labkit.ascend.layouts import format_of
 from labkit.ascend.operator import Operator, Stages
-from labkit.ascend.ops import make_call, operators
+from labkit.ascend.ops import make_call, missing_extras, operator_modules, operator_named
 from labkit.errors import NoSuchModelError
 from labkit.torch_defaults import standard_defaults
 
@@ -40,17 +40,22 @@ class Backend:
 
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
-        for name, operator in operators().items():
-            setattr(self, name, self._function(operator))
 
     @property
     def label(self) -> str:
         raise NotImplementedError
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name in operator_modules():
+            function = self._function(operator_named(name))
+            setattr(self, name, function)
+            return function
         if name.startswith(("npu_", "_npu_")):
-            raise NoSuchModelError(name)
+            raise NoSuchModelError(name, missing_extras() or "")
         raise AttributeError(f"A back end has no {name!r}.")
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *operator_modules()})
 
     def __repr__(self) -> str:
         return f"<labkit back end: {self.label}>"

@@ -1,8 +1,10 @@
-"""The operators: a module each, holding its signature, contract, CPU model and evidence."""
+"""The operators: a module each, holding its signature, contract, CPU model and evidence.
+
+The module `dynamic_quant` holds `npu_dynamic_quant` as its OPERATOR, and is imported on first use.
+"""
 
 import importlib
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -11,20 +13,48 @@ from labkit.ascend.operator import Operator
 from labkit.discovery import modules_in
 from labkit.errors import LabError
 
+_IN_THE_LAB, _IN_EXTRAS = "ascend/ops", "extras/*/ops"
+# The modules whose operator is not "npu_" and the module's name.
+_OTHER_NAMES = {
+    "atb_linear": "atb_linear",
+    "pypto_matmul": "pypto_matmul",
+    "quantize_per_tensor": "_npu_quantize_per_tensor",
+}
 
-@cache
+
+def operator_modules() -> dict[str, str]:
+    """Return each operator's module by the name that users call, and import none."""
+    found = modules_in(_IN_THE_LAB, _IN_EXTRAS)
+    return {_OTHER_NAMES.get(own, f"npu_{own}"): module for own, module in found.items()}
+
+
+def operator_named(name: str) -> type[Operator]:
+    """Import and return the operator that users call by this name."""
+    modules = operator_modules()
+    if name not in modules:
+        choices = f"Choose from {', '.join(modules)}."
+        raise LabError(f"Unknown operator {name!r}. {missing_extras() or choices}")
+    return importlib.import_module(modules[name]).OPERATOR
+
+
 def operators() -> dict[str, type[Operator]]:
-    """Every operator in this package, by the name that users call."""
-    modules = modules_in("ascend/ops", "extras/*/ops").values()
-    found = [importlib.import_module(module).OPERATOR for module in modules]
-    return {operator.name: operator for operator in found}
+    """Import every operator, and return them by name."""
+    return {name: operator_named(name) for name in operator_modules()}
+
+
+def missing_extras() -> str | None:
+    """Say how to get the extras' operators, if this copy of labkit lacks them."""
+    if modules_in(_IN_EXTRAS):
+        return None
+    return (
+        "The MoE and fused-norm operators are in labkit/extras/fused, which this copy lacks. "
+        "If you need one of those, reinstall labkit whole."
+    )
 
 
 def make_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Operator:
-    """Bind arguments to an operator's signature."""
-    if name not in operators():
-        raise LabError(f"Unknown operator {name!r}. Choose from {', '.join(operators())}.")
-    operator = operators()[name]
+    """Bind arguments to the named operator's signature, and return the call."""
+    operator = operator_named(name)
     try:
         operator.signature().bind(*args, **kwargs)
     except TypeError as error:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from labkit.extras.kernels.diagnosis.compare import compare
     from labkit.extras.kernels.diagnosis.diagnose import diagnose
     from labkit.extras.models.capture import capture
-    from labkit.extras.models.evaluating.evaluate import evaluate
+    from labkit.extras.models.evaluate import evaluate
     from labkit.extras.models.survey import survey
     from labkit.extras.models.tune import tune
     from labkit.extras.virtual.start import emulate
@@ -63,7 +63,7 @@ _HOMES = {
     "diagnose": "extras.kernels.diagnosis.diagnose",
     "doctor": "ascend.doctor",
     "emulate": "extras.virtual.start",
-    "evaluate": "extras.models.evaluating.evaluate",
+    "evaluate": "extras.models.evaluate",
     "explore": "jupyter.entry",
     "load": "files.loading",
     "open_checkpoint": "extras.checkpoints.reader",

@@ -7,12 +7,11 @@ import torch
 
 import labkit
 from labkit.ascend.formats.records import INT4, INT8
-from labkit.extras.checkpoints.fusion import fused_groups, scheme_groups
 from labkit.quant import scheme as schemes
 from labkit.quant.loaded_linear import serve
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales
 from labkit.quant.recipes import RECIPES
-from labkit.quant.server_rules import Placement, kind_of, objection, serving_dtype
+from labkit.quant.server_rules import Placement, objection, serving_dtype
 from labkit.quant.weights import Weight
 
 HALF, BFLOAT = torch.float16, torch.bfloat16
@@ -65,17 +64,10 @@ def test_what_is_offered_depends_on_the_chip_and_the_kind_of_layer(tag, place, p
     assert problem in found and bool(found) == bool(problem)
 
 
-def test_kinds_dtypes_and_fused_layers():
-    names = ["m.gate", "m.experts.3.up_proj", "m.shared_experts.up_proj", "m.shared_expert_gate"]
-    assert list(map(kind_of, names)) == ["dense", "routed expert", "shared expert", "dense"]
+def test_the_dtype_that_a_config_is_served_in():
     nested = {"text_config": {"dtype": "float16"}}
     configs = [{"torch_dtype": "float32"}, nested, nested | {"dtype": "bfloat16"}]
     assert list(map(serving_dtype, configs)) == [BFLOAT, HALF, BFLOAT]
-    pair = ["a.in_proj_qkv", "a.in_proj_z"]
-    assert fused_groups(pair, "qwen3_5") == {"a.in_proj_qkvz": pair}
-    assert len(fused_groups(pair, "llama")) == 2
-    experts = ["m.experts.0.gate_proj", "m.experts.0.down_proj", "m.experts.1.up_proj"]
-    assert len(fused_groups(experts)) == 3 and scheme_groups(experts) == {"m.experts": experts}
 
 
 def calls_of(scheme, chip, dtype, fmt=INT8, static=None, bias=True):

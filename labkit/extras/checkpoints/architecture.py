@@ -4,14 +4,15 @@ A row gives only what differs from `Architecture`'s defaults, which serve every 
 Shapes and the modules themselves come from transformers, and what a server has methods for is in
 `quant.server_rules`.
 
-Fusions are those of `packed_modules_model_mapping` in vllm-ascend's modelslim_config.py, at that
-module's revision. Adapters are those of msModelSlim 26.1.0's config.ini; only the ones marked as
-smoothing have been run.
+Fusions are those of `packed_modules_model_mapping` in vllm-ascend's modelslim_config.py, at the
+revision that `server_rules` names. Adapters are those of msModelSlim 26.1.0's config.ini; only the
+ones that smooth have been run.
 """
 
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -99,6 +100,11 @@ class Architecture:
             return "shared expert"
         return "routed expert" if self.experts in words else "dense"
 
+    def mixture_of(self, layer: str) -> str:
+        """Return the module that holds an expert's layer, and the other experts beside it."""
+        holders = (self.experts, *self.shared_experts)
+        return ".".join(takewhile(lambda word: word not in holders, layer.split(".")))
+
     def is_router(self, layer: str) -> bool:
         """Say whether a module is a router, or part of one."""
         return any(word in self.routers for word in layer.split("."))
@@ -143,7 +149,7 @@ class Architecture:
         return None
 
     def reader_of(self, layer: str, modules: Collection[str]) -> str | None:
-        """Return the layer among `modules` that reads this one's output, as o_proj does v_proj's."""
+        """Return the layer among `modules` that reads this one, as o_proj reads v_proj."""
         parent, _, last = layer.rpartition(".")
         for reader, producers in self.producers.items():
             if last in producers and f"{parent}.{reader}" in modules:
@@ -151,12 +157,12 @@ class Architecture:
         return None
 
     def producer_of(self, layer: str) -> str | None:
-        """Return the usual name of the layer whose output this one reads, whether it exists or not."""
+        """Return the usual name of the layer that this one reads, even if a model lacks it."""
         parent, _, last = layer.rpartition(".")
         return f"{parent}.{self.producers[last][0]}" if last in self.producers else None
 
     def stored_name(self, name: str) -> str:
-        """Return the other name that a checkpoint may have for a tensor or layer of transformers'."""
+        """Return the other name that a checkpoint may have for one of transformers'."""
         return ".".join(self.stored_as.get(word, word) for word in name.split("."))
 
 

@@ -1,4 +1,8 @@
-"""Check a checkpoint for what would make a served model fail to load, or talk nonsense."""
+"""Check a checkpoint for what would make a served model fail to load, or talk nonsense.
+
+The headers are checked in `structure`. One pass then reads the values: each tensor alone, a
+layer's tensors against each other, and the layer against what the server can run.
+"""
 
 import os
 import re
@@ -13,30 +17,34 @@ from torch import Tensor
 
 from labkit.ascend.backends import choose_backend
 from labkit.ascend.backends.cpu import CpuBackend
-from labkit.ascend.formats.records import dtype_name
+from labkit.ascend.formats.records import INT4, INT32, dtype_name
+from labkit.ascend.formats.scales import e8m0_value, is_word, scale_value
 from labkit.errors import LabError, NotModelledError
-from labkit.extras.checkpoints.completeness import check_completeness
-from labkit.extras.checkpoints.configs import ConfigError
-from labkit.extras.checkpoints.decoding import MisfitError, decode_layer
-from labkit.extras.checkpoints.folder import Folder, read_folder
-from labkit.extras.checkpoints.layouts import Layout
-from labkit.extras.checkpoints.reader import natural_order, used_parts
-from labkit.extras.checkpoints.report import Coverage, Finding, Report
-from labkit.extras.checkpoints.structure import check_structure
-from labkit.extras.checkpoints.values import check_layer, check_tensor, is_readable
+from labkit.extras.checkpoints.folder import ConfigError, Folder, read_folder
+from labkit.extras.checkpoints.layouts import Layout, MisfitError, decode_layer
+from labkit.extras.checkpoints.reader import natural_order
+from labkit.extras.checkpoints.report import AuditReport, Coverage, Finding
+from labkit.extras.checkpoints.structure import check_completeness, check_structure
 from labkit.files.readers.safetensors import Shards
 from labkit.files.tensors import read_dtype
 from labkit.progress import progress_bar
 from labkit.quant.loaded_linear import serving_fault
 from labkit.quant.quantized_linear import QuantizedLinear
-from labkit.quant.server_rules import REVISION, Placement, objection
+from labkit.quant.scheme import FP8_BLOCK, W4A8_DYNAMIC
+from labkit.quant.server_rules import METHODS, REVISION, Placement, objection
 from labkit.torch_defaults import standard_defaults
 
 _EXPERTS = "the contracts of npu_grouped_matmul for {} layer(s) of routed experts"
 
+_PIECE = 2**22  # values widened at a time
+_SCALE = re.compile(r"\.((weight|input|deq|kv_cache|k|v)_scale|weight_scale_inv|fa_[qkv]\.scale)$")
+_SLICES = 16  # of K, in the scale_bias of a layer that the server splits along K
+
 
 @standard_defaults()
-def audit(folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any = None) -> Report:
+def audit(
+    folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any = None
+) -> AuditReport:
     """Check every tensor of a checkpoint, and return the findings, errors first.
 
     Each has a severity, a layer and a message, and `checked` and `not_checked` say how far the
@@ -50,7 +58,7 @@ def audit(folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any
         coverage.checked.append(f"the types of the keys in {error.file.name}, to the first fault")
         coverage.not_checked.append(f"anything else, until {error.file.name} is corrected")
         finding = Finding("error", error.file.name, str(error))
-        return Report([_without_folder(finding, error.file.parent)], coverage)
+        return AuditReport([_without_folder(finding, error.file.parent)], coverage)
     serving = index.dtype if dtype is None else read_dtype(dtype)
     if serving not in (torch.float16, torch.bfloat16):
         raise LabError(f"dtype is {dtype_name(serving)}, but must be float16 or bfloat16.")
@@ -65,7 +73,7 @@ def audit(folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any
             f"the chip that will serve it: the operators were {backend.label}"
         )
     findings.sort(key=lambda finding: natural_order(finding.layer))
-    return Report([_without_folder(finding, index.path) for finding in findings], coverage)
+    return AuditReport([_without_folder(finding, index.path) for finding in findings], coverage)
 
 
 def _without_folder(finding: Finding, folder: Path) -> Finding:
@@ -87,6 +95,7 @@ class _Walk:
     skipped: Counter[str] = field(default_factory=Counter)  # phrases with a place for the count
     # A contract depends on shapes and dtypes alone, so one layer of each kind is tried.
     refusals: dict[object, str | None] = field(default_factory=dict)
+    unmodelled: set[object] = field(default_factory=set)
     noted: set[str] = field(default_factory=set)
 
     def findings(self) -> Iterator[Finding]:
@@ -130,7 +139,7 @@ class _Walk:
         bad_values = [
             finding
             for part, tensor in tensors.items()
-            for finding in check_tensor(f"{name}.{part}", tensor, self.dtype)
+            for finding in _check_tensor(f"{name}.{part}", tensor, self.dtype)
         ]
         yield from bad_values
         decoded: set[str] = set()
@@ -138,12 +147,12 @@ class _Walk:
             placement = self.folder.placement(name, self.chip, self.dtype)
             refusal = objection(layout.method, placement, self.folder.source)
             self.asked += 1
-            used = {part: tensors[part] for part in used_parts(layout).intersection(tensors)}
+            used = {part: tensors[part] for part in layout.used_parts.intersection(tensors)}
             layer = yield from self._decode(name, layout, used)
             if layer is not None:
                 decoded = set(used)
                 if not bad_values:
-                    yield from check_layer(name, layer, used.get("scale_bias"), placement)
+                    yield from _check_layer(name, layer, used.get("scale_bias"), placement)
                 refusal = refusal or self._refusal(layer, placement, used)
             if refusal:
                 # Layers refused in the same words share a fault, whatever their sizes.
@@ -154,7 +163,7 @@ class _Walk:
                 message = f"{layout.tag} layers need {self.chip}, so all were checked for it."
                 yield Finding("note", name, message)
         for part, tensor in tensors.items():
-            if part in decoded or is_readable(tensor):
+            if part in decoded or _is_readable(tensor):
                 self.tensors_read += 1
             else:
                 self.skipped["the values of {} integer tensor(s) outside any decoded layer"] += 1
@@ -187,7 +196,7 @@ class _Walk:
 
     def _refusal(
         self, layer: QuantizedLinear, placement: Placement, tensors: dict[str, Tensor]
-    ) -> str:
+    ) -> str | None:
         forms = frozenset((part, t.shape, t.dtype) for part, t in tensors.items())
         kind = layer.scheme, placement, forms
         if kind not in self.refusals:
@@ -195,11 +204,178 @@ class _Walk:
                 self.refusals[kind] = serving_fault(layer, placement)
             except NotModelledError:
                 self.refusals[kind] = None
+                self.unmodelled.add(kind)
         refusal = self.refusals[kind]
         if placement.kind == "routed expert":
             self.skipped[_EXPERTS] += 1
-        elif refusal is None:
+        elif kind in self.unmodelled:
             self.skipped[f"the operators of {{}} {layer.scheme.tag} layer(s): not modelled"] += 1
         else:
             self.contracts += 1
-        return f"It cannot be served on {placement.chip}. {refusal}" if refusal else ""
+        return f"It cannot be served on {placement.chip}. {refusal}" if refusal else None
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Say whether its values mean something without a scheme. Packed FP4 has no NaN to find."""
+    return tensor.is_floating_point() and "float4" not in str(tensor.dtype)
+
+
+def _check_tensor(name: str, tensor: Tensor, dtype: torch.dtype) -> Iterator[Finding]:
+    """Yield at most one finding on a tensor's values, for a model served in `dtype`."""
+    layer, _, part = name.rpartition(".")
+    if tensor.numel() == 0:
+        return
+    if _SCALE.search(name):
+        yield from _check_scale(layer, part, tensor, dtype)
+    elif _is_readable(tensor):
+        pieces = tensor.reshape(-1).split(_PIECE)
+        peak = torch.stack([piece.float().abs().amax() for piece in pieces]).amax()
+        if not peak.isfinite():
+            yield Finding("error", layer, f"{part} holds NaN or inf. Export the layer again.")
+        elif part in ("weight", "bias") and peak.to(dtype).isinf():
+            yield _overflow(layer, part, float(peak), dtype)
+
+
+def _check_scale(layer: str, part: str, stored: Tensor, dtype: torch.dtype) -> Iterator[Finding]:
+    flat = stored.reshape(-1)
+    scale = e8m0_value(flat.view(torch.uint8)) if flat.dtype == torch.uint8 else scale_value(flat)
+    fix = "Calibrate again on other text, or exclude the layer."
+    bad = (~(scale.isfinite() & (scale > 0))).nonzero()[:, 0]
+    if len(bad):
+        kinds = {
+            "zero": scale == 0,
+            "negative": scale < 0,
+            "NaN": scale.isnan(),
+            "infinite": scale.isposinf(),
+        }
+        found = " or ".join(kind for kind, where in kinds.items() if where.any())
+        first = f"[{int(bad[0])}] is {float(scale[bad[0]]):g}"
+        cause = f"{part} has {len(bad)} {found} value(s); {first}."
+        yield Finding("error", layer, f"{cause} {fix}", f"{found} {part}")
+        return
+    largest = scale.amax()
+    held = largest.to(dtype)
+    # The server quantizes activations by the reciprocal of their scale.
+    vanishes = held.reciprocal().isinf() if part == "input_scale" else held == 0
+    if held.isinf():
+        yield _overflow(layer, part, float(largest), dtype)
+    elif vanishes and part != "deq_scale" and flat.itemsize > 1:
+        cause = f"{part} is at most {float(largest):g}, too small for {dtype_name(dtype)}."
+        yield Finding("error", layer, f"{cause} {fix}", f"small {part}")
+
+
+def _overflow(layer: str, part: str, peak: float, dtype: torch.dtype) -> Finding:
+    cause = f"{part} reaches {peak:g}, which overflows {dtype_name(dtype)}."
+    fix = "Export it again in bfloat16, or exclude the layer."
+    return Finding("error", layer, f"{cause} {fix}", f"large {part}")
+
+
+def _check_layer(
+    name: str, layer: QuantizedLinear, scale_bias: Tensor | None, placement: Placement
+) -> Iterator[Finding]:
+    """Check a layer's tensors against each other, once each has passed alone."""
+    problems = {
+        "codes": _code_range(layer),
+        "quant_bias": _quant_bias(layer),
+        "input_offset": _input_offset(layer),
+        "block scales": _block_scales(layer, placement),
+        "scale_bias": _scale_bias(layer, scale_bias, placement),
+        "expert groups": _expert_groups(layer, placement),
+    }
+    for fault, message in problems.items():
+        if message:
+            yield Finding("error", name, message, fault)
+    if layer.weight.zero_point is not None:
+        cause = "vllm-ascend ignores this layer's weight_offset, which is not zero."
+        if layer.scheme.activations == "float":
+            cause = (
+                "The file subtracts weight_offset, but the operator adds it, and vllm-ascend "
+                "does not change its sign."
+            )
+        yield Finding("error", name, f"{cause} Export symmetric weights.")
+
+
+def _code_range(layer: QuantizedLinear) -> str | None:
+    if layer.weight.format is not INT4:
+        return None
+    low, high = map(int, layer.weight.codes.aminmax())
+    if low >= -8 and high <= 7:
+        return None
+    return (
+        f"Its codes span {low}..{high}, but those of {layer.scheme.tag} are int4, in the range "
+        "-8..7. Correct the tag, or export it again."
+    )
+
+
+def _quant_bias(layer: QuantizedLinear) -> str | None:
+    static = layer.static
+    if static is None or static.quant_bias is None or static.deq_scale is None:
+        return None
+    stored = static.quant_bias.double()
+    bias = torch.zeros_like(stored) if layer.bias is None else layer.bias
+    folded = bias.double() / scale_value(static.deq_scale)
+    correction = static.input_offset.double() * layer.weight.codes.sum(1, dtype=torch.int32)
+    expected = folded - correction
+    # The exporter rounds bias / deq_scale to the model's dtype, and the rest to float32.
+    step = 2**-10 if is_word(static.deq_scale) else 2**-7
+    allowed = 1 + folded.abs() * step + correction.abs() * 2**-22
+    bad = ((stored - expected).abs() > allowed).nonzero()[:, 0]
+    if not len(bad):
+        return None
+    at = int(bad[0])
+    cause = "It does not belong to these scales and weights. Export the layer again."
+    if abs(stored[at]) >= INT32.max:
+        cause = "bias / deq_scale overflowed in the exporter. Export in bfloat16, or exclude it."
+    return (
+        f"quant_bias is wrong in {len(bad)} channel(s): [{at}] is {stored[at]:.0f}, but its "
+        f"bias and offset give {expected[at]:.0f}. {cause}"
+    )
+
+
+def _input_offset(layer: QuantizedLinear) -> str | None:
+    if layer.static is None or (offset := float(layer.static.input_offset)) in range(-128, 128):
+        return None
+    cause = f"input_offset is {offset:g}, but it is loaded as an int8."
+    return f"{cause} Calibrate again, or export symmetric."
+
+
+def _block_scales(layer: QuantizedLinear, placement: Placement) -> str | None:
+    families = {method.model_type for method in METHODS if method.source == "fp8"}
+    if layer.scheme is not FP8_BLOCK or placement.model_type not in families:
+        return None
+    if (layer.weight.scale.frexp().mantissa == 0.5).all():
+        return None
+    return "vllm-ascend keeps only the exponent of each block's scale. Export powers of two."
+
+
+def _scale_bias(layer: QuantizedLinear, stored: Tensor | None, placement: Placement) -> str | None:
+    """Check that it is 8 times the sum of the real weight, over all of K or over each slice."""
+    weight, (n, k) = layer.weight, layer.shape
+    if layer.scheme is not W4A8_DYNAMIC or weight.scale.shape[1] > 1:
+        return None
+    if stored is None:
+        is_needed = placement.kind == "routed expert"
+        return "It lacks scale_bias, which the server adds. Export it again." if is_needed else None
+    if stored.shape not in ((n, 1), (n, _SLICES)) or k % stored.shape[1]:
+        cause = f"scale_bias is {list(stored.shape)}, but must be [{n}, 1] or [{n}, {_SLICES}]."
+        return f"{cause} Export the layer again."
+    codes = weight.codes.unflatten(1, (stored.shape[1], -1))
+    expected = 8 * weight.scale * codes.sum(-1, dtype=torch.int32)
+    # The exporter may round each real weight, and their sum, to bfloat16.
+    spread = codes.square().sum(-1, dtype=torch.int32).sqrt()
+    allowed = (8 * weight.scale * spread + expected.abs()) * 2**-6
+    bad = ((stored.float() - expected).abs() > allowed).any(1)
+    if not bad.any():
+        return None
+    cause = f"scale_bias is not 8 times the weight's sum in {int(bad.sum())} channel(s)."
+    return f"{cause} Export the layer again."
+
+
+def _expert_groups(layer: QuantizedLinear, placement: Placement) -> str | None:
+    scheme, groups = layer.scheme, layer.weight.scale.shape[1]
+    if placement.kind != "routed expert" or scheme.activations != "per-token" or groups == 1:
+        return None
+    return (
+        f"vllm-ascend loads {scheme.tag} experts with one scale for each output channel, but "
+        f"this weight has {groups}. Export it per channel."
+    )

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import torch
 from safetensors.torch import save
 from torch import Tensor
 
@@ -13,7 +14,8 @@ from labkit.files.documents import dump_json
 from labkit.files.samples import LAYERS, bundled_layer
 from labkit.files.tensors import read_dtype
 from labkit.files.writing import SEAL, destination, is_unused, unchanged, write_files
-from labkit.quant.recipes import Options, recipe_named
+from labkit.quant.layer_config import LayerConfig, static_layer
+from labkit.quant.quantizer import Quantizer
 from labkit.quant.transform import channel_stats
 from labkit.quant.weights import quantize_weight
 from labkit.torch_defaults import standard_defaults
@@ -28,19 +30,19 @@ def example_checkpoint(folder: str | os.PathLike[str], dtype: object = "bfloat16
 
     They are not a whole model, and the audit rejects the last, which would be served as nonsense.
     """
-    path, options = destination(folder), Options(read_dtype(dtype), asymmetric=True)
+    path, stored_in = destination(folder), read_dtype(dtype)
     if not is_unused(path) and _MARK.encode() not in _config(path):
         raise LabError(f"{path} holds other files. Choose a new folder for the example.")
     layers = {
-        "outlier-channels": ("W8A8", _static(*bundled_layer("outlier-channels"), options)),
-        "outlier-tokens": ("W8A8_DYNAMIC", _dynamic(bundled_layer("outlier-tokens")[1], options)),
+        "outlier-channels": ("W8A8", _static(*bundled_layer("outlier-channels"), stored_in)),
+        "outlier-tokens": ("W8A8_DYNAMIC", _dynamic(bundled_layer("outlier-tokens")[1], stored_in)),
         "mild": ("W8A16", _asymmetric(bundled_layer("mild")[1])),
     }
     tensors, description = {}, {"version": "1.0.0", "model_quant_type": "W8A8"}
     for key, (tag, parts) in layers.items():
         for part, tensor in parts.items():
             tensors[f"{LAYERS[key]}.{part}"], description[f"{LAYERS[key]}.{part}"] = tensor, tag
-    config = {_MARK: True, "dtype": dtype_name(options.dtype)}
+    config = {_MARK: True, "dtype": dtype_name(stored_in)}
     files = {
         path / "config.json": dump_json(config).encode(),
         path / "quant_model_description.json": dump_json(description).encode(),
@@ -64,15 +66,20 @@ def _config(folder: Path) -> bytes:
     return file.read_bytes() if file.is_file() else b""
 
 
-def _static(x: Tensor, weight: Tensor, options: Options) -> dict[str, Tensor]:
-    stored = quantize_weight(weight, INT8, options.dtype)
-    static = recipe_named("w8a8-static").layer(stored, None, channel_stats(x), options).static
+def _by_channel(dtype: torch.dtype) -> Quantizer:
+    return Quantizer(granularity="channel", storage="fp16" if dtype == torch.float16 else "bf16")
+
+
+def _static(x: Tensor, weight: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    stored = quantize_weight(weight, _by_channel(dtype))
+    config = LayerConfig("w8a8-static", asymmetric=True, dtype=dtype)
+    static = static_layer(stored, None, channel_stats(x), config).static
     assert static is not None
     return {"weight": stored.codes, **vars(static)}
 
 
-def _dynamic(weight: Tensor, options: Options) -> dict[str, Tensor]:
-    stored = quantize_weight(weight, INT8, options.dtype)
+def _dynamic(weight: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    stored = quantize_weight(weight, _by_channel(dtype))
     return {"weight": stored.codes, "weight_scale": stored.scale, "weight_offset": stored.scale * 0}
 
 

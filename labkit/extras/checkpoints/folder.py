@@ -1,37 +1,160 @@
 """The index of a checkpoint folder: its config, its tags, and the headers of its shards."""
 
 import os
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import BaseModel, ConfigDict, RootModel, StrictStr
 
 from labkit.errors import LabError
-from labkit.extras.checkpoints.compressed import Compression, read_compression
-from labkit.extras.checkpoints.configs import Config, Description, description_of, read_config
+from labkit.extras.checkpoints.architecture import Architecture, architecture_of
 from labkit.extras.checkpoints.layouts import (
     ASCEND_V1,
     FLOAT,
     FLOAT_TYPES,
     FP8_BLOCKS,
     PARAMETERS,
+    Compression,
     Layout,
+    read_compression,
 )
-from labkit.files.documents import existing, read_json
+from labkit.files.documents import Shape, existing, read_json, validated
 from labkit.files.readers.safetensors import Entry, read_header, shard_map, sibling_shards
 from labkit.quant.scheme import FP8_BLOCK_SIZE, Source
-from labkit.quant.server_rules import Placement, kind_of, offered, serving_dtype
+from labkit.quant.server_rules import Placement, offered, serving_dtype
+
+# With these a config could name code to fetch and run, or have the model built quantized.
+_UNUSED_KEYS = ("auto_map", "implementation", "quantization_config", "backbone")
 
 DESCRIPTION = "quant_model_description.json"
-# Matrices that the server does not load as a quantized Linear: embeddings, heads and routers.
-_NOT_LINEAR = re.compile(r"embed|(^|\.)(wte|wpe|lm_head|gate|router|shared_expert_gate)(\.|$)")
 Parts = dict[str, Entry]  # by the last part of each tensor's name
+
+
+class ConfigError(LabError):
+    """A key of the wrong type. The audit gives it as a finding."""
+
+    def __init__(self, file: Path, message: str) -> None:
+        super().__init__(message)
+        self.file = file
+
+
+class _Strict(BaseModel):
+    """The server converts none of these: to it, the text "false" is true."""
+
+    model_config = ConfigDict(strict=True, frozen=True, protected_namespaces=())
+
+
+class Quantization(_Strict):
+    quant_method: str | None = None
+    weight_block_size: list[int] | None = None
+
+
+class ModelSettings(_Strict):
+    """What a multimodal model nests under text_config, and any other has at the top."""
+
+    dtype: str | dict[str, Any] | None = None  # a model of several parts may name one for each
+    torch_dtype: str | dict[str, Any] | None = None
+    quantization_config: Quantization | None = None
+    num_hidden_layers: int | None = None
+    tie_word_embeddings: bool | None = None
+    num_nextn_predict_layers: int | None = None
+    num_mtp_modules: int | None = None
+    mtp_num_layers: int | None = None
+    num_mtp_layers: int | None = None
+
+    @property
+    def draft_blocks(self) -> int:
+        """Return how many blocks predict further tokens. They follow the model's own."""
+        counts = (
+            self.num_nextn_predict_layers,
+            self.num_mtp_modules,
+            self.mtp_num_layers,
+            self.num_mtp_layers,
+        )
+        return max(count or 0 for count in counts)
+
+
+class _TopLevel(ModelSettings):
+    model_type: str | None = None
+    text_config: ModelSettings | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """What labkit reads from config.json."""
+
+    document: dict[str, Any]  # the whole file, for transformers; empty if there is none
+    model_type: str
+    settings: ModelSettings  # those of the language model
+    quantization: Quantization
+    declared: dict[str, Any]  # the whole quantization_config
+
+
+class AttentionTypes(_Strict):
+    kv_cache_type: str | None = None
+    fa_quant_type: str | None = None
+    indexer_quant_type: str | None = None
+
+
+class _Tags(RootModel[dict[str, StrictStr]]):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """msModelSlim's tags and settings. It is empty for any other checkpoint."""
+
+    file: Path | None = None
+    tags: dict[str, str] = field(default_factory=dict)  # by the name of each tensor
+    attention: AttentionTypes = field(default_factory=AttentionTypes)
+
+
+def read_config(folder: Path) -> Config:
+    """Read a folder's config.json, which may be missing. Raise ConfigError for a bad key."""
+    file = folder / "config.json"
+    document = read_json(file) if file.exists() else {}
+    top = _checked(_TopLevel, document, file)
+    nested = top.text_config or ModelSettings()
+    settings = top.model_copy(update={key: getattr(nested, key) for key in nested.model_fields_set})
+    if top.quantization_config is not None:
+        quantization, declared = top.quantization_config, document["quantization_config"]
+    elif nested.quantization_config is not None:
+        quantization = nested.quantization_config
+        declared = document["text_config"]["quantization_config"]
+    else:
+        quantization, declared = Quantization(), {}
+    return Config(document, top.model_type or "", settings, quantization, declared)
+
+
+def _description_of(document: dict[str, Any], file: Path) -> Description:
+    """Split a description into tags, whose keys have a dot in them, and settings."""
+    tags = _checked(_Tags, {key: tag for key, tag in document.items() if "." in key}, file)
+    return Description(file, tags.root, _checked(AttentionTypes, document, file))
+
+
+def _checked(shape: type[Shape], document: dict[str, Any], file: Path) -> Shape:
+    try:
+        return validated(shape, document, file)
+    except LabError as error:
+        raise ConfigError(file, str(error)) from None
+
+
+def plain_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of config.json from which transformers builds its own float model."""
+    return {
+        key: plain_config(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not any(word in key for word in _UNUSED_KEYS)
+    }
 
 
 @dataclass(frozen=True, eq=False)
 class Folder:
+    """A checkpoint's config, tags and headers. No tensor has been read."""
+
     path: Path
     config: Config
     source: Source
@@ -43,29 +166,36 @@ class Folder:
 
     @property
     def dtype(self) -> torch.dtype:
+        """Return the dtype that a server would run it in."""
         return serving_dtype(self.config.document)
 
     @property
     def model_type(self) -> str:
+        """Return the config's model_type, which is empty if it names none."""
         return self.config.model_type
+
+    @property
+    def architecture(self) -> Architecture:
+        """Return its family's row of the table."""
+        return architecture_of(self.model_type)
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
-        """Those of the quantized layers."""
+        """Return the layout of each quantized layer."""
         found = {name: self._layout(name, parts) for name, parts in self.layers.items()}
         return {name: layout for name, layout in found.items() if layout is not None}
 
     def tag(self, layer: str) -> str | None:
-        """None where the description leaves the layer out."""
+        """Return a layer's tag, or None where the description leaves the layer out."""
         if layer in self.layouts:
             return self.layouts[layer].tag
         is_listed = self.source != "msmodelslim" or f"{layer}.weight" in self.description.tags
         return FLOAT if is_listed else None
 
     def placement(self, layer: str, chip: str | None, dtype: torch.dtype) -> Placement:
-        """Without a chip, on the first that has a method for the layer."""
-        layout, kind = self.layouts[layer], kind_of(layer)
-        beside = self._routed_methods.get(layer.partition("shared_expert")[0], "")
+        """Return where a layer is served: on `chip`, or else the first with a method for it."""
+        layout, kind = self.layouts[layer], self.architecture.kind_of(layer)
+        beside = self._routed_methods.get(self.architecture.mixture_of(layer), "")
         home = layout.scheme.home_chip if layout.scheme else "A2"
         chips = [chip] if chip else [home, "950", "310P"]
         places = [Placement(name, dtype, kind, self.model_type) for name in chips]
@@ -79,11 +209,11 @@ class Folder:
 
     @cached_property
     def _routed_methods(self) -> dict[str, str]:
-        """By the prefix that routed experts have in common with the shared ones beside them."""
+        """Return the method of the routed experts, by the module that holds them."""
         return {
-            name.rpartition("experts")[0]: layout.method
+            self.architecture.mixture_of(name): layout.method
             for name, layout in self.layouts.items()
-            if kind_of(name) == "routed expert"
+            if self.architecture.kind_of(name) == "routed expert"
         }
 
     def _layout(self, layer: str, parts: Parts) -> Layout | None:
@@ -96,9 +226,10 @@ class Folder:
         if self.compression is None:
             return None if looks_float or weight is None else self._fp8_layout(weight, parts)
         # The file does not say which modules are Linear, so go by their shapes and names.
-        if looks_float and (weight is None or len(weight.shape) != 2 or _NOT_LINEAR.search(layer)):
+        is_matrix = weight is not None and len(weight.shape) == 2
+        if looks_float and (not is_matrix or self.architecture.is_always_float(layer)):
             return None
-        return self.compression.layout(layer, "weight_packed" in parts)
+        return self.compression.layout(layer, self.architecture, packed="weight_packed" in parts)
 
     def _fp8_layout(self, weight: Entry, parts: Parts) -> Layout:
         if self.config.quantization.weight_block_size != [FP8_BLOCK_SIZE] * 2:
@@ -109,10 +240,12 @@ class Folder:
 
 
 def weight_of(parts: Parts) -> Entry | None:
+    """Return the header of a layer's weight, packed or not."""
     return parts.get("weight") or parts.get("weight_packed")
 
 
 def read_folder(path: str | os.PathLike[str]) -> Folder:
+    """Read a checkpoint's config and headers. A damaged shard is noted, and not refused."""
     folder = existing(path)
     folder = folder if folder.is_dir() else folder.parent
     config = read_config(folder)
@@ -141,14 +274,14 @@ def read_folder(path: str | os.PathLike[str]) -> Folder:
 
 
 def _source(folder: Path, config: Config) -> tuple[Source, Description]:
-    """Whose format the folder is in, and the description if that is msModelSlim's."""
+    """Return whose format the folder is in, and the description if that is msModelSlim's."""
     method = config.quantization.quant_method
     # The server prefers tags in config.json to those in a file.
     if method in (None, "ascend") and any(key.endswith(".weight") for key in config.declared):
-        return "msmodelslim", description_of(config.declared, folder / "config.json")
+        return "msmodelslim", _description_of(config.declared, folder / "config.json")
     if described := sorted(folder.glob("quant_model_description*.json")):
         file = folder / DESCRIPTION if folder / DESCRIPTION in described else described[0]
-        return "msmodelslim", description_of(read_json(file), file)
+        return "msmodelslim", _description_of(read_json(file), file)
     if method == "compressed-tensors":
         return "compressed-tensors", Description()
     if method == "fp8":
@@ -165,7 +298,7 @@ def _source(folder: Path, config: Config) -> tuple[Source, Description]:
 
 
 def _shards(folder: Path, source: Source) -> tuple[list[Path], dict[str, Path]]:
-    """The files that should be there, and the index's shard for each tensor."""
+    """Return the files that should be there, and the index's shard for each tensor."""
     stems = ["quant_model_weight", "model"] if source == "msmodelslim" else ["model"]
     for stem in stems:
         # As in transformers, a single file wins over an index that an earlier save left behind.

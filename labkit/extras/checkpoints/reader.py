@@ -12,9 +12,12 @@ from torch import Tensor
 
 from labkit.ascend.backends import choose_backend
 from labkit.errors import LabError, NotModelledError
-from labkit.extras.checkpoints.decoding import decode_layer
 from labkit.extras.checkpoints.folder import Folder, read_folder, weight_of
-from labkit.extras.checkpoints.layouts import FLOAT_TYPES, PARAMETERS, SECOND_LEVEL, Layout
+from labkit.extras.checkpoints.layouts import (
+    FLOAT_TYPES,
+    PARAMETERS,
+    decode_layer,
+)
 from labkit.files.readers.safetensors import Shards
 from labkit.files.tensors import as_tensor, read_dtype
 from labkit.quant.loaded_linear import serve
@@ -36,7 +39,7 @@ class StoredLayer:
 
     @standard_defaults()
     def __call__(self, x: Any) -> Tensor:
-        """x [..., K] to [..., N] in x's dtype, with no rounding but that to codes."""
+        """Turn x [..., K] into [..., N] in x's dtype, with no rounding but that to codes."""
         x = as_tensor(x, "x")
         if self._is_quantized:
             y = self.quantized.meant(self.rows(x))
@@ -47,7 +50,7 @@ class StoredLayer:
 
     @standard_defaults()
     def served(self, x: Any, *, chip: str | None = None, dtype: Any = None) -> Tensor:
-        """Through vllm-ascend's calls, in the config's dtype unless one is given.
+        """Run x [..., K] through vllm-ascend's calls, by default in the config's dtype.
 
         Raises ContractError where the server could not serve the layer.
         """
@@ -58,25 +61,28 @@ class StoredLayer:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """[N, K]."""
+        """Return the weight's shape, [N, K]."""
         return self.quantized.shape if self._is_quantized else tuple(self.tensors["weight"].shape)
 
     @property
     def dtype(self) -> torch.dtype:
-        """What a server would run it in."""
+        """Return the dtype that a server would run it in."""
         return self._folder.dtype
 
     @cached_property
     @standard_defaults()
     def quantized(self) -> QuantizedLinear:
+        """Decode the layer into its codes and scales."""
         self._check_quantized()
         return decode_layer(self.name, self._folder.layouts[self.name], self.tensors)
 
     def placement(self, chip: str | None, dtype: torch.dtype) -> Placement:
+        """Return where it is served: on `chip`, or else the first with a method for it."""
         self._check_quantized()
         return self._folder.placement(self.name, chip, dtype)
 
     def rows(self, x: Tensor) -> Tensor:
+        """Return x [..., K] as rows [M, K], or refuse it if K is not the layer's."""
         if x.shape[-1:] != self.shape[1:] or x.numel() == 0:
             raise LabError(f"x is {list(x.shape)}, but {self.name} takes [..., {self.shape[1]}].")
         return x.reshape(-1, x.shape[-1])
@@ -92,6 +98,8 @@ class StoredLayer:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """A quantized checkpoint, whose layers are read when they are asked for."""
+
     folder: Folder
 
     def __repr__(self) -> str:
@@ -101,7 +109,7 @@ class Checkpoint:
 
     @cached_property
     def layers(self) -> dict[str, str]:
-        """The tag of each quantized layer, by name."""
+        """Return the tag of each quantized layer, by name."""
         folder = self.folder
         stored = [name for name in folder.layouts if weight_of(folder.layers[name])]
         return {name: folder.layouts[name].tag for name in sorted(stored, key=natural_order)}
@@ -136,7 +144,7 @@ class Checkpoint:
             raise LabError(
                 f"{name} is neither a float linear layer nor tagged. Run `labkit audit`."
             )
-        wanted = (used_parts(layout) if layout else {"weight", "bias"}).intersection(parts)
+        wanted = (layout.used_parts if layout else {"weight", "bias"}).intersection(parts)
         with Shards() as shards:
             return StoredLayer(name, {part: shards.copy(parts[part]) for part in wanted}, folder)
 
@@ -146,10 +154,6 @@ def open_checkpoint(folder: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(read_folder(folder))
 
 
-def used_parts(layout: Layout) -> set[str]:
-    return {*layout.required, *layout.optional, *SECOND_LEVEL, "bias"}
-
-
 def natural_order(name: str) -> str:
-    """A key that sorts block 2 before block 10."""
+    """Return a key that sorts block 2 before block 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(8), name)

@@ -2,22 +2,44 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from html import escape
 from typing import Any, Literal, get_args
+
+from jinja2 import Template
 
 Severity = Literal["error", "warning", "note"]
 _COLOURS = {"error": "#d03b3b", "warning": "#b07400", "note": "inherit"}
 _NAMED = 5  # layers on the line of a fault that they share
-_CELL = "text-align: left; vertical-align: top"
+# The classes keep Jupyter from reading a name with dollar signs as mathematics.
+_HTML = """\
+{% set cell = "text-align: left; vertical-align: top" -%}
+<div class="tex2jax_ignore mathjax_ignore">
+<p><b>{{ verdict }}</b></p>
+{% if faults %}<table style="table-layout: auto">
+  <tr>{% for title in ("Severity", "Count", "Layers", "Cause and fix") %}
+    <th style="{{ cell }}">{{ title }}</th>{% endfor %}
+  </tr>
+  {% for first, count, layers in faults %}<tr>
+    <td style="{{ cell }}"><b style="color: {{ colours[first.severity] }}">
+      {{- first.severity }}</b></td>
+    <td style="{{ cell }}">{{ "{:,}".format(count) }}</td>
+    <td style="{{ cell }}"><code>{{ layers }}</code></td>
+    <td style="{{ cell }}">{{ first.message }}</td>
+  </tr>{% endfor %}
+</table>{% endif %}
+{% for title, phrases in ending %}<p><b>{{ title }}</b></p>
+<ul>{% for phrase in phrases %}<li>{{ phrase }}</li>{% endfor %}</ul>{% endfor %}
+</div>"""
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that the audit has to say about a layer."""
+
     severity: Severity
     layer: str  # or the file, for a finding about a whole file
     message: str  # the cause, then the fix
     # Names a fault whose message differs from layer to layer, so that it can be shown once.
-    fault: str = field(default="", compare=False)
+    fault: str | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return f"{self.severity}: {self.layer}: {self.message}"
@@ -31,7 +53,7 @@ class Coverage:
     not_checked: list[str] = field(default_factory=list)
 
 
-class Report(list[Finding]):
+class AuditReport(list[Finding]):
     """A finding for each layer, errors first. It shows a shared fault once, with a count."""
 
     def __init__(self, findings: Iterable[Finding], coverage: Coverage) -> None:
@@ -41,9 +63,11 @@ class Report(list[Finding]):
 
     @property
     def errors(self) -> list[Finding]:
+        """Return the findings that would stop or mislead a server."""
         return [finding for finding in self if finding.severity == "error"]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the findings and the coverage, for JSON."""
         findings = [
             {"severity": finding.severity, "layer": finding.layer, "message": finding.message}
             for finding in self
@@ -60,25 +84,10 @@ class Report(list[Finding]):
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        rows = [
-            _row(
-                "td",
-                f'<b style="color: {_COLOURS[first.severity]}">{first.severity}</b>',
-                f"{len(layers):,}",
-                f"<code>{escape(_named(layers))}</code>",
-                escape(first.message),
-            )
-            for first, layers in self._faults()
-        ]
-        head = _row("th", "Severity", "Count", "Layers", "Cause and fix")
-        parts = [f"<p><b>{self._verdict()}</b></p>"]
-        if rows:
-            parts.append(f'<table style="table-layout: auto">{head}{"".join(rows)}</table>')
-        for title, phrases in self._ending():
-            items = "".join(f"<li>{escape(phrase)}</li>" for phrase in phrases)
-            parts.append(f"<p><b>{title}</b></p><ul>{items}</ul>")
-        # The classes keep Jupyter from reading a name with dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        faults = [(first, len(layers), _named(layers)) for first, layers in self._faults()]
+        return Template(_HTML, autoescape=True).render(
+            verdict=self._verdict(), faults=faults, ending=self._ending(), colours=_COLOURS
+        )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
@@ -102,7 +111,3 @@ class Report(list[Finding]):
 def _named(layers: list[str]) -> str:
     rest = f" and {len(layers) - _NAMED:,} more" if len(layers) > _NAMED else ""
     return ", ".join(layers[:_NAMED]) + rest
-
-
-def _row(cell: str, *contents: str) -> str:
-    return "<tr>" + "".join(f'<{cell} style="{_CELL}">{c}</{cell}>' for c in contents) + "</tr>"

@@ -22,14 +22,13 @@ from torch import Tensor, nn
 
 from labkit.ascend.backends.npu import NotInstalledError, load_torch_npu
 from labkit.errors import LabError
+from labkit.extras.checkpoints.architecture import architecture_of
 from labkit.extras.checkpoints.folder import plain_config, read_config
 from labkit.extras.models.layers import separate_experts
 from labkit.extras.models.model import Model
 from labkit.files.readers import Shelf, safetensors
 
 _EXPERT = re.compile(r"(.+)\.(\d+)\.(gate|up|down)_proj\.weight")
-# Mixtral and MiniMax store these names, which transformers changes as it loads.
-_RESPELT = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _ONE_FILE = "model.safetensors"
 
 
@@ -216,9 +215,7 @@ def bind(module: Any, stored: Shelf) -> tuple[Shelf, list[str]]:
 
 def spellings(name: str, module: Any) -> list[str]:
     """Return the names that a tensor or layer of this model may be stored under."""
-    respelt = name
-    for ours, theirs in _RESPELT.items():
-        respelt = respelt.replace(ours, theirs)
+    respelt = architecture_of(getattr(module.config, "model_type", "")).stored_name(name)
     return [name, name.removeprefix(f"{getattr(module, 'base_model_prefix', '')}."), respelt]
 
 

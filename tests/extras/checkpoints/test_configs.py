@@ -12,7 +12,7 @@ import labkit
 from labkit.errors import LabError
 from labkit.extras.kernels.diagnosis.dumps import replay_all
 from labkit.extras.kernels.simulation import Task, read_tasks
-from labkit.extras.models.running.loading import open_model
+from labkit.extras.models.loading import open_model
 from tests.extras.kernels.test_dumps import MATMUL, QUANTIZER, SERVED, layer, write_dump
 from tests.support.exports import PER_TOKEN, ascend, compressed, errors, int8_parts, named, write
 

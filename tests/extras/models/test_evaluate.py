@@ -10,7 +10,7 @@ import transformers
 
 import labkit
 from labkit.cli import main
-from labkit.extras.models.running.scores import Score
+from labkit.extras.models.measure import Score
 from tests.support.exports import ascend, export_of
 from tests.support.models import byte_tokenizer, saved, tiny_model
 from tests.support.needs import reference
@@ -295,7 +295,7 @@ def test_coarse_codes_do_not_hide_a_wrong_scale(tmp_path, factor):
 
 def test_a_large_vocabulary_is_scored_in_pieces(run, monkeypatch):
     whole, sizes, add = run(), [], Score.add
-    monkeypatch.setattr("labkit.extras.models.running.model._LOGITS_AT_ONCE", 8 * 256)
+    monkeypatch.setattr("labkit.extras.models.model._LOGITS_AT_ONCE", 8 * 256)
     monkeypatch.setattr(Score, "add", lambda s, *args: (sizes.append(len(args[0])), add(s, *args)))
     pieces = run()
     assert max(sizes) == 9 and pieces.kl == pytest.approx(whole.kl, rel=1e-3)

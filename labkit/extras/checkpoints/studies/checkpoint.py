@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -18,8 +19,9 @@ from labkit.explorer.drawing.style import BLUE, RED
 from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Preset, Study, StudySettings, UnmetError, control
 from labkit.extras.checkpoints.example import is_example
+from labkit.extras.checkpoints.faults import StoredMatrix
 from labkit.extras.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint
-from labkit.extras.checkpoints.source import IncomparableError, float_weight, read_source
+from labkit.files.readers import Shelf, safetensors
 from labkit.files.samples import LAYERS, synthetic
 from labkit.files.tensors import describe, read_dtype
 from labkit.metrics import decibels, energy
@@ -30,6 +32,8 @@ from labkit.studies.core.layer import check_output_size
 from labkit.studies.core.tokens import Accuracy, Lines, draw_lines, line_sqnr_db, token_health
 
 _TOKENS = 72
+
+_CLEARLY_LESS = 0.7  # of the error, for factors on the columns to count as smoothing
 
 
 class Settings(StudySettings):
@@ -137,13 +141,73 @@ def _float_weight(context: Context, layer: StoredLayer) -> tuple[Tensor | None, 
         return None, f"{unseen} without the float model: give its folder as against."
 
     def read() -> tuple[Tensor | None, str]:
-        source = read_source(context.inputs["against"].value)
+        source = _read_source(context.inputs["against"].value)
         try:
-            return float_weight(_checkpoint(context), layer.name, source), ""
+            return _smoothed_weight(_checkpoint(context), layer.name, source), ""
         except IncomparableError as reason:
             return None, f"{unseen} in this layer alone, as {reason}: run labkit evaluate."
 
     return context.cached("float weight", layer.name, read)
+
+
+class IncomparableError(LabError):
+    """The layer alone does not tell the exporter's own changes from damage."""
+
+
+def _read_source(path: Path) -> Shelf:
+    """Open a float model's folder, or one safetensors file."""
+    return safetensors.read_folder(path) if path.is_dir() else safetensors.read(path)
+
+
+def _smoothed_weight(checkpoint: Checkpoint, name: str, source: Shelf) -> Tensor:
+    """Return the weight [N, K] that a sound layer would stand for, in float32."""
+    layers, stored = checkpoint.folder.layers, _stored(checkpoint, name)
+    weight = _read(source, name, stored.values)
+    architecture = checkpoint.folder.architecture
+    if norm := architecture.norm_before(name, layers):
+        ours = layers[norm]["weight"].load().float()
+        weight = weight * (_read(source, norm, ours) / ours).nan_to_num(1, 1, 1)
+    if not stored.values.any() or not stored.values.isfinite().all():
+        return weight
+    if not stored.has_signs_of(weight):
+        raise IncomparableError("it is rotated, scrambled or from another model")
+    is_tied = _is_smoothed(stored, weight)
+    if reader := architecture.reader_of(name, layers):
+        second = _stored(checkpoint, reader)
+        is_tied |= _is_smoothed(second, _read(source, reader, second.values))
+    if is_tied:
+        raise IncomparableError("smoothing ties its scale to another layer's")
+    return weight
+
+
+def _stored(checkpoint: Checkpoint, name: str) -> StoredMatrix:
+    layer = checkpoint.layer(name)
+    if name in checkpoint.layers:
+        return StoredMatrix.of(layer.quantized)
+    weight = layer.tensors["weight"].float()
+    return StoredMatrix(weight, weight.new_zeros(1, 1))
+
+
+def _read(source: Shelf, name: str, like: Tensor) -> Tensor:
+    fix = "Give as `against` the float model that the export was made from."
+    if f"{name}.weight" not in source:
+        raise LabError(f"The float model has no {name}.weight. {fix}")
+    weight = source[f"{name}.weight"]()
+    if weight.shape != like.shape or not weight.is_floating_point() or weight.itemsize == 1:
+        raise LabError(
+            f"The float model's {name}.weight is {describe(weight)}, where floats of "
+            f"{list(like.shape)} are needed. {fix}"
+        )
+    if not weight.isfinite().all():
+        raise LabError(f"The float model holds NaN or inf in {name}.weight. Copy it again.")
+    return weight.float()
+
+
+def _is_smoothed(stored: StoredMatrix, weight: Tensor) -> bool:
+    """Say whether factors on the columns explain what those on the rows, its scales, do not."""
+    by_row = weight * stored.row_factors(weight)[:, None]
+    by_both = by_row * stored.column_factors(by_row)
+    return bool((stored.values - by_both).norm() < _CLEARLY_LESS * (stored.values - by_row).norm())
 
 
 def _against_float(budget: Budget, served: LoadedLinear, x: Tensor, weight: Tensor) -> Budget:

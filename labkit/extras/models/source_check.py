@@ -1,4 +1,4 @@
-"""Compare a block of an export with the float model's, free of smoothing's factors.
+"""Check an export against the float model that it was made from, whatever smoothing did.
 
 Smoothing multiplies a norm, or the rows of a layer, by factors, and divides the columns that read
 them by the same. So the factors are read from the first, and the second must then fit. It may
@@ -7,54 +7,159 @@ compared, not outputs, so neither earlier damage nor coarse activations raise a 
 """
 
 import math
+import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from labkit.extras.checkpoints.matrices import (
-    Stored,
+from labkit.errors import LabError
+from labkit.extras.checkpoints import faults
+from labkit.extras.checkpoints.architecture import Architecture, architecture_of, source_rows
+from labkit.extras.checkpoints.faults import (
+    Fault,
+    StoredMatrix,
     common_factor,
     explains,
     is_near_one,
+    of_tensor,
     relative_error,
     times,
 )
-from labkit.extras.checkpoints.wiring import norm_before, reader_of, source_rows
-from labkit.extras.models.evaluating import faults
-from labkit.extras.models.evaluating.export import Block
-from labkit.extras.models.evaluating.faults import Fault
-from labkit.extras.models.evaluating.ranges import Ranges
-from labkit.extras.models.layers import weight_of
-from labkit.extras.models.running.model import Model
+from labkit.extras.models.layers import watching, weight_of
+from labkit.extras.models.model import Model
+from labkit.extras.models.served_export import ServedBlock
+from labkit.extras.models.serving import changing_cache
+
+_FEW = 4  # faults that are still worth a look each
+
 
 _ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 _SEARCHES = 16  # faults in a model past which the search for swapped layers is too slow
 
 
+def check_shapes(exact: Model, export: Model) -> None:
+    """Refuse a float model whose parameters have other shapes than the export's."""
+    theirs, ours = (_shapes(model) for model in (exact, export))
+    if theirs == ours:
+        return
+    name = next(name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name))
+    raise LabError(
+        f"{exact.name} is not the model that was exported: {name} is "
+        f"{theirs.get(name, 'absent')} there, and {ours.get(name, 'absent')} in the export. "
+        "Give the float model that the export was made from."
+    )
+
+
+def check_finite(exact: Model, stage: str = "") -> None:
+    """Refuse NaN or inf in a loaded stage of the float model, or in all that it has loaded."""
+    for key, values in exact.module.get_submodule(stage).named_parameters(stage):
+        if not values.is_meta and not all(bound.isfinite() for bound in values.aminmax()):
+            raise LabError(
+                f"The float model {shown_name(exact)} holds NaN or inf in {key}, so nothing can "
+                "be judged against it. Download or copy the float model again."
+            )
+
+
+def shown_name(model: Model) -> str:
+    """Return a hub name whole, and a folder's name without the folders above it."""
+    is_path = os.path.isabs(model.name) or os.path.exists(model.name)
+    return os.path.basename(os.path.abspath(model.name)) if is_path else model.name
+
+
+def outside_blocks(exact: Model, export: Model) -> dict[str, Fault]:
+    """Compare the embeddings, the final norm and the head, which both models have loaded."""
+    blocks = tuple(f"{stage}." for stage in export.stages)
+    found, seen = {}, set()
+    for key, values in export.module.named_parameters(remove_duplicate=False):
+        if key.startswith(blocks) or key not in exact.weights or export.weights[key] in seen:
+            continue
+        seen.add(export.weights[key])
+        if fault := of_tensor(values, exact.module.get_parameter(key)):
+            found[key.removesuffix(".weight")] = fault
+    return found
+
+
+def mismatch(exact: Model, export: Model, found: Mapping[str, Fault]) -> str | None:
+    """Return why the faults say nothing about single layers, or None if they do."""
+    name = shown_name(exact)
+    theirs, ours = (model.module.get_input_embeddings().weight for model in (exact, export))
+    if len(found) > _FEW and of_tensor(ours, theirs):
+        if relative_error(ours.norm(dim=1), theirs.norm(dim=1)) < 0.02:
+            return "the export looks rotated, as by QuaRot: its embeddings keep only their lengths"
+        return f"the export's embeddings and layers are not those of {name}"
+    if sum(fault.unexplained for fault in found.values()) > max(_FEW, len(exact.layers) / 4):
+        return f"many of the export's layers are rotated or scrambled, or not from {name}"
+    return None
+
+
+def _shapes(model: Model) -> dict[str, list[int]]:
+    named = model.module.named_parameters(remove_duplicate=False)
+    return {name: list(p.shape) for name, p in named if not name.endswith(".bias")}
+
+
 @dataclass(frozen=True, eq=False)
-class Comparison:
-    """Of a stage that both models have loaded. `run` adds to `found`."""
+class Ranges:
+    """The sizes of a float block's activations. A layer that no token reached has none."""
+
+    bounds: dict[str, Tensor] = field(default_factory=dict)  # each channel's peaks of x and of -x
+    tokens: Counter[str] = field(default_factory=Counter)  # how many reached each layer
+    outputs: dict[str, float] = field(default_factory=dict)  # the largest RMS of any window
+    cached: dict[str, Tensor] = field(default_factory=dict)  # peaks [heads, size] of "k" and "v"
+
+
+@contextmanager
+def recording(model: Model, stage: str, *, with_cache: bool) -> Iterator[Ranges]:
+    """Record the ranges of what runs through a stage while this lasts."""
+    ranges = Ranges()
+
+    def watch(name: str, x: Tensor, y: Tensor) -> None:
+        low, high = x.reshape(-1, x.shape[-1]).aminmax(dim=0)
+        _widen(ranges.bounds, name, torch.stack([high, -low]))
+        ranges.tokens[name] += x.shape[:-1].numel()
+        rms = float(y.norm()) / y.numel() ** 0.5
+        ranges.outputs[name] = max(rms, ranges.outputs.get(name, 0))
+
+    def watch_cache(kind: str, states: Tensor) -> Tensor:
+        _widen(ranges.cached, kind, states[0].abs().amax(1))
+        return states
+
+    with (
+        watching(model.layers_of(stage), watch),
+        changing_cache(watch_cache if with_cache else None),
+    ):
+        yield ranges
+
+
+def _widen(peaks: dict[str, Tensor], key: str, new: Tensor) -> None:
+    peaks[key] = torch.maximum(peaks.get(key, new), new)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockComparison:
+    """Compares a stage that both models have loaded."""
 
     exact: Model
     export: Model
     stage: str
-    block: Block
+    block: ServedBlock
     ranges: Ranges
     found: dict[str, Fault]
     _row_factors: dict[str, Tensor] = field(default_factory=dict)  # of sound, smoothed layers
     _shifts: dict[str, Tensor] = field(default_factory=dict)  # added to a layer's scaled input
 
     def run(self) -> None:
-        readers = {reader_of(name, self._matrices) for name in self._matrices}
-        fed: dict[str, list[str]] = defaultdict(list)
+        """Add each damaged layer of the stage to `found`."""
+        readers = {self._reader(name) for name in self._matrices}
+        fed: dict[str | None, list[str]] = defaultdict(list)
         for name in self._matrices:
             if name not in readers:
-                fed[norm_before(name, self._modules)].append(name)
+                fed[self._architecture.norm_before(name, self._modules)].append(name)
         for norm, names in fed.items():
             gains = self._gains(norm)
             if norm:
@@ -63,23 +168,23 @@ class Comparison:
                 self._compare(name, gains)
             if norm:
                 self._blame_norm(norm, names, gains)
-        self._compare_others({*self._matrices, *fed})
+        self._compare_others({*self._matrices, *filter(None, fed)})
         self._compare_cache()
 
     def _compare(self, name: str, gains: Tensor) -> None:
-        """`gains` are the factors on the layer's input."""
+        """Compare a layer whose input has been multiplied by `gains` [K]."""
         stored = self._stored(name)
         expected = self._expected(name, stored, gains)
-        if reader := reader_of(name, self._matrices):
+        if reader := self._reader(name):
             self._compare_pair(name, reader, stored, expected, gains)
         else:
             self._note(name, self._weight_fault(name, stored, expected, gains))
             self._compare_rest(name, gains, _ONE)
 
     def _compare_pair(
-        self, name: str, reader: str, stored: Stored, expected: Tensor, gains: Tensor
+        self, name: str, reader: str, stored: StoredMatrix, expected: Tensor, gains: Tensor
     ) -> None:
-        """Such as v_proj and o_proj, whose scales are known only as a product."""
+        """Compare two layers such as v_proj and o_proj, whose scales count only as a product."""
         heads = getattr(self.exact.module.config, "num_attention_heads", 1)
         sources = source_rows(name, len(expected), self._float(reader).shape[1], heads)
         found, second = stored.row_factors(expected), self._stored(reader)
@@ -117,7 +222,7 @@ class Comparison:
     def _whose_scale(
         self, name: str, reader: str, rows: Tensor, factors: Tensor
     ) -> tuple[str, str]:
-        """The layer to blame, so that what smoothing did looks usual; and any doubt."""
+        """Return the layer to blame, so that what smoothing did looks usual, and any doubt."""
         factor = common_factor(factors)
         if not factor or is_near_one(factor):
             return reader, ""
@@ -128,7 +233,7 @@ class Comparison:
         return blamed, doubt if is_smoothed else ""
 
     def _usual_factor(self, reader: str) -> float:
-        """What smoothing at strength 0.5 would put on the rows before this layer."""
+        """Return what smoothing at strength 0.5 would put on the rows before this layer."""
         if reader not in self.ranges.bounds:
             return 1.0
         ratios = self._float(reader).abs().amax(0) / self.ranges.bounds[reader].amax(0)
@@ -136,11 +241,11 @@ class Comparison:
         return usual if 0 < usual < math.inf else 1.0
 
     def _blame_norm(self, norm: str, names: list[str], gains: Tensor) -> None:
-        """If nearly all that read a norm have wrong scales, one fault in it explains them."""
-        pairs = [{name, reader_of(name, self._matrices)} & self.found.keys() for name in names]
+        """Blame a norm in place of its readers, if nearly all of them have wrong scales."""
+        pairs = [self.found.keys() & {name, self._reader(name) or name} for name in names]
         if sum(map(bool, pairs)) < max(2, 0.75 * len(names)):
             return
-        first = next((name for name in names if not reader_of(name, self._matrices)), names[0])
+        first = next((name for name in names if not self._reader(name)), names[0])
         stored, floats = self._stored(first), self._float(first)
         columns = stored.column_factors(floats)
         factor = common_factor(columns * gains)
@@ -155,7 +260,7 @@ class Comparison:
         self._note(norm, Fault(message, relative_error(columns * gains, torch.ones_like(gains))))
 
     def _weight_fault(
-        self, name: str, stored: Stored, expected: Tensor, gains: Tensor
+        self, name: str, stored: StoredMatrix, expected: Tensor, gains: Tensor
     ) -> Fault | None:
         if stored.fits(expected):
             return None
@@ -167,11 +272,11 @@ class Comparison:
     def _scale_fault(self, name: str, factors: Tensor, gains: Tensor) -> Fault:
         return faults.of_scale(self.block.layers.get(name), factors, self._fill(name, gains))
 
-    def _misfit(self, name: str, stored: Stored, expected: Tensor) -> Fault:
+    def _misfit(self, name: str, stored: StoredMatrix, expected: Tensor) -> Fault:
         return faults.of_weight(stored, expected, partial(self._lookalikes, name))
 
     def _compare_rest(self, name: str, gains: Tensor, rows: Tensor) -> None:
-        """The input's scale and the bias."""
+        """Compare the input's scale and the bias."""
         self._note(name, faults.of_input_scale(self._fill(name, gains), self.ranges.tokens[name]))
         if name not in self.ranges.outputs:
             return
@@ -197,8 +302,11 @@ class Comparison:
                 self._note(key.removesuffix(".weight"), faults.of_tensor(values, expected))
 
     def _compare_cache(self) -> None:
-        for kind, scale in self.block.cache.scales.items() if self.block.cache else ():
-            name = next(name for name in self._matrices if name.endswith(f".{kind}_proj"))
+        if self.block.cache is None:
+            return
+        for kind, scale in self.block.cache.scales.items():
+            end = self._architecture.keys if kind == "k" else self._architecture.values
+            name = next(name for name in self._matrices if name.endswith(f".{end}"))
             if kind == "v" and name not in self._row_factors:
                 continue
             peaks = self.ranges.cached[kind]
@@ -211,8 +319,11 @@ class Comparison:
         if fault:
             self.found.setdefault(name, fault)
 
-    def _gains(self, norm: str) -> Tensor:
-        """NaN for a channel that both norms shut. Some norms add 1 to the weight, so run them."""
+    def _gains(self, norm: str | None) -> Tensor:
+        """Return the factors [K] on a norm's output, with NaN where both norms shut a channel.
+
+        Some norms add 1 to their weight, so they are run.
+        """
         if not norm:
             return _ONE
         ours, theirs = (model.module.get_submodule(norm) for model in (self.export, self.exact))
@@ -230,7 +341,7 @@ class Comparison:
         shift = torch.zeros_like(gains) if ours is None else ours
         return shift if theirs is None else shift - theirs * gains.nan_to_num()
 
-    def _expected(self, name: str, stored: Stored, gains: Tensor) -> Tensor:
+    def _expected(self, name: str, stored: StoredMatrix, gains: Tensor) -> Tensor:
         return (self._float(name) / gains.where(gains != 0, 1e-6)).where(
             ~gains.isnan(), stored.values
         )
@@ -243,16 +354,16 @@ class Comparison:
         peaks = ends.abs().amax(0)
         return faults.input_fill(self.block.layers.get(name), peaks)
 
-    def _stored(self, name: str) -> Stored:
+    def _stored(self, name: str) -> StoredMatrix:
         if name in self.block.layers:
-            return Stored.of(self.block.layers[name])
-        return Stored(weight_of(self.export.module.get_submodule(name)), torch.zeros(1, 1))
+            return StoredMatrix.of(self.block.layers[name])
+        return StoredMatrix(weight_of(self.export.module.get_submodule(name)), torch.zeros(1, 1))
 
     def _float(self, name: str) -> Tensor:
         return weight_of(self._modules[name])
 
     def _lookalikes(self, name: str) -> Iterator[tuple[str, Tensor]]:
-        """The block's other layers, and this layer in the other blocks."""
+        """Yield the weights of the block's other layers, and of this layer in other blocks."""
         if len(self.found) >= _SEARCHES:
             return
         yield from ((other, self._float(other)) for other in self._matrices)
@@ -261,13 +372,20 @@ class Comparison:
             if place(other) == place(name):
                 yield other, self.exact.weights[f"{other}.weight"]().float()
 
+    def _reader(self, name: str) -> str | None:
+        return self._architecture.reader_of(name, self._matrices)
+
+    @property
+    def _architecture(self) -> Architecture:
+        return architecture_of(self.exact.model_type)
+
     @cached_property
     def _modules(self) -> dict[str, torch.nn.Module]:
-        """Those with a weight."""
+        """Return the float block's modules that have a weight."""
         modules = self.exact.module.get_submodule(self.stage).named_modules(prefix=self.stage)
         return {name: m for name, m in modules if isinstance(getattr(m, "weight", None), Tensor)}
 
     @cached_property
     def _matrices(self) -> dict[str, None]:
-        """Linear layers and routers."""
+        """Return the names of the linear layers and routers, as an ordered set."""
         return dict.fromkeys(name for name in self._modules if self._float(name).dim() == 2)

@@ -14,12 +14,12 @@ from labkit.errors import LabError, NotModelledError
 from labkit.extras.checkpoints.folder import Folder
 from labkit.extras.checkpoints.reader import Checkpoint
 from labkit.extras.models.layers import is_linear, shape_of
-from labkit.extras.models.running.attention import CACHE_NOTE, Int8Cache, has_cache
-from labkit.extras.models.running.loading import loading, skeleton_of, tokenizer_of
-from labkit.extras.models.running.model import Model
-from labkit.extras.models.running.serving import serving
-from labkit.extras.models.running.skeleton import bind, spellings
+from labkit.extras.models.loading import bind, loading, skeleton_of, spellings, tokenizer_of
+from labkit.extras.models.model import Model
+from labkit.extras.models.serving import CACHE_NOTE, Int8Cache, has_cache, serving
+from labkit.extras.models.texts import windows
 from labkit.files.readers import Shelf
+from labkit.progress import progress_bar
 from labkit.quant.loaded_linear import LoadedLinear, run_anyway, serve, serving_fault
 from labkit.quant.quantized_linear import QuantizedLinear
 
@@ -31,9 +31,13 @@ _BIAS_NOTE = (
     "layer gets its own only if the server's model gives that layer a bias."
 )
 
+_PROMPT_TOKENS = 256
+_FEWEST, _MOST = 4, 16  # new tokens
+_SCORED_FOR_EACH = 128  # a new token is a pass over all weights, and costs about this many scored
+
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class ServedBlock:
     """What a stage holds beside its float parameters."""
 
     layers: dict[str, QuantizedLinear]
@@ -42,6 +46,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Export:
+    """A quantized checkpoint as a model that can be run."""
+
     folder: Folder
     model: Model  # its quantized layers have no weight
     quantized: Mapping[str, str]  # the stored name of each, by the model's name for it
@@ -49,13 +55,13 @@ class Export:
     dtype: torch.dtype
     notes: set[str] = field(default_factory=set)  # grows as it runs
     in_float: set[str] = field(default_factory=set)  # notes on what is stored quantized, but ran so
-    _faults: dict[object, str] = field(default_factory=dict)
+    _faults: dict[object, str | None] = field(default_factory=dict)
 
     @contextmanager
-    def served(self, stage: str) -> Iterator[Block]:
-        """While this lasts, `model.step` runs the stage as the server would."""
+    def served(self, stage: str) -> Iterator[ServedBlock]:
+        """Make `model.step` run the stage as the server would, while this lasts."""
         names = [name for name in self.model.layers_of(stage) if name in self.quantized]
-        block = Block({name: self._decoded(name) for name in names}, self._cache(stage))
+        block = ServedBlock({name: self._decoded(name) for name in names}, self._cache(stage))
         loaded = {name: self._loaded(name, layer) for name, layer in block.layers.items()}
         with self.model.loaded(stage), serving(self.model, stage, loaded, block.cache) as notes:
             self.notes.update(notes)
@@ -95,9 +101,10 @@ class Export:
                 "The int8 KV cache was left out where attention is not of the plain kind."
             )
             return None
-        keys = next(name for name in self.model.layers_of(stage) if name.endswith(".k_proj"))
+        keys, values = self.folder.architecture.keys, self.folder.architecture.values
+        key_layer = next(name for name in self.model.layers_of(stage) if name.endswith(f".{keys}"))
         scales, offsets = {}, {}
-        for kind, name in (("k", keys), ("v", keys.removesuffix("k_proj") + "v_proj")):
+        for kind, name in (("k", key_layer), ("v", key_layer.removesuffix(keys) + values)):
             parts = self.folder.layers.get(self.quantized.get(name, name), {})
             scale, offset = parts.get("kv_cache_scale"), parts.get("kv_cache_offset")
             sizes = {1, shape_of(self.model.layers[name])[0]}
@@ -111,11 +118,12 @@ class Export:
 
 
 def has_tokenizer(folder: Folder) -> bool:
+    """Say whether the folder holds a tokenizer's files."""
     return any((folder.path / file).is_file() for file in _TOKENIZER_FILES)
 
 
 def open_export(folder: Folder, backend: Backend, dtype: torch.dtype, tokenizer: Any) -> Export:
-    """With no tokenizer given, the folder's own is read."""
+    """Bind a checkpoint to transformers' model. If `tokenizer` is None, read the folder's."""
     name = str(folder.path)
     if folder.damage:
         raise LabError(f"Cannot run {name}. {next(iter(folder.damage.values()))}")
@@ -163,7 +171,7 @@ def _add_biases(model: Any, folder: Folder) -> bool:
 
 
 def _float_tensors(folder: Folder) -> Shelf:
-    """A quantized layer's weight reads as the values that it stands for."""
+    """Return a reader for each tensor. A quantized weight reads as the values it stands for."""
     shelf: Shelf = {
         f"{layer}.{part}": entry.load
         for layer, parts in folder.layers.items()
@@ -182,3 +190,38 @@ def _in_float(folder: Folder, float_modules: set[str]) -> Iterator[str]:
     attention = folder.description.attention
     if attention.fa_quant_type or attention.indexer_quant_type:
         yield "Quantized attention is not modelled, and ran in float."
+
+
+def prompt_ids(model: Model, prompt: str) -> Tensor:
+    """Return the prompt's tokens [1, T], or refuse a prompt that the model cannot take."""
+    if not isinstance(prompt, str):
+        raise LabError(f"prompt is a {type(prompt).__name__}. Give a few words.")
+    ids = model.tokenizer(prompt, return_tensors="pt", verbose=False).input_ids
+    most = min(_PROMPT_TOKENS, model.max_window - 1)
+    if not 1 <= ids.shape[1] <= most:
+        raise LabError(f"The prompt has {ids.shape[1]:,} tokens. Give 1 to {most}.")
+    if ids.shape[1] > 1:
+        windows(model, [prompt], most, most, "prompt")  # refuses tokens that the model lacks
+    return ids
+
+
+def continuation(export: Export, prompt: Tensor, scored_tokens: int) -> str:
+    """Return the text that follows `prompt` [1, T], by taking the likeliest token each time.
+
+    No layer or key is kept between tokens, so that memory stays that of one block.
+    """
+    model, ids = export.model, prompt
+    count = min(max(scored_tokens // _SCORED_FOR_EACH, _FEWEST), _MOST)
+    count = min(count, model.max_window - ids.shape[1])
+    for _ in progress_bar(range(count), "Generating", unit="token"):
+        flow = model.enter(ids)
+        for stage in model.stages:
+            with export.served(stage):
+                flow = model.step(stage, flow)
+        logits = model.logits(flow, slice(-1, None))[0]
+        if logits.isnan().any() or int(logits.argmax()) == model.tokenizer.eos_token_id:
+            break
+        ids = torch.cat([ids, logits.argmax().reshape(1, 1)], 1)
+    # Some tokenizers drop the space before a word that is decoded alone.
+    start, whole = (model.tokenizer.decode(part[0].tolist()) for part in (prompt, ids))
+    return str(whole.removeprefix(start))

@@ -1,0 +1,308 @@
+"""Run an export as it would be served, beside the float model if there is one."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.ascend.backends import choose_backend
+from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.records import dtype_name
+from labkit.errors import LabError
+from labkit.extras.checkpoints.audit import audit
+from labkit.extras.checkpoints.faults import Fault
+from labkit.extras.checkpoints.folder import Folder, read_folder
+from labkit.extras.models import source_check
+from labkit.extras.models.loading import open_model
+from labkit.extras.models.measure import Score
+from labkit.extras.models.model import Flow, Model, weight_share
+from labkit.extras.models.served_export import (
+    Export,
+    continuation,
+    has_tokenizer,
+    open_export,
+    prompt_ids,
+)
+from labkit.extras.models.source_check import BlockComparison, recording
+from labkit.extras.models.texts import (
+    Text,
+    check_sizes,
+    count_tokens,
+    texts_of,
+    window_for,
+    windows,
+)
+from labkit.files.tensors import read_dtype
+from labkit.progress import progress_bar
+from labkit.torch_defaults import standard_defaults
+
+_SHOWN = 10  # suspects in the text
+_LARGE_KL = 0.1  # nats a token, or about a tenth more perplexity
+_SMALL_KL = 0.02  # what sound 8-bit exports lose; only under it is a checkpoint cleared
+
+PROMPT = "The capital of France is"
+_LEFT_OUT = (
+    "No server was run. Norms, attention and float layers ran in float32 on the CPU, and nothing "
+    "was split across devices."
+)
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A layer that does not fit the float model's, and how."""
+
+    name: str
+    message: str
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What running an export showed, and whether that points to the checkpoint or the engine."""
+
+    checkpoint: str
+    against: str | None
+    origin: str  # modelled or measured, and on which chip
+    dtype: str
+    tokens: int
+    vocabulary: int
+    perplexity: dict[str, float | None]  # "float", which needs `against`, and "quantized"
+    kl: float | None  # in nats per token
+    quantized_share: float  # of the linear layers' and experts' weights
+    prompt: str
+    generated: str  # what follows the prompt
+    suspects: list[Suspect]  # worst first
+    mismatch: str  # why layers could not be compared, or ""
+    partly_float: bool  # whether something that is stored quantized ran in float
+    drift: dict[str, float]  # the median token's relative error after each block
+    audit_errors: list[str]
+    notes: list[str]
+
+    @property
+    def faulty(self) -> bool:
+        """Say whether the verdict suspects the checkpoint."""
+        return self._suspicion() is not None
+
+    @property
+    def verdict(self) -> str:
+        """Say in a sentence whether to suspect the checkpoint or the engine."""
+        if suspicion := self._suspicion():
+            return f"Suspect the checkpoint: {suspicion}."
+        if self.kl is None:
+            return (
+                "Undecided without the float model: the audit finds no error, so suspect the "
+                "engine if it serves much worse than this, and the checkpoint if this is bad too."
+            )
+        if self.mismatch and self.kl > _SMALL_KL:
+            return f"Undecided: KL is {self.kl:.3g}, but {self.mismatch}, so no layer can be named."
+        if self.kl > _SMALL_KL:
+            return f"Undecided: {self._unexplained()}."
+        near = f"the checkpoint is near the float model (KL {self.kl:.2g})"
+        if self.partly_float:
+            return f"Undecided: {near}, but some of what it quantizes ran in float; see the notes."
+        if self.mismatch:
+            return f"On this text {near}, though {self.mismatch}, so no layer was checked."
+        return (
+            f"If it serves badly, suspect the engine or its settings: on this text {near}, and no "
+            "damaged layer was found."
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return every field and the verdict, for JSON."""
+        return asdict(self) | {"verdict": self.verdict, "faulty": self.faulty}
+
+    def __repr__(self) -> str:
+        figures = f"Perplexity {self.perplexity['quantized']:,.5g}"
+        if self.kl is not None:
+            figures += f", against {self.perplexity['float']:,.5g} in float; KL {self.kl:.3g}"
+        lines = [
+            f"{self.checkpoint} in {self.dtype}, {self.origin}",
+            f"{figures}, on {self.tokens:,} tokens.",
+            f"{self.quantized_share:.1%} of the linear layers' weights are quantized.",
+            f"It continues {self.prompt!r} with {self.generated!r}.",
+            *_listed("Suspects, worst first", self.suspects, _SHOWN),
+            *_listed("Audit errors", self.audit_errors, 3),
+            self.verdict,
+            *_listed("Notes", self.notes, len(self.notes)),
+        ]
+        return "\n".join(lines)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _suspicion(self) -> str | None:
+        """Return the reason to suspect the checkpoint, if there is one."""
+        if self.suspects:
+            more = f" and {len(self.suspects) - 1:,} more" if self.suspects[1:] else ""
+            first = self.suspects[0].name
+            return f"with no engine involved, it departs from the float model at {first}{more}"
+        if self.audit_errors:
+            return (
+                f"its audit finds {len(self.audit_errors):,} error(s) for this chip and dtype, so "
+                "mend those before you blame the engine"
+            )
+        perplexity = self.perplexity["quantized"]
+        if perplexity is None or not math.isfinite(perplexity):
+            return f"in {self.dtype} it overflows with no engine involved"
+        if self.kl is None and perplexity > self.vocabulary / 2:  # a blind guess scores all of it
+            return (
+                "with no engine involved, it predicts this text hardly better than a blind guess, "
+                "which is a fault unless the float model is as bad"
+            )
+        if self.kl is not None and self.kl > _LARGE_KL and not self.mismatch:
+            return self._unexplained()
+        return None
+
+    def _unexplained(self) -> str:
+        errors = [0.0, *self.drift.values()]
+        growth = {block: errors[at + 1] - errors[at] for at, block in enumerate(self.drift)}
+        return (
+            f"with no engine involved KL is {self.kl:.3g}, which no single layer explains. The "
+            f"error grows most in {max(growth, key=growth.__getitem__)}, so calibrate again or "
+            "try a gentler plan"
+        )
+
+
+def _listed(title: str, items: list[Any], most: int) -> list[str]:
+    if not items:
+        return []
+    lines = [f"{title}:", *(f"  - {item}" for item in items[:most])]
+    if len(items) > most:
+        lines.append(f"  and {len(items) - most:,} more")
+    return lines
+
+
+@dataclass(eq=False)
+class _Outcome:
+    score: Score = field(default_factory=Score)
+    faults: dict[str, Fault] = field(default_factory=dict)
+    drift: dict[str, float] = field(default_factory=dict)
+
+
+@standard_defaults()
+@torch.no_grad()
+def evaluate(
+    folder: str | os.PathLike[str],
+    against: Any = None,
+    *,
+    text: Text = None,
+    tokens: int = 4096,
+    window: int | None = None,
+    prompt: str = PROMPT,
+    chip: str | None = None,
+    dtype: Any = None,
+    tokenizer: Any = None,
+) -> Evaluation:
+    """Run a quantized checkpoint as served, for its perplexity and its words after `prompt`.
+
+    `against` is the float model that it was made from: a Hugging Face name, a folder or a loaded
+    model. With it you also get the KL, and `suspects`: the damaged layers, worst first.
+    `text` is a string, a list of them, a Path, or None for the bundled one. `window` defaults
+    to 512, and `dtype` to the config's. Weights stay on disk, and are run a block at a time.
+    """
+    index = read_folder(folder)
+    check_sizes(window, tokens)
+    texts = texts_of(text, "evaluation")
+    runs_in = index.dtype if dtype is None else read_dtype(dtype)
+    backend = choose_backend(chip, index.home_chip(runs_in))
+    export, exact = _open(index, against, tokenizer, backend, runs_in)
+    model = export.model
+    judged = windows(model, texts, tokens, window_for(model, window, tokens), "evaluation")
+    start = prompt_ids(model, prompt)
+    errors = audit(folder, chip=chip, dtype=runs_in).errors
+
+    run = _run(export, exact, judged)
+    generated = continuation(export, start, count_tokens(judged))
+    mismatch = source_check.mismatch(exact, model, run.faults) if exact else None
+    worst_first = sorted(run.faults.items(), key=lambda item: -item[1].error)
+    perplexity = run.score.perplexity
+    notes = [*sorted(export.notes | export.in_float), *(exact.notes if exact else ()), _LEFT_OUT]
+    if mismatch:
+        notes.insert(0, f"Layers were not compared, since {mismatch}.")
+    return Evaluation(
+        checkpoint=source_check.shown_name(model),
+        against=source_check.shown_name(exact) if exact else None,
+        origin=backend.label,
+        dtype=dtype_name(runs_in),
+        tokens=count_tokens(judged),
+        vocabulary=model.vocabulary,
+        perplexity={**perplexity, "float": perplexity["float"] if exact else None},
+        kl=run.score.kl if exact else None,
+        quantized_share=weight_share(model, export.quantized),
+        prompt=prompt,
+        generated=generated,
+        suspects=[] if mismatch else [Suspect(name, f.message) for name, f in worst_first],
+        mismatch=mismatch or "",
+        partly_float=bool(export.in_float),
+        drift={} if mismatch else run.drift,
+        audit_errors=[f"{error.layer}: {error.message}" for error in errors],
+        notes=notes,
+    )
+
+
+def _open(
+    index: Folder, against: Any, tokenizer: Any, backend: Backend, dtype: torch.dtype
+) -> tuple[Export, Model | None]:
+    """Open both models with the tokenizer given, or else the export's, or the float model's."""
+    if tokenizer is None and not has_tokenizer(index):
+        if against is None:
+            raise LabError(
+                f"{index.path} has no tokenizer. Copy the float model's tokenizer files into it, "
+                "or name that model with `against`."
+            )
+        exact = open_model(against)
+        export = open_export(index, backend, dtype, exact.tokenizer)
+    else:
+        export = open_export(index, backend, dtype, tokenizer)
+        if against is None:
+            return export, None
+        exact = open_model(against, export.model.tokenizer)
+    source_check.check_shapes(exact, export.model)
+    return export, exact
+
+
+def _run(export: Export, exact: Model | None, judged: Sequence[Tensor]) -> _Outcome:
+    """Run the windows through both models a block at a time, and compare each block."""
+    model, run = export.model, _Outcome()
+    flows = [model.enter(ids) for ids in judged]
+    floats = [exact.enter(ids) for ids in judged] if exact else []
+    if exact:
+        source_check.check_finite(exact)
+    for stage in progress_bar(model.stages, "Running", unit="block"):
+        with export.served(stage) as block:
+            flows = [model.step(stage, flow) for flow in flows]
+        if exact:
+            with model.loaded(stage), exact.loaded(stage):
+                source_check.check_finite(exact, stage)
+                with recording(exact, stage, with_cache=block.cache is not None) as ranges:
+                    floats = [exact.step(stage, flow) for flow in floats]
+                BlockComparison(exact, model, stage, block, ranges, run.faults).run()
+            run.drift[stage] = _drift(flows, floats)
+    for at, flow in enumerate(progress_bar(flows, "Scoring", unit="window")):
+        for rows in model.pieces(flow):
+            logits = model.logits(flow, rows)
+            wanted = exact.logits(floats[at], rows) if exact else logits
+            run.score.add(wanted, logits, flow.ids[:, rows])
+    if exact:
+        if not math.isfinite(run.score.perplexity["float"]):
+            raise LabError(
+                f"The float model {source_check.shown_name(exact)} gives NaN or inf on this "
+                "text, so nothing can be judged against it. Check its config and its weights."
+            )
+        run.faults |= source_check.outside_blocks(exact, model)
+    return run
+
+
+def _drift(flows: Sequence[Flow], floats: Sequence[Flow]) -> float:
+    """Return the median token's relative error."""
+    errors = [
+        (ours.hidden - theirs.hidden).norm(dim=-1).flatten() / theirs.hidden.norm(dim=-1).flatten()
+        for ours, theirs in zip(flows, floats, strict=True)
+    ]
+    return float(torch.cat(errors).nan_to_num(torch.inf, torch.inf).median())

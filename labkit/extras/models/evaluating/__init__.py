@@ -1,1 +1,0 @@
-"""Run an export as served, and find what in it is damaged."""

@@ -28,7 +28,8 @@ from labkit.ascend.ops.weight_quant_batchmatmul import WeightQuantBatchMatmul
 from labkit.ascend.vector import packed
 from labkit.errors import ContractError
 from labkit.quant.quantized_linear import QuantizedLinear, fold_bias
-from labkit.quant.scheme import MX_GROUP, rounding_range
+from labkit.quant.quantizer import MX_GROUP
+from labkit.quant.scheme import rounding_range
 from labkit.quant.weights import code_sums
 
 # forward(x [M, K] in the layer's dtype, trace) gives "y". With trace it also gives the matmul's

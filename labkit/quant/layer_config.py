@@ -10,12 +10,12 @@ from torch import Tensor
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
-from labkit.quant.loaded_linear import LoadedLinear, run_anyway
+from labkit.quant.loaded_linear import LoadedLinear, check_formats, run_anyway
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales, fold_bias
-from labkit.quant.recipes import Options, Recipe, default_dtype, recipe_named
+from labkit.quant.quantizer import MX_GROUP
+from labkit.quant.recipes import Recipe, default_dtype, recipe_named
 from labkit.quant.rotation import Rotation
 from labkit.quant.scales import static_scale
-from labkit.quant.scheme import MX_GROUP
 from labkit.quant.smoothing import Smoothing
 from labkit.quant.transform import (
     UNCHANGED,
@@ -25,7 +25,14 @@ from labkit.quant.transform import (
     chained,
     channel_stats,
 )
-from labkit.quant.weights import Weight, WeightMethod, hessian_of, in_pieces, needs_hessian
+from labkit.quant.weights import (
+    Weight,
+    WeightMethod,
+    hessian_of,
+    in_pieces,
+    needs_hessian,
+    quantize_weight,
+)
 
 # Every transform, in the order in which they are applied.
 TRANSFORMS: tuple[type[LayerTransform], ...] = (Smoothing, Rotation)
@@ -190,13 +197,17 @@ def quantize_layer(
         transform = _fit_to_layer(config.transforms, weight, calibration)
     if calibration is None and (recipe.scheme.is_static or needs_hessian(config.method)):
         raise LabError(f"{config.label} needs calibration=, some activations [..., K].")
-    options = Options(dtype, config.clip, config.asymmetric, config.group_size, config.method)
+    check_formats(recipe.scheme, backend)
+    if config.method != "min-max" and not recipe.takes_methods:
+        raise LabError(f"{config.method} needs integer weights. Use min-max for {recipe.name}.")
 
     def store() -> Weight:
         hessian = None
         if calibration and needs_hessian(config.method):
             hessian = calibration.hessian_after(transform)
-        return recipe.quantize(_transformed(weight, transform), backend, options, hessian)
+        quantizer = recipe.weight_quantizer_in(dtype, config.group_size)
+        transformed = _transformed(weight, transform)
+        return quantize_weight(transformed, quantizer, method=config.method, hessian=hessian)
 
     stored = cached("weight", (replace(config, clip=1.0, asymmetric=False), backend.label), store)
     layer = QuantizedLinear(recipe.scheme, stored, bias)
@@ -232,9 +243,9 @@ def _fit_to_layer(
 
 
 def _transformed(weight: Tensor, transform: FittedTransform) -> Tensor:
-    """Transform the weight into float32, with no second copy of its size."""
+    """Transform the weight into float32, a piece at a time, if there is a transform."""
     if transform is UNCHANGED:
-        return weight.float()
+        return weight
     result = torch.empty(weight.shape)
     for piece, target in zip(in_pieces(weight.detach()), in_pieces(result), strict=True):
         target.copy_(transform.weight(piece))

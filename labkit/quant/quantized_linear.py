@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from labkit.ascend.formats.records import E2M1, INT32
-from labkit.ascend.formats.rounding import decode, encode
 from labkit.ascend.formats.scales import scale_value
 from labkit.errors import LabError
-from labkit.quant.scales import affine_scale, mx_scale, row_peaks, symmetric_scale
+from labkit.quant.quantizer import Scaling
+from labkit.quant.scales import onto_grid
 from labkit.quant.scheme import Scheme
 from labkit.quant.weights import Weight, code_sums
 from labkit.torch_defaults import standard_defaults
@@ -31,7 +30,7 @@ class StaticScales:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedLinear:
-    """Recipes make one, and checkpoints decode into one. `linear.serving` runs it as served."""
+    """Recipes make one, and checkpoints decode into one. `loaded_linear` runs it."""
 
     scheme: Scheme
     weight: Weight
@@ -40,7 +39,7 @@ class QuantizedLinear:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """[N, K]."""
+        """Return [N, K]."""
         return tuple(self.weight.codes.shape)
 
     def channels(self, kept: slice) -> "QuantizedLinear":
@@ -64,24 +63,24 @@ class QuantizedLinear:
 
     @standard_defaults()
     def meant(self, x: Tensor) -> Tensor:
-        """x [M, K] to [M, N] in float64, with no rounding but that to codes."""
+        """Map x [M, K] to [M, N] in float64, with no rounding but that to codes."""
         y, bias = self.meant_activations(x) @ self.meant_weight().T, self.meant_bias()
         return y if bias is None else y + bias
 
     @standard_defaults()
     def meant_weight(self) -> Tensor:
-        """[N, K] in float64."""
+        """Return the weight [N, K] that the codes stand for, in float64."""
         if self.static is None or self.static.deq_scale is None:
             return self.weight.values()
         scale = scale_value(self.static.deq_scale).double() / self.static.input_scale
         return self.weight.codes.double() * scale[:, None]
 
     def meant_bias(self) -> Tensor | None:
-        """[N] in float64. A quant_bias is only a copy of the float bias, if that was stored."""
+        """Return the bias [N] in float64: the float one if it was stored, or else quant_bias's."""
         return self.folded_bias() if self.bias is None else self.bias.double()
 
     def folded_bias(self) -> Tensor | None:
-        """The real bias that quant_bias stands for, in float64."""
+        """Return the real bias that quant_bias stands for, in float64."""
         static = self.static
         if static is None or static.quant_bias is None or static.deq_scale is None:
             return None
@@ -90,34 +89,27 @@ class QuantizedLinear:
 
     @standard_defaults()
     def meant_activations(self, x: Tensor) -> Tensor:
-        """x [M, K] after the exporter's fake quantization, in float64."""
-        scheme, wide = self.scheme, x.float()
-        if scheme.activations == "float":
+        """Return x [M, K] after the exporter's fake quantization, in float64."""
+        quantizer = self.scheme.x_quantizer
+        if quantizer is None:
             return x.double()
-        fmt, (scale, zero_point) = scheme.activation_format, self._activation_scales(wide)
-        codes = encode(wide / scale + zero_point, fmt, "away" if scheme.is_mx else None)
-        return (decode(codes, fmt).double() - zero_point) * scale
-
-    def _activation_scales(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale and zero point, each of which broadcasts to x."""
-        scheme, fmt, zero = self.scheme, self.scheme.activation_format, torch.zeros(1)
+        fmt, blocks = quantizer.number_format, quantizer.blocks(x)
+        zero_point: Tensor | None
         if self.static is not None:
-            return self.static.input_scale, self.static.input_offset
-        if scheme.activations == "per-token" and scheme.symmetric_tokens:
-            return symmetric_scale(row_peaks(x)[:, None], fmt, scheme.token_top), zero
-        if scheme.activations == "per-token":
-            return affine_scale(x.amin(1, keepdim=True), x.amax(1, keepdim=True), fmt)
-        size = self.weight.group_size
-        peak = row_peaks(pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size)))
-        if not scheme.is_mx:
-            return self.weight.spread(symmetric_scale(peak, fmt)), zero
-        return self.weight.spread(
-            mx_scale(peak * _FP4_HEADROOM if fmt is E2M1 else peak, fmt)
-        ), zero
+            scale, zero_point = self.static.input_scale, self.static.input_offset
+        elif fmt is E2M1:
+            widened = replace(blocks, values=blocks.values * _FP4_HEADROOM)
+            scale, zero_point = quantizer.calibrate(widened)
+        else:
+            scale, zero_point = quantizer.calibrate(blocks)
+        scaling = Scaling(scale, scale, zero_point)
+        steps = scaling.in_steps(blocks.values, quantizer.habits)
+        real = scaling.real(onto_grid(steps, fmt, quantizer.rounding_rule).double())
+        return real.reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def fold_bias(codes: Tensor, offset: Tensor, deq_scale: Tensor, bias: Tensor | None) -> Tensor:
-    """quant_bias: the bias in units of the integer sum, less what the zero point adds to that."""
+    """Make quant_bias, int32 [N]: the bias in units of the sum, less what the zero point adds."""
     total = torch.zeros(len(codes), dtype=torch.float64)
     if bias is not None:
         total += bias.double() / deq_scale
@@ -129,5 +121,5 @@ def fold_bias(codes: Tensor, offset: Tensor, deq_scale: Tensor, bias: Tensor | N
 
 
 def _offset_sums(codes: Tensor, offset: Tensor) -> Tensor:
-    """What the zero point of x adds to each integer sum, in float64."""
+    """Return what the zero point of x adds to each integer sum, in float64."""
     return offset.double() * code_sums(codes)

@@ -248,6 +248,12 @@ class Quantizer(BaseModel):
         per_block = SCALE_BITS[self.scale_type] + (0 if self.symmetric else bits)
         return bits + per_block * blocks / math.prod(shape)
 
+    def blocks(self, rows: Tensor) -> Blocks:
+        """Cut a matrix into the sets of values that share a scale."""
+        block = self.block(rows.shape)
+        values = tiled(rows, block).flatten(0, 1).flatten(1).float()
+        return Blocks(values, block_sizes(rows.shape, block))
+
     def calibrate(self, blocks: Blocks) -> tuple[Tensor, Tensor | None]:
         """Choose each block's exact scale, and any zero point: float32 [B]."""
         fmt, peak = self.number_format, blocks.peak
@@ -313,9 +319,7 @@ class Quantizer(BaseModel):
     def _calibrate_rows(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.granularity == "tensor":
             return self.calibrate_tensor(distribution(rows))
-        block = self.block(rows.shape)
-        values = tiled(rows, block).flatten(0, 1).flatten(1).float()
-        return self.calibrate(Blocks(values, block_sizes(rows.shape, block)))
+        return self.calibrate(self.blocks(rows))
 
     def _sample_rows(self, sample: Any, width: int) -> Tensor:
         if not self.static:
@@ -332,7 +336,8 @@ class Quantizer(BaseModel):
             return f"bits is {self.bits}, but {self.format} has {fmt.bits}. Leave bits out."
         if not self.symmetric and (self.top or not fmt.is_integer):
             return 'symmetric=False needs the format "int", and no top.'
-        if self.top and self.top > fmt.max:
+        # compressed-tensors takes a peak to 127.5, half a step past the largest code.
+        if self.top and self.top > fmt.max + (0.5 if fmt.is_integer else 0):
             return f"top is {self.top:g}, but must be at most {fmt.name}'s largest, {fmt.max:g}."
         if self.static and self.granularity not in ("tensor", "channel"):
             return 'static=True needs the granularity "tensor" or "channel".'

@@ -1,19 +1,30 @@
 """How a layer's weight and activations are quantized."""
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
-from labkit.ascend.formats.records import E2M1, E4M3, HIF8, INT4, INT8, Format
+from labkit.ascend.formats.records import E2M1, E4M3, HIF8, INT4, INT8, Format, FormatName
 from labkit.ascend.formats.rounding import grid
+from labkit.quant.quantizer import MX_GROUP, Quantizer
 
 Activations = Literal["float", "static", "per-token", "per-group", "mx"]
 # Whose description of the checkpoint the server reads. Each has a loader of its own there.
 Source = Literal["msmodelslim", "compressed-tensors", "fp8"]
-MX_GROUP, FP8_BLOCK_SIZE = 32, 128
+FP8_BLOCK_SIZE = 128
+_FORMAT_NAMES: dict[Format, FormatName] = {
+    INT8: "int",
+    INT4: "int",
+    E4M3: "e4m3",
+    HIF8: "hif8",
+    E2M1: "fp4",
+}
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """What a checkpoint's tag says of a layer. It also picks the chip's chain of calls."""
+
     tag: str  # the server's name for it, where it has one
     weight_format: Format
     activations: Activations
@@ -31,9 +42,23 @@ class Scheme:
     def is_mx(self) -> bool:
         return self.activations == "mx"
 
+    @cached_property
+    def x_quantizer(self) -> Quantizer | None:
+        """Return what the exporter means to be done to x, or None if x stays in float."""
+        if self.activations == "float":
+            return None
+        settings: dict[str, Any] = {
+            "static": {"granularity": "tensor", "static": True},
+            "per-token": {"top": self.token_top} if self.symmetric_tokens else {"symmetric": False},
+            "per-group": {"granularity": "group", "group_size": self.group_size or FP8_BLOCK_SIZE},
+            "mx": {"granularity": "mx", "rounding": "away"},
+        }
+        fmt = self.activation_format
+        return Quantizer(_FORMAT_NAMES[fmt], bits=fmt.bits, **settings[self.activations])
+
     @property
     def home_chip(self) -> str:
-        """The chip that is modelled when none is named."""
+        """Name the chip that is modelled when none is named."""
         return "A2" if self.weight_format.is_integer else "950"
 
 
@@ -62,4 +87,5 @@ W4A4_MXFP4 = Scheme("W4A4_MXFP4", E2M1, "mx", E2M1, MX_GROUP)
 FP8_BLOCK = Scheme("FP8", E4M3, "per-group", E4M3, FP8_BLOCK_SIZE, source="fp8")
 # HiFloat8 has three mantissa bits from 1/8 to 15, and one near its largest value. So peaks go
 # to 15, the lowest dst_type_max that the vendor's block quantizer offers.
-HIF8_DYNAMIC = Scheme("HiFloat8", HIF8, "per-token", HIF8, token_top=15.0)
+HIF8_TOP = 15.0
+HIF8_DYNAMIC = Scheme("HiFloat8", HIF8, "per-token", HIF8, token_top=HIF8_TOP)

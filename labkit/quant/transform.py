@@ -119,21 +119,3 @@ class LayerTransform(ABC):
 
 def _widen(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
-
-
-def smoothing_factors(*args):  # type: ignore[no-untyped-def]
-    from labkit.quant.smoothing import smoothing_factors as moved
-
-    return moved(*args)
-
-
-class Transform:
-    def __init__(self, factors=None, rotate=False):  # type: ignore[no-untyped-def]
-        from labkit.quant.rotation import Rotation
-        from labkit.quant.smoothing import scale_channels
-
-        steps = [] if factors is None else [scale_channels(factors)]
-        self.smoothed, self.rotate = chained(steps).stats, rotate
-        whole = chained([*steps, Rotation().fit(None, None)] if rotate else steps)
-        self.activations = lambda x: whole.activations(_widen(x))
-        self.weight = lambda x: whole.weight(_widen(x))

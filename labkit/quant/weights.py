@@ -1,21 +1,31 @@
-"""Quantized weights, as an exporter makes and stores them."""
+"""Quantized weights as an exporter stores them, and the methods that choose their codes.
 
+SSZ, and GPTQ's damping, blocks and groups, follow msModelSlim (ssz.py and gptq.py under
+core/quantizer/impl, revision 3de0a3c).
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from labkit.ascend.formats.records import INT4, INT8, Format
-from labkit.ascend.formats.rounding import decode, encode
+from labkit.ascend.formats.rounding import decode
+from labkit.ascend.formats.scales import SCALE_BITS
+from labkit.ascend.vector import to_codes
 from labkit.errors import LabError
-from labkit.quant.gptq import gptq
-from labkit.quant.scales import row_peaks, stored_scale, symmetric_scale
-from labkit.quant.ssz import ssz_scale
+from labkit.quant.quantizer import Quantizer, tiled
+from labkit.quant.scales import onto_grid, stored_scale
 
 WeightMethod = Literal["min-max", "ssz", "gptq", "gptq-ordered"]
 PIECE = 2**22  # values of a large matrix that are worked on at a time
+_SCALE_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_SSZ_ROUNDS = 50
+_SSZ_LEAST_GAIN = 1e-10  # in mean squared error; the search ends when no scale gains this much
+_GPTQ_DAMPING = 0.01  # of the Hessian's mean diagonal
+_GPTQ_BLOCK = 128  # columns whose errors reach the later ones in one product
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,17 +41,18 @@ class Weight:
 
     @property
     def bits_per_value(self) -> float:
+        """Count the bits of a code, and its share of the scales."""
         return self.format.bits + self.scale_bits * self.scale.numel() / self.codes.numel()
 
     def values(self) -> Tensor:
-        """[N, K] in float64."""
+        """Return the real weight [N, K], in float64."""
         codes = decode(self.codes, self.format).double()
         if self.zero_point is not None:
             codes -= self.spread(self.zero_point)
         return codes.mul_(self.spread(self.scale))
 
     def spread(self, per_group: Tensor) -> Tensor:
-        """[N, groups] as something that broadcasts to [N, K]."""
+        """Repeat values [N, groups] so that they broadcast to [N, K]."""
         if per_group.shape[1] == 1:
             return per_group
         return per_group.repeat_interleave(self.group_size, 1)[:, : self.codes.shape[1]]
@@ -63,7 +74,7 @@ def needs_hessian(method: WeightMethod) -> bool:
 
 
 def hessian_of(x: Tensor, earlier: Tensor | None = None) -> Tensor:
-    """x.T @ x over the rows of x [..., K], plus any earlier sum: float32 [K, K], on the CPU."""
+    """Sum x.T @ x over the rows of x [..., K], and any earlier sum: float32 [K, K], on the CPU."""
     rows = x.detach().reshape(-1, x.shape[-1]).float()
     hessian = (rows.T @ rows).cpu()
     return hessian if earlier is None else hessian + earlier
@@ -71,44 +82,133 @@ def hessian_of(x: Tensor, earlier: Tensor | None = None) -> Tensor:
 
 def quantize_weight(
     weight: Tensor,
-    fmt: Format,
-    scale_dtype: torch.dtype,
-    group_size: int | None = None,
+    quantizer: Quantizer,
     *,
-    top: float | None = None,
     method: WeightMethod = "min-max",
     hessian: Tensor | None = None,
 ) -> Weight:
-    """Symmetric codes for weight [N, K], per channel or per group, chosen with the stored scale.
+    """Give weight [N, K] symmetric codes, chosen with the scale as it is stored.
 
-    Every method starts from the min-max scales, which put each peak on `top`. GPTQ needs the
+    The quantizer's blocks must lie within rows. Every method starts from its scales. GPTQ needs the
     `hessian_of` the activations that this weight will multiply, after any transform.
     """
-    weight, depth = weight.detach(), weight.shape[1]
+    weight, quantizer = weight.detach(), quantizer.for_tensor("weight")
+    fmt, depth = quantizer.number_format, weight.shape[1]
     _check_method(method, fmt, hessian, depth)
-    size = min(group_size or depth, depth)
-    groups = _in_groups(weight, size)
-    scale = symmetric_scale(row_peaks(groups), fmt, top)
+    size = quantizer.block(weight.shape)[1]
+    exact = torch.cat([_exact_scales(piece, quantizer) for piece in in_pieces(weight)])
     # Any scale stores a row of zeros. A usual one keeps its bias within an int32.
-    usual = float(scale.amax()) or 1.0
-    scale = stored_scale(scale.where(scale > 0, usual), scale_dtype)
+    usual = float(exact.amax()) or 1.0
+    scale = _stored(exact.where(exact > 0, usual), quantizer)
     if method == "ssz":
-        scale = ssz_scale(groups, scale, fmt, scale_dtype)
+        scale = _ssz_scales(weight, scale, quantizer)
     if hessian is not None and needs_hessian(method):
-        ordered = method == "gptq-ordered"
-        codes, scale = gptq(
-            weight, hessian, scale, fmt, scale_dtype, size, top=top, ordered=ordered
-        )
+        codes, scale = _gptq(weight, hessian, scale, quantizer, ordered=method == "gptq-ordered")
     else:
-        codes = encode(groups / scale[..., None], fmt).flatten(1)[:, :depth].contiguous()
-    return Weight(codes, fmt, scale, size, torch.finfo(scale_dtype).bits)
+        codes = torch.empty(weight.shape, dtype=fmt.storage)
+        for rows, groups in _groups_by_piece(weight, size):
+            found = to_codes(groups / scale[rows, :, None], fmt, quantizer.habits)
+            codes[rows] = found.flatten(1)[:, :depth]
+    return Weight(codes, fmt, scale, size, SCALE_BITS[quantizer.scale_type])
 
 
-def _in_groups(weight: Tensor, size: int) -> Tensor:
-    """[N, groups, size] in float32, the last group filled up with zeros."""
-    if left_over := weight.shape[1] % size:
-        weight = pad(weight, (0, size - left_over))
-    return weight.float().unflatten(1, (-1, size))
+def _exact_scales(rows: Tensor, quantizer: Quantizer) -> Tensor:
+    """Choose the float32 scales [N, groups] of rows [N, K]. A group of zeros gets 0."""
+    blocks = quantizer.blocks(rows)
+    scale, _ = quantizer.calibrate(blocks)
+    return scale.where(blocks.peak > 0, 0.0).reshape(len(rows), -1)
+
+
+def _stored(scale: Tensor, quantizer: Quantizer) -> Tensor:
+    return stored_scale(scale, _SCALE_DTYPES.get(quantizer.scale_type, torch.float32))
+
+
+def _groups_by_piece(weight: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
+    """Yield runs of rows, each as float32 [rows, groups, size] filled up with zeros."""
+    done = 0
+    for piece in in_pieces(weight):
+        yield slice(done, done + len(piece)), tiled(piece, (1, size))[:, :, 0].float()
+        done += len(piece)
+
+
+def _ssz_scales(weight: Tensor, start: Tensor, quantizer: Quantizer) -> Tensor:
+    """Search for stored scales [N, groups], none worse than its `start`.
+
+    Each round fits the scale to the codes by least squares, and then rounds the codes again.
+    """
+    size = quantizer.block(weight.shape)[1]
+
+    def error_and_refit(scale: Tensor) -> tuple[Tensor, Tensor]:
+        error, fitted = torch.empty_like(scale), torch.empty_like(scale)
+        for rows, groups in _groups_by_piece(weight, size):
+            step = scale[rows, :, None]
+            codes = onto_grid(groups / step, quantizer.number_format)
+            error[rows] = (codes * step).sub_(groups).square_().mean(-1)
+            # Codes are whole, so the floor acts only on a group of zeros.
+            fitted[rows] = (groups * codes).sum(-1) / codes.square().sum(-1).clamp(min=1)
+        return error, _stored(fitted, quantizer)
+
+    best = start
+    least_error, scale = error_and_refit(start)
+    for _ in range(_SSZ_ROUNDS):
+        error, refitted = error_and_refit(scale)
+        if (least_error - error).max() < _SSZ_LEAST_GAIN:
+            break
+        improved = error < least_error
+        best, least_error = scale.where(improved, best), error.where(improved, least_error)
+        scale = refitted
+    return best
+
+
+def _gptq(
+    weight: Tensor, hessian: Tensor, start: Tensor, quantizer: Quantizer, *, ordered: bool
+) -> tuple[Tensor, Tensor]:
+    """Round a column at a time, and let the rest make up for its error (Frantar et al., 2023).
+
+    Returns the codes [N, K] and stored scales [N, groups], given the min-max scales `start`.
+    In column order, a group is scaled afresh when the block in which it begins is reached.
+    `ordered` takes the largest activations first. That visits a group's columns at scattered
+    times, so the scales stay as they started, and each group stays contiguous along K.
+    """
+    fmt, depth = quantizer.number_format, weight.shape[1]
+    group_size, order = quantizer.block(weight.shape)[1], torch.arange(depth)
+    if ordered:
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+    shares = _error_shares(hessian, order)
+    columns, scales = weight.T[order].float().contiguous(), start.T.clone()  # [K, N] and [G, N]
+    codes = torch.empty(columns.shape, dtype=fmt.storage)
+    for first in range(0, depth, _GPTQ_BLOCK):
+        end = min(first + _GPTQ_BLOCK, depth)
+        for at in range(first, end):
+            if not ordered and at % group_size == 0:
+                fresh = _exact_scales(columns[at : at + group_size].T, quantizer)[:, 0]
+                group = at // group_size
+                scales[group] = _stored(fresh, quantizer).where(fresh > 0, scales[group])
+        errors = columns.new_empty(end - first, len(weight))
+        for done, position in enumerate(order[first:end].tolist()):
+            at, scale = first + done, scales[position // group_size]
+            column = columns[at] - shares[first:at, at] @ errors[:done]
+            rounded = onto_grid(column / scale, fmt)
+            codes[position], errors[done] = rounded, column - rounded * scale
+        columns[end:] -= shares[first:end, end:].T @ errors
+    return codes.T.contiguous(), scales.T.contiguous()
+
+
+def _error_shares(hessian: Tensor, order: Tensor) -> Tensor:
+    """Return float32 [K, K], whose row i says how much of column i's error each later one takes."""
+    # One name serves every step, so that no more than two of these large matrices are held.
+    matrix = hessian[order[:, None], order].double()
+    energy = matrix.diagonal()
+    # A channel that calibration never excited trades with no other, and is simply rounded.
+    # msModelSlim zeroes its weights, which fails as soon as other text excites it.
+    energy += torch.where(energy == 0, 1.0, _GPTQ_DAMPING * energy.mean())
+    del energy
+    matrix, failed = torch.linalg.cholesky_ex(matrix)
+    if failed:
+        raise LabError("hessian is not a sum of x.T @ x. Make it with hessian_of(x).")
+    matrix = torch.cholesky_inverse(matrix)
+    matrix = torch.linalg.cholesky(matrix, upper=True)
+    return matrix.div_(matrix.diagonal()[:, None].clone()).float()
 
 
 def _check_method(method: WeightMethod, fmt: Format, hessian: Tensor | None, depth: int) -> None:

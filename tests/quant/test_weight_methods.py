@@ -5,9 +5,15 @@ import torch
 
 from labkit import LabError
 from labkit.ascend.formats.records import E4M3, INT4, INT8
+from labkit.quant.quantizer import Quantizer
 from labkit.quant.weights import WeightMethod, hessian_of, quantize_weight
 
 METHODS = get_args(WeightMethod)
+
+
+def by_rows(fmt, storage, size=None):
+    blocks = {"granularity": "group", "group_size": size} if size else {"granularity": "channel"}
+    return Quantizer("int" if fmt.is_integer else "e4m3", bits=fmt.bits, storage=storage, **blocks)
 
 
 def layer(depth, tokens=1024):
@@ -50,14 +56,14 @@ def naive_gptq(weight, x, size, ordered):
 def test_ssz_fits_the_scale_to_the_codes():
     # Min-max gives scale 1 and codes 7, 1, 1, -1. Least squares: (49 + 3 * 1.25) / (49 + 3).
     weight = torch.tensor([[7, 1.25, 1.25, -1.25, 14, 2, 4, -6]])
-    stored = quantize_weight(weight, INT4, torch.float32, 4, method="ssz")
+    stored = quantize_weight(weight, by_rows(INT4, "fp32", 4), method="ssz")
     assert stored.codes.tolist() == [[7, 1, 1, -1, 7, 1, 2, -3]]
     assert stored.scale.tolist() == [[pytest.approx(52.75 / 52), 2]]
 
 
 def test_ssz_ends_where_no_refit_helps():
     weight, _, _ = layer(64)
-    stored = quantize_weight(weight, INT4, torch.float32, method="ssz")
+    stored = quantize_weight(weight, by_rows(INT4, "fp32"), method="ssz")
     for row, codes, scale in zip(weight, stored.codes.float(), stored.scale, strict=True):
         assert codes.equal((row / scale).round().clamp(-8, 7))
         assert float(torch.linalg.lstsq(codes[:, None], row).solution) == pytest.approx(
@@ -69,7 +75,8 @@ def test_ssz_ends_where_no_refit_helps():
 def test_ssz_makes_no_group_worse_with_its_scale_as_stored(fmt):
     weight, _, _ = layer(64)
     plain, searched = (
-        quantize_weight(weight, fmt, torch.bfloat16, 16, method=name) for name in ("min-max", "ssz")
+        quantize_weight(weight, by_rows(fmt, "bf16", 16), method=name)
+        for name in ("min-max", "ssz")
     )
     before, after = ((w.values() - weight).view(-1, 16).square().sum(1) for w in (plain, searched))
     assert (after <= before).all()
@@ -82,7 +89,9 @@ def test_gptq_passes_a_rounding_error_to_a_channel_that_moves_with_it():
     x = torch.tensor([[1.0, 2, 0], [0, 0, 1]])
     weight = torch.tensor([[0.4, 0.4, 7]])
     codes = {
-        name: quantize_weight(weight, INT4, torch.float32, method=name, hessian=hessian_of(x)).codes
+        name: quantize_weight(
+            weight, by_rows(INT4, "fp32"), method=name, hessian=hessian_of(x)
+        ).codes
         for name in METHODS
     }
     assert codes["min-max"].tolist() == [[0, 0, 7]]
@@ -95,7 +104,7 @@ def test_gptq_passes_a_rounding_error_to_a_channel_that_moves_with_it():
 def test_gptq_equals_least_squares_done_the_slow_way(method, size):
     weight, x, _ = layer(200)
     stored = quantize_weight(
-        weight, INT4, torch.bfloat16, size, method=method, hessian=hessian_of(x)
+        weight, by_rows(INT4, "bf16", size), method=method, hessian=hessian_of(x)
     )
     codes, scale = naive_gptq(weight, x, size, ordered=method == "gptq-ordered")
     assert stored.scale.double().equal(scale)
@@ -108,7 +117,9 @@ def test_gptq_helps_on_rows_that_it_never_saw(fmt, size):
     weight, x, held_out = layer(160)
     errors = {}
     for name in METHODS:
-        stored = quantize_weight(weight, fmt, torch.half, size, method=name, hessian=hessian_of(x))
+        stored = quantize_weight(
+            weight, by_rows(fmt, "fp16", size), method=name, hessian=hessian_of(x)
+        )
         errors[name] = output_error(stored, weight, held_out)
     assert errors["gptq-ordered"] < errors["gptq"] < 0.7 * errors["min-max"]
 
@@ -120,7 +131,7 @@ def test_a_degenerate_layer_is_stored_and_no_argument_changes(method, tokens):
     weight[2], weight[:, 128:], x[:, 5] = 0, 0, 0
     hessian = hessian_of(x)
     weight_before, hessian_before = weight.clone(), hessian.clone()
-    stored = quantize_weight(weight, INT8, torch.half, 64, method=method, hessian=hessian)
+    stored = quantize_weight(weight, by_rows(INT8, "fp16", 64), method=method, hessian=hessian)
     assert weight.equal(weight_before) and hessian.equal(hessian_before)
     assert stored.scale.min() > 0 and stored.scale.max() < 0.05  # peaks are about 2.5
     assert not stored.codes[2].any()
@@ -149,4 +160,4 @@ def test_a_hessian_is_a_running_sum_over_rows():
 )
 def test_a_method_that_cannot_run_names_the_fix(fmt, method, hessian, message):
     with pytest.raises(LabError, match=message):
-        quantize_weight(torch.ones(2, 2), fmt, torch.float32, method=method, hessian=hessian)
+        quantize_weight(torch.ones(2, 2), by_rows(fmt, "fp32"), method=method, hessian=hessian)

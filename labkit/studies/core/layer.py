@@ -16,6 +16,7 @@ from torch import Tensor
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.ascend.formats.scales import to_e8m0
+from labkit.ascend.operator import Stages
 from labkit.errors import ContractError, LabError
 from labkit.explorer.context import Context
 from labkit.explorer.inputs import Given
@@ -453,7 +454,6 @@ def _run_in_pieces(
     (n, k), transform, stored = loaded.layer.shape, loaded.transform, loaded.layer.weight
     all_columns = _cut(slice(0, n), min(PIECE // k, _PIECE_OUTPUTS // _PIECE_UNIT))
     all_rows = _cut(tokens, min(PIECE // k, _PIECE_OUTPUTS // all_columns[0].stop))
-    is_cut = len(all_rows) * len(all_columns) > 1
 
     def x_of(rows: slice) -> Tensor:
         return transform.activations(data.x[rows].double())
@@ -467,20 +467,33 @@ def _run_in_pieces(
         values = part.values()
         return weight, values, weight_clipping(weight, part, values)
 
+    def trace_of(piece: LoadedLinear, x: Tensor, columns: slice) -> Stages:
+        if few_tokens:
+            return {
+                name: s if name == "x_seen" else s[:, columns] for name, s in few_tokens.items()
+            }
+        try:
+            return _finite_trace(piece, x, is_piece=len(all_rows) * len(all_columns) > 1)
+        except ContractError:
+            whole(x)  # refuses in the same words, but with the layer's own N
+            raise
+
+    # For few tokens, the weight-only operator picks its kernel by N, so it is given all of N.
+    whole, few_tokens = replace(loaded, transform=UNCHANGED), None
+    if whole.layer.scheme.x_quantizer is None and tokens.stop - tokens.start < _PIECE_UNIT:
+        few_tokens = _finite_trace(whole, x_of(tokens), is_piece=False)
     for columns in all_columns:
         context.progress_of_whole(columns.start / n)
-        piece = run_anyway(loaded.layer.channels(columns), loaded.backend, loaded.dtype)
+        piece = whole
+        if len(all_columns) > 1:
+            piece = run_anyway(whole.layer.channels(columns), whole.backend, whole.dtype)
         made = cached("weights", (stored, columns.start), partial(weights_of, columns))
         weight, values, clipped = made
         for rows in all_rows:
             x = cached("x", (transform, rows.start, rows.stop), partial(x_of, rows))
             place = rows.start, rows.stop, columns.start
             reference = cached("reference", place, partial(reference_of, rows, columns))
-            try:
-                trace = _finite_trace(piece, x, is_cut)
-            except ContractError:
-                loaded(data.x[rows])  # refuses in the same words, but with the layer's own N
-                raise
+            trace = trace_of(piece, x, columns)
             if data.bias is not None:  # the budget is of the product alone
                 bias = data.bias[columns]
                 trace |= {name: trace[name].double() - bias for name in ("scaled", "y")}
@@ -541,7 +554,7 @@ def _folds(data: Operands, method: WeightMethod) -> list[tuple[slice, Tensor | N
     return [(rows, other) for rows, other in folds if rows.stop > rows.start]
 
 
-def _finite_trace(loaded: LoadedLinear, x: Tensor, is_piece: bool) -> dict[str, Tensor]:
+def _finite_trace(loaded: LoadedLinear, x: Tensor, *, is_piece: bool) -> dict[str, Tensor]:
     narrow = x.to(loaded.dtype)
     trace = loaded.trace(narrow)
     for name, tensor in (("x", narrow), ("The output", trace["y"])):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import labkit
-from labkit.ascend.formats.records import INT4
 from labkit.extras.fused.experts import grouped
 from labkit.quant.weights import quantize_weight
 
@@ -67,7 +66,7 @@ def test_w4a8_with_scales_by_group():
     experts = []
     for expert in experts_of("w4a8", "A2"):
         real = torch.randn(32, 128) * torch.tensor([1, 5]).repeat_interleave(64)
-        weight = quantize_weight(real, INT4, torch.float32, 64)
+        weight = quantize_weight(real, labkit.Quantizer(bits=4, granularity="group", group_size=64))
         experts.append(replace(expert, layer=replace(expert.layer, weight=weight)))
     assert worst_row(experts, torch.randn(36, 128)) < ROUNDING
 

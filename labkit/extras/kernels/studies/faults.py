@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.chips import CHIPS
-from labkit.ascend.formats.records import INT8
 from labkit.ascend.operator import Operator
 from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
 from labkit.ascend.ops.dynamic_quant import DynamicQuant
@@ -18,14 +17,19 @@ from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.study import Preset, Study, control
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
-from labkit.extras.kernels.comparison_panels import PANELS, comparison_fields
 from labkit.extras.kernels.diagnosis.cases import read_case
 from labkit.extras.kernels.diagnosis.causes import FAITHFUL, FIXES
 from labkit.extras.kernels.diagnosis.diagnose import examine
-from labkit.extras.kernels.diagnosis.faults import variants
-from labkit.extras.kernels.diagnosis.search import distinct
+from labkit.extras.kernels.diagnosis.search import distinct, variants
 from labkit.extras.kernels.diagnosis.trial import Trial
-from labkit.extras.kernels.diagnosis_panels import Diagnosed, first_difference, headline
+from labkit.extras.kernels.panels import (
+    PANELS,
+    Diagnosed,
+    comparison_fields,
+    first_difference,
+    headline,
+)
+from labkit.quant.quantizer import Quantizer
 from labkit.quant.weights import quantize_weight
 from labkit.studies.core.data import TENSORS, DataSettings, layer_tensors
 
@@ -122,7 +126,7 @@ def _call(fault: str, x: Tensor, weight: Tensor) -> Operator:
     quantize = Quantize(x.float(), step, torch.tensor([3], dtype=torch.int32), torch.qint8)
     if fault not in _MATMUL:
         return quantize
-    stored = quantize_weight(weight, INT8, torch.float32)
+    stored = quantize_weight(weight, Quantizer(granularity="channel"))
     codes = replace(quantize, zero_points=None).compute(CHIPS["A2"])["y"]
     if fault == "group-list":
         return _grouped(codes, stored.codes.T, step * stored.scale[:, 0])

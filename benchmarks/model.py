@@ -8,11 +8,11 @@ import labkit
 from benchmarks.measure import Row, interleaved
 from labkit.extras.models.calibration import Calibration, calibrated
 from labkit.extras.models.loading import open_model
-from labkit.extras.models.plan import Choice
 from labkit.extras.models.quantize import Setup, StageQuantizer, Target
 from labkit.extras.models.serving import serving
 from labkit.extras.models.texts import texts_of, windows
 from labkit.files.samples import MODEL
+from labkit.quant.layer_config import LayerConfig
 from labkit.quant.recipes import RECIPES, Recipe
 
 
@@ -20,7 +20,7 @@ def block_times(calibration: Calibration, stage: str, recipe: Recipe) -> list[fl
     """Quantized and float, in ms."""
     model, (flow,) = calibration.model, calibration.inputs(stage)
     target = Target(labkit.backend(recipe.scheme.home_chip), torch.bfloat16)
-    setup = Setup(dict.fromkeys(model.layers, Choice(recipe.name)))
+    setup = Setup(dict.fromkeys(model.layers, LayerConfig(recipe.name)))
 
     def quantized() -> None:
         with serving(model, stage, layers, None):

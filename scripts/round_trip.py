@@ -20,7 +20,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from labkit.extras.models.modelslim import adapter_for
+from labkit.extras.checkpoints.architecture import architecture_of
 from labkit.extras.models.plan import read_plan
 from labkit.extras.models.tune_result import as_tuned
 
@@ -117,7 +117,7 @@ def round_trip(model: Path, max_kl: float, work: Path, given: argparse.Namespace
         tuned |= {"kl": fastest["kl"], "float_share": fastest["shares"]["float"]}
         tuned["perplexity"]["quantized"] = fastest["perplexity"]
     plan = read_plan(file)
-    schemes = [step.choice.label for step in plan.steps]
+    schemes = [step.config.label for step in plan.steps]
     print(f"{plan.model_type}: smoothing {plan.smooth}; {'; '.join(schemes)}")
     print(f"  tune:     {figures(tuned)}, {tuned['float_share']:.1%} in float", flush=True)
     if not given.model and len(schemes) < 2:
@@ -133,7 +133,7 @@ def round_trip(model: Path, max_kl: float, work: Path, given: argparse.Namespace
             "--config_path",
             file,
         ),
-        *("--model_type", adapter_for(plan.model_type).name),
+        *("--model_type", architecture_of(plan.model_type).adapter.name),
         *("--model_path", model.absolute(), "--save_path", export),
         folder=work,
     )

@@ -14,12 +14,12 @@ import torch
 import labkit
 from labkit.ascend.layouts import format_of
 from labkit.cli import main
-from labkit.extras.kernels.captures import read_capture
+from labkit.extras.kernels.conform import read_capture
 from labkit.extras.kernels.diagnosis.cases import observed_origin, read_case
-from labkit.extras.models.plans.modelslim import read_plan
-from labkit.extras.models.plans.plan import Choice, Step
-from labkit.extras.models.report import as_survey
-from labkit.extras.models.tuning.result import as_tuned
+from labkit.extras.models.plan import Step, read_plan
+from labkit.extras.models.survey_result import as_survey
+from labkit.extras.models.tune_result import as_tuned
+from labkit.quant.layer_config import LayerConfig
 
 HERE = Path(__file__).parent
 
@@ -56,9 +56,13 @@ def test_a_version_3_record_of_a_result_pinned_beside_a_sweep(capsys):
 def test_a_version_1_plan():
     plan = read_plan(HERE / "plan-v1" / "plan.yaml")
     assert plan.steps == (
-        Step(Choice("w8a8-static", asymmetric=True), ("*.self_attn.*",), ("*.0.self_attn.o_proj",)),
-        Step(Choice("w4a8", "ssz"), ("model.layers.1.mlp.experts.*",)),
-        Step(Choice("w8a8-dynamic"), ("*.mlp.*",)),
+        Step(
+            LayerConfig("w8a8-static", asymmetric=True),
+            ("*.self_attn.*",),
+            ("*.0.self_attn.o_proj",),
+        ),
+        Step(LayerConfig("w4a8", "ssz"), ("model.layers.1.mlp.experts.*",)),
+        Step(LayerConfig("w8a8-dynamic"), ("*.mlp.*",)),
     )
     assert (plan.smooth, plan.kv_cache) == (0.5, True)
     assert (plan.chip, plan.model_type) == ("A2", "qwen3_moe")

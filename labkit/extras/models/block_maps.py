@@ -13,7 +13,7 @@ MAX_ROWS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class BlockGrid:
     cells: dict[int, tuple[int, int]]  # the block and row of each group that is shown, by index
     x: Scale
     y: Scale
@@ -26,7 +26,7 @@ def place(name: str) -> tuple[int, str]:
     return (int(found[1]), re.sub(r"\.\d+\.", ".*.", found[2])) if found else (0, name)
 
 
-def grid_of(groups: Sequence[str]) -> Grid:
+def grid_of(groups: Sequence[str]) -> BlockGrid:
     """Lay out a row for each kind of group. If there are too many, those named first stay."""
     places = [place(name) for name in groups]
     kinds = list(dict.fromkeys(kind for _, kind in places))
@@ -37,7 +37,7 @@ def grid_of(groups: Sequence[str]) -> Grid:
     last = max((block for block, _ in places), default=0)
     x = Scale("Block", (-0.5, last + 0.5), whole=True)
     left_out = f"; {len(rows)} of {len(kinds)} kinds" if len(kinds) > len(rows) else ""
-    return Grid(cells, x, named(shorten(row, 2.2) for row in rows), left_out)
+    return BlockGrid(cells, x, named(shorten(row, 2.2) for row in rows), left_out)
 
 
 def size_text(size: float) -> str:

@@ -53,8 +53,8 @@ def _calibrate(
     stages = model.stages
     if kv_cache and not any(has_cache(model, stage) for stage in stages):
         raise LabError(
-            "The int8 KV cache is modelled for separate blocks that each have a k_proj, and "
-            f"{model.name} has none. Turn kv_cache off."
+            "The int8 KV cache is modelled for separate blocks that each have a "
+            f"{model.architecture.keys}, and {model.name} has none. Turn kv_cache off."
         )
     stats: dict[str, Stats] = {}
     cache_stats: dict[str, dict[str, Stats]] = {}

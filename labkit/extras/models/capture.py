@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from labkit.errors import LabError
+from labkit.extras.checkpoints.architecture import DEFAULT
 from labkit.extras.models.layers import evaluating, is_linear, weight_of
 from labkit.torch_defaults import standard_defaults
 
@@ -150,7 +151,8 @@ class Padding:
         rows = x.reshape(-1, x.shape[-1])
         is_target = self.targets and self.targets.search(name) and not _READS_SOURCE.search(name)
         mask = self.target if is_target else self.source
-        if mask is None or ".experts." in f".{name}":  # an expert's rows are in no fixed order
+        # A routed expert's rows are in no fixed order.
+        if mask is None or DEFAULT.kind_of(name) == "routed expert":
             return rows
         if x.shape[:-1] not in (mask.shape, (mask.numel(),)):
             return rows

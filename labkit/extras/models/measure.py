@@ -17,7 +17,6 @@ from labkit.extras.models.serving import CACHE_NOTE, serving
 from labkit.metrics import decibels
 from labkit.progress import progress_bar
 from labkit.quant.loaded_linear import LoadedLinear, serving_fault
-from labkit.quant.server_rules import kind_of
 
 
 @dataclass
@@ -56,7 +55,7 @@ class LayerError:
 
 
 @dataclass(eq=False)
-class Trial:
+class PlanTrial:
     """A setup to run on some of the windows. `measure` fills in the rest."""
 
     setup: Setup
@@ -71,7 +70,7 @@ class Trial:
 
 
 def measure(
-    calibration: Calibration, target: Target, windows: Sequence[Tensor], trials: Sequence[Trial]
+    calibration: Calibration, target: Target, windows: Sequence[Tensor], trials: Sequence[PlanTrial]
 ) -> None:
     """Run each trial on its windows beside the float model, and fill in its results."""
     model = calibration.model
@@ -92,7 +91,7 @@ def measure(
 
 
 def _float_step(
-    quantizer: StageQuantizer, flows: Sequence[Flow], trials: Sequence[Trial]
+    quantizer: StageQuantizer, flows: Sequence[Flow], trials: Sequence[PlanTrial]
 ) -> tuple[list[Flow], list[list[Tensor]]]:
     """Return the stage's outputs and routes for each window, and measure each layer alone."""
     model, stage = quantizer.calibration.model, quantizer.stage
@@ -118,7 +117,7 @@ def _float_step(
 
 
 def _quantized_step(
-    quantizer: StageQuantizer, trial: Trial, flows: dict[int, Flow], routes: list[list[Tensor]]
+    quantizer: StageQuantizer, trial: PlanTrial, flows: dict[int, Flow], routes: list[list[Tensor]]
 ) -> None:
     model, stage, setup = quantizer.calibration.model, quantizer.stage, trial.setup
     with serving(model, stage, quantizer.layers(setup), quantizer.cache(setup)) as notes:
@@ -168,7 +167,7 @@ def _unservable(layers: Mapping[str, LoadedLinear]) -> str:
     return next(filter(None, faults), "")
 
 
-def trial_notes(calibration: Calibration, target: Target, trial: Trial) -> list[str]:
+def trial_notes(calibration: Calibration, target: Target, trial: PlanTrial) -> list[str]:
     """Return sentences on what a measured trial left out."""
     model = calibration.model
     notes = [*model.notes, *sorted(trial.notes)]
@@ -195,6 +194,7 @@ def trial_notes(calibration: Calibration, target: Target, trial: Trial) -> list[
 
 def unreached_experts(calibration: Calibration) -> list[str]:
     """Return the routed experts to which calibration sent no token."""
-    idle = (name for name in calibration.model.layers if name not in calibration.stats)
-    names = (name.rpartition(".")[0] for name in idle if kind_of(name) == "routed expert")
-    return list(dict.fromkeys(names))
+    model = calibration.model
+    idle = (name for name in model.layers if name not in calibration.stats)
+    routed = (name for name in idle if model.architecture.kind_of(name) == "routed expert")
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in routed))

@@ -1,7 +1,6 @@
 """A model's modules without their weights. A stage gets them only while it runs."""
 
 import ctypes
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +12,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from labkit.errors import LabError
+from labkit.extras.checkpoints.architecture import Architecture, architecture_of
 from labkit.extras.models.layers import is_linear, shape_of, swapped
 from labkit.files.readers import Shelf
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for its input
-# The server keeps routers in float.
-_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)(\.|$)")
 _LOGITS_AT_ONCE = 2**24  # 64 MB in float32
 _PLAIN = (Tensor, type(None), bool, int, float, str)
 
@@ -49,6 +47,10 @@ class Model:
         return str(getattr(self.module.config, "model_type", ""))
 
     @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.model_type)
+
+    @property
     def max_window(self) -> int:
         return getattr(self.module.config, "max_position_embeddings", None) or 2**31
 
@@ -59,8 +61,9 @@ class Model:
     @cached_property
     def layers(self) -> dict[str, Any]:
         """The linear layers that can be quantized: those in the blocks, but for routers."""
+        is_router = self.architecture.is_router
         modules = self.module.get_submodule(self._list).named_modules(prefix=self._list)
-        found = {name: m for name, m in modules if is_linear(m) and not _ROUTER.search(name)}
+        found = {name: m for name, m in modules if is_linear(m) and not is_router(name)}
         if not found:
             raise LabError("The model has no nn.Linear or Conv1D layers to quantize.")
         return found
@@ -74,11 +77,12 @@ class Model:
     @cached_property
     def linear_weights(self) -> int:
         """How many weights the linear layers and experts have, but for routers and the head."""
+        is_router = self.architecture.is_router
         head, count = self.module.get_output_embeddings(), 0
         for name, module in self.module.named_modules():
-            if is_linear(module) and module is not head and not _ROUTER.search(name):
+            if is_linear(module) and module is not head and not is_router(name):
                 count += module.weight.numel()
-            elif name.endswith("experts"):
+            elif name.endswith(self.architecture.experts):
                 count += sum(p.numel() for p in module.parameters(recurse=False) if p.dim() == 3)
         return count
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
@@ -21,8 +20,6 @@ FORMATS = {
     "mxfp4": ("mxfp4", "per_block", "mxfp4", "per_block"),
 }
 METHODS: dict[WeightMethod, str] = {"min-max": "minmax", "ssz": "ssz", "gptq": "gptq"}
-# The head and the routers are Linear modules, but the server loads them in float.
-ALWAYS_FLOAT = ("lm_head", "*.gate", "*.router", "*.shared_expert_gate")
 SUBGRAPHS = ("norm-linear", "ov", "up-down")
 MAX_PROCESSES = 1000  # anchors can make a short file hold any number
 # msModelSlim matches with wcmatch, which reads these otherwise than plan.matches does.
@@ -92,7 +89,7 @@ class Process(BaseModel):
     type: str
 
 
-class Group(Closed):
+class ProcessGroup(Closed):
     configs: list[Process]
 
 
@@ -108,7 +105,7 @@ class Spec(Closed):
     dataset: str = "mix_calib.jsonl"
 
 
-class Label(BaseModel):
+class PlanLabel(BaseModel):
     """msModelSlim lets metadata.label hold anything."""
 
     model_config = ConfigDict(protected_namespaces=())
@@ -120,10 +117,10 @@ class Label(BaseModel):
 
 
 class Metadata(BaseModel):
-    label: Label = Label()
+    label: PlanLabel = PlanLabel()
 
 
-class Document(BaseModel):
+class PlanDocument(BaseModel):
     """Other keys at the top are where people keep their anchors."""
 
     apiversion: Literal["modelslim_v1"]
@@ -139,7 +136,9 @@ def ungrouped(processes: list[Process], source: object) -> Iterator[Process]:
             return
         process = waiting.pop()
         if process.type == "group":
-            waiting += validated(Group, process.model_extra, f"A group of {source}").configs[::-1]
+            waiting += validated(ProcessGroup, process.model_extra, f"A group of {source}").configs[
+                ::-1
+            ]
         else:
             yield process
     raise LabError(f"{source} has over {MAX_PROCESSES} steps. Merge those with the same qconfig.")
@@ -153,34 +152,3 @@ def alpha_of(smooth: IterSmooth, where: str) -> float:
             f"A plan smooths all of {', '.join(SUBGRAPHS)}, so list those."
         )
     return smooth.alpha
-
-
-@dataclass(frozen=True)
-class Adapter:
-    name: str  # msModelSlim's --model_type
-    smooths: bool = False  # its iter_smooth takes the pairs of layers that labkit's does
-    caches: bool = False  # dynamic_cache works
-
-
-_ADAPTERS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Adapter("Qwen3-8B", True, True)),
-    "qwen3_moe": Adapter("Qwen3-30B", True, True),
-    # These are from msModelSlim's config.ini, and have not been run.
-    "deepseek_v3": Adapter("DeepSeek-V3"),
-    "deepseek_v32": Adapter("DeepSeek-V3.2"),
-    "deepseek_v4": Adapter("DeepSeek-V4-Flash"),
-    "glm4_moe": Adapter("GLM-4.5"),
-    "glm_moe_dsa": Adapter("GLM-5"),
-    "kimi_k2": Adapter("Kimi-K2-Instruct-0905"),
-    "longcat_flash": Adapter("LongCat-Flash-Chat"),
-    "minimax_m2": Adapter("MiniMax-M2.7"),
-    "qwen3_5": Adapter("Qwen3.5-27B"),
-    "qwen3_5_moe": Adapter("Qwen3.5-35B-A3B"),
-    "qwen3_next": Adapter("Qwen3-Next-80B-A3B-Instruct"),
-    "step3p5": Adapter("Step-3.5-Flash"),
-}
-
-
-def adapter_for(model_type: str) -> Adapter:
-    """From the model_type of a config.json."""
-    return _ADAPTERS.get(model_type.removesuffix("_text"), Adapter("default"))

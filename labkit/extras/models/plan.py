@@ -1,6 +1,7 @@
 """A plan: a scheme for each fused group, with smoothing and the KV cache, and its files.
 
-The files are msModelSlim's YAML and the calibration texts beside it.
+The files are msModelSlim's YAML and the calibration texts beside it. Inside a stored survey or
+tuning, a plan is JSON.
 """
 
 import os
@@ -11,28 +12,26 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import torch
 import yaml
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import core_schema
 
 from labkit.errors import LabError
-from labkit.extras.checkpoints.fusion import scheme_groups
+from labkit.extras.checkpoints.architecture import Architecture, architecture_of
 from labkit.extras.models.modelslim import (
-    ALWAYS_FLOAT,
     CACHE_QCONFIG,
     FORMATS,
     METHODS,
     SUBGRAPHS,
-    Document,
     DynamicCache,
     IterSmooth,
     LinearQConfig,
     LinearQuant,
+    PlanDocument,
     Process,
     QConfig,
-    adapter_for,
     alpha_of,
     ungrouped,
 )
@@ -41,54 +40,20 @@ from labkit.extras.models.texts import read_texts
 from labkit.files import documents
 from labkit.files.documents import validated
 from labkit.files.writing import SEAL, check_replaceable, destination, write_files
-from labkit.quant.recipes import Options, recipe_named
-from labkit.quant.scheme import MX_GROUP
+from labkit.quant.layer_config import LayerConfig, Transforms, transform_keywords, transforms_from
+from labkit.quant.smoothing import Smoothing
 from labkit.quant.weights import WeightMethod, needs_hessian
 
 VERSION = 1
 _REFUSED_IN_PATHS = re.compile(r"[^A-Za-z0-9_./-]")  # by msModelSlim's get_valid_path
 _ALLOWED = "only English letters, digits and _ . / -"
-FLOAT_BITS = 16
-
-
-@dataclass(frozen=True)
-class Choice:
-    """How a layer is quantized."""
-
-    recipe: str
-    method: WeightMethod = "min-max"
-    asymmetric: bool = False
-    group_size: int = 128
-
-    def options(self, dtype: torch.dtype) -> Options:
-        return Options(
-            dtype, asymmetric=self.asymmetric, group_size=self.group_size, method=self.method
-        )
-
-    @property
-    def has_zero_point(self) -> bool:
-        """Whether `asymmetric` is on, and has an effect."""
-        return self.asymmetric and recipe_named(self.recipe).scheme.is_static
-
-    @property
-    def label(self) -> str:
-        return self.recipe if self.method == "min-max" else f"{self.recipe}, {self.method}"
-
-    @property
-    def bits(self) -> float:
-        """For each weight. What a layer stores once for each channel is left out."""
-        recipe = recipe_named(self.recipe)
-        bits = recipe.scheme.weight_format.bits
-        if recipe.scheme.is_mx:
-            return bits + 8 / MX_GROUP
-        return bits + FLOAT_BITS / self.group_size if recipe.grouped else bits
 
 
 @dataclass(frozen=True)
 class Step:
     """One of msModelSlim's linear_quant steps. The patterns are the shell's."""
 
-    choice: Choice
+    config: LayerConfig
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
 
@@ -100,29 +65,37 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     steps: tuple[Step, ...]  # a layer gets the first that takes it, or stays in float
-    smooth: float = 0.0  # iter_smooth's alpha; 0 is off
+    transforms: Transforms = ()  # of every quantized layer
     kv_cache: bool = False  # int8, in every block
-    rotate: bool = False  # for a survey only: it cannot be exported
     calibration: tuple[str, ...] = ()  # the texts that the export will be calibrated on
     chip: str = ""  # the one that it was made for, if that is known
     model_type: str = ""
     # The files that its texts were read from. Saving never replaces one, nor makes it more open.
-    sources: Annotated[tuple[Path, ...], Field(exclude=True)] = field(default=(), compare=False)
+    sources: tuple[Path, ...] = field(default=(), compare=False)
 
-    __pydantic_config__ = ConfigDict(protected_namespaces=())
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        """Have surveys and tunings hold a plan as a `_StoredPlan`."""
+        writer = core_schema.plain_serializer_function_ser_schema(_to_stored)
+        return core_schema.no_info_plain_validator_function(_from_stored, serialization=writer)
 
-    def choices(self, layers: Iterable[str], model_type: str) -> dict[str, Choice]:
-        """Return the choice of each layer that the plan quantizes."""
-        found: dict[str, Choice] = {}
-        for group, names in scheme_groups(layers, model_type).items():
-            chosen = {next((s.choice for s in self.steps if s.takes(name)), None) for name in names}
+    @property
+    def smooth(self) -> float:
+        """iter_smooth's alpha, or 0 if the plan does not smooth."""
+        return transform_keywords(self.transforms)[Smoothing.keyword]
+
+    def configs(self, layers: Iterable[str], architecture: Architecture) -> dict[str, LayerConfig]:
+        """Return the config of each layer that the plan quantizes, with the plan's transforms."""
+        found: dict[str, LayerConfig] = {}
+        for group, names in architecture.scheme_groups(layers).items():
+            chosen = {next((s.config for s in self.steps if s.takes(name)), None) for name in names}
             if len(chosen) > 1:
                 raise LabError(
                     f"The plan treats the parts of {group} differently, but the server loads them "
                     "as one. Give them all the same step."
                 )
-            if choice := chosen.pop():
-                found |= dict.fromkeys(names, choice)
+            if config := chosen.pop():
+                found |= dict.fromkeys(names, replace(config, transforms=self.transforms))
         return found
 
     def without(self, layers: Sequence[str]) -> "Plan":
@@ -142,19 +115,18 @@ def matches(layer: str, patterns: Sequence[str]) -> bool:
     return layer in patterns or any(fnmatchcase(layer, pattern) for pattern in wild)
 
 
-def export_objection(choice: Choice) -> str | None:
+def export_objection(config: LayerConfig) -> str | None:
     """Return why msModelSlim cannot export this under a tag that vllm-ascend serves, or None."""
-    recipe = recipe_named(choice.recipe)
-    if choice.recipe == "fp8":
+    if config.recipe == "fp8":
         return (
             "msModelSlim tags fp8 as WFP8AFP8_DYNAMIC, which the server does not load. Use mxfp8."
         )
-    if choice.recipe not in FORMATS:
-        return f"msModelSlim cannot export {choice.recipe}. Choose from {', '.join(FORMATS)}."
-    if choice.method not in METHODS:
-        return f"msModelSlim has no method {choice.method}. Choose from {', '.join(METHODS)}."
-    if choice.method != "min-max" and not recipe.takes_methods:
-        return f"{choice.method} needs integer weights. Use min-max for {choice.recipe}."
+    if config.recipe not in FORMATS:
+        return f"msModelSlim cannot export {config.recipe}. Choose from {', '.join(FORMATS)}."
+    if config.method not in METHODS:
+        return f"msModelSlim has no method {config.method}. Choose from {', '.join(METHODS)}."
+    if config.method != "min-max" and not config.definition.takes_methods:
+        return f"{config.method} needs integer weights. Use min-max for {config.recipe}."
     return None
 
 
@@ -227,9 +199,10 @@ def _yaml_bytes(plan: Plan, path: Path, dataset: Path) -> bytes:
 
 
 def _comment(plan: Plan, path: Path, dataset: Path) -> str:
+    adapter = architecture_of(plan.model_type).adapter
     lines = [
         "A labkit plan. To export it, run this in the folder of this file and its data:",
-        f"python -m msmodelslim.cli quant --model_type {adapter_for(plan.model_type).name} "
+        f"python -m msmodelslim.cli quant --model_type {adapter.name} "
         f"--model_path MODEL --save_path OUT --config_path {path.name}",
         f"Every path must have {_ALLOWED}",
         "Without an NPU, add --device cpu.",
@@ -239,7 +212,7 @@ def _comment(plan: Plan, path: Path, dataset: Path) -> str:
             f"Its texts were left out. Export it with its inputs, or write {dataset.name} as a "
             "JSON list of texts."
         )
-    if plan.smooth or any(needs_hessian(step.choice.method) for step in plan.steps):
+    if plan.smooth or any(needs_hessian(step.config.method) for step in plan.steps):
         lines.append(
             "On a CPU, for a 16-bit model, put labkit's scripts/run_msmodelslim.py in place of "
             "-m msmodelslim.cli."
@@ -249,8 +222,12 @@ def _comment(plan: Plan, path: Path, dataset: Path) -> str:
 
 def _processes_of(plan: Plan) -> list[dict[str, Any]]:
     """Return the plan as the list under spec.process."""
-    if plan.rotate:
-        raise LabError("rotate is not exportable. Make the plan without it, or smooth instead.")
+    for transform in plan.transforms:
+        if not isinstance(transform, Smoothing):
+            raise LabError(
+                f"{transform.keyword} is not exportable. "
+                "Make the plan without it, or smooth instead."
+            )
     processes: list[dict[str, Any]] = []
     if plan.smooth:
         smooth = {"alpha": float(plan.smooth), "enable_subgraph_type": list(SUBGRAPHS)}
@@ -258,8 +235,8 @@ def _processes_of(plan: Plan) -> list[dict[str, Any]]:
         processes.append({"type": "iter_smooth", **smooth, "include": ["*"]})
     # A step leaves layers that return float32, and a 16-bit model cannot run again after that. So
     # all that needs a run is one group. The later steps do not disturb what it measures.
-    linear = [_linear_quant(step) for step in plan.steps]
-    run = max((n for n, step in enumerate(plan.steps, 1) if _needs_data(step.choice)), default=0)
+    linear = [_linear_quant(step, architecture_of(plan.model_type)) for step in plan.steps]
+    run = max((n for n, step in enumerate(plan.steps, 1) if _needs_data(step.config)), default=0)
     together = linear[:run]
     if plan.kv_cache:
         qconfig = CACHE_QCONFIG.model_dump(exclude_defaults=True)
@@ -269,40 +246,40 @@ def _processes_of(plan: Plan) -> list[dict[str, Any]]:
     return processes + linear[run:]
 
 
-def _linear_quant(step: Step) -> dict[str, Any]:
-    if objection := export_objection(step.choice):
+def _linear_quant(step: Step, architecture: Architecture) -> dict[str, Any]:
+    if objection := export_objection(step.config):
         raise LabError(f"The plan is not exportable: {objection}")
     linear = {
-        "qconfig": _quantizers(step.choice).model_dump(exclude_defaults=True),
+        "qconfig": _quantizers(step.config).model_dump(exclude_defaults=True),
         "include": list(step.include),
-        "exclude": [*step.exclude, *ALWAYS_FLOAT],
+        "exclude": [*step.exclude, *architecture.float_patterns],
     }
-    validated(LinearQuant, linear, f"The plan's {step.choice.label} step")
+    validated(LinearQuant, linear, f"The plan's {step.config.label} step")
     return {"type": "linear_quant", **linear}
 
 
-def _quantizers(choice: Choice) -> LinearQConfig:
-    act_dtype, act_scope, dtype, scope = FORMATS[choice.recipe]
-    weight = QConfig(scope=scope, dtype=dtype, symmetric=True, method=METHODS[choice.method])
+def _quantizers(config: LayerConfig) -> LinearQConfig:
+    act_dtype, act_scope, dtype, scope = FORMATS[config.recipe]
+    weight = QConfig(scope=scope, dtype=dtype, symmetric=True, method=METHODS[config.method])
     if act_dtype == "float":
         return LinearQConfig(weight=weight)
-    symmetric = not (choice.asymmetric and act_scope == "per_tensor")
+    symmetric = not (config.asymmetric and act_scope == "per_tensor")
     act = QConfig(scope=act_scope, dtype=act_dtype, symmetric=symmetric, method="minmax")
     return LinearQConfig(act=act, weight=weight)
 
 
-def _needs_data(choice: Choice) -> bool:
-    return recipe_named(choice.recipe).scheme.is_static or needs_hessian(choice.method)
+def _needs_data(config: LayerConfig) -> bool:
+    return config.definition.scheme.is_static or needs_hessian(config.method)
 
 
 def read_plan(path: Path) -> Plan:
     """Read labkit's YAML or anyone's. Without its dataset, the plan has no calibration."""
     path = documents.existing(path)
-    document = documents.validated(Document, documents.read_yaml(path), path)
+    document = validated(PlanDocument, documents.read_yaml(path), path)
     label = document.metadata.label
     if label.format == "labkit-plan":
         documents.check_stamp(label.model_dump(), "plan", VERSION, path)
-    plan = _plan_of(document.spec.process, path)
+    plan = _plan_of(document.spec.process, architecture_of(label.model_type), path)
     plan = replace(plan, chip=label.chip, model_type=label.model_type)
     dataset = Path(document.spec.dataset)
     for place in (path.parent / dataset, path.parent / dataset.name):
@@ -311,14 +288,15 @@ def read_plan(path: Path) -> Plan:
     return plan
 
 
-def _plan_of(processes: list[Process], source: object) -> Plan:
+def _plan_of(processes: list[Process], architecture: Architecture, source: object) -> Plan:
     """Return the plan that the list under spec.process stands for."""
     steps: list[Step] = []
     smooth, kv_cache = 0.0, False
     for process in ungrouped(processes, source):
         where = f"The {process.type} step of {source}"
         if process.type == "linear_quant":
-            steps.append(_step(validated(LinearQuant, process.model_extra, where), where))
+            linear = validated(LinearQuant, process.model_extra, where)
+            steps.append(_step(linear, architecture, where))
         elif process.type == "iter_smooth":
             if smooth or steps or kv_cache:
                 raise LabError(f"{where} must come first, and only once, to be read as a plan.")
@@ -333,19 +311,77 @@ def _plan_of(processes: list[Process], source: object) -> Plan:
                 f"{source} has a {process.type} step, but a plan holds only iter_smooth, "
                 "linear_quant and dynamic_cache. Remove it, or export it and use labkit evaluate."
             )
-    return Plan(tuple(steps), smooth, kv_cache)
+    return Plan(tuple(steps), transforms_from({Smoothing.keyword: smooth}), kv_cache)
 
 
-def _step(linear: LinearQuant, where: str) -> Step:
-    every = (Choice(*parts) for parts in product(FORMATS, METHODS, (False, True)))
-    exportable = (choice for choice in every if not export_objection(choice))
-    choice = next((c for c in exportable if _quantizers(c) == linear.qconfig), None)
-    if choice is None:
+def _step(linear: LinearQuant, architecture: Architecture, where: str) -> Step:
+    every = (LayerConfig(*parts) for parts in product(FORMATS, METHODS, (False, True)))
+    exportable = (config for config in every if not export_objection(config))
+    config = next((c for c in exportable if _quantizers(c) == linear.qconfig), None)
+    if config is None:
         raise LabError(
             f"{where} has weights {linear.qconfig.weight} and activations {linear.qconfig.act}, "
             f"which a plan cannot express. Its recipes are {', '.join(FORMATS)}."
         )
-    exclude = tuple(linear.exclude)
-    if exclude[-len(ALWAYS_FLOAT) :] == ALWAYS_FLOAT:
-        exclude = exclude[: -len(ALWAYS_FLOAT)]
-    return Step(choice, tuple(linear.include), exclude)
+    exclude, always = tuple(linear.exclude), architecture.float_patterns
+    if exclude[-len(always) :] == always:
+        exclude = exclude[: -len(always)]
+    return Step(config, tuple(linear.include), exclude)
+
+
+class _StoredChoice(BaseModel):
+    recipe: str
+    method: WeightMethod = "min-max"
+    asymmetric: bool = False
+    group_size: int = 128
+
+
+class _StoredStep(BaseModel):
+    choice: _StoredChoice
+    include: tuple[str, ...] = ("*",)
+    exclude: tuple[str, ...] = ()
+
+
+class _StoredPlan(BaseModel):
+    """A plan as surveys and tunings store it. Any other transform that is on adds its keyword."""
+
+    model_config = ConfigDict(extra="allow", protected_namespaces=())
+    __pydantic_extra__: dict[str, bool | float]
+
+    steps: tuple[_StoredStep, ...]
+    smooth: float = 0.0
+    kv_cache: bool = False
+    rotate: bool = False
+    calibration: tuple[str, ...] = ()
+    chip: str = ""
+    model_type: str = ""
+
+
+def stored_settings(config: LayerConfig) -> dict[str, Any]:
+    """Return the settings that a plan stores for a step, by the matmul study's names."""
+    return {name: getattr(config, name) for name in _StoredChoice.model_fields}
+
+
+def _to_stored(plan: Plan) -> dict[str, Any]:
+    steps = [
+        {"choice": stored_settings(step.config), "include": step.include, "exclude": step.exclude}
+        for step in plan.steps
+    ]
+    keywords = {transform.keyword: transform.value for transform in plan.transforms}
+    rest = {name: getattr(plan, name) for name in ("kv_cache", "calibration", "chip", "model_type")}
+    return _StoredPlan.model_validate({"steps": steps} | keywords | rest).model_dump()
+
+
+def _from_stored(given: Any) -> Plan:
+    if isinstance(given, Plan):
+        return given
+    stored = _StoredPlan.model_validate(given)
+    steps = (Step(LayerConfig(**dict(s.choice)), s.include, s.exclude) for s in stored.steps)
+    return Plan(
+        steps=tuple(steps),
+        transforms=transforms_from(dict(stored)),
+        kv_cache=stored.kv_cache,
+        calibration=stored.calibration,
+        chip=stored.chip,
+        model_type=stored.model_type,
+    )

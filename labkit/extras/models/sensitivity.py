@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from labkit.errors import LabError
-from labkit.extras.checkpoints.fusion import fused_groups
 from labkit.extras.models.calibration import Calibration
 from labkit.extras.models.model import Flow, Model
 from labkit.extras.models.quantize import Setup, StageQuantizer, Target
@@ -113,7 +112,8 @@ def _layer_kls(
 ) -> Iterator[tuple[str, float]]:
     """Yield each layer's KL, summed over tokens. Fused parts' g . e add up before squaring."""
     layers = {name: layer for name, layer in quantizer.layers(setup).items() if name in seen}
-    for group in fused_groups(layers, quantizer.calibration.model.model_type).values():
+    architecture = quantizer.calibration.model.architecture
+    for group in architecture.fused_groups(layers).values():
         errors = {name: layers[name](seen[name].x) - seen[name].y for name in group}
         total = _nats(sum((slopes[name] * error).sum(-1) for name, error in errors.items()))
         yield from ((name, total / len(group)) for name in group)

@@ -17,7 +17,6 @@ from labkit.extras.fused.experts import grouped
 from labkit.extras.models.layers import PROJECTIONS, experts_of, swapped
 from labkit.extras.models.model import Model
 from labkit.quant.loaded_linear import LoadedLinear
-from labkit.quant.server_rules import kind_of
 
 CACHE_NOTE = "Every token reads the int8 KV cache, as in decoding. A prefill reads floats."
 # Takes "k" or "v" and states [1, heads, T, size], and returns what attention is to read.
@@ -58,7 +57,7 @@ def serving(
 ) -> Iterator[list[str]]:
     """Run the stage with these layers and cache. Yield notes on where the server differs."""
     modules = experts_of(model.module, stage)
-    separate = {name for name in layers if kind_of(name) == "routed expert"}
+    separate = {name for name in layers if model.architecture.kind_of(name) == "routed expert"}
     try:
         for prefix, experts in modules.items():
             for projection in PROJECTIONS:
@@ -81,7 +80,7 @@ def _call(layer: LoadedLinear, x: Tensor) -> Tensor:
 
 def has_cache(model: Model, stage: str) -> bool:
     """Return whether the stage is one block of plain attention, and not latent or linear."""
-    return sum(name.endswith(".k_proj") for name in model.layers_of(stage)) == 1
+    return sum(name.endswith(f".{model.architecture.keys}") for name in model.layers_of(stage)) == 1
 
 
 @contextmanager

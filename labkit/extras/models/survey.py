@@ -12,13 +12,11 @@ from labkit.ascend.backends import choose_backend
 from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
-from labkit.extras.checkpoints.fusion import scheme_groups
 from labkit.extras.models.calibration import Calibration, calibrated
 from labkit.extras.models.loading import open_model
-from labkit.extras.models.measure import Trial, measure, trial_notes, unreached_experts
+from labkit.extras.models.measure import PlanTrial, measure, trial_notes, unreached_experts
 from labkit.extras.models.model import Model, weight_share
-from labkit.extras.models.modelslim import adapter_for
-from labkit.extras.models.plan import Choice, Plan, Step, export_objection, matches, read_plan
+from labkit.extras.models.plan import Plan, Step, export_objection, matches, read_plan
 from labkit.extras.models.quantize import Setup, Target, can_quantize, size_bytes
 from labkit.extras.models.sensitivity import KV_CACHE, estimate_sensitivity
 from labkit.extras.models.survey_result import (
@@ -42,13 +40,14 @@ from labkit.extras.models.texts import (
 from labkit.extras.models.tune_result import Tuned
 from labkit.files.documents import existing
 from labkit.files.tensors import read_dtype
-from labkit.quant.recipes import default_dtype, recipe_named
+from labkit.quant.layer_config import LayerConfig, checked_transforms, transform_keywords
+from labkit.quant.recipes import default_dtype
 from labkit.quant.weights import WeightMethod
 from labkit.torch_defaults import standard_defaults
 
 CURVE_TOKENS = 1024  # each point of the fallback curve costs a pass over these
 _PLAN_TOKENS = 32768  # of a plan's own calibration texts
-_DEFAULT = Plan((Step(Choice("w8a8-dynamic")),))
+_DEFAULT = Plan((Step(LayerConfig("w8a8-dynamic")),))
 
 
 @standard_defaults()
@@ -65,13 +64,12 @@ def survey(
     method: WeightMethod = "min-max",
     asymmetric: bool = False,
     group_size: int = 128,
-    smooth: float = 0.0,
-    rotate: bool = False,
     kv_cache: bool = False,
     exclude: str | Sequence[str] = (),
     dtype: Any = None,
     chip: str | None = None,
     tokenizer: Any = None,
+    **transforms: float,
 ) -> Survey:
     """Calibrate and rank on one text, and judge on another. The model is never changed.
 
@@ -79,10 +77,11 @@ def survey(
     them, a Path, or None for a bundled one. `window` defaults to 512, or the model's limit.
     `plan` is what `tune` returned, or an msModelSlim YAML; it stands for `recipe` to `kv_cache`,
     and brings its calibration texts. `exclude` names layers to leave in float, wildcards allowed.
+    `transforms` are those of `prepare`, such as smooth=0.5, and a plan stands for them too.
     """
-    choice = Choice(recipe, method, asymmetric, group_size)
-    chosen = _plan(plan, Plan((Step(choice),), smooth, kv_cache, rotate))
-    homes = [recipe_named(step.choice.recipe).scheme.home_chip for step in chosen.steps]
+    config = LayerConfig(recipe, method, asymmetric, group_size)
+    chosen = _plan(plan, Plan((Step(config),), checked_transforms(transforms, "survey"), kv_cache))
+    homes = [step.config.definition.scheme.home_chip for step in chosen.steps]
     backend = choose_backend(chip, chosen.chip or ("950" if "950" in homes else "A2"))
     check_sizes(
         window, tokens, CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
@@ -110,10 +109,10 @@ def survey(
     seen = of_calibration.windows(opened, texts[1], "calibration")
     runs_in = default_dtype(opened.dtype, backend) if dtype is None else read_dtype(dtype)
     for step in chosen.steps:
-        step.choice.options(runs_in)  # refuses bad ones before the work starts
+        replace(step.config, dtype=runs_in)  # refuses a bad dtype before the work starts
     chosen = replace(chosen.without(_excluded(opened, exclude)), calibration=())
-    choices = chosen.choices(opened.layers, opened.model_type)
-    if not choices and not chosen.kv_cache:
+    configs = chosen.configs(opened.layers, opened.architecture)
+    if not configs and not chosen.kv_cache:
         raise LabError(f"That leaves every layer of {opened.name} in float. Check the names.")
     inputs = Inputs(
         source=opened.source,
@@ -123,7 +122,7 @@ def survey(
         readings={"judged": of_text, "calibration": of_calibration},
     )
     with calibrated(opened, seen, chosen.kv_cache) as found:
-        result = _survey(found, Target(backend, runs_in), inputs, choices, judged)
+        result = _survey(found, Target(backend, runs_in), inputs, configs, judged)
     if shared := count_tokens(judged) - count_tokens(unseen(opened, judged, seen)):
         result.notes.append(
             f"The two texts overlap in {shared:,} of the judged tokens, so new text may fare worse."
@@ -138,13 +137,11 @@ def _reading(text: Text, tokens: int, window: int, spread: bool = False) -> Read
 
 
 def _plan(given: Any, from_options: Plan) -> Plan:
-    if not 0 <= from_options.smooth <= 1:
-        raise LabError(f"smooth is {from_options.smooth}, but must lie in 0..1.")
     if given is None:
         return from_options
     if from_options != _DEFAULT:
         raise LabError(
-            "A plan sets the recipe, its options, smoothing and the KV cache. Leave those out."
+            "A plan sets the recipe, its options, transforms and KV cache. Leave those out."
         )
     if isinstance(given, Tuned):
         return given.plan
@@ -156,7 +153,7 @@ def _excluded(model: Model, exclude: str | Sequence[str]) -> list[str]:
     patterns = [exclude] if isinstance(exclude, str) else exclude
     if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
         raise LabError("exclude takes layers' names, such as an earlier survey's exclude(4).")
-    groups = scheme_groups(model.layers, model.model_type)
+    groups = model.architecture.scheme_groups(model.layers)
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in (*groups, *model.layers)):
             raise LabError(
@@ -175,29 +172,29 @@ def _survey(
     calibration: Calibration,
     target: Target,
     inputs: Inputs,
-    choices: Mapping[str, Choice],
+    configs: Mapping[str, LayerConfig],
     judged: list[Tensor],
 ) -> Survey:
     """Rank the groups on the calibration text, then measure the plan and its fallback curve."""
     model, backend = calibration.model, target.backend
-    plan, in_float = inputs.plan, [name for name in model.layers if name not in choices]
-    choices = {name: c for name, c in choices.items() if can_quantize(calibration, name, c)}
-    setup = Setup(choices, plan.smooth, plan.rotate, plan.kv_cache)
+    plan, in_float = inputs.plan, [name for name in model.layers if name not in configs]
+    configs = {name: c for name, c in configs.items() if can_quantize(calibration, name, c)}
+    setup = Setup(configs, plan.kv_cache)
     (kl,) = estimate_sensitivity(calibration, target, [setup])
     ranking = [
         Sensitivity(name=name, layers=sorted(layers), kl=sum(kl.get(layer, 0) for layer in layers))
-        for name, layers in scheme_groups(choices, model.model_type).items()
+        for name, layers in model.architecture.scheme_groups(configs).items()
     ]
     ranking.sort(key=lambda group: -group.kl)
 
     seen = [flow.ids for flow in calibration.outputs]
-    whole = Trial(setup, range(len(judged)), by_layer=True)
-    check = Trial(setup, range(len(judged), len(judged) + len(seen)))
+    whole = PlanTrial(setup, range(len(judged)), by_layer=True)
+    check = PlanTrial(setup, range(len(judged), len(judged) + len(seen)))
     short = range(min(len(judged), ceil_div(CURVE_TOKENS, judged[0].shape[1])))
     counts = sorted(
         {0, *(2**power for power in range(len(ranking).bit_length() - 1)), len(ranking)}
     )
-    curve = {count: Trial(_sparing(setup, ranking[:count]), short) for count in counts}
+    curve = {count: PlanTrial(_sparing(setup, ranking[:count]), short) for count in counts}
     if short == whole.windows:
         curve[0] = whole
     measure(
@@ -206,10 +203,9 @@ def _survey(
 
     layers = [LayerScore(name=name, **vars(error)) for name, error in whole.layers.items()]
     settings = {
-        "recipe": " + ".join(dict.fromkeys(c.label for c in choices.values())) or "float",
-        "smooth": plan.smooth,
-        "rotate": plan.rotate,
-        "asymmetric": any(choice.has_zero_point for choice in choices.values()),
+        "recipe": " + ".join(dict.fromkeys(c.label for c in configs.values())) or "float",
+        **transform_keywords(plan.transforms),
+        "asymmetric": any(config.has_zero_point for config in configs.values()),
         "kv_cache": plan.kv_cache,
         "dtype": dtype_name(target.dtype),
         "chip": "auto" if backend.measured else backend.chip.name,
@@ -230,12 +226,12 @@ def _survey(
         estimated_kl=sum(kl.values()),
         calibration_kl=check.score.kl,
         kv_cache_kl=kl.get(KV_CACHE),
-        quantized_share=weight_share(model, choices),
+        quantized_share=weight_share(model, configs),
         unreached_experts=unreached_experts(calibration),
         routing_changes=whole.rerouted / whole.routings if whole.routings else None,
         notes=[
             *_estimate_notes(sum(kl.values()), check.score.kl),
-            *_export_notes(model, target, setup),
+            *_export_notes(model, target, plan, setup),
             *trial_notes(calibration, target, whole),
         ],
         inputs=inputs,
@@ -244,16 +240,16 @@ def _survey(
 
 def _sparing(setup: Setup, groups: Sequence[Sensitivity]) -> Setup:
     spared = {name for group in groups for name in group.layers}
-    return replace(setup, choices={n: c for n, c in setup.choices.items() if n not in spared})
+    return replace(setup, configs={n: c for n, c in setup.configs.items() if n not in spared})
 
 
-def _spared(model: Model, setup: Setup, count: int, trial: Trial) -> Spared:
+def _spared(model: Model, setup: Setup, count: int, trial: PlanTrial) -> Spared:
     return Spared(
         groups_in_float=count,
-        layers_in_float=len(setup.choices) - len(trial.setup.choices),
+        layers_in_float=len(setup.configs) - len(trial.setup.configs),
         kl=trial.score.kl,
         perplexity=trial.score.perplexity["quantized"],
-        size_bytes=size_bytes(model, trial.setup.choices),
+        size_bytes=size_bytes(model, trial.setup.configs),
     )
 
 
@@ -279,14 +275,17 @@ def _static_objection(model: Model, target: Target) -> str | None:
     )
 
 
-def _export_notes(model: Model, target: Target, setup: Setup) -> list[str]:
+def _export_notes(model: Model, target: Target, plan: Plan, setup: Setup) -> list[str]:
     """Return sentences on where an export would differ from what was surveyed."""
-    choices = list(dict.fromkeys(setup.choices.values()))
-    notes = [export_objection(choice) for choice in choices]
-    if any(recipe_named(choice.recipe).scheme.is_static for choice in choices):
+    configs = list(dict.fromkeys(setup.configs.values()))
+    notes = [export_objection(config) for config in configs]
+    if any(config.definition.scheme.is_static for config in configs):
         notes.append(_static_objection(model, target))
-    if setup.rotate:
-        notes.append("rotate is not exportable: no server applies this rotation.")
-    if setup.smooth and not adapter_for(model.model_type).smooths:
+    for transform in plan.transforms:
+        if not transform.exportable:
+            notes.append(
+                f"{transform.keyword} is not exportable: no server applies this {transform.noun}."
+            )
+    if plan.smooth and not model.architecture.adapter.smooths:
         notes.append(f"msModelSlim may smooth other layers of {model.model_type} than these.")
     return list(filter(None, notes))

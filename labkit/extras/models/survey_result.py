@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
@@ -13,13 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from torch import Tensor
 
 from labkit.errors import LabError
-from labkit.extras.checkpoints.fusion import scheme_groups
+from labkit.extras.checkpoints.architecture import architecture_of
 from labkit.extras.models.calibration import layer_inputs
 from labkit.extras.models.layers import weight_of
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.model import Model
-from labkit.extras.models.plan import Plan
-from labkit.extras.models.quantize import block_factors
+from labkit.extras.models.plan import Plan, stored_settings
+from labkit.extras.models.quantize import block_factors, uncalibrated
 from labkit.extras.models.sharing import digest, find_model, model_label, model_place
 from labkit.extras.models.texts import Text, spread_windows, texts_of, windows
 from labkit.files.documents import check_stamp, dump_json, read_json, stamp, validated
@@ -27,8 +26,8 @@ from labkit.files.places import find_place, place_of
 from labkit.files.writing import SEAL, destination, write_files
 from labkit.metrics import energy
 from labkit.progress import progress_bar
+from labkit.quant.layer_config import transform_keywords
 from labkit.quant.transform import channel_stats
-from labkit.quant.weights import needs_hessian
 from labkit.torch_defaults import standard_defaults
 
 # Nearer to 1 the weight has so little say that no peak in float32 gives shared factors.
@@ -311,7 +310,7 @@ def _ranked_by_sqnr(survey: Survey) -> Survey:
     places = {name: place for place, name in enumerate(survey.sqnr_db, 1)}
     ranking = [
         Sensitivity(name=name, layers=sorted(layers), kl=math.nan, listed_from=places[layers[0]])
-        for name, layers in scheme_groups(places, survey.model_type).items()
+        for name, layers in architecture_of(survey.model_type).scheme_groups(places).items()
     ]
     note = (
         "This survey is ranked by SQNR, which can be far from harm: run it again to rank by harm. "
@@ -358,11 +357,11 @@ def _open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) -
         tensors["weight_peak"] = _weight_peak(stats[name].peak, factors[name], smooth)
     for key, tensor in tensors.items():
         vars(tensor)["labkit_label"] = f"{name} {key}{suffix}"
-    choice = plan.choices(model.layers, model.model_type)[name]
-    if name not in seen and needs_hessian(choice.method):
-        choice = replace(choice, method="min-max")  # as the survey had it
-    applied = {"asymmetric": choice.has_zero_point, "smooth": smooth, "rotate": plan.rotate}
-    return tensors | vars(choice) | applied
+    config = plan.configs(model.layers, model.architecture)[name]
+    if name not in seen:
+        config = uncalibrated(config)
+    applied = {"asymmetric": config.has_zero_point, "smooth": smooth}
+    return tensors | stored_settings(config) | transform_keywords(config.transforms) | applied
 
 
 def _weight_peak(x_peak: Tensor, factors: Tensor, alpha: float) -> Tensor:

@@ -7,7 +7,7 @@ searches those for a ladder of plans, measures each plan in a full pass, and cho
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -17,14 +17,12 @@ from torch import Tensor
 from labkit.ascend.backends import backend, choose_backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
-from labkit.extras.checkpoints.fusion import scheme_groups
 from labkit.extras.models.calibration import Calibration, calibrated
 from labkit.extras.models.layers import shape_of
 from labkit.extras.models.loading import open_model
-from labkit.extras.models.measure import Trial, measure, trial_notes
+from labkit.extras.models.measure import PlanTrial, measure, trial_notes
 from labkit.extras.models.model import Model, weight_count, weight_share
-from labkit.extras.models.modelslim import adapter_for
-from labkit.extras.models.plan import FLOAT_BITS, Choice, Plan, Step, export_objection
+from labkit.extras.models.plan import Plan, Step, export_objection
 from labkit.extras.models.quantize import Setup, Target, size_bytes
 from labkit.extras.models.sensitivity import KV_CACHE, estimate_sensitivity
 from labkit.extras.models.texts import (
@@ -39,22 +37,29 @@ from labkit.extras.models.texts import (
     window_for,
     windows,
 )
-from labkit.extras.models.tune_result import Point, Tuned
-from labkit.quant.loaded_linear import run_anyway, serving_fault
-from labkit.quant.recipes import default_dtype, recipe_named
-from labkit.quant.server_rules import Placement, kind_of
-from labkit.quant.transform import channel_stats
+from labkit.extras.models.tune_result import Tuned, TunedPoint
+from labkit.quant.layer_config import (
+    FLOAT_BITS,
+    LayerCalibration,
+    LayerConfig,
+    Transforms,
+    quantize_layer,
+)
+from labkit.quant.loaded_linear import serving_fault
+from labkit.quant.recipes import default_dtype
+from labkit.quant.server_rules import Placement
+from labkit.quant.smoothing import Smoothing
 from labkit.torch_defaults import standard_defaults
 
 # The fastest first: w8a16 multiplies in 16 bits. Static W8A8 is no smaller than per-token W8A8, and
 # clips on text that passes its calibrated range, which no calibration text can show.
 CHOICES = (
-    Choice("w8a8-dynamic"),
-    Choice("w8a16"),
-    Choice("w4a8", "ssz"),
-    Choice("w4a8"),
-    Choice("mxfp8"),
-    Choice("mxfp4"),
+    LayerConfig("w8a8-dynamic"),
+    LayerConfig("w8a16"),
+    LayerConfig("w4a8", "ssz"),
+    LayerConfig("w4a8"),
+    LayerConfig("mxfp8"),
+    LayerConfig("mxfp4"),
 )
 _TRIED_ROWS = 64  # contracts ask whether N is a multiple of some number up to this
 ALPHAS = (0.0, 0.5, 0.75)
@@ -66,7 +71,7 @@ _STEPS = (1, 1 / 4, 1 / 16)  # and as fractions of the smallest plan's harm, for
 
 @dataclass(frozen=True)
 class Option:
-    choice: Choice | None  # None is float
+    choice: LayerConfig | None  # None is float
     size: float  # bytes
     slowness: float  # tells apart options of one size
     kl: float
@@ -116,7 +121,7 @@ def tune(
     backend = choose_backend(chip, "A2")
     texts = texts_of(text, "evaluation"), texts_of(calibration, "calibration")
     opened = open_model(model, tokenizer)
-    if kv_cache and (backend.chip.family == "310P" or not adapter_for(opened.model_type).caches):
+    if kv_cache and (backend.chip.family == "310P" or not opened.architecture.adapter.caches):
         raise LabError(
             f"An int8 KV cache of {opened.model_type} cannot be exported and served on "
             f"{backend.chip.name}. Turn kv_cache off."
@@ -131,8 +136,8 @@ def tune(
         ladder = _ladder(_menus(found, target, kv_cache), MARGIN * max_kl)
         plans = [_plan(opened, target, each, kv_cache) for each in ladder]
         setups = [_setup(opened, plan) for plan in plans]
-        checks = [Trial(setup, range(len(seen))) for setup in setups]
-        trials = [Trial(setup, range(len(seen), len(seen) + len(judged))) for setup in setups]
+        checks = [PlanTrial(setup, range(len(seen))) for setup in setups]
+        trials = [PlanTrial(setup, range(len(seen), len(seen) + len(judged))) for setup in setups]
         measure(found, target, seen + judged, checks + trials)
     chosen = _choose(ladder, [check.score.kl for check in checks], MARGIN * max_kl)
     points = [_point(opened, *parts) for parts in zip(ladder, plans, checks, trials, strict=True)]
@@ -188,14 +193,17 @@ def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[flo
     used = [choice for choice in CHOICES if any(choice in own for own in offered.values())]
     if not used:
         raise LabError(f"No scheme for {model.name} can be served on {target.backend.chip.name}.")
-    alphas = ALPHAS if adapter_for(model.model_type).smooths else ALPHAS[:1]
+    alphas = ALPHAS if model.architecture.adapter.smooths else ALPHAS[:1]
     tried = [(alpha, choice) for alpha in alphas for choice in used]
-    setups = [Setup({n: c for n in offered if c in offered[n]}, alpha) for alpha, c in tried]
+    setups = []
+    for alpha, choice in tried:
+        config = replace(choice, transforms=_smoothing(alpha))
+        setups.append(Setup({name: config for name in offered if choice in offered[name]}))
     *estimates, of_cache = estimate_sensitivity(
         calibration, target, [*setups, Setup({}, kv_cache=kv_cache)]
     )
     menus: dict[float, dict[str, list[Option]]] = {alpha: {} for alpha in alphas}
-    for group, layers in scheme_groups(model.layers, model.model_type).items():
+    for group, layers in model.architecture.scheme_groups(model.layers).items():
         count = weight_count(model, layers)
         for menu in menus.values():
             menu[group] = [Option(None, size=count * FLOAT_BITS / 8, slowness=0, kl=0)]
@@ -210,38 +218,45 @@ def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[flo
     return dict(menus)
 
 
-def _candidates(model: Model, target: Target) -> dict[str, list[Choice]]:
+def _candidates(model: Model, target: Target) -> dict[str, list[LayerConfig]]:
     """Return each layer's choices that can be exported and served. A group's are the same."""
     exported = [choice for choice in CHOICES if not export_objection(choice)]
 
-    def serves(name: str, choice: Choice) -> bool:
+    def serves(name: str, choice: LayerConfig) -> bool:
         layer, (n, k) = model.layers[name], shape_of(model.layers[name])
         # Shared experts are held to what is served beside any routed ones.
         place = Placement(
-            target.backend.chip.name, target.dtype, kind_of(name), model.model_type, "W8A8_DYNAMIC"
+            target.backend.chip.name,
+            target.dtype,
+            model.architecture.kind_of(name),
+            model.model_type,
+            "W8A8_DYNAMIC",
         )
         return _serves(choice, n % _TRIED_ROWS + _TRIED_ROWS, k, layer.bias is not None, place)
 
-    found: dict[str, list[Choice]] = {}
-    for layers in scheme_groups(model.layers, model.model_type).values():
+    found: dict[str, list[LayerConfig]] = {}
+    for layers in model.architecture.scheme_groups(model.layers).values():
         offered = [choice for choice in exported if all(serves(name, choice) for name in layers)]
         found |= dict.fromkeys(layers, offered)
     return found
 
 
 @cache
-def _serves(choice: Choice, n: int, k: int, has_bias: bool, placement: Placement) -> bool:
+def _serves(choice: LayerConfig, n: int, k: int, has_bias: bool, placement: Placement) -> bool:
     """Try a layer of ones, since only shapes and types decide it."""
-    recipe, options = recipe_named(choice.recipe), choice.options(placement.dtype)
+    config = replace(choice, dtype=placement.dtype)
     chip, weight = backend(placement.chip), torch.ones(n, k)
     try:
         bias = torch.zeros(n) if has_bias else None
-        stored = recipe.quantize(weight, chip, options)
-        layer = recipe.layer(stored, bias, channel_stats(weight), options)
-        run_anyway(layer, chip, placement.dtype)(weight[:1])
-        return not serving_fault(layer, placement)
+        loaded = quantize_layer(weight, LayerCalibration.of(weight), config, chip, bias=bias)
+        loaded(weight[:1])
+        return not serving_fault(loaded.layer, placement)
     except LabError:
         return False
+
+
+def _smoothing(alpha: float) -> Transforms:
+    return (Smoothing(alpha),) if alpha else ()
 
 
 def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Found]:
@@ -315,17 +330,18 @@ def _knapsack(menus: Menus, budget: float, cost: Callable[[Option], float]) -> d
 
 def _plan(model: Model, target: Target, found: _Found, kv_cache: bool) -> Plan:
     """Write the chosen options as a plan, with a step for each choice."""
-    names: dict[Choice, list[str]] = defaultdict(list)
-    for group, layers in scheme_groups(model.layers, model.model_type).items():
+    names: dict[LayerConfig, list[str]] = defaultdict(list)
+    for group, layers in model.architecture.scheme_groups(model.layers).items():
         if choice := found.options[group].choice:
-            names[choice] += [f"{group}.*"] if kind_of(layers[0]) == "routed expert" else layers
+            is_routed = model.architecture.kind_of(layers[0]) == "routed expert"
+            names[choice] += [f"{group}.*"] if is_routed else layers
     steps = tuple(Step(choice, tuple(names[choice])) for choice in CHOICES if choice in names)
     chip = target.backend.chip.name
-    return Plan(steps, found.smooth, kv_cache, chip=chip, model_type=model.model_type)
+    return Plan(steps, _smoothing(found.smooth), kv_cache, chip=chip, model_type=model.model_type)
 
 
 def _setup(model: Model, plan: Plan) -> Setup:
-    return Setup(plan.choices(model.layers, model.model_type), plan.smooth, kv_cache=plan.kv_cache)
+    return Setup(plan.configs(model.layers, model.architecture), plan.kv_cache)
 
 
 def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) -> int:
@@ -336,19 +352,19 @@ def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) 
     return min(every, key=measured.__getitem__)
 
 
-def _point(model: Model, found: _Found, plan: Plan, check: Trial, trial: Trial) -> Point:
+def _point(
+    model: Model, found: _Found, plan: Plan, check: PlanTrial, trial: PlanTrial
+) -> TunedPoint:
     """Record a plan with its size, and its KL as estimated and as measured on both texts."""
-    choices = trial.setup.choices
-    shares = {
-        step.choice.label: weight_share(model, (n for n, c in choices.items() if c == step.choice))
-        for step in plan.steps
-    }
+    configs, shares = trial.setup.configs, {}
+    for label in (step.config.label for step in plan.steps):
+        shares[label] = weight_share(model, (n for n, c in configs.items() if c.label == label))
     options = {group: option for group, option in found.options.items() if group != KV_CACHE}
-    return Point(
+    return TunedPoint(
         plan=plan,
         groups={group: o.choice.label if o.choice else "float" for group, o in options.items()},
-        shares=shares | {"float": 1 - weight_share(model, choices)},
-        size_bytes=size_bytes(model, choices),
+        shares=shares | {"float": 1 - weight_share(model, configs)},
+        size_bytes=size_bytes(model, configs),
         estimated_kl=found.kl,
         calibration_kl=check.score.kl,
         kl=trial.score.kl,
@@ -357,7 +373,7 @@ def _point(model: Model, found: _Found, plan: Plan, check: Trial, trial: Trial) 
 
 
 def _limits(model: Model) -> list[str]:
-    if adapter_for(model.model_type).smooths:
+    if model.architecture.adapter.smooths:
         return []
     return [
         f"Smoothing was not tried: labkit does not know how msModelSlim smooths {model.model_type}."

@@ -19,7 +19,7 @@ from labkit.files.places import find_place, place_of
 VERSION = 2  # version 1 always has the texts, and never a point's calibration_kl
 
 
-class Point(BaseModel):
+class TunedPoint(BaseModel):
     """One plan, on the way from the smallest to the most accurate."""
 
     model_config = ConfigDict(frozen=True)
@@ -54,7 +54,7 @@ class Tuned(BaseModel):
     bundled: bool = False  # they are labkit's own
     float_perplexity: float
     float_bytes: int
-    points: list[Point] = Field(min_length=1)  # the cheapest first
+    points: list[TunedPoint] = Field(min_length=1)  # the cheapest first
     chosen: int
     notes: list[str]  # what was left out, or could not be offered
     _sources: tuple[Path, ...] = PrivateAttr(())

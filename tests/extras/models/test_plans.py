@@ -7,12 +7,15 @@ import pytest
 import yaml
 
 from labkit.errors import LabError
-from labkit.extras.models.modelslim import adapter_for
-from labkit.extras.models.plan import Choice, Plan, Step, check_plan_path, read_plan
+from labkit.extras.checkpoints.architecture import architecture_of
+from labkit.extras.models.plan import Plan, Step, check_plan_path, read_plan
+from labkit.quant.layer_config import LayerConfig
+from labkit.quant.rotation import Rotation
+from labkit.quant.smoothing import Smoothing
 from tests.support.needs import reference
 
-STATIC = Choice("w8a8-static", asymmetric=True)
-DYNAMIC = Choice("w8a8-dynamic")
+STATIC = LayerConfig("w8a8-static", asymmetric=True)
+DYNAMIC = LayerConfig("w8a8-dynamic")
 PLAN = Plan((Step(DYNAMIC),), calibration=("one", 'two: "二"\n# three'))
 WEIGHT = "{scope: per_channel, dtype: int8, symmetric: true, method: minmax}"
 W8A16 = f"type: linear_quant, qconfig: {{weight: {WEIGHT}}}"
@@ -33,7 +36,7 @@ def test_a_layer_gets_the_first_step_that_takes_it():
         Step(STATIC, ("*.[!0].*",), ("*down*",)),
         Step(DYNAMIC, ("*",), ("layers.0.*down_????",)),
     )
-    assert Plan(steps).choices(layers, "llama") == {
+    assert Plan(steps).configs(layers, architecture_of("llama")) == {
         "layers.0.mlp.gate_proj": DYNAMIC,
         "layers.0.mlp.up_proj": DYNAMIC,
         "layers.1.mlp.gate_proj": STATIC,
@@ -41,22 +44,31 @@ def test_a_layer_gets_the_first_step_that_takes_it():
         "layers.1.mlp.down_proj": DYNAMIC,
     }
     with pytest.raises(LabError, match="gate_up_proj differently"):
-        Plan(steps).without(["layers.1.mlp.up_proj"]).choices(layers, "llama")
+        Plan(steps).without(["layers.1.mlp.up_proj"]).configs(layers, architecture_of("llama"))
 
 
 def test_every_exportable_choice_reads_back(tmp_path):
-    integer = STATIC, Choice("w8a8-static"), DYNAMIC, Choice("w8a16"), Choice("w4a8")
+    integer = STATIC, LayerConfig("w8a8-static"), DYNAMIC, LayerConfig("w8a16"), LayerConfig("w4a8")
     choices = [replace(c, method=method) for c in integer for method in ("min-max", "ssz", "gptq")]
-    choices += [Choice("mxfp8"), Choice("mxfp4")]
+    choices += [LayerConfig("mxfp8"), LayerConfig("mxfp4")]
     steps = tuple(Step(c, (f"*.{n}.*", "no"), ("*down*",)) for n, c in enumerate(choices))
-    plan = Plan(steps, 0.75, True, calibration=PLAN.calibration, chip="950", model_type="llama")
+    plan = Plan(
+        steps,
+        (Smoothing(0.75),),
+        True,
+        calibration=PLAN.calibration,
+        chip="950",
+        model_type="llama",
+    )
     assert read_plan(plan.save(tmp_path / "plan.yaml")[0]) == plan
 
 
 def test_all_that_runs_the_model_is_one_group(tmp_path):
     """msModelSlim cannot run a 16-bit model again once a step has finished."""
-    steps = Step(Choice("w8a16"), ("*.0.*",)), Step(STATIC, ("*.1.*",)), Step(DYNAMIC)
-    file, _ = replace(PLAN, steps=steps, smooth=0.5, kv_cache=True).save(tmp_path / "plan.yaml")
+    steps = Step(LayerConfig("w8a16"), ("*.0.*",)), Step(STATIC, ("*.1.*",)), Step(DYNAMIC)
+    file, _ = replace(PLAN, steps=steps, transforms=(Smoothing(0.5),), kv_cache=True).save(
+        tmp_path / "plan.yaml"
+    )
     smooth, group, last = spec_of(file)["process"]
     assert (smooth["type"], group["type"], last["type"]) == ("iter_smooth", "group", "linear_quant")
     assert [(part["type"], part["include"]) for part in group["configs"]] == [
@@ -102,18 +114,18 @@ def test_a_bad_destination_is_refused(tmp_path, name, reason):
 @pytest.mark.parametrize(
     "change, reason",
     [
-        ({"rotate": True}, "rotate is not exportable"),
-        ({"smooth": 1.5}, "alpha"),
+        ({"transforms": (Rotation(),)}, "rotate is not exportable"),
+        ({"transforms": (Smoothing(1),)}, "alpha"),
         ({"calibration": ()}, "no calibration text"),
-        ({"steps": (Step(Choice("fp8")),)}, "Use mxfp8"),
-        ({"steps": (Step(Choice("w4a16")),)}, "cannot export w4a16"),
-        ({"steps": (Step(Choice("w4a8", "gptq-ordered")),)}, "no method gptq-ordered"),
-        ({"steps": (Step(Choice("mxfp8", "ssz")),)}, "needs integer weights"),
+        ({"steps": (Step(LayerConfig("fp8")),)}, "Use mxfp8"),
+        ({"steps": (Step(LayerConfig("w4a16")),)}, "cannot export w4a16"),
+        ({"steps": (Step(LayerConfig("w4a8", "gptq-ordered")),)}, "no method gptq-ordered"),
+        ({"steps": (Step(LayerConfig("mxfp8", "ssz")),)}, "needs integer weights"),
         ({"steps": (Step(DYNAMIC, ("*.{q,k,v}_proj",)),)}, "must be written out"),
     ],
 )
 def test_a_plan_replaces_the_last_only_if_it_is_exportable(tmp_path, change, reason):
-    replace(PLAN, smooth=0.5).save(tmp_path / "plan.yaml")
+    replace(PLAN, transforms=(Smoothing(0.5),)).save(tmp_path / "plan.yaml")
     file, _ = PLAN.save(tmp_path / "plan.yaml")
     with pytest.raises(LabError, match=reason):
         replace(PLAN, **change).save(file)
@@ -124,7 +136,9 @@ def test_anyones_yaml_is_read_with_msmodelslims_defaults(tmp_path):
     (tmp_path / "mine.jsonl").write_text('{"inputs_pretokenized": "a text"}\n')
     process = f"[{{type: iter_smooth}}, {{type: group, configs: [{{{W8A16}}}]}}]"
     plan = read_plan(written(tmp_path, f"dataset: mine.jsonl, process: {process}"))
-    assert plan == Plan((Step(Choice("w8a16")),), smooth=0.9, calibration=("a text",))
+    assert plan == Plan(
+        (Step(LayerConfig("w8a16")),), transforms=(Smoothing(0.9),), calibration=("a text",)
+    )
 
 
 @pytest.mark.parametrize(
@@ -168,13 +182,13 @@ def test_the_settings_in_a_real_export_predict_its_tags(sample):
     plan = read_plan(next(folder.glob("*_best_practice.yaml")))
     described = json.loads((folder / "quant_model_description.json").read_text())
     layers = [key.removesuffix(".weight") for key in described if key.endswith("_proj.weight")]
-    choices = plan.choices(layers, "")
+    choices = replace(plan, transforms=()).configs(layers, architecture_of(""))
     tags = {
         "W8A8": STATIC,
         "W8A8_DYNAMIC": DYNAMIC,
-        "W8A16": Choice("w8a16"),
-        "W4A8_DYNAMIC": Choice("w4a8", "ssz"),
-        "W8A8_MXFP8": Choice("mxfp8"),
+        "W8A16": LayerConfig("w8a16"),
+        "W4A8_DYNAMIC": LayerConfig("w4a8", "ssz"),
+        "W8A8_MXFP8": LayerConfig("mxfp8"),
         "FLOAT": None,
     }
     assert choices
@@ -185,7 +199,8 @@ def test_the_settings_in_a_real_export_predict_its_tags(sample):
 def test_the_file_names_the_adapter_for_its_model(tmp_path):
     file, _ = replace(PLAN, model_type="qwen3_moe").save(tmp_path / "plan.yaml")
     assert "--model_type Qwen3-30B " in file.read_text()
-    assert (adapter_for("gpt2").name, adapter_for("gpt2").smooths) == ("default", False)
+    adapter = architecture_of("gpt2").adapter
+    assert (adapter.name, adapter.smooths) == ("default", False)
 
 
 @pytest.mark.parametrize("edited", [0, 1], ids=["the YAML", "the texts"])
@@ -193,5 +208,5 @@ def test_an_edited_file_is_never_replaced(edited, tmp_path):
     file = PLAN.save(tmp_path / "plan.yaml")[edited]
     file.write_text(mine := file.read_text().replace("one", "mine").replace("size: 4", "size: 2"))
     with pytest.raises(LabError, match=f"{file.name} exists"):
-        replace(PLAN, smooth=0.5).save(tmp_path / "plan.yaml")
+        replace(PLAN, transforms=(Smoothing(0.5),)).save(tmp_path / "plan.yaml")
     assert file.read_text() == mine

@@ -13,7 +13,7 @@ import labkit
 from labkit.ascend.backends import backend
 from labkit.extras.models.calibration import calibrated
 from labkit.extras.models.loading import open_model
-from labkit.extras.models.measure import Trial, measure
+from labkit.extras.models.measure import PlanTrial, measure
 from labkit.extras.models.quantize import Setup, Target
 from labkit.extras.models.texts import windows
 from labkit.files.samples import MODEL
@@ -60,10 +60,10 @@ def tuned():
 def kl_on(plan, kinds, tokens):
     """What a survey of the plan measures on each kind, without the survey's ranking and curve."""
     model, judged, trials = open_model(MODEL), [], {}
-    setup = Setup(plan.choices(model.layers, model.model_type), plan.smooth)
+    setup = Setup(plan.configs(model.layers, model.architecture))
     for kind, texts in kinds.items():
         own = windows(model, texts, tokens, 512, kind)
-        trials[kind] = Trial(setup, range(len(judged), len(judged) + len(own)))
+        trials[kind] = PlanTrial(setup, range(len(judged), len(judged) + len(own)))
         judged += own
     seen = windows(model, plan.calibration, 4096, 4096, "calibration")
     with calibrated(model, seen, False) as found:

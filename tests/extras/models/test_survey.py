@@ -5,6 +5,7 @@ import copy
 import json
 import math
 import string
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,9 +15,14 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import labkit
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
-from labkit.extras.models.plan import Choice, Plan, Step
+from labkit.extras.models.plan import Plan, Step
+from labkit.extras.models.sensitivity import _nats
 from labkit.extras.models.survey_result import as_survey
+from labkit.quant import layer_config
+from labkit.quant.layer_config import LayerConfig
 from labkit.quant.loaded_linear import LoadedLinear
+from labkit.quant.smoothing import scale_channels
+from labkit.quant.transform import LayerTransform
 from tests.support.models import byte_tokenizer, saved, tiny_model
 
 # No token repeats, since the estimate takes the errors of different tokens to be unrelated.
@@ -275,7 +281,10 @@ def test_a_static_shared_expert_cannot_be_served_beside_dynamic_ones():
     model = tiny_model(
         "qwen2_moe", num_hidden_layers=1, num_experts=2, num_experts_per_tok=1, **sizes
     )
-    steps = Step(Choice("w8a8-static"), ("*shared_expert*",)), Step(Choice("w8a8-dynamic"))
+    steps = (
+        Step(LayerConfig("w8a8-static"), ("*shared_expert*",)),
+        Step(LayerConfig("w8a8-dynamic")),
+    )
     assert "beside W8A8_DYNAMIC" in run(model, plan=Plan(steps)).unservable
 
 
@@ -377,7 +386,7 @@ def test_smoothing_takes_magnitudes_but_for_a_weight_behind_another_linear_layer
 
 def test_a_plan_without_its_calibration_file_is_refused_unless_a_text_is_given(tmp_path):
     model = tiny_model(num_hidden_layers=1)
-    plan, data = Plan((Step(Choice("w8a8-dynamic")),), calibration=(TEXT,)).save(
+    plan, data = Plan((Step(LayerConfig("w8a8-dynamic")),), calibration=(TEXT,)).save(
         tmp_path / "p.yaml"
     )
     data.unlink()
@@ -389,3 +398,35 @@ def test_a_plan_without_its_calibration_file_is_refused_unless_a_text_is_given(t
 def test_version_2_which_no_release_wrote_is_refused(found):
     with pytest.raises(labkit.LabError, match=r"version 2.*again"):
         as_survey(found.to_dict() | {"format_version": 2})
+
+
+def test_a_large_error_counts_for_less_than_its_square():
+    # Tokens' terms (g . e)^2 / 2 of 0.005 and 150 count as 6 ln(1 + term / 6): 0.005 and 19.55.
+    small, large = torch.tensor([[0.1], [-0.1]]), torch.tensor([[300**0.5], [300**0.5]])
+    assert _nats(small) == pytest.approx(0.005, rel=1e-3)
+    assert _nats(large) == pytest.approx(19.55, abs=0.01)
+    assert _nats(torch.cat([large, large], 1)) == pytest.approx(39.1, abs=0.01)
+
+
+def test_a_new_transform_is_surveyed_stored_and_kept_from_the_exporter(monkeypatch, tmp_path):
+    class Levelling(LayerTransform):
+        keyword, noun, participle, help = "level", "levelling", "levelled", "Level x's channels"
+        needs_peaks = True
+
+        def fit(self, x_peak, weight_peak):
+            return scale_channels(x_peak)
+
+    monkeypatch.setattr(layer_config, "TRANSFORMS", (*layer_config.TRANSFORMS, Levelling))
+    model, name = tiny_model(num_hidden_layers=1), "model.layers.0.mlp.up_proj"
+    model.model.layers[0].post_attention_layernorm.weight.data[0] = 100
+    found = run(model, level=True, dtype="float16")
+    x, weight = input_of(model, name), model.get_submodule(name).weight
+    peak = x.abs().amax(0)
+    rough = by_row(x / peak) @ by_row(weight * peak).T
+    assert found.sqnr_db[name] == pytest.approx(sqnr_of(x @ weight.T, rough), abs=0.1)
+    assert "level is not exportable" in repr(found) and found.layer(name)["level"]
+    found.save(tmp_path / "survey.json")
+    plan = as_survey(tmp_path / "survey.json").inputs.plan
+    assert plan.transforms == (Levelling(),)
+    with pytest.raises(labkit.LabError, match="level is not exportable"):
+        replace(plan, calibration=("a text",)).save(tmp_path / "plan.yaml")

@@ -6,7 +6,7 @@ import pytest
 
 from labkit.errors import LabError
 from labkit.extras.models.texts import read_texts
-from labkit.files.documents import read_json_start, read_text, read_yaml
+from labkit.files.documents import read_text, read_yaml
 
 pytestmark = pytest.mark.filterwarnings("error")
 RARE = "朱镕基说，昇腾芯片上的量化误差很小。喆和堃都是少见的字。\n"  # outside GB2312
@@ -69,14 +69,6 @@ def test_plain_text_is_read_under_the_name_json(saved):
 def test_a_broken_text_is_refused(saved, content, name, message):
     with pytest.raises(LabError, match=message):
         read_texts(saved(content, name))
-
-
-def test_json_that_was_cut_short_gives_its_start(saved):
-    assert read_json_start(saved('{"a": [1], "b": {}}')) == ({"a": [1], "b": {}}, False)
-    assert read_json_start(saved('{"a": [1], "b": {"c": "tw')) == ({"a": [1], "b": {}}, True)
-    for broken in ('{"a": [1], oops "b": 2}', "[1, 2"):
-        with pytest.raises(LabError, match="not valid JSON"):
-            read_json_start(saved(broken))
 
 
 def test_yaml_may_use_aliases(saved):

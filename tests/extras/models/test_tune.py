@@ -10,11 +10,11 @@ import yaml
 
 import labkit
 from labkit.cli import main
-from labkit.extras.models.plan import Choice
 from labkit.extras.models.tune import Option, fastest, smallest
+from labkit.quant.layer_config import LayerConfig
 from tests.support.models import byte_tokenizer, saved, tiny_model
 
-FAST, SLOW = Choice("w8a8-dynamic"), Choice("w8a16")
+FAST, SLOW = LayerConfig("w8a8-dynamic"), LayerConfig("w8a16")
 BROKEN = "model.layers.1.mlp.down_proj"
 SIZES = {"tokens": 128, "calibration_tokens": 256}
 FLAGS = ["--tokens=128", "--calibration-tokens=256", "--json"]

@@ -23,7 +23,7 @@ from labkit.extras.models.block_maps import grid_of, place, size_unit
 from labkit.extras.models.survey_result import Survey, as_survey
 from labkit.files.documents import dump_json
 from labkit.files.writing import SEAL
-from labkit.studies.core.layer import transform_words
+from labkit.quant.layer_config import transform_words, transforms_from
 
 _WORST = 8
 _MOST = 128  # groups in the exclude list
@@ -202,7 +202,7 @@ def _fallback(survey: Survey, groups: RankedGroups) -> Fallback:
 
 def _title(survey: Survey) -> str:
     settings = survey.settings
-    words = transform_words(settings.get("smooth", 0), settings.get("rotate", False))
+    words = transform_words(transforms_from(settings))
     if settings.get("asymmetric") and "static" in settings["recipe"]:
         words.append("asymmetric")
     if settings.get("kv_cache"):

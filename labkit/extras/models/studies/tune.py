@@ -22,7 +22,7 @@ from labkit.extras.models.block_maps import grid_of, size_axis, size_text
 from labkit.extras.models.plan import plan_files
 from labkit.extras.models.tune_result import Tuned, as_tuned
 from labkit.files.documents import dump_json
-from labkit.studies.core.layer import transform_words
+from labkit.quant.layer_config import transform_words
 
 _CHOSEN = -1
 _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", "#F0E442", RED)
@@ -92,7 +92,7 @@ def run(context: Context, settings: Settings) -> Planned:
     point = points[at]
     schemes = list(dict.fromkeys(label for each in points for label in each.shares))
     schemes.sort(key=lambda label: label == "float")
-    words = transform_words(point.plan.smooth, False) or ["unsmoothed"]
+    words = transform_words(point.plan.transforms) or ["unsmoothed"]
     if point.plan.kv_cache:
         words.append("int8 KV cache")
     return Planned(

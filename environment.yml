@@ -8,6 +8,7 @@ dependencies:
   - numpy
   - pandas>=2.1
   - chardet>=7
+  - jinja2>=3.1
   - jupyterlab>=4.2
   - ipywidgets>=8.1
   - anywidget

@@ -22,7 +22,7 @@ class Context:
     def cached(
         self, slot: Hashable, key: Hashable, make: Callable[[], Value], keep: int = 1
     ) -> Value:
-        """make(), unless the slot has it under `key`. A slot holds its last `keep` values."""
+        """Return what the slot has under `key`, or else make(). It keeps its last `keep` values."""
         entries = self._slots.get(slot, {})
         if key not in entries:
             newest = list(entries.items())[max(0, len(entries) - keep + 1) :]
@@ -31,7 +31,7 @@ class Context:
         return entries[key]
 
     def for_whole(self) -> "Context":
-        """Reads this cache but does not write it, so large results go when the run ends."""
+        """Return a context for the whole data. It only reads this cache, so large results go."""
         return replace(self, whole=True, _slots=ChainMap({}, self._slots))
 
     def progress_of_whole(self, share: float) -> None:
@@ -40,9 +40,10 @@ class Context:
             self.progress(share)
 
     def quiet(self) -> "Context":
-        """For one step of a larger task, which reports its own progress."""
+        """Return a context for one step of a larger task, which reports its own progress."""
         return replace(self, progress=lambda share: None)
 
     def backend(self, chip: str, home_chip: str = "A2") -> Backend:
+        """Return the back end for a `chip` setting. Without an NPU, "auto" models `home_chip`."""
         key = chip, home_chip
         return self.cached("backend", key, lambda: choose_backend(*key), keep=8)

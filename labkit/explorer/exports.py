@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from labkit.errors import LabError
-from labkit.explorer import pages
 from labkit.explorer.figures import FIGURES, figure_bytes
+from labkit.explorer.pages import page_bytes
 from labkit.explorer.records import record_of, write_record
 from labkit.explorer.sheet import Sheet
 from labkit.explorer.view import View
@@ -27,37 +27,45 @@ from labkit.files.writing import (
 )
 from labkit.torch_defaults import standard_defaults
 
-
-def csv_bytes(sheet: Sheet) -> bytes:
-    header = dict.fromkeys(["table", *(column for _, table in sheet.tables for column in table)])
-    stream = io.StringIO()
-    writer = csv.DictWriter(stream, list(header))
-    writer.writeheader()
-    for name, table in sheet.tables:
-        for row in zip(*table.values(), strict=True):
-            writer.writerow({"table": name} | dict(zip(table, map(_cell, row), strict=True)))
-    text = stream.getvalue()
-    return text.encode(
-        "utf-8" if text.isascii() else "utf-8-sig", "replace"
-    )  # Excel needs the mark
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return str(value) if isinstance(value, np.generic) else value
-
-
 _FIGURE_KINDS = [*FIGURES, "html"]
 KINDS = [*_FIGURE_KINDS, "csv", "json"]
 
 
-def figure_kind(path: Path) -> str:
-    kind = path.suffix.lower().removeprefix(".")
-    if kind not in _FIGURE_KINDS:
-        raise LabError(f"{path} must end in .html, .png, .svg or .pdf.")
-    return kind
+def export(view: View, path: Path, inputs: bool = False) -> list[Path]:
+    """Write the figure with a .csv, a .json and the study's attachments beside it.
+
+    Texts, tokens and tensors are written only with `inputs`, and then for their owner alone.
+    """
+    path = destination(path)
+    files = _unsealed_files(view, _figure_kind(path), path, inputs)
+    record, siblings = _place_of_record(view, path, inputs)
+    for kind in ("csv", *view.sheet(whole=True).files, "json"):
+        files |= _unsealed_files(view, kind, record.with_suffix(f".{kind}"), inputs)
+    # The new record vouches for the same view's other figures too.
+    kept = {figure: figure.read_bytes() for figure in siblings}
+    new = {path.with_name(name): data for name, data in files.items()}
+    write_files(
+        kept | new, like=_sources([view]), private=inputs, beside=[path.with_suffix(".json")]
+    )
+    return list(new)
+
+
+def check_export(path: Path, attachments: Iterable[str] = ()) -> None:
+    """Refuse now what `export` would refuse after long work. Attachments are suffixes."""
+    path = destination(path)
+    _figure_kind(path)
+    own = path.with_name(f"{path.name}.json")
+    record = own if own.exists() else path.with_suffix(".json")
+    beside = [record.with_suffix(f".{kind}") for kind in ("csv", *attachments, "json")]
+    check_replaceable([path, *beside])
+
+
+def write_report(views: Sequence[View], path: Path) -> Path:
+    """Write views to one .html file, and return its path."""
+    if path.suffix.lower() != ".html":
+        raise LabError(f"{path} must end in .html.")
+    page = page_bytes([view.sheet(whole=True) for view in views])
+    return write_files({path: page}, like=_sources(views))[0]
 
 
 def download_name(view: View, kind: str) -> str:
@@ -74,40 +82,11 @@ def files_of(view: View, kind: str, path: Path, inputs: bool = False) -> dict[st
     return sealed(_unsealed_files(view, kind, path, inputs))
 
 
-def export(view: View, path: Path, inputs: bool = False) -> list[Path]:
-    """Write the figure with a .csv, a .json and the study's attachments beside it.
-
-    Texts, tokens and tensors are written only with `inputs`, and then for their owner alone.
-    """
-    path = destination(path)
-    files = _unsealed_files(view, figure_kind(path), path, inputs)
-    record, siblings = _place_of_record(view, path, inputs)
-    for kind in ("csv", *view.sheet(whole=True).files, "json"):
-        files |= _unsealed_files(view, kind, record.with_suffix(f".{kind}"), inputs)
-    # The new record vouches for the same view's other figures too.
-    kept = {figure: figure.read_bytes() for figure in siblings}
-    new = {path.with_name(name): data for name, data in files.items()}
-    write_files(
-        kept | new, like=_sources([view]), private=inputs, beside=[path.with_suffix(".json")]
-    )
-    return list(new)
-
-
-def check_export(path: Path, attachments: Iterable[str] = ()) -> None:
-    """Refuse now what `export` would refuse after long work. Attachments are suffixes."""
-    path = destination(path)
-    figure_kind(path)
-    own = path.with_name(f"{path.name}.json")
-    record = own if own.exists() else path.with_suffix(".json")
-    beside = [record.with_suffix(f".{kind}") for kind in ("csv", *attachments, "json")]
-    check_replaceable([path, *beside])
-
-
-def write_report(views: Sequence[View], path: Path) -> Path:
-    if path.suffix.lower() != ".html":
-        raise LabError(f"{path} must end in .html.")
-    page = pages.page_bytes([view.sheet(whole=True) for view in views])
-    return write_files({path: page}, like=_sources(views))[0]
+def _figure_kind(path: Path) -> str:
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in _FIGURE_KINDS:
+        raise LabError(f"{path} must end in .html, .png, .svg or .pdf.")
+    return kind
 
 
 @standard_defaults()
@@ -118,9 +97,9 @@ def _unsealed_files(view: View, kind: str, path: Path, inputs: bool) -> dict[str
     if kind in FIGURES:
         return {path.name: figure_bytes(sheet, kind)}
     if kind == "html":
-        return {path.name: pages.page_bytes([sheet])}
+        return {path.name: page_bytes([sheet])}
     if kind == "csv":
-        return {path.name: csv_bytes(sheet)}
+        return {path.name: _csv_bytes(sheet)}
     attached = sheet.files[kind].files(Path(path.name), inputs)
     return {file.name: data for file, data in attached.items()}
 
@@ -143,6 +122,28 @@ def _place_of_record(view: View, figure: Path, inputs: bool) -> tuple[Path, list
     return shared, [file for file in unchanged([*others, shared]) if file != shared]
 
 
+def _csv_bytes(sheet: Sheet) -> bytes:
+    """Return the sheet's tables as one CSV, whose first column names the table of each row."""
+    header = dict.fromkeys(["table", *(column for _, table in sheet.tables for column in table)])
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, list(header))
+    writer.writeheader()
+    for name, table in sheet.tables:
+        for row in zip(*table.values(), strict=True):
+            writer.writerow({"table": name} | dict(zip(table, map(_cell, row), strict=True)))
+    text = stream.getvalue()
+    encoding = "utf-8" if text.isascii() else "utf-8-sig"  # Excel needs the byte order mark
+    return text.encode(encoding, errors="replace")
+
+
+def _cell(value: Any) -> Any:
+    """Return a value for the CSV. A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return str(value) if isinstance(value, np.generic) else value
+
+
 def _sources(views: Sequence[View]) -> list[Path]:
+    """Return the files that the views read, as an export is no more open than those."""
     sides = [side for view in views for side in (view, view.pinned) if side]
     return [given.file for side in sides for given in side.context.inputs.values() if given.file]

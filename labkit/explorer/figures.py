@@ -22,6 +22,7 @@ FIGURES: dict[str, dict[str, Any]] = {
 
 
 def figure_bytes(sheet: Sheet, kind: str) -> bytes:
+    """Draw a sheet as a "png", "svg" or "pdf" file."""
     figure, stream = Canvas().draw(sheet), io.BytesIO()
     words = "".join(text.get_text() for text in figure.findobj(Text))
     words += "".join(item.text for labels in figure.findobj(Labels) for item in labels.items)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import secrets
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from labkit.files.documents import existing
 from labkit.files.limits import at_most, check_size
 from labkit.files.loading import load
 from labkit.files.tensors import as_tensor, describe, dtype_text
+from labkit.metrics import differs, pieces
 
 MAX_VALUES = 2**28  # the largest projection of a 70B model has 235 million
 _SWITCHES = ("header", "index")
@@ -49,7 +50,7 @@ class Given:
         return fingerprint([self.value]) if isinstance(self.value, Tensor) else ""
 
     def turned(self) -> "Given":
-        """The tensor with its last two axes swapped."""
+        """Return the input with its tensor's last two axes swapped."""
         if self.value.dim() < 2:
             raise LabError(f"{self.label} is {describe(self.value)}, which has nothing to swap.")
         label = self.label.removesuffix(_TURNED) if self.transposed else self.label + _TURNED
@@ -70,6 +71,7 @@ class Given:
 
 
 def held(handle: str) -> Given:
+    """Return the input that a handle in an explorer's line of code stands for."""
     if handle not in _HELD:
         raise LabError(
             f"{handle} stood for an upload or a tensor that an open explorer held, and that is "
@@ -79,7 +81,7 @@ def held(handle: str) -> Given:
 
 
 def given_tensor(name: str, value: Any, label: str = "", /, **options: Any) -> Given:
-    """From a tensor, an array or a file. It is copied, so later edits cannot stale a cache."""
+    """Read a tensor, an array or a file. It is copied, so later edits cannot stale a cache."""
     if options.get("dtype") is not None:
         options["dtype"] = dtype_text(options["dtype"])
     chosen = {key: str(option) for key, option in options.items() if option not in (None, "")}
@@ -95,7 +97,7 @@ def given_tensor(name: str, value: Any, label: str = "", /, **options: Any) -> G
 
 
 def _from_file(file: Path, label: str, options: dict[str, str]) -> Given:
-    """Warnings are kept too, since nobody sees what a widget's callback prints."""
+    """Load a file and keep its warnings, since nobody sees what a widget's callback prints."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", LabWarning)
         tensor = load(file, **_keywords(options))
@@ -109,7 +111,7 @@ def _from_file(file: Path, label: str, options: dict[str, str]) -> Given:
 
 
 def _keywords(options: dict[str, str]) -> dict[str, Any]:
-    """For labkit.load, from the text of a form, a record or the command line."""
+    """Make keywords for labkit.load from the text of a form, a record or the command line."""
     keywords: dict[str, Any] = dict(options)
     for key in options.keys() & _SWITCHES:
         if options[key].lower() not in _ANSWERS:
@@ -119,14 +121,32 @@ def _keywords(options: dict[str, str]) -> dict[str, Any]:
 
 
 def given_path(name: str, value: Any, label: str = "") -> Given:
-    """From a path, or from a report that can write itself as JSON."""
+    """Take a path, or a report that can write itself as JSON, as an input."""
     if isinstance(value, dict) or hasattr(value, "to_dict"):
         return Given(value, f"your {name}")
     path = existing(value).resolve()
     return Given(path, label or path.name, path)
 
 
+def same_inputs(first: Mapping[str, Given], second: Mapping[str, Given]) -> bool:
+    """Say whether two views hold the same data, however each came by it."""
+    return first.keys() == second.keys() and all(
+        _same(first[name].value, second[name].value) for name in first
+    )
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and not any(
+            differs(*piece).any() for piece in pieces(first, second)
+        )
+    return bool(first == second)
+
+
 def fingerprint(parts: Iterable[Tensor | str]) -> str:
+    """Return the SHA-256 of texts and tensors, each tensor with its type and shape."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, Tensor):

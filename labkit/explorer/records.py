@@ -28,7 +28,38 @@ from labkit.torch_defaults import standard_defaults
 VERSION = 3
 
 
+class StoredInput(BaseModel):
+    label: str = ""
+    paths: list[str] = []  # the places to look, from the record's folder
+    sha256: str | None = None  # of a tensor
+    options: dict[str, str] = {}
+    transposed: bool = False
+    digits: tuple[int | None, int] | None = None  # of a tensor that was read from a print
+    inline: dict[str, Any] | None = None  # a document that had no file
+    copied: dict[str, Any] | None = Field(None, validation_alias="copy")  # of one that had
+
+    @model_validator(mode="after")
+    def _has_known_options(self) -> "StoredInput":
+        if self.options.keys() - set(FILE_OPTIONS):
+            raise ValueError(f"options may hold only {', '.join(FILE_OPTIONS)}")
+        return self
+
+
+class StoredView(BaseModel):
+    settings: dict[str, Any]
+    inputs: dict[str, StoredInput]
+    contents: str | None = None
+    sweep: dict[str, list[Any]] | None = None  # a pin of version 2 has the sweep of its partner
+
+
+class StoredRecord(StoredView):
+    format_version: int = VERSION
+    study: str
+    pinned: StoredView | None = None
+
+
 def versions() -> dict[str, str]:
+    """Return the versions of the libraries that decide a figure's numbers and look."""
     return {name: metadata.version(name) for name in ("labkit", "torch", "matplotlib")}
 
 
@@ -94,40 +125,10 @@ def _contents(view: View) -> str | None:
     return fingerprint(view.study.contents(view.context, view.settings))
 
 
-class Input(BaseModel):
-    label: str = ""
-    paths: list[str] = []  # the places to look, from the record's folder
-    sha256: str | None = None  # of a tensor
-    options: dict[str, str] = {}
-    transposed: bool = False
-    digits: tuple[int | None, int] | None = None  # of a tensor that was read from a print
-    inline: dict[str, Any] | None = None  # a document that had no file
-    copied: dict[str, Any] | None = Field(None, validation_alias="copy")  # of one that had
-
-    @model_validator(mode="after")
-    def _has_known_options(self) -> "Input":
-        if self.options.keys() - set(FILE_OPTIONS):
-            raise ValueError(f"options may hold only {', '.join(FILE_OPTIONS)}")
-        return self
-
-
-class Side(BaseModel):
-    settings: dict[str, Any]
-    inputs: dict[str, Input]
-    contents: str | None = None
-    sweep: dict[str, list[Any]] | None = None  # a pin of version 2 has the sweep of its partner
-
-
-class Document(Side):
-    format_version: int = VERSION
-    study: str
-    pinned: Side | None = None
-
-
 @dataclass(frozen=True)
 class Record:
     path: Path
-    document: Document
+    document: StoredRecord
     offered: Sequence[Given] = ()  # inputs at hand, matched by their hashes or else labels
 
     @property
@@ -150,7 +151,7 @@ class Record:
             view.pinned.sweep((view.over if same else pinned.sweep) or None)
         return view
 
-    def _open_side(self, study: Study, side: Side, changes: dict[str, Any]) -> View:
+    def _open_side(self, study: Study, side: StoredView, changes: dict[str, Any]) -> View:
         entries = {name: entry for name, entry in side.inputs.items() if name not in changes}
         inputs = {name: self.find(name, entry) for name, entry in entries.items()}
         view = View(study, **side.settings | inputs)
@@ -165,7 +166,7 @@ class Record:
                 view.update(**{name: replace(given, label=entry.label)})  # it is the same figure
         return view
 
-    def find(self, name: str, entry: Input) -> Given:
+    def find(self, name: str, entry: StoredInput) -> Given:
         """Return the input that an entry describes, or say what is needed."""
         folder = self.path.parent
         for given in self.offered:
@@ -194,7 +195,7 @@ class Record:
         return LabError(f"{self.path} needs {name}, and {problem}. Give --set {name}=FILE.")
 
 
-def _matching(name: str, place: Path, entry: Input, options: dict[str, str]) -> Given | None:
+def _matching(name: str, place: Path, entry: StoredInput, options: dict[str, str]) -> Given | None:
     """Return the tensor in a file, if it has the entry's hash."""
     with vouched_for():
         given = given_tensor(name, place, entry.label, **options)
@@ -211,22 +212,23 @@ def folder_of(given: Given) -> Path:
 
 
 def unwrapped(source: Any, name: str) -> Any:
-    """The input `name` of a record, if `source` is one's file or JSON object. Else `source`."""
+    """Return the input `name` if `source` is a record's file or JSON, and else `source` itself."""
     document = read_json(source) if isinstance(source, Path) else source
     if not isinstance(document, dict) or document.get("format") != "labkit-record":
         return source
     path = source if isinstance(source, Path) else Path("record")
-    record = Record(path, read_stored(document, Document, "record", VERSION, path))
+    record = Record(path, read_stored(document, StoredRecord, "record", VERSION, path))
     if (entry := record.document.inputs.get(name)) is None:
         raise LabError(f"{path} is a record of the {record.study} study, and holds no {name}.")
     return entry.copied or record.find(name, entry).value
 
 
 def read_record(path: Path) -> Record:
-    return Record(path, _upgraded(read_stored(path, Document, "record", VERSION)))
+    """Read an export's record, of this version or an earlier one."""
+    return Record(path, _upgraded(read_stored(path, StoredRecord, "record", VERSION)))
 
 
-def _upgraded(document: Document) -> Document:
+def _upgraded(document: StoredRecord) -> StoredRecord:
     """Give an earlier version's record the settings that mean the same today."""
     document = document.model_copy(deep=True)
     for side in filter(None, [document, document.pinned]):

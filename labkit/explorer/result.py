@@ -18,9 +18,11 @@ class Measure:
     best: Literal["highest", "lowest"] | None = None
 
     def shown(self, value: float) -> float:
+        """Return a value in the unit of its axis."""
         return 100 * value if self.unit == "%" else value
 
     def text(self, value: Any) -> str:
+        """Put a value in words, with its unit."""
         if isinstance(value, str | bool):
             return str(value)
         if math.isnan(value):
@@ -34,13 +36,14 @@ class Measure:
 
 
 def db_text(value: float) -> str:
+    """Write decibels to one decimal, and infinity as "exact"."""
     if value == math.inf:
         return "exact"
     return f"{round(value, 1) + 0.0:.1f} dB".replace("-", "−")
 
 
 def percent_text(share: float) -> str:
-    """Only none reads as 0%, and only all as 100%."""
+    """Write a fraction as a percentage. Only none reads as 0%, and only all as 100%."""
     if share in (0, 1):
         return f"{abs(share):.0%}"
     if 0 < share < 0.001:
@@ -49,12 +52,12 @@ def percent_text(share: float) -> str:
 
 
 def measure(label: str, unit: str = "", best: Literal["highest", "lowest"] | None = None) -> Any:
-    """A field of a result that comparisons and sweeps speak of."""
+    """Declare a field of a result that comparisons and sweeps speak of."""
     return field(metadata={"measure": Measure(label, unit, best)})
 
 
 def exported_as(name: str) -> Any:
-    """A table whose name in the CSV is also that of a number."""
+    """Declare a table whose name in the CSV is also that of a number."""
     return field(metadata={"name": name})
 
 

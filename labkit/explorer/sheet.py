@@ -1,7 +1,11 @@
-"""A figure with its words and numbers. The screen and every export are made from one."""
+"""A figure with its words and numbers, of one result or of a pinned pair.
 
+The screen and every export are made from a sheet.
+"""
+
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +38,7 @@ class Sheet:
 
 
 def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
+    """Make the sheet of one result, from the settings that had an effect on it."""
     numbers, measures = result.numbers, result.measures
     facts = {"origin": result.origin, "data": result.data, **numbers}
     return Sheet(
@@ -61,12 +66,129 @@ def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
 
 
 def value_text(value: Any) -> str:
+    """Write a setting's value as it would be typed."""
     return f"{value:.12g}" if isinstance(value, float) else str(value) or "(none)"
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
+    """Write settings as "name=value, name=value"."""
     return ", ".join(f"{name}={value_text(value)}" for name, value in settings.items())
 
 
 def _listed(values: Mapping[str, Any]) -> Columns:
     return {"name": list(values), "value": list(values.values())}
+
+
+def side_by_side(study: Study, pinned: Sheet, now: Sheet, *, inputs_agree: bool) -> Sheet:
+    """Join the pinned sheet, A, with the present one, B. Either may be a sweep."""
+    alike = pinned.swept == now.swept and len(pinned.rows) == len(now.rows)
+    changes = {
+        name: f"{study.title_of(name)} {value_text(pinned.settings[name])} → {value_text(value)}"
+        for name, value in now.settings.items()
+        if pinned.settings.get(name, value) != value
+    }
+    of_data = [text for name, text in changes.items() if study.role_of(name) == "data"]
+    chosen = [text for text in changes.values() if text not in of_data]
+    headline, lead = ", ".join([*_sweep_notes(pinned, now), *chosen]) or "the same settings", []
+    if of_data or not inputs_agree:
+        headline = f"the data differ ({', '.join(of_data)})" if of_data else "the data differ"
+        if chosen:
+            lead.append(f"With other data, the change cannot be credited to {', '.join(chosen)}.")
+    names = dict.fromkeys([*pinned.settings, *now.settings])
+    return replace(
+        now,
+        title=f"A (pinned) against B: {headline}",
+        summary="\n".join(
+            [
+                " ".join([*lead, _differences(pinned, now)]),
+                f"A: {pinned.title}. {pinned.summary}",
+                f"B: {now.title}. {now.summary}",
+            ]
+        ).strip(),
+        origin=_both(pinned.origin, now.origin),
+        data=_both(pinned.data, now.data),
+        preview=_both(pinned.preview, now.preview),
+        settings={name: _both(*(_setting(side, name) for side in (pinned, now))) for name in names},
+        rows=_interleaved(pinned, now) if alike else _lettered("A", pinned) + _lettered("B", now),
+        row_height=min(pinned.row_height, now.row_height),
+        tables=_marked("pinned", pinned) + _marked("now", now),
+        overview=_overview(pinned, now),
+        paired=alike,
+    )
+
+
+def _sweep_notes(pinned: Sheet, now: Sheet) -> list[str]:
+    if pinned.swept == now.swept:
+        return []
+    sides = (("A", pinned.swept), ("B", now.swept))
+    return [f"{tag} is swept over {' and '.join(names)}" for tag, names in sides if names]
+
+
+def _interleaved(pinned: Sheet, now: Sheet) -> list[list[Drawing]]:
+    """Put each panel beside its partner, or above it if it needs the whole width."""
+    rows = []
+    for pinned_row, row in zip(_lettered("A", pinned), _lettered("B", now), strict=True):
+        for first, second in zip(pinned_row, row, strict=True):
+            rows += [[first, second]] if len(row) > 1 else [[first], [second]]
+    return rows
+
+
+def _lettered(tag: str, sheet: Sheet) -> list[list[Drawing]]:
+    return [[partial(_tagged, tag, drawing) for drawing in row] for row in sheet.rows]
+
+
+def _tagged(tag: str, drawing: Drawing, axes: Axes) -> Frame:
+    frame = drawing(axes)
+    return replace(frame, title=f"{tag}: {frame.title}")
+
+
+def _setting(sheet: Sheet, name: str) -> str:
+    return value_text(sheet.settings[name]) if name in sheet.settings else ""
+
+
+def _both(first: str, second: str) -> str:
+    if first == second:
+        return first
+    return " | ".join(f"{text} ({tag})" for tag, text in (("A", first), ("B", second)) if text)
+
+
+def _differences(pinned: Sheet, now: Sheet) -> str:
+    """Compare the headline numbers. A sweep has those of its best point, if it has one."""
+    shared = [name for name in now.measures if name in pinned.numbers and name in now.numbers]
+    if not shared:
+        return ""
+    parts = []
+    for name in shared:
+        measure, before, after = now.measures[name], pinned.numbers[name], now.numbers[name]
+        if measure.text(before) != measure.text(after):
+            gain = _gain(measure, before, after)
+            parts.append(f"{measure.label}: {measure.text(before)} → {measure.text(after)}{gain}.")
+    text = " ".join(parts) or "The headline numbers are the same."
+    return f"A sweep counts as its best point. {text}" if pinned.swept or now.swept else text
+
+
+def _gain(measure: Measure, before: Any, after: Any) -> str:
+    if measure.unit != "dB" or not math.isfinite(after - before):
+        return ""
+    return f" ({round(after, 1) - round(before, 1):+.1f} dB)".replace("-", "−")
+
+
+def _marked(side: str, sheet: Sheet) -> list[tuple[str, Columns]]:
+    return [
+        (name, columns | {"side": [side] * len(next(iter(columns.values())))})
+        for name, columns in sheet.tables
+    ]
+
+
+def _overview(pinned: Sheet, now: Sheet) -> Columns:
+    """Give both sides a column, if their rows match. Otherwise give the table of the sweep."""
+    lengths = {len(column) for side in (pinned, now) for column in side.overview.values()}
+    if pinned.swept != now.swept or len(lengths) > 1:
+        return (now if now.swept else pinned).overview
+    merged = {}
+    for name, column in now.overview.items():
+        if pinned.overview.get(name, column) == column:
+            merged[name] = column
+        else:
+            merged |= {f"{name}, A": pinned.overview[name], f"{name}, B": column}
+    return merged

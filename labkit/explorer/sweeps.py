@@ -1,4 +1,8 @@
-"""A sweep as a sheet: the headline numbers against the setting, and a row for each point."""
+"""Run a study over a grid of settings, and make one sheet of the results.
+
+`read_grid` checks the values, `run_points` computes them, and `swept` gives the words, the table
+and the panels: the headline numbers against a setting, with a star on the best point that can run.
+"""
 
 import itertools
 import math
@@ -21,10 +25,16 @@ from labkit.explorer.study import Study, StudySettings
 
 Grid = dict[str, list[Any]]
 MAX_POINTS, MAX_CURVES = 1000, 12
+_LOOKS = [
+    (colour, marker, line)
+    for marker, line in (("o", "-"), ("s", "--"))
+    for colour in (BLUE, ORANGE, GREEN, PURPLE, INK, GREY)
+]
+_LISTED = 4  # cases put in words; the table has them all
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class SweepPoint:
     """What a sweep keeps of a result. One that could not be computed has no numbers."""
 
     values: dict[str, Any]  # of the swept settings
@@ -46,9 +56,9 @@ def read_grid(study: Study, settings: StudySettings, over: Mapping[str, Any]) ->
     for name, values in over.items():
         if isinstance(values, str):
             values = [text.strip() for text in values.split(",") if text.strip()]
-        listed = (
-            list(itertools.islice(values, MAX_POINTS + 1)) if isinstance(values, Iterable) else []
-        )
+        if not isinstance(values, Iterable):
+            values = []
+        listed = list(itertools.islice(values, MAX_POINTS + 1))  # it may be endless
         if not listed:
             raise LabError(f"The sweep has no values for {name}. Give a list of them.")
         checked = (getattr(settings.changed({name: value}), name) for value in listed)
@@ -62,36 +72,8 @@ def read_grid(study: Study, settings: StudySettings, over: Mapping[str, Any]) ->
     return grid
 
 
-def run_points(study: Study, context: Context, settings: StudySettings, grid: Grid) -> list[Point]:
-    """Run each point. One that fails is kept with its reason, unless all do."""
-    combinations = list(itertools.product(*grid.values()))
-    points, errors = [], []
-    for done, combination in enumerate(combinations):
-        context.progress(done / len(combinations))
-        values = dict(zip(grid, combination, strict=True))
-        chosen = settings.changed(values)
-        relevant = chosen.relevant(len(context.inputs))
-        try:
-            result = study.run(context.quiet(), chosen)
-        except LabError as error:
-            errors.append(error)
-            points.append(Point(values, relevant, {}, {}, refusal=str(error)))
-            continue
-        words = result.origin, result.data, result.preview, result.refusal
-        points.append(Point(values, relevant, result.numbers, result.measures, *words))
-    if len(errors) == len(points):
-        raise errors[0]
-    return points
-
-
-def role_of(study: Study, setting: str) -> str:
-    """Say whether a setting is a "choice", picks the "data", or only changes the "view"."""
-    hints: Any = study.settings.model_fields[setting].json_schema_extra
-    return str(hints["role"])
-
-
 def usual_values(field: Mapping[str, Any]) -> list[Any]:
-    """Values that cover a setting's range, from its JSON schema."""
+    """Return values that cover a setting's range, from its JSON schema."""
     if field["type"] == "boolean":
         return [False, True]
     if "minimum" not in field:
@@ -105,37 +87,63 @@ def usual_values(field: Mapping[str, Any]) -> list[Any]:
     return list(dict.fromkeys(round(value, 6) for value in values))
 
 
-_LOOKS = [
-    (colour, marker, line)
-    for marker, line in (("o", "-"), ("s", "--"))
-    for colour in (BLUE, ORANGE, GREEN, PURPLE, INK, GREY)
-]
-_LISTED = 4  # cases put in words; the table has them all
+def run_points(
+    study: Study, context: Context, settings: StudySettings, grid: Grid
+) -> list[SweepPoint]:
+    """Run each point. One that fails is kept with its reason, unless all do."""
+    combinations = list(itertools.product(*grid.values()))
+    points, errors = [], []
+    for done, combination in enumerate(combinations):
+        context.progress(done / len(combinations))
+        values = dict(zip(grid, combination, strict=True))
+        chosen = settings.changed(values)
+        relevant = chosen.relevant(len(context.inputs))
+        try:
+            result = study.run(context.quiet(), chosen)
+        except LabError as error:
+            errors.append(error)
+            points.append(SweepPoint(values, relevant, numbers={}, measures={}, refusal=str(error)))
+            continue
+        point = SweepPoint(
+            values,
+            relevant,
+            numbers=result.numbers,
+            measures=result.measures,
+            origin=result.origin,
+            data=result.data,
+            preview=result.preview,
+            refusal=result.refusal,
+        )
+        points.append(point)
+    if len(errors) == len(points):
+        raise errors[0]
+    return points
 
 
 @dataclass(frozen=True, eq=False)
 class _Sweep:
+    """The points of a sweep, with what its words, table and panels all ask about them."""
+
     study: Study
     grid: Grid
-    points: list[Point]
+    points: list[SweepPoint]
 
     @cached_property
-    def computed(self) -> list[Point]:
+    def computed(self) -> list[SweepPoint]:
         return [point for point in self.points if point.numbers]
 
     @cached_property
-    def runnable(self) -> list[Point]:
+    def runnable(self) -> list[SweepPoint]:
         return [point for point in self.points if not point.refusal]
 
     @cached_property
     def plotted(self) -> dict[str, Measure]:
         """The first two measures that have a best value, or failing those, that have a number."""
         numbers, measures = self.computed[0].numbers, self.computed[0].measures
-        names = [name for name, measure in measures.items() if measure.best] or [
-            name
-            for name in measures
-            if not isinstance(numbers[name], str | bool) and not math.isnan(numbers[name])
-        ]
+        names = [name for name, measure in measures.items() if measure.best]
+        if not names:
+            numeric = (name for name in measures if not isinstance(numbers[name], str | bool))
+            names = [name for name in numeric if not math.isnan(numbers[name])]
         return {name: measures[name] for name in names[:2]}
 
     @cached_property
@@ -143,18 +151,18 @@ class _Sweep:
         """The swept setting that is no choice of the user's, so that no value of it is best."""
         if "seed" in self.grid:
             return "seed"
-        return next((name for name in self.grid if role_of(self.study, name) != "choice"), None)
+        return next((name for name in self.grid if self.study.role_of(name) != "choice"), None)
 
     @cached_property
-    def cases(self) -> dict[str, list[Point]]:
+    def cases(self) -> dict[str, list[SweepPoint]]:
         """The points that a mean is taken of, by the value of the other swept setting, if any."""
-        found: dict[str, list[Point]] = {}
+        found: dict[str, list[SweepPoint]] = {}
         for point in self.computed:
             others = {name: value for name, value in point.values.items() if name != self.averaged}
             found.setdefault(settings_text(others), []).append(point)
         return found
 
-    def best(self, name: str) -> Point | None:
+    def best(self, name: str) -> SweepPoint | None:
         """Return the best point that can run, or None if the sweep has none to recommend."""
         if self.averaged or not self.plotted[name].best:
             return None
@@ -166,7 +174,8 @@ class _Sweep:
         return len({point.numbers[name] for point in self.computed}) == 1
 
 
-def swept(study: Study, grid: Grid, points: list[Point]) -> Sheet:
+def swept(study: Study, grid: Grid, points: list[SweepPoint]) -> Sheet:
+    """Make the sheet of a sweep: a panel for each plotted number, and a row for each point."""
     sweep = _Sweep(study, grid, points)
     best = sweep.best(next(iter(sweep.plotted)))
     fixed = {k: v for point in points for k, v in point.relevant.items() if k not in grid}
@@ -209,7 +218,7 @@ def _distinct(texts: Iterable[str]) -> str:
     return " | ".join(found)
 
 
-def _spread(points: list[Point], name: str) -> tuple[float, float]:
+def _spread(points: list[SweepPoint], name: str) -> tuple[float, float]:
     """Return the mean, and the sample's standard deviation, which is NaN for one point."""
     values = np.array([point.numbers[name] for point in points], dtype=float)
     if len(values) == 1 or not np.isfinite(values).all():
@@ -222,17 +231,23 @@ def _extremes(sweep: _Sweep, name: str) -> tuple[float, float]:
     return min(values), max(values)
 
 
-def _numbers(sweep: _Sweep, best: Point | None) -> dict[str, Any]:
+def _numbers(sweep: _Sweep, best: SweepPoint | None) -> dict[str, Any]:
     """Return the best point's numbers. Without one, return each plotted number's spread."""
     if best:
         return best.numbers | {f"best_point_{name}": value for name, value in best.values.items()}
     found: dict[str, Any] = {}
     for name in sweep.plotted:
         found[f"{name}_min"], found[f"{name}_max"] = _extremes(sweep, name)
-        for case, points in sweep.cases.items() if sweep.averaged else ():
-            at = case and f" at {case}"
+        if not sweep.averaged:
+            continue
+        for case, points in sweep.cases.items():
+            at = _at(case)
             found[f"{name}_mean{at}"], found[f"{name}_std{at}"] = _spread(points, name)
     return found
+
+
+def _at(case: str) -> str:
+    return f" at {case}" if case else ""
 
 
 def _verdict(sweep: _Sweep, name: str) -> str:
@@ -248,7 +263,7 @@ def _verdict(sweep: _Sweep, name: str) -> str:
     if not sweep.averaged:
         return f"{measure.label} runs from {low} to {high}."
     cases = [
-        _spread_text(measure, points, name) + (case and f" at {case}")
+        _spread_text(measure, points, name) + _at(case)
         for case, points in list(sweep.cases.items())[:_LISTED]
     ]
     if len(sweep.cases) > _LISTED:
@@ -256,31 +271,41 @@ def _verdict(sweep: _Sweep, name: str) -> str:
     return f"{measure.label}, mean ± standard deviation over {sweep.averaged}: {'; '.join(cases)}."
 
 
-def _spread_text(measure: Measure, points: list[Point], name: str) -> str:
+def _spread_text(measure: Measure, points: list[SweepPoint], name: str) -> str:
     mean, deviation = _spread(points, name)
     if math.isnan(deviation):
         return measure.text(mean)
     return f"{measure.text(mean)} ± {measure.shown(deviation):.2g} {measure.unit}".strip()
 
 
-def _table(sweep: _Sweep, fixed: dict[str, Any], best: Point | None) -> Columns:
+def _table(sweep: _Sweep, fixed: dict[str, Any], best: SweepPoint | None) -> Columns:
     points = sweep.points
     table: Columns = {"point": list(range(len(points)))}
     table |= {name: [point.values[name] for point in points] for name in sweep.grid}
     for name in dict.fromkeys(name for point in points for name in point.numbers):
         table.setdefault(name, [point.numbers.get(name, "") for point in points])
-    for name in sweep.plotted if sweep.averaged else ():
-        spreads: dict[Point, tuple[float, float]] = {}
-        for case in sweep.cases.values():
-            spreads |= dict.fromkeys(case, _spread(case, name))
-        for at, column in enumerate((f"{name}_mean", f"{name}_std")):
-            table[column] = [spreads[point][at] if point.numbers else "" for point in points]
+    if sweep.averaged:
+        for name in sweep.plotted:
+            table |= _spread_columns(sweep, name)
     table["best"] = [point is best for point in points]
     table["refusal"] = [point.refusal for point in points]
     table["settings"] = [settings_text(fixed)] * len(points)
     table["origin"] = [point.origin for point in points]
     table.setdefault("data", [point.data for point in points])
     return table
+
+
+def _spread_columns(sweep: _Sweep, name: str) -> Columns:
+    """Give each computed point the mean and the standard deviation of its case."""
+    means, deviations = {}, {}
+    for case in sweep.cases.values():
+        mean, deviation = _spread(case, name)
+        for point in case:
+            means[point], deviations[point] = mean, deviation
+    return {
+        f"{name}_mean": [means.get(point, "") for point in sweep.points],
+        f"{name}_std": [deviations.get(point, "") for point in sweep.points],
+    }
 
 
 def _overview(sweep: _Sweep) -> Columns:
@@ -295,6 +320,7 @@ def _overview(sweep: _Sweep) -> Columns:
 
 def _draw(sweep: _Sweep, name: str, axes: Axes) -> Frame:
     schema, grid = sweep.study.settings.model_json_schema()["properties"], sweep.grid
+    # The axis goes to a setting with too many values for curves, else a slider, else the longer.
     *others, across = sorted(
         grid,
         key=lambda key: (len(grid[key]) > len(_LOOKS), "minimum" in schema[key], len(grid[key])),
@@ -305,7 +331,7 @@ def _draw(sweep: _Sweep, name: str, axes: Axes) -> Frame:
     measure = sweep.plotted[name]
     limits = fitted([measure.shown(p.numbers[name]) for p in sweep.computed], headroom=0.18)
 
-    def place(point: Point) -> tuple[float, float]:
+    def place(point: SweepPoint) -> tuple[float, float]:
         """A point that has no number lies on the axis."""
         height = measure.shown(point.numbers[name]) if point.numbers else limits[0]
         return places[point.values[across]], float(np.clip(height, *limits))
@@ -331,12 +357,12 @@ def _draw_curves(
     axes: Axes,
     sweep: _Sweep,
     others: list[str],
-    spots: dict[Point, tuple[float, float]],
+    spots: dict[SweepPoint, tuple[float, float]],
     *,
     joined: bool,
 ) -> None:
     """Draw a curve for each value of the other setting. Nothing lies between two names."""
-    curves: dict[str, list[Point]] = {}
+    curves: dict[str, list[SweepPoint]] = {}
     for point in sweep.computed:
         curves.setdefault(settings_text({k: point.values[k] for k in others}), []).append(point)
     for (label, points), (colour, marker, line) in zip(curves.items(), _LOOKS, strict=False):
@@ -348,7 +374,7 @@ def _draw_curves(
 
 
 def _draw_seeds(
-    axes: Axes, sweep: _Sweep, name: str, spots: dict[Point, tuple[float, float]]
+    axes: Axes, sweep: _Sweep, name: str, spots: dict[SweepPoint, tuple[float, float]]
 ) -> None:
     """Draw each seed's value, with the mean and the standard deviation of each case."""
     measure, words = sweep.plotted[name], []

@@ -13,8 +13,7 @@ from labkit.explorer.context import Context
 from labkit.explorer.drawing.style import DRAWING
 from labkit.explorer.exports import write_report
 from labkit.explorer.view import View
-from labkit.explorer.widgets.cells import tie_to_cell
-from labkit.explorer.widgets.explorer import Explorer, view_of
+from labkit.explorer.widgets.explorer import Explorer, tie_to_cell, view_of
 from labkit.progress import reporting_shares
 from labkit.studies import study_named
 

@@ -151,3 +151,15 @@ def test_a_report_is_one_offline_file_in_which_names_stay_text(tmp_path):
     ]:
         with pytest.raises(labkit.LabError, match=message):
             labkit.report(views_given, path)
+
+
+def test_a_pair_calls_the_pinned_side_a_in_its_panels_settings_and_table():
+    explorer = labkit.explore("error", x=X, bits=4)
+    explorer.pin()
+    explorer.set(clip=0.5, x=[[28, 0.5, 5, 0]])
+    sheet = explorer._session.sheet
+    assert sheet.settings["clip"] == "1 (A) | 0.5 (B)"
+    row = sheet.overview["Measure"].index("SQNR")
+    assert [sheet.overview[f"Value, {side}"][row] for side in "AB"] == ["28.1 dB", "6.1 dB"]
+    titles = [axes.get_title("left") for axes in Canvas().draw(sheet).axes]
+    assert [title[:2] for title in titles] == ["A:", "B:"] * (len(titles) // 2)

@@ -8,7 +8,6 @@ import torch
 
 import labkit
 from labkit.explorer.drawing.canvas import Canvas
-from labkit.explorer.sweeps import role_of
 from labkit.studies import study_named, study_names
 from tests.support.figures import drawn_words, misplaced_words, words_of
 from tests.support.studies import inputs_of, small_layer, values_of, view
@@ -63,7 +62,7 @@ def test_the_starred_point_runs_and_none_that_runs_beats_it(name, tmp_path, monk
         sheet, swept = found.sheet(), swept + 1
         found.sweep(None)
         ranked = [(key, each.best) for key, each in sheet.measures.items() if each.best]
-        if role_of(found.study, setting) != "choice" or not ranked:
+        if found.study.role_of(setting) != "choice" or not ranked:
             assert f"best_point_{setting}" not in sheet.numbers and not any(marked(sheet, "*"))
             continue
         key, best = ranked[0]

@@ -16,7 +16,7 @@ from PIL import Image
 import labkit
 from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.study import Remedy
-from labkit.explorer.widgets import advice, cells
+from labkit.explorer.widgets import advice
 from tests.support.page import Page
 
 
@@ -40,7 +40,7 @@ def in_cell(monkeypatch):
         metadata = {"cellId": cell, "labkit": {"views": json.loads(json.dumps(views))}}
         request = {"metadata": metadata, "header": {"msg_id": object()}}
         shell = SimpleNamespace(get_parent=lambda: request)
-        monkeypatch.setattr(cells, "get_ipython", lambda: shell)
+        monkeypatch.setattr("labkit.explorer.widgets.explorer.get_ipython", lambda: shell)
 
     return run
 

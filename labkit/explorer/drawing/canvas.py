@@ -1,21 +1,27 @@
 """Draw a sheet: whole for an export, or on screen by repainting only what changed."""
 
+import io
+import re
+import struct
+import zlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import putchunk
 
-from labkit.explorer.drawing.frames import Box, furnish
+from labkit.explorer.drawing.frames import Box, add_ticks, furnish
 from labkit.explorer.drawing.labels import Label, Labels
 from labkit.explorer.drawing.marks import HeatMap
-from labkit.explorer.drawing.screen import ScreenCanvas
 from labkit.explorer.drawing.style import DPI, INK, RED, SMALL, styled
-from labkit.explorer.drawing.text import shorten, wrap
-from labkit.explorer.drawing.ticks import add_ticks
+from labkit.explorer.drawing.text import font, shorten, wrap
 from labkit.explorer.sheet import Sheet, settings_text
 
 # Inches. The figure shows at full size in a window 1280 pixels wide, beside the file browser.
@@ -24,10 +30,13 @@ _TITLE, _HEAD_LINE, _FOOT_LINE = 0.34, 0.175, 0.16
 # Lines kept free above and below, so that the picture holds its height as its words change.
 _USUAL_HEAD, _USUAL_FOOT = 3, 4
 _TITLE_SIZE, _FOOT_COLOUR = 11.5, "#555555"
+_SIMPLE = re.compile(r"[ -~°±²µ×α…₂−→]+")
+_RGB = 2  # PNG's colour type
+_OVERHANG = 2  # pixels, for letters that reach past their advance
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _PageLayout:
     row_lengths: tuple[int, ...]
     row_height: float
     head: float
@@ -44,23 +53,24 @@ class Canvas:
     def __init__(self, figure: Figure | None = None) -> None:
         with styled():
             self.figure = figure or FigureCanvasAgg(Figure()).figure
-        self._layout: _Layout | None = None
+        self._layout: _PageLayout | None = None
         self._cells: list[tuple[Axes, Box]] = []
         self._furniture: dict[Axes, object] = {}
         self._background: Any = None
 
     def draw(self, sheet: Sheet) -> Figure:
+        """Lay a sheet out as a matplotlib figure, for an export."""
         with styled():
             self._update(sheet)
         return self.figure
 
     def render(self, sheet: Sheet) -> bytes:
-        """A PNG for the screen. Titles and legends come from a saved background where they can."""
+        """Return a PNG for the screen. Titles and legends are reused while they stay the same."""
         with styled():
             background, self._background = self._background, None  # none, should a draw fail
             layout, changed = self._layout, self._update(sheet)
             if background is None or layout != self._layout:
-                ScreenCanvas(self.figure).clear()
+                _ScreenCanvas(self.figure).clear()
                 changed = self._cells
             else:
                 self._screen.restore_region(background)
@@ -99,7 +109,8 @@ class Canvas:
                 artist.remove()
             frames.append(drawing(axes))
         if sheet.paired:
-            frames = [frame.joined(frames[place ^ 1]) for place, frame in enumerate(frames)]
+            pairs = zip(frames[::2], frames[1::2], strict=True)
+            frames = [frame for a, b in pairs for frame in (a.joined(b), b.joined(a))]
         changed = []
         for frame, (axes, box) in zip(frames, self._cells, strict=True):
             key = frame.furniture, axes.get_legend_handles_labels()[1]
@@ -118,7 +129,7 @@ class Canvas:
         room = WIDTH - 2 * _MARGIN
         head = [line for text in sheet.summary.split("\n") for line in wrap(text, room)]
         foot = _footer(sheet, room)
-        layout = _Layout(
+        layout = _PageLayout(
             tuple(map(len, sheet.rows)),
             sheet.row_height,
             round(_TITLE + _HEAD_LINE * max(len(head), _USUAL_HEAD), 2),
@@ -147,7 +158,7 @@ class Canvas:
             labels.set_transform(self.figure.dpi_scale_trans)
             self.figure.add_artist(labels)
 
-    def _lay_out(self, layout: _Layout) -> None:
+    def _lay_out(self, layout: _PageLayout) -> None:
         self.figure.clear()
         self.figure.set(size_inches=(WIDTH, layout.height), dpi=DPI, layout_engine="none")
         self._layout, self._cells, self._furniture = layout, [], {}
@@ -160,7 +171,7 @@ class Canvas:
 
 
 def _footer(sheet: Sheet, room: float) -> list[tuple[str, str]]:
-    """Lines, with their colours, that let the figure stand alone."""
+    """Return the lines, with their colours, that let the figure stand alone."""
     notes = [f"Settings: {settings_text(sheet.settings)}."] if sheet.settings else []
     notes += [f"{sheet.origin[:1].upper()}{sheet.origin[1:]}.", f"Data: {sheet.data}."]
     lines = [(line, _FOOT_COLOUR) for note in notes for line in wrap(note, room, SMALL, 4)]
@@ -171,3 +182,96 @@ def _footer(sheet: Sheet, room: float) -> list[tuple[str, str]]:
 
 def _data(axes: Axes) -> list[Artist]:
     return [*axes.images, *axes.patches, *axes.collections, *axes.lines, *axes.texts, *axes.artists]
+
+
+class _ScreenCanvas(FigureCanvasAgg):
+    """Agg for the screen, with text set from cached letters.
+
+    matplotlib shapes and rasterizes every glyph at every draw, which is two thirds of the time of a
+    slider move. Exports, and scripts that need shaping or another font, still go through it.
+    """
+
+    def __init__(self, figure: Any) -> None:
+        super().__init__(figure)
+        self.size = round(figure.bbox.width), round(figure.bbox.height)
+        self.renderer = _Renderer(*self.size, figure.dpi)
+
+    def clear(self) -> None:
+        np.asarray(self.buffer_rgba())[:] = 255
+
+    def png(self) -> bytes:
+        """Encode with no row filters. Pillow tries each of them, which takes twice as long."""
+        (width, height), stream = self.size, io.BytesIO()
+        pixels = np.asarray(Image.frombuffer("RGBA", self.size, self.buffer_rgba()).convert("RGB"))
+        rows = np.zeros((height, 1 + 3 * width), np.uint8)  # each starts with its filter's number
+        rows[:, 1:] = pixels.reshape(height, -1)
+        stream.write(b"\x89PNG\r\n\x1a\n")
+        putchunk(stream, b"IHDR", struct.pack(">2I5B", width, height, 8, _RGB, 0, 0, 0))
+        putchunk(stream, b"IDAT", zlib.compress(rows.data, 1))
+        putchunk(stream, b"IEND")
+        return stream.getvalue()
+
+    def get_renderer(self) -> RendererAgg:
+        return self.renderer
+
+
+class _Renderer(RendererAgg):
+    def get_text_width_height_descent(self, s: str, prop: FontProperties, ismath: Any) -> Any:
+        if not _SIMPLE.fullmatch(s):
+            return super().get_text_width_height_descent(s, prop, ismath)
+        return _extent(s, *self._face(prop))
+
+    def draw_text(  # type: ignore[override]
+        self, gc: Any, x: float, y: float, s: str, prop: FontProperties, angle: float, **rest: Any
+    ) -> None:
+        if angle not in (0, 90) or not _SIMPLE.fullmatch(s):
+            return super().draw_text(gc, x, y, s, prop, angle, **rest)
+        face = self._face(prop)
+        ink, baseline = _line(s, *face)
+        left, bottom = x - _OVERHANG, self.height - y - (len(ink) - baseline)
+        if angle:
+            left, bottom = x - baseline, self.height - y - _OVERHANG
+        pixels = _coloured(s, *face, gc.get_rgb()[:3], bool(angle))
+        self.draw_image(gc, round(left), round(bottom), pixels)
+
+    def _face(self, prop: FontProperties) -> tuple[Any, float]:
+        return prop.get_weight(), prop.get_size_in_points() * self.dpi / 72
+
+
+@lru_cache(maxsize=256)
+def _extent(text: str, weight: Any, size: float) -> tuple[int, int, int]:
+    ink, baseline = _line(text, weight, size)
+    rows = np.flatnonzero(ink.any(1))
+    top, bottom = (rows[0], rows[-1] + 1) if len(rows) else (baseline, baseline)
+    return ink.shape[1] - 2 * _OVERHANG, bottom - top, bottom - baseline
+
+
+@lru_cache(maxsize=256)
+def _coloured(text: str, weight: Any, size: float, colour: Any, upright: bool) -> np.ndarray:
+    """Return the text as RGBA pixels, with the bottom row first."""
+    ink = np.rot90(_line(text, weight, size)[0], int(upright))
+    pixels = np.empty((*ink.shape, 4), np.uint8)
+    pixels[..., :3], pixels[..., 3] = np.multiply(colour, 255), ink[::-1]
+    return pixels
+
+
+@lru_cache(maxsize=256)
+def _line(text: str, weight: Any, size: float) -> tuple[np.ndarray, int]:
+    """Return the text's coverage, and the row of its baseline."""
+    letters = [_letter(character, weight, size) for character in text]
+    widths = [letter.shape[1] - 2 * _OVERHANG for letter in letters]
+    ink, start = np.zeros((len(letters[0]), sum(widths) + 2 * _OVERHANG), np.uint8), 0
+    for letter, width in zip(letters, widths, strict=True):
+        ink[:, start : start + letter.shape[1]] |= letter
+        start += width
+    return ink, font(weight, size).getmetrics()[0]
+
+
+@lru_cache(maxsize=2048)
+def _letter(character: str, weight: Any, size: float) -> np.ndarray:
+    face = font(weight, size)
+    image = Image.new(
+        "L", (round(face.getlength(character)) + 2 * _OVERHANG, sum(face.getmetrics()))
+    )
+    ImageDraw.Draw(image).text((_OVERHANG, 0), character, 255, face)
+    return np.asarray(image)

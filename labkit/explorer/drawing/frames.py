@@ -1,20 +1,27 @@
-"""Everything around a panel's data: its title, scales and legend."""
+"""Everything around a panel's data: its title, scales, legend, ticks and grid lines."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.path import Path
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from labkit.explorer.drawing.style import FONT_SIZE, HEAT, INK, SMALL
+from labkit.explorer.drawing.labels import CENTRE, RIGHT, Label, Labels, add_labels
+from labkit.explorer.drawing.style import FONT_SIZE, GREY, GRID, HEAT, INK, SMALL
 from labkit.explorer.drawing.text import shorten, width_of, wrap
 
 Limits = tuple[float, float]
 Box = tuple[float, float, float, float]  # left, bottom, width and height, in inches
+Segment = list[tuple[float, float]]
+_LENGTH, _GAP, _LINE = 0.04, 0.08, 0.16  # inches: a tick, the gap to its text, a line of text
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Scale:
         return (LogNorm if self.log else Normalize)(*self.limits)
 
     def joined(self, other: "Scale") -> "Scale":
-        """Wide enough for the other's data too, if both measure the same thing."""
+        """Widen the scale for the other's data too, if both measure the same thing."""
         if self.names or (self.label, self.log) != (other.label, other.log):
             return self
         ends = [*self.limits, *other.limits]
@@ -47,6 +54,7 @@ class Frame:
     colour: Scale | None = None
 
     def joined(self, other: "Frame") -> "Frame":
+        """Widen each of its scales for the other frame's data."""
         colour = self.colour and other.colour and self.colour.joined(other.colour)
         return Frame(self.title, self.x.joined(other.x), self.y.joined(other.y), colour)
 
@@ -67,7 +75,7 @@ class Frame:
 
 
 def named(names: Iterable[str], label: str = "") -> Scale:
-    """A vertical axis of categories, the first at the top."""
+    """Return a vertical axis of categories, the first at the top."""
     listed = tuple(names)
     return Scale(label, (max(len(listed), 1) - 0.5, -0.5), names=listed)
 
@@ -75,7 +83,7 @@ def named(names: Iterable[str], label: str = "") -> Scale:
 def fitted(
     values: object, *, span: float = 0, headroom: float = 0.05, footroom: float = 0.05
 ) -> Limits:
-    """Round limits close around the finite values, and at least `span` apart."""
+    """Return round limits close around the finite values, and at least `span` apart."""
     flat = np.asarray(values, dtype=float).ravel()
     finite = flat[np.isfinite(flat)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
@@ -86,14 +94,14 @@ def fitted(
 
 
 def from_zero(values: object, least: float = 0) -> Limits:
-    """Limits for bars."""
+    """Return limits for bars, which take in zero and `least`."""
     flat = np.append(np.asarray(values, dtype=float), [0, least])
     low, high = fitted(flat)
     return (low if flat[np.isfinite(flat)].min() < 0 else 0), high
 
 
 def decades(values: object, most: int = 8) -> Limits:
-    """Limits for a log scale around the positive values, at `most` decades apart."""
+    """Return limits for a log scale around the positive values, at `most` decades apart."""
     flat = np.asarray(values, dtype=float).ravel()
     positive = flat[(flat > 0) & np.isfinite(flat)]
     if not positive.size:
@@ -104,7 +112,7 @@ def decades(values: object, most: int = 8) -> Limits:
 
 
 def next_round_number(value: float) -> float:
-    """The next of 1, 2, 5, 10, 20..."""
+    """Round up to the next of 1, 2, 5, 10, 20..."""
     if not 0 < value < math.inf:
         return 1.0
     unit = 10.0 ** math.floor(math.log10(value))
@@ -112,6 +120,7 @@ def next_round_number(value: float) -> float:
 
 
 def number(value: float, digits: int = 5) -> str:
+    """Write a number briefly, with a true minus sign."""
     text = f"{value + 0.0:.{digits}g}"
     return text.replace("e+0", "e").replace("e-0", "e-").replace("e+", "e").replace("-", "−")
 
@@ -122,7 +131,7 @@ def furnish(frame: Frame, axes: Axes, cell: Box) -> None:
         extra.remove()
     axes.set(xscale="log" if frame.x.log else "linear", yscale="log" if frame.y.log else "linear")
     for axis, scale, side in ((axes.xaxis, frame.x, "bottom"), (axes.yaxis, frame.y, "left")):
-        axis.set(major_locator=NullLocator(), minor_locator=NullLocator())  # Ticks draws them
+        axis.set(major_locator=NullLocator(), minor_locator=NullLocator())  # see add_ticks
         axes.spines[side].set_visible(not scale.hidden)
 
     handles, labels = axes.get_legend_handles_labels()
@@ -164,3 +173,89 @@ def _legend_columns(labels: list[str], inches: float) -> int:
     if sum(widths) <= inches:
         return max(len(labels), 1)
     return max(int(inches / max(widths)), 1)
+
+
+def add_ticks(axes: Axes, frame: Frame) -> None:
+    """Set the limits of furnished axes, and draw their ticks and grid lines with the data.
+
+    Axes fit their data, so their limits change at most slider moves. matplotlib's own ticks are
+    five artists each, and redrawing those would double the time of a move.
+    """
+    if (axes.get_xlim(), axes.get_ylim()) != (frame.x.limits, frame.y.limits):
+        axes.set_xlim(frame.x.limits, emit=False)
+        axes.set_ylim(frame.y.limits, emit=False)
+    width, height = np.divide(axes.bbox.size, axes.figure.dpi).tolist()
+    across, up = _ticks(frame.x, int(width / 0.55)), _ticks(frame.y, int(height / 0.26))
+    marks: list[Segment] = [[(x, 0), (x, -_LENGTH / height)] for x, _ in across]
+    marks += [[(0, y), (-_LENGTH / width, y)] for y, _ in up]
+    axes.add_artist(_Strokes(marks, GREY))
+    if not frame.colour:
+        grid: list[Segment] = [
+            [(x, 0), (x, 1)] for x, _ in across if not frame.x.names and x > 0.001
+        ]
+        grid += [[(0, y), (1, y)] for y, _ in up if not frame.y.names and y > 0.001]
+        axes.add_artist(_Strokes(grid, GRID))
+    labels = [Label(-_GAP / width, y, text, anchor=RIGHT) for y, text in up]
+    for x, text, line in _on_lines(across, width):
+        labels.append(Label(x, -(_GAP + (line + 0.4) * _LINE) / height, text, anchor=CENTRE))
+    add_labels(axes, Labels(labels), axes.transAxes)
+
+
+def _on_lines(ticks: list[tuple[float, str]], width: float) -> Iterator[tuple[float, str, int]]:
+    """Yield each tick's place, text and line. Names that would touch take turns on two lines."""
+    pitch = width * abs(ticks[1][0] - ticks[0][0]) if len(ticks) > 1 else width
+    crowded = any(width_of(text) + 0.04 > pitch for _, text in ticks)
+    every = math.ceil(0.25 / pitch)
+    for place, (x, text) in enumerate(ticks[::every]):
+        if crowded:
+            yield x, shorten(text, 2 * every * pitch - 0.06), place % 2
+        else:
+            yield x, text, 0
+
+
+@lru_cache(maxsize=256)
+def _ticks(scale: Scale, most: int) -> list[tuple[float, str]]:
+    """Return each tick's place, as a share of the axis, and its text."""
+    if scale.hidden:
+        return []
+    start, end = map(math.log10, scale.limits) if scale.log else scale.limits
+    low, high = sorted((start, end))
+    if scale.names:
+        found = [(float(place), name) for place, name in enumerate(scale.names)]
+    elif scale.log:
+        found = [(math.log10(value), number(value)) for value in _log_values(low, high, most)]
+    else:
+        locator = MaxNLocator(min(most, 6), steps=[1, 2, 5, 10], integer=scale.whole, min_n_ticks=1)
+        found = [(value, number(value, 6)) for value in map(float, locator.tick_values(low, high))]
+    shares = [((value - start) / (end - start), text) for value, text in found]
+    return [(share, text) for share, text in shares if -1e-9 <= share <= 1 + 1e-9]
+
+
+def _log_values(low: float, high: float, most: int) -> list[float]:
+    stride = math.ceil((high - low) / max(most, 1))
+    digits = (1, 2, 5) if 3 * (high - low) <= most + 1 else (1,)
+    powers = [p for p in range(math.floor(low), math.ceil(high) + 1) if p % stride == 0]
+    return [digit * 10.0**power for power in powers for digit in digits]
+
+
+class _Strokes(Artist):
+    """Thin lines in axes coordinates. A Line2D takes half a millisecond to make."""
+
+    zorder = 0.5
+
+    def __init__(self, segments: list[Segment], colour: str) -> None:
+        super().__init__()
+        self._segments, self._colour = segments, colour
+
+    def draw(self, renderer: Any) -> None:
+        if not self.get_visible() or not self._segments:
+            return
+        assert self.axes is not None
+        codes = [Path.MOVETO, Path.LINETO] * len(self._segments)
+        pen = renderer.new_gc()
+        pen.set_foreground(self._colour)
+        pen.set_linewidth(0.8)
+        renderer.draw_path(
+            pen, Path(np.reshape(self._segments, (-1, 2)), codes), self.axes.transAxes
+        )
+        pen.restore()

@@ -53,7 +53,7 @@ class Labels(Artist):
         pen.restore()
 
     def arrange(self, items: list[Label], inch: float) -> Iterable[Label]:
-        """The labels to draw, in pixels, of which `inch` make an inch."""
+        """Return the labels to draw, in pixels, of which `inch` make an inch."""
         return items
 
     @property
@@ -104,6 +104,6 @@ class SparseLabels(Labels):
 
 
 def add_labels(axes: Axes, labels: Labels, transform: Any = None) -> None:
-    """At data coordinates, unless another transform is given."""
+    """Add labels at data coordinates, unless another transform is given."""
     labels.set_transform(transform or axes.transData)
     axes.add_artist(labels)

@@ -23,47 +23,52 @@ _LISTING_WIDTH = 3.7  # inches, in a panel of half the page
 
 
 def line(axes: Axes, x: Any, y: Any, colour: str, **look: Any) -> None:
-    """As axes.plot, which spends most of its time on limits that nobody uses."""
+    """Draw a line. axes.plot would spend most of its time on limits that nobody uses."""
     axes.add_artist(Line2D(np.atleast_1d(x), np.atleast_1d(y), color=colour, **look))
 
 
 def dots(axes: Axes, x: Any, y: Any, colour: str = BLUE, **look: Any) -> None:
+    """Draw a marker at each point."""
     line(axes, x, y, colour, **{"ls": "", "marker": "o", "ms": 2.5, "mew": 0} | look)
 
 
 def ring(axes: Axes, x: Any, y: Any, label: str = "") -> None:
+    """Ring points in red."""
     dots(axes, x, y, RED, ms=8, mew=1.3, mfc="none", clip_on=False, label=label)
 
 
 def star(axes: Axes, x: float, y: float, colour: str, label: str) -> None:
+    """Mark the best point."""
     dots(axes, x, y, colour, marker="*", ms=14, clip_on=False, label=label)
 
 
 def crosses(axes: Axes, x: Any, y: Any, colour: str, label: str = "") -> None:
+    """Mark points that are refused or lost."""
     dots(axes, x, y, colour, marker="x", ms=7, mew=1.5, clip_on=False, label=label)
 
 
 def point_values(
     axes: Axes, points: Iterable[tuple[float, float, str]], *, below: bool = False
 ) -> None:
-    """Words beside points, the most important first."""
+    """Write words beside (x, y, text) points, which come in order of importance."""
     add_labels(axes, SparseLabels((Label(*point) for point in points), below=below))
 
 
 def corner_note(axes: Axes, lines: Sequence[str], right: float = 1.0) -> None:
+    """Write lines at the top of the panel, ending at `right`, a share of its width."""
     labels = (Label(right, 0.92 - 0.13 * at, text, anchor=RIGHT) for at, text in enumerate(lines))
     add_labels(axes, Labels(labels), axes.transAxes)
 
 
 def rule(axes: Axes, x: Any, colour: str, style: str = "--", label: str = "") -> None:
-    """Vertical lines of the panel's full height."""
+    """Draw vertical lines of the panel's full height."""
     places, transform = np.atleast_1d(x), axes.get_xaxis_transform()
     heights = np.tile([0, 1, np.nan], len(places))
     line(axes, places.repeat(3), heights, colour, ls=style, lw=1, label=label, transform=transform)
 
 
 def histogram(axes: Axes, starts: Any, heights: Any, floor: float = 0, label: str = "") -> None:
-    """Bins of equal width, filled down to `floor`."""
+    """Draw bins of equal width, filled down to `floor`."""
     edges = np.append(starts, 2 * starts[-1] - starts[-2])
     outline = np.concatenate([[floor], np.repeat(np.maximum(heights, floor), 2), [floor]])
     points = np.column_stack([np.repeat(edges, 2), outline])
@@ -73,9 +78,9 @@ def histogram(axes: Axes, starts: Any, heights: Any, floor: float = 0, label: st
 def bars(
     axes: Axes, names: Sequence[str], values: Any, notes: Sequence[str], colours: Sequence[str]
 ) -> Scale:
-    """A bar and a note for each name. NaN has no bar, and infinity runs off the panel."""
+    """Draw a bar and a note for each name, and return their axis. NaN has no bar."""
     sizes = np.asarray(values, dtype=float)
-    far = 1e3 * max(np.abs(sizes[np.isfinite(sizes)]).max(initial=0), 1)
+    far = 1e3 * max(np.abs(sizes[np.isfinite(sizes)]).max(initial=0), 1)  # infinity runs off
     lengths = np.nan_to_num(sizes, posinf=far, neginf=-far)
     corners = np.array([(0, -0.4), (1, -0.4), (1, 0.4), (0, 0.4)])
     shapes = [corners * (length, 1) + (0, row) for row, length in enumerate(lengths)]
@@ -88,7 +93,7 @@ def bars(
 def labelled_points(
     axes: Axes, x: Any, y: Any, names: Sequence[str], colours: Sequence[str], column: float
 ) -> None:
-    """Points with their names in a column, which starts at that share of the width."""
+    """Draw points with their names in a column, which starts at that share of the width."""
     x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
     order = np.argsort(np.nan_to_num(y, nan=-np.inf), kind="stable")
     heights = np.empty(len(y))
@@ -131,11 +136,12 @@ class HeatMap(AxesImage):
 
 
 def heat_map(axes: Axes, cells: np.ndarray, x: Limits, y: Limits) -> None:
+    """Draw cells [rows, columns] over these limits, coloured by the frame's `colour` scale."""
     axes.add_image(HeatMap(axes, cells, x, y))
 
 
 def tiles(axes: Axes, places: Any, colour: str, label: str) -> None:
-    """Cells of a map of categories, at these columns and rows."""
+    """Draw cells of a map of categories, at these columns and rows."""
     corners = np.array([(-0.45, -0.45), (0.45, -0.45), (0.45, 0.45), (-0.45, 0.45)])
     shapes = [corners + place for place in places]
     cells = PolyCollection(shapes, facecolors=colour, linewidths=0, label=label)
@@ -143,7 +149,7 @@ def tiles(axes: Axes, places: Any, colour: str, label: str) -> None:
 
 
 def level(axes: Axes, y: float, colour: str, label: str) -> None:
-    """A horizontal line of the panel's full width."""
+    """Draw a horizontal line of the panel's full width."""
     transform = axes.get_yaxis_transform()
     line(axes, [0, 1], [y, y], colour, ls="--", lw=1, label=label, transform=transform)
 
@@ -151,7 +157,7 @@ def level(axes: Axes, y: float, colour: str, label: str) -> None:
 def listing(
     axes: Axes, rows: Sequence[Sequence[str]], starts: Sequence[float], colours: Sequence[str]
 ) -> None:
-    """Rows of text, with columns that begin at `starts`, in shares of the width."""
+    """Write rows of text, with columns that begin at `starts`, in shares of the width."""
     pitch, ends = 1 / max(len(rows), 9), [*starts[1:], 1.06]
     labels = []
     for place, (row, colour) in enumerate(zip(rows, colours, strict=False)):

@@ -49,6 +49,7 @@ _STYLE = {
 
 @contextmanager
 def styled() -> Iterator[None]:
+    """Hold the drawing lock, with labkit's matplotlib settings and torch's standard defaults."""
     settings: Any = _STYLE | {"font.family": _families()}
     with DRAWING, standard_defaults(), matplotlib.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")

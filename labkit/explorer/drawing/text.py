@@ -11,19 +11,19 @@ from labkit.explorer.drawing.style import DPI, FONT_SIZE
 
 
 def is_wide(character: str) -> bool:
-    """Whether it is a square character, as in Chinese."""
+    """Say whether a character is square, as in Chinese."""
     return unicodedata.east_asian_width(character) in "WF"
 
 
 @lru_cache(maxsize=4096)
 def width_of(text: str, size: float = FONT_SIZE, weight: str = "normal") -> float:
-    """In inches: the more of its hinted width on screen and its exact width in an export."""
+    """Return inches: the more of its hinted width on screen and its exact width in an export."""
     advances = [_advances(character, size, weight) for character in text]
     return max(map(sum, zip(*advances, strict=True)), default=0.0)
 
 
 def shorten(text: str, inches: float, size: float = FONT_SIZE, weight: str = "normal") -> str:
-    """One printable line, with the middle left out if it is too wide."""
+    """Return one printable line, with the middle left out if it is too wide."""
     line = text = "".join(c if c.isprintable() else " " for c in text)
     half = min(len(text) // 2, 200)
     while half and (len(line) > 400 or width_of(line, size, weight) > inches):
@@ -32,7 +32,7 @@ def shorten(text: str, inches: float, size: float = FONT_SIZE, weight: str = "no
 
 
 def wrap(text: str, inches: float, size: float = FONT_SIZE, most: int = 8) -> list[str]:
-    """Up to `most` lines, broken at spaces."""
+    """Break text at spaces, into up to `most` lines."""
     lines: list[list[str]] = [[]]
     used = 0.0
     for word in text.split():
@@ -48,6 +48,7 @@ def wrap(text: str, inches: float, size: float = FONT_SIZE, most: int = 8) -> li
 
 @lru_cache(maxsize=32)
 def font(weight: Any, pixels: float) -> ImageFont.FreeTypeFont:
+    """Load the figures' font at a size in pixels."""
     path = findfont(FontProperties(family=["DejaVu Sans"], weight=weight))
     return ImageFont.truetype(str(path), pixels, layout_engine=ImageFont.Layout.BASIC)
 

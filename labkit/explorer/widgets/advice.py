@@ -26,6 +26,7 @@ class Advice:
         self._trial: Future[list[Remedy]] | None = None
 
     def start(self, view: View, on_done: Callable[[], None]) -> None:
+        """Begin the trial, once. `on_done` is called from its thread, unless it is cancelled."""
         if self._trial is None:
             still = copy.copy(view)
             # This context reads the view's cache, and never writes it under a slider's feet.
@@ -35,6 +36,7 @@ class Advice:
             self._trial.add_done_callback(lambda _: None if self._cancelled.is_set() else on_done())
 
     def cancel(self) -> None:
+        """Stop the trial at its next report of progress."""
         self._cancelled.set()
         if self._trial:
             self._trial.cancel()
@@ -49,6 +51,7 @@ class Advice:
         return self._trial.result() if self._trial and is_ready else []
 
     def describe(self) -> dict[str, Any]:
+        """Describe the trial's stage and its remedies for the page."""
         if self._trial is None:
             stage = "on request" if self._on_request else "wanted"
         elif not self._trial.done():

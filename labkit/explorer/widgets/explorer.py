@@ -1,7 +1,11 @@
-"""The explorer as Python sees it: one widget, whose script draws the controls and the figure."""
+"""The explorer as Python sees it: one widget, whose script draws the controls and the figure.
+
+It is tied to the notebook cell that opened it, which frees it when it is run again.
+"""
 
 import base64
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -9,15 +13,19 @@ from uuid import uuid4
 import anywidget
 import ipywidgets
 import traitlets
+from IPython.core.getipython import get_ipython
 
 from labkit.errors import LabError
 from labkit.explorer.exports import export
 from labkit.explorer.study import Remedy
 from labkit.explorer.view import View
-from labkit.explorer.widgets.channel import Channel
-from labkit.explorer.widgets.session import OpenView, Session
+from labkit.explorer.widgets.session import Channel, OpenView, Session
 
 _PAGE = Path(__file__).with_name("page")
+_RUN_AGAIN = (
+    "This explorer closed when its cell was run again, perhaps in another tab. Run the cell here "
+    "for the sliders."
+)
 
 
 class Explorer(anywidget.AnyWidget):
@@ -126,9 +134,45 @@ class Explorer(anywidget.AnyWidget):
 
 
 def view_of(explorer: object, taker: str) -> View:
+    """Return an explorer's view. Refuse anything else, in the name of `taker`."""
     if not isinstance(explorer, Explorer):
         raise LabError(
             f"{taker} takes what labkit.explore and labkit.sweep return, but got a "
             f"{type(explorer).__name__}."
         )
     return explorer._view
+
+
+@dataclass
+class _CellRun:
+    request_id: str
+    opened: list[Explorer] = field(default_factory=list)
+    # Those of the run before. They are freed, but another tab may still show why.
+    ended: list[Explorer] = field(default_factory=list)
+
+
+_LATEST_RUNS: dict[str, _CellRun] = {}  # by cell
+
+
+def tie_to_cell(explorer: Explorer) -> None:
+    """End what the cell's last run opened, and offer the view that was saved with the cell."""
+    request: dict[str, Any] = getattr(get_ipython(), "get_parent", dict)() or {}
+    metadata = request.get("metadata", {})  # JupyterLab sends the cell's own with its id
+    cell = metadata.get("cellId") or request.get("content", {}).get("code")
+    if not cell:
+        return
+    request_id = request["header"]["msg_id"]
+    run = _LATEST_RUNS.setdefault(cell, _CellRun(request_id))
+    if run.request_id != request_id:
+        for old in run.ended:
+            old.close()
+        for old in run.opened:
+            old._end(_RUN_AGAIN)
+        run = _LATEST_RUNS[cell] = _CellRun(request_id, ended=run.opened)
+    place = len(run.opened)
+    run.opened.append(explorer)
+    saved = None
+    match metadata:
+        case {"labkit": {"views": list(views)}} if place < len(views):
+            saved = views[place]
+    explorer._session.settle_in(metadata.get("cellId", ""), place, saved)

@@ -4,7 +4,7 @@ from labkit.quant.server_rules import METHODS, Method
 
 
 def row(method: Method) -> str:
-    offers = (method.dense, method.routed, method.chain is not None)
+    offers = "dense" in method.layers, "routed expert" in method.layers, method.chain is not None
     cells = [f"`{method.tag}`", method.source, ", ".join(method.families)]
     return f"| {' | '.join([*cells, *('yes' if offer else '' for offer in offers)])} |"
 

@@ -12,13 +12,15 @@ from torch import Tensor
 from labkit.ascend.formats.scales import scale_value
 from labkit.ascend.operator import Stages
 from labkit.quant.loaded_linear import LoadedLinear
-from labkit.quant.scheme import rounding_range
+from labkit.quant.recipes import rounding_range
 from labkit.quant.weights import Weight
 from labkit.torch_defaults import standard_defaults
 
 
 @dataclass(frozen=True, eq=False)
 class Budget:
+    """An error, and the terms that add up to it. All are float64."""
+
     reference: Tensor  # [M, N]
     error: Tensor  # [M, N] output minus reference
     terms: dict[str, Tensor]  # each [M, N]
@@ -75,7 +77,7 @@ def error_budget(
 
 @standard_defaults()
 def serving_budget(loaded: LoadedLinear, x: Tensor) -> Budget:
-    """The same budget, from what the exporter meant to what `loaded` gives for x [M, K].
+    """Split the way from what the exporter meant to what `loaded` gives for x [M, K].
 
     Its terms are named for what serving changes.
     """

@@ -29,7 +29,7 @@ from labkit.ascend.vector import packed
 from labkit.errors import ContractError
 from labkit.quant.quantized_linear import QuantizedLinear, fold_bias
 from labkit.quant.quantizer import MX_GROUP
-from labkit.quant.scheme import rounding_range
+from labkit.quant.recipes import rounding_range
 from labkit.quant.weights import code_sums
 
 # forward(x [M, K] in the layer's dtype, trace) gives "y". With trace it also gives the matmul's
@@ -50,10 +50,11 @@ class Loading:
     mx_scale_alg: int = 0
 
     def place(self, tensor: Tensor | None, dtype: torch.dtype | None = None) -> Any:
-        """On the device, once, so that no call copies it."""
+        """Put a parameter on the device once, so that no call copies it."""
         return None if tensor is None else self.backend.place(tensor.to(dtype or tensor.dtype))
 
     def channel_scale(self, layer: QuantizedLinear) -> Tensor:
+        """Return the weight's scales [N] as they are loaded, or refuse scales by group."""
         groups = layer.weight.scale.shape[1]
         if groups > 1:
             raise ContractError(
@@ -67,7 +68,7 @@ Chain = Callable[[QuantizedLinear, Loading], Forward]
 
 
 def static(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """npu_quantize by a reciprocal held in the model's dtype, then npu_quant_matmul."""
+    """Chain npu_quantize by a reciprocal held in the model's dtype, and npu_quant_matmul."""
     assert layer.static is not None
     deq_scale, quant_bias = layer.static.deq_scale, layer.static.quant_bias
     if deq_scale is None:  # made as an exporter would have
@@ -77,8 +78,10 @@ def static(layer: QuantizedLinear, loading: Loading) -> Forward:
 
 
 def static_unfolded(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """For compressed-tensors: the scales are multiplied in the model's dtype, and the bias is
-    passed as a float."""
+    """Chain as `static` does, but with a float bias, and scales multiplied in the model's dtype.
+
+    The server does so for compressed-tensors.
+    """
     assert layer.static is not None
     deq_scale = layer.static.input_scale.to(loading.dtype) * loading.channel_scale(layer)
     bias = None if layer.bias is None else layer.bias.to(loading.bias_dtype)
@@ -109,18 +112,19 @@ def _static(
 
 
 def per_token(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """npu_dynamic_quant, then npu_quant_matmul with the tokens' scales and the bias."""
+    """Chain npu_dynamic_quant, and npu_quant_matmul with the tokens' scales and the bias."""
     x2 = _packed(layer.weight.codes, layer.weight.format, "K").T
     bias = loading.place(layer.bias, loading.bias_dtype)
     return _per_token(layer, loading, x2, loading.channel_scale(layer), bias=bias)
 
 
 def per_token_then_bias(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """Chain as `per_token` does, but add the bias after the matmul."""
     return _then_add(per_token(replace(layer, bias=None), loading), layer, loading)
 
 
 def int4_by_int4(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """The matmul gives float16 whatever the model's dtype, so large outputs overflow."""
+    """Chain the int4 matmul, which gives float16 in any model, so large outputs overflow."""
     matmul = per_token(replace(layer, bias=None), replace(loading, dtype=torch.float16))
 
     def forward(x: Tensor, trace: bool) -> Stages:
@@ -131,7 +135,7 @@ def int4_by_int4(layer: QuantizedLinear, loading: Loading) -> Forward:
 
 
 def int8_by_int4(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """The form of npu_quant_matmul that splits each int8 code of x into two nibbles."""
+    """Chain the form of npu_quant_matmul that splits each int8 code of x into two nibbles."""
     codes, scale = layer.weight.codes, loading.channel_scale(layer)
     scale_bias = loading.place(8 * code_sums(codes) * scale)
     x2 = _packed(codes.T.contiguous(), INT4, "N").contiguous()
@@ -160,7 +164,7 @@ def _per_token(
 
 
 def per_token_fused(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """310P's npu_quant_matmul_dequant, which does both steps."""
+    """Call 310P's npu_quant_matmul_dequant, which both quantizes and multiplies."""
     codes, scale = loading.place(layer.weight.codes), loading.place(loading.channel_scale(layer))
 
     def forward(x: Tensor, trace: bool) -> Stages:
@@ -173,7 +177,7 @@ def per_token_fused(layer: QuantizedLinear, loading: Loading) -> Forward:
 
 
 def weight_only(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """npu_weight_quant_batchmatmul, with any zero point passed as its offset, unnegated."""
+    """Call npu_weight_quant_batchmatmul, with any zero point passed as its offset, unnegated."""
     weight = layer.weight
     group = weight.group_size if weight.scale.shape[1] > 1 else 0
 
@@ -197,12 +201,13 @@ def weight_only(layer: QuantizedLinear, loading: Loading) -> Forward:
 
 
 def weight_only_by_channel(layer: QuantizedLinear, loading: Loading) -> Forward:
-    loading.channel_scale(layer)  # refuses scales by group
+    """Call as `weight_only` does, but refuse scales by group."""
+    loading.channel_scale(layer)
     return weight_only(layer, loading)
 
 
 def microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """npu_dynamic_mx_quant, then the MX form of npu_quant_matmul."""
+    """Chain npu_dynamic_mx_quant, and the MX form of npu_quant_matmul."""
     run, weight, fmt = loading.backend.run, layer.weight, layer.scheme.activation_format
     exponents = to_e8m0(weight.scale)
     pairs = pad(exponents, (0, exponents.shape[1] % 2)).unflatten(1, (-1, 2))
@@ -238,7 +243,7 @@ def microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
 
 
 def blocks_as_microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """FP8 blocks as MXFP8. Only each scale's exponent is kept, so it must be a power of two."""
+    """Run FP8 blocks as MXFP8. Only a scale's exponent is kept, so it must be a power of two."""
     weight = layer.weight
     if any(size % weight.group_size for size in layer.shape):
         raise ContractError(f"The weight is {list(layer.shape)}, but must be whole blocks of 128.")
@@ -248,7 +253,7 @@ def blocks_as_microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
 
 
 def per_group(layer: QuantizedLinear, loading: Loading) -> Forward:
-    """npu_dynamic_block_quant, then the block form of npu_quant_matmul."""
+    """Chain npu_dynamic_block_quant, and the block form of npu_quant_matmul."""
     run, weight, fmt = loading.backend.run, layer.weight, layer.scheme.activation_format
     size = weight.group_size
     x2, scale = loading.place(weight.codes.T), loading.place(weight.scale[::size].contiguous().T)
@@ -292,7 +297,7 @@ def _kept(trace: bool) -> tuple[str, ...]:
 
 
 def _packed(codes: Tensor, fmt: Format, axis_name: str) -> Tensor:
-    """Codes as operators take them, four-bit ones packed along the last axis."""
+    """Return codes as operators take them, four-bit ones packed along the last axis."""
     size, unit = codes.shape[1], 8 if fmt.is_integer else 2
     if fmt.bits == 4 and size % unit:
         raise ContractError(f"{axis_name} is {size}, but {fmt.name} needs a multiple of {unit}.")
@@ -300,5 +305,5 @@ def _packed(codes: Tensor, fmt: Format, axis_name: str) -> Tensor:
 
 
 def _declared(fmt: Format) -> dict[str, Any]:
-    """HiFloat8 and FP4 travel as uint8, so the call has to name them."""
+    """Name the formats that travel as uint8, HiFloat8 and FP4, for a call."""
     return dict.fromkeys(("x1_dtype", "x2_dtype"), REQUESTS[fmt]) if fmt in (HIF8, E2M1) else {}

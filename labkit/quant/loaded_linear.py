@@ -16,8 +16,8 @@ from labkit.files.tensors import as_tensor, is_dense
 from labkit.quant import chains
 from labkit.quant.chains import Chain, Forward, Loading
 from labkit.quant.quantized_linear import QuantizedLinear
-from labkit.quant.scheme import Scheme
-from labkit.quant.server_rules import Placement, mx_scale_alg, offered, scheme_objection
+from labkit.quant.recipes import Scheme
+from labkit.quant.server_rules import Placement, mx_scale_alg, objection, offered
 from labkit.quant.transform import UNCHANGED, FittedTransform
 from labkit.torch_defaults import standard_defaults
 
@@ -38,8 +38,8 @@ class LoadedLinear:
 
     @cached_property
     def unservable(self) -> str:
-        """Why vllm-ascend could not serve this layer, or "" if it could."""
-        return serving_fault(self.layer, self.placement)
+        """Say why vllm-ascend could not serve this layer. It is empty if it could."""
+        return serving_fault(self.layer, self.placement) or ""
 
     def __repr__(self) -> str:
         note = f" The server could not serve it: {self.unservable}" if self.unservable else ""
@@ -53,11 +53,11 @@ class LoadedLinear:
         return y.to(x.device, x.dtype if x.is_floating_point() else self.dtype)
 
     def trace(self, x: Tensor) -> Stages:
-        """The output and the inner stages that `chains.Forward` lists, on the CPU."""
+        """Run x [..., K], and return the output and the stages that `chains.Forward` lists."""
         return {name: stage.cpu() for name, stage in self._forward(x, trace=True).items()}
 
     def operand(self, rows: Tensor) -> Tensor:
-        """Rows [M, K] as the operators get them: transformed, and in the layer's dtype."""
+        """Return rows [M, K] as the operators get them: transformed, and in the layer's dtype."""
         return self.transform.activations(rows).to(self.dtype)
 
     @standard_defaults()
@@ -70,14 +70,15 @@ class LoadedLinear:
 
 
 def serve(layer: QuantizedLinear, backend: Backend, placement: Placement) -> LoadedLinear:
-    """With the very arguments that the server passes. Raises ContractError where it cannot load;
-    a call then raises where an operator refuses.
+    """Load the layer with the very arguments that the server passes.
 
+    Raises ContractError where it cannot load; a call then raises where an operator refuses.
     A routed expert gets the nearest dense calls, in place of a grouped matmul.
     """
     scheme, dtype = layer.scheme, placement.dtype
     _check_dtype(backend, dtype)
-    if problem := scheme_objection(scheme, placement) or _deq_scale_problem(layer, placement):
+    refusal = objection(scheme.tag, placement, scheme.source)
+    if problem := refusal or _deq_scale_problem(layer, placement):
         raise ContractError(problem)
     if placement.kind == "routed expert":
         return replace(run_anyway(layer, backend, dtype), placement=placement)
@@ -90,8 +91,8 @@ def serve(layer: QuantizedLinear, backend: Backend, placement: Placement) -> Loa
 
 
 @standard_defaults()
-def serving_fault(layer: QuantizedLinear, placement: Placement) -> str:
-    """Why the server could not run this layer there, or "". It depends on shapes and types alone.
+def serving_fault(layer: QuantizedLinear, placement: Placement) -> str | None:
+    """Say why the server could not run this layer there, if so. Only shapes and types decide it.
 
     Raises NotModelledError where labkit cannot tell. For a routed expert only the table is asked.
     """
@@ -99,7 +100,7 @@ def serving_fault(layer: QuantizedLinear, placement: Placement) -> str:
     try:
         if placement.kind == "routed expert":
             _check_dtype(model, placement.dtype)
-            return scheme_objection(layer.scheme, placement)
+            return objection(layer.scheme.tag, placement, layer.scheme.source)
         loaded = serve(layer, model, placement)
     except ContractError as error:
         return str(error)
@@ -109,11 +110,11 @@ def serving_fault(layer: QuantizedLinear, placement: Placement) -> str:
         # The operator's advice is for whoever writes the call, so it is quoted.
         dtype = dtype_name(placement.dtype)
         return f'In {dtype}, vllm-ascend makes a call that the chip refuses: "{error}"'
-    return ""
+    return None
 
 
 def run_anyway(layer: QuantizedLinear, backend: Backend, dtype: torch.dtype) -> LoadedLinear:
-    """By the nearest calls that the chip accepts, whether or not a server makes them."""
+    """Load it by the nearest calls that the chip accepts, whether a server makes them or not."""
     scheme = layer.scheme
     _check_dtype(backend, dtype)
     check_formats(scheme, backend)
@@ -132,6 +133,7 @@ def run_anyway(layer: QuantizedLinear, backend: Backend, dtype: torch.dtype) -> 
 
 
 def check_formats(scheme: Scheme, backend: Backend) -> None:
+    """Refuse a chip that has no operators for the scheme's weights."""
     if not scheme.weight_format.is_integer and backend.chip.family != "950":
         name = scheme.weight_format.name
         raise ContractError(f"{backend.chip.name} has no operators for {name} weights. Use 950.")
@@ -158,11 +160,11 @@ def _check_dtype(backend: Backend, dtype: torch.dtype) -> None:
         raise ContractError(f"{backend.chip.name} has no bfloat16. Use float16.")
 
 
-def _deq_scale_problem(layer: QuantizedLinear, placement: Placement) -> str:
+def _deq_scale_problem(layer: QuantizedLinear, placement: Placement) -> str | None:
     stored, dtype = layer.static.deq_scale if layer.static else None, placement.dtype
     wanted = torch.int64 if dtype == torch.float16 else torch.float32
     if stored is None or stored.dtype == wanted:
-        return ""
+        return None
     return (
         f"deq_scale is {dtype_name(stored.dtype)}, but serving in {dtype_name(dtype)} loads it as "
         f"{dtype_name(wanted)}, which destroys it. Serve in "

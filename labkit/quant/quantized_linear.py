@@ -10,8 +10,8 @@ from labkit.ascend.formats.records import E2M1, INT32
 from labkit.ascend.formats.scales import scale_value
 from labkit.errors import LabError
 from labkit.quant.quantizer import Scaling
+from labkit.quant.recipes import Scheme
 from labkit.quant.scales import onto_grid
-from labkit.quant.scheme import Scheme
 from labkit.quant.weights import Weight, code_sums
 from labkit.torch_defaults import standard_defaults
 

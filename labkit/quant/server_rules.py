@@ -6,7 +6,6 @@ beside them, and ops/fused_moe/shared_experts.py.
 """
 
 import difflib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,7 +15,7 @@ import torch
 from labkit.ascend.chips import CHIPS, Family
 from labkit.quant import chains
 from labkit.quant.chains import Chain
-from labkit.quant.scheme import Scheme, Source
+from labkit.quant.recipes import Scheme, Source
 
 REVISION = "182b75e"
 LayerKind = Literal["dense", "routed expert", "shared expert"]
@@ -39,8 +38,7 @@ class Method:
 
     tag: str
     families: tuple[Family, ...]  # where its loader is registered and its operators exist
-    dense: bool  # shared experts too
-    routed: bool
+    layers: tuple[LayerKind, ...]
     chain: Chain | None = None  # for a dense layer; None where labkit does not model it
     float32_scale: bool = False  # or else weight_scale is loaded in the model's dtype
     source: Source = "msmodelslim"
@@ -48,37 +46,50 @@ class Method:
 
 
 _BOTH: tuple[Family, ...] = ("A2", "950")
+_DENSE: tuple[LayerKind, ...] = ("dense", "shared expert")
+_ROUTED: tuple[LayerKind, ...] = ("routed expert",)
+_ALL = _DENSE + _ROUTED
 _CT: Source = "compressed-tensors"
 METHODS = [
-    # tag, chips, dense, routed
-    Method("W8A8", ("310P", *_BOTH), True, False, chains.static),
-    Method("W8A8S", ("310P",), True, False, chains.static),
-    Method("W8A8SC", ("310P",), True, False),
-    Method("W8A8_MIX", _BOTH, True, False, chains.per_token),
-    Method("W8A8_DYNAMIC", _BOTH, True, True, chains.per_token),
-    Method("W8A8_DYNAMIC", ("310P",), True, True, chains.per_token, float32_scale=True),
-    Method("W8A16", _BOTH, True, False, chains.weight_only_by_channel),
-    Method("W4A16", _BOTH, False, True),
-    Method("W4A8_DYNAMIC", _BOTH, False, True),
-    Method("W4A4_DYNAMIC", _BOTH, True, False, chains.int4_by_int4, float32_scale=True),
-    Method("W4A4_FLATQUANT_DYNAMIC", _BOTH, True, False),
-    Method("W8A8FP8_DYNAMIC", ("950",), True, True, chains.per_token_then_bias, float32_scale=True),
-    Method("W8A8_MXFP8", ("950",), True, True, chains.microscaled),
-    Method("W4A8_MXFP", ("950",), True, True),
-    Method("W4A4_MXFP4", ("950",), True, True, chains.microscaled),
-    Method("W4A4_MXFP4_FLATQUANT", ("950",), True, False),
-    Method("W4A16_MXFP4", ("950",), False, True),
-    Method("W8A8", _BOTH, True, False, chains.static_unfolded, source=_CT),
-    Method("W8A8_DYNAMIC", _BOTH, True, True, chains.per_token, source=_CT),
-    Method("W8A8FP8_DYNAMIC", ("950",), True, True, chains.per_token_then_bias, True, source=_CT),
-    Method("W4A8_DYNAMIC", _BOTH, False, True, source=_CT),
-    Method("W4A16", _BOTH, False, True, source=_CT),
+    Method("W8A8", ("310P", *_BOTH), _DENSE, chains.static),
+    Method("W8A8S", ("310P",), _DENSE, chains.static),
+    Method("W8A8SC", ("310P",), _DENSE),
+    Method("W8A8_MIX", _BOTH, _DENSE, chains.per_token),
+    Method("W8A8_DYNAMIC", _BOTH, _ALL, chains.per_token),
+    Method("W8A8_DYNAMIC", ("310P",), _ALL, chains.per_token, float32_scale=True),
+    Method("W8A16", _BOTH, _DENSE, chains.weight_only_by_channel),
+    Method("W4A16", _BOTH, _ROUTED),
+    Method("W4A8_DYNAMIC", _BOTH, _ROUTED),
+    Method("W4A4_DYNAMIC", _BOTH, _DENSE, chains.int4_by_int4, float32_scale=True),
+    Method("W4A4_FLATQUANT_DYNAMIC", _BOTH, _DENSE),
+    Method("W8A8FP8_DYNAMIC", ("950",), _ALL, chains.per_token_then_bias, float32_scale=True),
+    Method("W8A8_MXFP8", ("950",), _ALL, chains.microscaled),
+    Method("W4A8_MXFP", ("950",), _ALL),
+    Method("W4A4_MXFP4", ("950",), _ALL, chains.microscaled),
+    Method("W4A4_MXFP4_FLATQUANT", ("950",), _DENSE),
+    Method("W4A16_MXFP4", ("950",), _ROUTED),
+    Method("W8A8", _BOTH, _DENSE, chains.static_unfolded, source=_CT),
+    Method("W8A8_DYNAMIC", _BOTH, _ALL, chains.per_token, source=_CT),
+    Method(
+        "W8A8FP8_DYNAMIC",
+        ("950",),
+        _ALL,
+        chains.per_token_then_bias,
+        float32_scale=True,
+        source=_CT,
+    ),
+    Method("W4A8_DYNAMIC", _BOTH, _ROUTED, source=_CT),
+    Method("W4A16", _BOTH, _ROUTED, source=_CT),
     # The loader for other models' FP8 checkpoints raises NotImplementedError.
     Method(
-        "FP8", ("950",), True, False, chains.blocks_as_microscaled,
-        source="fp8", model_type="deepseek_v4",
+        "FP8",
+        ("950",),
+        _DENSE,
+        chains.blocks_as_microscaled,
+        source="fp8",
+        model_type="deepseek_v4",
     ),
-]  # fmt: skip
+]
 # Beside these routed experts, the server runs quantized shared experts through calls of its own.
 _SHARED_BESIDE = {
     "W8A8_DYNAMIC": ("W8A8_DYNAMIC", "W8A8_MIX"),
@@ -95,14 +106,14 @@ TAGS = sorted({method.tag for method in METHODS})
 
 
 def offered(placement: Placement, source: Source = "msmodelslim") -> dict[str, Method]:
-    """The methods for such a layer, by tag."""
-    family, is_routed = CHIPS[placement.chip].family, placement.kind == "routed expert"
+    """Return the methods for such a layer, by tag."""
+    family = CHIPS[placement.chip].family
     found = {
         method.tag: method
         for method in METHODS
         if method.source == source
         and family in method.families
-        and (method.routed if is_routed else method.dense)
+        and placement.kind in method.layers
         and method.model_type in ("", placement.model_type)
     }
     if placement.kind == "shared expert" and family != "310P":
@@ -111,11 +122,11 @@ def offered(placement: Placement, source: Source = "msmodelslim") -> dict[str, M
     return found
 
 
-def objection(tag: str, placement: Placement, source: Source = "msmodelslim") -> str:
-    """Why the server has no method for such a layer, with the fix; or "" if it has one."""
+def objection(tag: str, placement: Placement, source: Source = "msmodelslim") -> str | None:
+    """Say why the server has no method for such a layer, with the fix, unless it has one."""
     methods = offered(placement, source)
     if tag in methods:
-        return ""
+        return None
     layers = "dense layers" if placement.kind == "dense" else f"{placement.kind}s"
     if placement.kind == "shared expert" and placement.routed_tag in _SHARED_BESIDE:
         layers += f" beside {placement.routed_tag} ones"
@@ -126,18 +137,8 @@ def objection(tag: str, placement: Placement, source: Source = "msmodelslim") ->
     return f"{cause} It has {', '.join(methods)}." if methods else f"{cause} Export it another way."
 
 
-def scheme_objection(scheme: Scheme, placement: Placement) -> str:
-    return objection(scheme.tag, placement, scheme.source)
-
-
-def kind_of(name: str) -> LayerKind:
-    if re.search(r"(^|\.)shared_experts?\.", name):
-        return "shared expert"
-    return "routed expert" if re.search(r"(^|\.)experts(\.|$)", name) else "dense"
-
-
 def serving_dtype(config: Mapping[str, Any]) -> torch.dtype:
-    """From config.json. vLLM reads the top level first, and serves float32 as bfloat16."""
+    """Read the type from config.json as vLLM does: the top level first, and float32 as bfloat16."""
     nested = config.get("text_config")
     levels = [config, nested] if isinstance(nested, Mapping) else [config]
     names = (level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
@@ -146,5 +147,5 @@ def serving_dtype(config: Mapping[str, Any]) -> torch.dtype:
 
 
 def mx_scale_alg(placement: Placement, scheme: Scheme) -> int:
-    """MiniMax M3's MXFP8 activations get their scale rounded up, so that none is clipped."""
+    """Return the scale_alg for MX activations. MiniMax M3's MXFP8 scales are rounded up."""
     return int(placement.model_type.startswith("minimax_m3") and scheme.tag == "W8A8_MXFP8")

@@ -80,6 +80,7 @@ class _Profile:
 
 
 def run(context: Context, settings: Settings) -> Channels:
+    """Find each channel's and token's peak, as given and under each transform."""
     weight: Matrix | None = None
     if set(context.inputs) == {"x"}:
         x = matrix(context, settings, "x")

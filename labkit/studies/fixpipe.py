@@ -140,6 +140,7 @@ class _Operands:
 
 
 def run(context: Context, settings: Settings) -> Fixpipe:
+    """Trace int32 sums through the fixpipe, and count where faulty goldens differ."""
     backend, out = context.backend(settings.chip), read_dtype(settings.out)
     key = settings.largest, settings.depth, context.whole
     data = context.cached("codes", key, lambda: _operands(context, settings))

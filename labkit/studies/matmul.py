@@ -24,7 +24,7 @@ from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (
     SUM_BINS,
-    Evaluation,
+    LayerAccuracy,
     LayerSettings,
     describe_config,
     evaluate,
@@ -33,7 +33,7 @@ from labkit.studies.core.layer import (
     method_words,
     operands,
 )
-from labkit.studies.core.remedies import Changes, Outcome, find_remedies
+from labkit.studies.core.remedies import Changes, LayerOutcome, find_remedies
 from labkit.studies.core.tokens import Accuracy, Lines, draw_lines
 
 _STATIC = {"recipe": [name for name, recipe in RECIPES.items() if recipe.scheme.is_static]}
@@ -89,7 +89,7 @@ class Matmul(Accuracy):
 
 @dataclass(frozen=True, eq=False)
 class _Run:
-    found: Evaluation
+    found: LayerAccuracy
     backend: Backend
     config: LayerConfig
     host_refusal: str = ""  # of the host's NPU, in whose place another chip was modelled
@@ -121,14 +121,19 @@ def remedies(context: Context, settings: Settings) -> list[Remedy]:
     """Try other settings on the same data, and return those that gain and can be served."""
     tried = itertools.count()
 
-    def attempt(where: Context, changes: Changes) -> Outcome:
+    def attempt(where: Context, changes: Changes) -> LayerOutcome:
         context.progress(min(next(tried) / _USUAL_TRIALS, 1))
         chosen = settings.changed(changes)
         ran = _run_layer(where, chosen)
         found, dtype = ran.found, dtype_name(ran.config.dtype)
         chip = where.backend(chosen.chip, RECIPES[chosen.recipe].scheme.home_chip).chip.name
-        return Outcome(
-            found.sqnr_db, found.health, ran.refusal, dtype, chip, bool(found.data.preview)
+        return LayerOutcome(
+            found.sqnr_db,
+            found.health,
+            ran.refusal,
+            dtype,
+            chip,
+            is_sampled=bool(found.data.preview),
         )
 
     # Each has a cache of its own, so that the trials evict nothing that a slider needs.
@@ -147,6 +152,7 @@ def cost(context: Context, settings: Settings) -> str | None:
 
 
 def run(context: Context, settings: Settings) -> Matmul:
+    """Run the recipe on the layer, and split its error by cause."""
     ran = _run_layer(context, settings)
     found, data = ran.found, ran.found.data
     totals, shares = found.totals, found.shares

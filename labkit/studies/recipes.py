@@ -92,6 +92,7 @@ def cost(context: Context, settings: Settings) -> str | None:
 
 
 def run(context: Context, settings: Settings) -> Recipes:
+    """Run every recipe on the layer, and headline the best that can be served."""
     data, chosen = operands(context, settings), context.backend(settings.chip)
     configs = {name: data.config(settings, recipe, chosen) for name, recipe in RECIPES.items()}
     transform = describe_config(configs["w8a8-dynamic"])
@@ -137,7 +138,7 @@ def run(context: Context, settings: Settings) -> Recipes:
         origin += "; grey recipes are modelled as a chip that runs them"
     return Recipes(
         title=f"Every recipe's error ({transform})",
-        summary=_summary(chosen.chip.name, rows, best, shown, bool(data.preview)),
+        summary=_summary(chosen.chip.name, rows, best, shown, is_sampled=bool(data.preview)),
         origin=origin,
         refusal=shown.refusal or shown.unservable,
         data=data.label,
@@ -161,7 +162,7 @@ def run(context: Context, settings: Settings) -> Recipes:
     )
 
 
-def _summary(chip: str, rows: list[_Row], best: _Row, shown: _Row, is_sampled: bool) -> str:
+def _summary(chip: str, rows: list[_Row], best: _Row, shown: _Row, *, is_sampled: bool) -> str:
     refused = [row.recipe for row in rows if row.refusal]
     if len(refused) == len(rows):
         return f"{chip} runs none of them: {rows[0].refusal}"

@@ -62,14 +62,13 @@ class Fit(Result):
 
 
 def run(context: Context, settings: Settings) -> Fit:
+    """Work out each buffer's use, and whether PyPTO accepts the tiles."""
     sizes = {axis: getattr(settings, axis) for axis in "mkn"}
     tiles = Tiles(
         *((size, size * getattr(settings, f"{axis}_tiles")) for axis, size in sizes.items())
     )
-    width, has = (
-        read_dtype(settings.dtype).itemsize,
-        settings.model_dump(include={"bias", "scales"}),
-    )
+    width = read_dtype(settings.dtype).itemsize
+    has = settings.model_dump(include={"bias", "scales"})
     found = buffers(tiles, width, **has)
     fullest, refusal = max(found, key=lambda buffer: buffer.used / buffer.capacity), ""
     try:

@@ -46,6 +46,7 @@ class Timing(Result):
 
 
 def run(context: Context, settings: Settings) -> Timing:
+    """Time both matmuls on the device, at each number of tokens."""
     npu = context.backend("auto")
     if not npu.measured:
         raise UnmetError(

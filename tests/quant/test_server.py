@@ -7,7 +7,7 @@ import torch
 
 import labkit
 from labkit.ascend.formats.records import INT4, INT8
-from labkit.quant import scheme as schemes
+from labkit.quant import recipes
 from labkit.quant.loaded_linear import serve
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales
 from labkit.quant.recipes import RECIPES
@@ -61,7 +61,7 @@ def test_prepare_and_the_explorers_say_what_the_server_could_not_serve(chip, dty
 )
 def test_what_is_offered_depends_on_the_chip_and_the_kind_of_layer(tag, place, problem):
     found = objection(tag, replace(Placement("A2", BFLOAT), **place))
-    assert problem in found and bool(found) == bool(problem)
+    assert problem in found if problem else found is None
 
 
 def test_the_dtype_that_a_config_is_served_in():
@@ -83,23 +83,23 @@ def calls_of(scheme, chip, dtype, fmt=INT8, static=None, bias=True):
 
 
 def test_per_token_w8a8_is_given_the_models_dtype_except_on_310p():
-    _, matmul = calls_of(schemes.W8A8_DYNAMIC, "A2", BFLOAT)
+    _, matmul = calls_of(recipes.W8A8_DYNAMIC, "A2", BFLOAT)
     assert matmul.scale.dtype == matmul.bias.dtype == BFLOAT
-    quantize, matmul = calls_of(schemes.W8A8_DYNAMIC, "310P", HALF, bias=False)
+    quantize, matmul = calls_of(recipes.W8A8_DYNAMIC, "310P", HALF, bias=False)
     assert (quantize.name, matmul.name) == ("npu_dynamic_quant", "npu_quant_matmul")
     assert matmul.scale.dtype == torch.float32
     with pytest.raises(labkit.ContractError, match="bias is float16"):
-        calls_of(schemes.W8A8_DYNAMIC, "310P", HALF)
+        calls_of(recipes.W8A8_DYNAMIC, "310P", HALF)
 
 
 def test_w4a4_asks_for_float16_and_adds_the_bias_afterwards():
-    quantize, matmul = calls_of(schemes.W4A4_DYNAMIC, "A2", BFLOAT, INT4)
+    quantize, matmul = calls_of(recipes.W4A4_DYNAMIC, "A2", BFLOAT, INT4)
     assert (quantize.dst_type, matmul.output_dtype, matmul.bias) == (torch.quint4x2, HALF, None)
 
 
 def test_static_compressed_tensors_passes_a_float_bias_and_a_16_bit_scale():
     scheme, static = (
-        replace(schemes.W8A8, source="compressed-tensors"),
+        replace(recipes.W8A8, source="compressed-tensors"),
         StaticScales(torch.ones(1), torch.zeros(1)),
     )
     _, matmul = calls_of(scheme, "A2", BFLOAT, static=static)
@@ -109,9 +109,9 @@ def test_static_compressed_tensors_passes_a_float_bias_and_a_16_bit_scale():
 
 
 def test_w8a16_passes_its_bias_unconverted():
-    assert calls_of(schemes.W8A16, "A2", HALF)[0].bias.dtype == HALF
+    assert calls_of(recipes.W8A16, "A2", HALF)[0].bias.dtype == HALF
     with pytest.raises(labkit.ContractError, match="bias is bfloat16"):
-        calls_of(schemes.W8A16, "A2", BFLOAT)
+        calls_of(recipes.W8A16, "A2", BFLOAT)
 
 
 @pytest.mark.parametrize("name", ["w8a8-static", "w8a8-dynamic", "w8a16", "fp8", "mxfp8", "mxfp4"])

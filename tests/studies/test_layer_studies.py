@@ -1,11 +1,14 @@
 """The matmul and recipes studies run a layer as it came, and say what could not be served."""
 
+import math
+
 import pytest
 import torch
 
 import labkit
 from labkit.explorer.view import View
 from labkit.studies import study_named
+from tests.support.page import Page
 
 RANDOM = torch.Generator().manual_seed(0)
 X, WEIGHT = torch.randn(64, 256, generator=RANDOM), torch.randn(32, 256, generator=RANDOM) / 16
@@ -120,3 +123,84 @@ def test_a_prepared_layer_ignores_torchs_defaults(recipe):
     finally:
         torch.set_default_dtype(FLOAT)
     assert all(map(torch.equal, usual, changed))
+
+
+def loud_layer(tokens, channels):
+    random = torch.Generator().manual_seed(2)
+    x = torch.randn(tokens, 128, generator=random)
+    x[:, 5] *= 30
+    weight, bias = (
+        torch.randn(channels, 128, generator=random),
+        torch.randn(channels, generator=random),
+    )
+    return {"x": x, "weight": weight / 8, "bias": bias}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "channels", "settings"),
+    [
+        (300, 392, {"recipe": "w8a8-static", "clip": 0.5, "rotate": True, "asymmetric": True}),
+        (300, 392, {"recipe": "w4a8", "method": "ssz", "smooth": 0.5}),
+        (600, 392, {"recipe": "w4a16", "method": "gptq", "group_size": 32}),
+        (300, 392, {"recipe": "mxfp8"}),
+        (16, 392, {"recipe": "w8a16"}),  # 128 channels would take the kernel for few tokens
+    ],
+)
+def test_pieces_add_up_to_the_layer_in_one_piece(monkeypatch, tokens, channels, settings):
+    values = loud_layer(tokens, channels) | settings
+    whole = compute(**values)
+    monkeypatch.setattr("labkit.studies.core.layer.PIECE", 1)
+    monkeypatch.setattr("labkit.quant.weights.PIECE", 1000)
+    cut = compute(**values)
+    assert cut.shares == pytest.approx(whole.shares, abs=1e-4)
+    assert cut.budget.sqnr_db[:4] == pytest.approx(whole.budget.sqnr_db[:4], abs=1e-3)
+    assert cut.by_token.sqnr_db == pytest.approx(whole.by_token.sqnr_db, abs=0.02)
+    assert cut.by_channel.sqnr_db == pytest.approx(whole.by_channel.sqnr_db, abs=0.02)
+    assert cut.sums.percent == pytest.approx(whole.sums.percent, abs=0.01)
+    assert cut.headroom_bits == pytest.approx(whole.headroom_bits)
+
+
+def test_a_refusal_of_a_piece_gives_the_layers_own_size(monkeypatch):
+    monkeypatch.setattr("labkit.studies.core.layer.PIECE", 1)
+    with pytest.raises(labkit.LabError, match="N is 393"):
+        compute(**loud_layer(8, 393), recipe="w8a8-dynamic", chip="310P")
+
+
+def test_the_sums_of_known_codes_are_counted_by_their_bits():
+    x, weight = torch.zeros(1, 32), torch.zeros(4, 32)
+    x[0, :2] = torch.tensor([127.0, 1])
+    weight[:, :2] = torch.tensor([[-127.0, 0], [0, 127], [0, 127], [1, 127]])
+    found = compute(x=x, weight=weight, recipe="w8a8-dynamic")  # -16,129, 127, 127 and 254
+    shares = {bits: percent for bits, percent in enumerate(found.sums.percent) if percent}
+    assert shares == {7: 50, 8: 25, 14: 25}
+    assert found.headroom_bits == pytest.approx(31 - math.log2(16129))
+
+
+def test_the_study_smooths_by_each_peak_whatever_its_sign():
+    x, weight = torch.tensor([[-16.0, 9], [1, 1]]), torch.tensor([[1.0, -4], [1, 1]])
+    found = compute("channels", x=x, weight=weight, smooth=0.5)  # the factors are 4 and 1.5
+    assert found.channels.peak_after.tolist() == found.weight.peak_after.tolist() == [4, 6]
+    negated = compute(x=-X.abs(), weight=-WEIGHT.abs(), smooth=0.5)
+    assert negated.sqnr_db == pytest.approx(
+        compute(x=X.abs(), weight=WEIGHT.abs(), smooth=0.5).sqnr_db
+    )
+
+
+@pytest.mark.parametrize("name", ["matmul", "recipes"])
+def test_gptq_at_a_large_k_states_its_cost_and_waits_for_run(monkeypatch, name):
+    monkeypatch.setattr("labkit.studies.core.layer.QUICK_GPTQ", 128)
+    page = Page(labkit.explore(name, x=X, weight=WEIGHT, method="gptq"))
+    assert page.state["slow"] and not page.state["current"]
+    assert "K = 256 takes about" in page.state["status"] and "Press Run" in page.state["status"]
+    page.ask("run")
+    assert page.state["current"]
+    page.move("smooth", 0.5)
+    assert not page.state["current"]
+    page.move("method", "ssz")
+    assert page.state["current"] and not page.state["slow"]
+
+
+@pytest.mark.parametrize("name", ["matmul", "recipes"])
+def test_gptq_past_its_limit_is_refused(name):
+    with pytest.raises(labkit.LabError, match="over the limit of 16,384 for GPTQ"):
+        labkit.explore(name, x=torch.ones(2, 28672), weight=torch.ones(8, 28672), method="gptq")

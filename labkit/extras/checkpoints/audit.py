@@ -30,7 +30,7 @@ from labkit.files.tensors import read_dtype
 from labkit.progress import progress_bar
 from labkit.quant.loaded_linear import serving_fault
 from labkit.quant.quantized_linear import QuantizedLinear
-from labkit.quant.scheme import FP8_BLOCK, W4A8_DYNAMIC
+from labkit.quant.recipes import FP8_BLOCK, W4A8_DYNAMIC
 from labkit.quant.server_rules import METHODS, REVISION, Placement, objection
 from labkit.torch_defaults import standard_defaults
 

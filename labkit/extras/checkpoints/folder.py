@@ -23,7 +23,7 @@ from labkit.extras.checkpoints.layouts import (
 )
 from labkit.files.documents import Shape, existing, read_json, validated
 from labkit.files.readers.safetensors import Entry, read_header, shard_map, sibling_shards
-from labkit.quant.scheme import FP8_BLOCK_SIZE, Source
+from labkit.quant.recipes import FP8_BLOCK_SIZE, Source
 from labkit.quant.server_rules import Placement, offered, serving_dtype
 
 # With these a config could name code to fetch and run, or have the model built quantized.

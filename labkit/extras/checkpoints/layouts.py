@@ -20,9 +20,9 @@ from labkit.errors import LabError, NotModelledError
 from labkit.extras.checkpoints.architecture import DEFAULT, Architecture
 from labkit.files.documents import validated
 from labkit.files.tensors import describe
-from labkit.quant import scheme as schemes
+from labkit.quant import recipes
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales
-from labkit.quant.scheme import FP8_BLOCK, FP8_BLOCK_SIZE, Activations, Scheme
+from labkit.quant.recipes import FP8_BLOCK, FP8_BLOCK_SIZE, Activations, Scheme
 from labkit.quant.weights import Weight
 
 FLOAT = "FLOAT"
@@ -75,23 +75,23 @@ _SCALED, _OFFSET = ("weight", "weight_scale"), ("weight_offset",)
 ASCEND_V1 = {
     layout.tag: layout
     for layout in (
-        _ascend(schemes.W8A8, _STATIC, ("weight_scale", *_OFFSET)),
-        _ascend(schemes.W8A8S, _STATIC, ("weight_scale", *_OFFSET)),
-        _ascend(schemes.W8A8_MIX, (*_STATIC, "weight_scale"), _OFFSET),
-        _ascend(schemes.W8A8_DYNAMIC, _SCALED, _OFFSET),
-        _ascend(schemes.W8A16, _SCALED, _OFFSET),
-        _ascend(schemes.W4A4_DYNAMIC, _SCALED, _OFFSET),
-        _ascend(schemes.W4A8_DYNAMIC, _SCALED, (*_OFFSET, "scale_bias"), packed_along="N"),
-        _ascend(schemes.WFP8AFP8_DYNAMIC, _SCALED, _OFFSET),
-        _ascend(schemes.W8A8FP8_DYNAMIC, _SCALED, _OFFSET),
-        _ascend(schemes.W8A8_MXFP8, _SCALED),
-        _ascend(schemes.W4A8_MXFP, _SCALED, packed_along="K"),
-        _ascend(schemes.W4A4_MXFP4, _SCALED, packed_along="K"),
+        _ascend(recipes.W8A8, _STATIC, ("weight_scale", *_OFFSET)),
+        _ascend(recipes.W8A8S, _STATIC, ("weight_scale", *_OFFSET)),
+        _ascend(recipes.W8A8_MIX, (*_STATIC, "weight_scale"), _OFFSET),
+        _ascend(recipes.W8A8_DYNAMIC, _SCALED, _OFFSET),
+        _ascend(recipes.W8A16, _SCALED, _OFFSET),
+        _ascend(recipes.W4A4_DYNAMIC, _SCALED, _OFFSET),
+        _ascend(recipes.W4A8_DYNAMIC, _SCALED, (*_OFFSET, "scale_bias"), packed_along="N"),
+        _ascend(recipes.WFP8AFP8_DYNAMIC, _SCALED, _OFFSET),
+        _ascend(recipes.W8A8FP8_DYNAMIC, _SCALED, _OFFSET),
+        _ascend(recipes.W8A8_MXFP8, _SCALED),
+        _ascend(recipes.W4A8_MXFP, _SCALED, packed_along="K"),
+        _ascend(recipes.W4A4_MXFP4, _SCALED, packed_along="K"),
     )
 }
 # By the name of the blocks' scales. Despite its name, weight_scale_inv multiplies the codes.
 FP8_BLOCKS = {
-    part: Layout("FP8", "FP8", schemes.FP8_BLOCK, ("weight", part))
+    part: Layout("FP8", "FP8", recipes.FP8_BLOCK, ("weight", part))
     for part in ("weight_scale_inv", "scale")
 }
 SECOND_LEVEL = {"weight_scale_second", "weight_offset_second"}

@@ -197,7 +197,7 @@ class Totals:
 
 
 @dataclass(frozen=True, eq=False)
-class Evaluation:
+class LayerAccuracy:
     """How accurate a quantized layer is, and why."""
 
     data: Operands
@@ -394,7 +394,9 @@ def _bias(context: Context, settings: DataSettings, channels: int) -> Tensor | N
     return bias
 
 
-def evaluate(context: Context, data: Operands, config: LayerConfig, backend: Backend) -> Evaluation:
+def evaluate(
+    context: Context, data: Operands, config: LayerConfig, backend: Backend
+) -> LayerAccuracy:
     """Quantize and run the layer, or raise ContractError if the chip refuses it."""
     try:
         return _evaluate(context, data, config, backend)
@@ -409,7 +411,7 @@ def evaluate(context: Context, data: Operands, config: LayerConfig, backend: Bac
 
 def _evaluate(
     context: Context, data: Operands, config: LayerConfig, backend: Backend
-) -> Evaluation:
+) -> LayerAccuracy:
     transforms, totals = config.transforms, Totals(data)
     transform = context.cached(
         "transform", (data, transforms), lambda: _transform(data, transforms)
@@ -428,7 +430,7 @@ def _evaluate(
     kind = config.recipe, loaded.placement, config.group_size, stored.codes.shape
     unservable = context.cached("unservable", kind, lambda: loaded.unservable, keep=32)
     floors = _floors(data, loaded, config, cache)
-    return Evaluation(data, totals, stored.bits_per_value, unservable, floors)
+    return LayerAccuracy(data, totals, stored.bits_per_value, unservable, floors)
 
 
 def _transform(data: Operands, transforms: Transforms) -> FittedTransform:

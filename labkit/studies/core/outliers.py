@@ -6,17 +6,18 @@ OUTLIER_RATIO = 5  # times the median peak; normal values reach about 2
 
 
 def peak_ratio(peaks: np.ndarray) -> float:
-    """The largest over the median. Lines of zeros, such as padding, do not count."""
+    """Divide the largest peak by the median. Lines of zeros, such as padding, do not count."""
     return float(peaks.max() / _median(peaks)) or 1.0
 
 
 def outliers(peaks: np.ndarray) -> np.ndarray:
-    """Their numbers, largest first."""
+    """Return the numbers of the peaks that are outliers, largest first."""
     found = np.flatnonzero(peaks > OUTLIER_RATIO * _median(peaks))
     return found[np.argsort(-peaks[found], kind="stable")]
 
 
 def times_text(ratio: float) -> str:
+    """Write a ratio with a times sign, and no more digits than it needs."""
     if ratio < 10:
         return f"{ratio:.1f}×"
     return f"{ratio:,.0f}×" if ratio < 1e6 else f"{ratio:.2g}×"

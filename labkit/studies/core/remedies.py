@@ -14,7 +14,7 @@ from labkit.studies.core.layer import QUICK_GPTQ
 from labkit.studies.core.tokens import Health
 
 Changes = dict[str, Any]
-Attempt = Callable[[Changes], "Outcome"]
+Attempt = Callable[[Changes], "LayerOutcome"]
 LEAST_GAIN_DB = 0.1
 _MOST_REMEDIES = 6
 _AMOUNT_STEPS = 10  # between a transform's limits
@@ -31,7 +31,7 @@ _WORDS: dict[str, Callable[[Any], str]] = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LayerOutcome:
     """What a layer gave under some settings."""
 
     sqnr_db: float
@@ -41,7 +41,7 @@ class Outcome:
     chip: str  # the one that was asked, even if another had to be modelled
     is_sampled: bool
 
-    def improves_on(self, other: "Outcome") -> bool:
+    def improves_on(self, other: "LayerOutcome") -> bool:
         """Say whether it gains SQNR without ruining more tokens or harming the median one."""
         return (
             self.sqnr_db - other.sqnr_db >= LEAST_GAIN_DB
@@ -53,7 +53,7 @@ class Outcome:
 @dataclass(frozen=True)
 class _Trial:
     changes: Changes
-    outcome: Outcome
+    outcome: LayerOutcome
 
 
 def find_remedies(
@@ -79,14 +79,16 @@ def _tried(attempt: Attempt, changes: Changes) -> _Trial | None:
         return None
 
 
-def _ranked(trials: Iterable[_Trial | None], now: Outcome) -> list[_Trial]:
+def _ranked(trials: Iterable[_Trial | None], now: LayerOutcome) -> list[_Trial]:
     """Keep the few best of the trials that are served and improve on the present outcome."""
     served = [trial for trial in trials if trial and not trial.outcome.refusal]
     helpful = [trial for trial in served if trial.outcome.improves_on(now)]
     return sorted(helpful, key=lambda trial: -trial.outcome.sqnr_db)[:_MOST_REMEDIES]
 
 
-def _search(settings: Changes, depth: int, attempt: Attempt, now: Outcome) -> list[_Trial | None]:
+def _search(
+    settings: Changes, depth: int, attempt: Attempt, now: LayerOutcome
+) -> list[_Trial | None]:
     """Find the best amount of each kind of change."""
     other_dtype = {"dtype": "float16" if now.dtype == "bfloat16" else "bfloat16"}
 
@@ -99,7 +101,7 @@ def _search(settings: Changes, depth: int, attempt: Attempt, now: Outcome) -> li
             trial = _tried(attempt, trial.changes | other_dtype)
         return trial
 
-    def best(options: Iterable[Changes], rival: Outcome = now) -> _Trial | None:
+    def best(options: Iterable[Changes], rival: LayerOutcome = now) -> _Trial | None:
         trials = (on_this_chip(each) for each in options if each.items() - settings.items())
         return next(iter(_ranked(_ranked(trials, now), rival)), None)
 
@@ -151,7 +153,7 @@ def _words(name: str, value: Any) -> str:
     return kind.noun + kind(value).amount_text if value else f"no {kind.noun}"
 
 
-def _remedy(trial: _Trial, now: Outcome) -> Remedy:
+def _remedy(trial: _Trial, now: LayerOutcome) -> Remedy:
     label = "Use " + " and ".join(_words(name, value) for name, value in trial.changes.items())
     health = trial.outcome.health
     if now.health.ruined_share:  # the SQNR alone would hide what becomes of them

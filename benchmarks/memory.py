@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,16 @@ from benchmarks.measure import Row, in_child, interleaved
 from labkit.ascend.layouts import NZ, format_of, tagged
 from labkit.ascend.operator import Operator
 from labkit.ascend.ops import make_call, operators
+from labkit.explorer.view import View
+from labkit.studies import study_named
 
-MIB, WIDTH = 2**20, 4096
+GB, MIB, WIDTH = 10**9, 2**20, 4096
+# A study, and the shapes and dtype of inputs that are as large as it takes.
+_AT_THE_LIMIT = [
+    ("error", {"weight": [262144, 1024]}, "float16"),
+    ("error", {"weight": [16384, 16384]}, "float32"),
+    ("scales", {"weight": [262144, 1024]}, "float16"),
+]
 # Without this, glibc keeps freed blocks and hides a call's peak.
 _RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 # Without this, glibc recycles small outputs but maps large ones afresh, a page fault per 4 KiB.
@@ -112,7 +121,37 @@ def growth_mib(study: str, setting: str, low: float, high: float) -> float:
     return marks[1] - marks[0]
 
 
+def whole_numbers(study: str, shapes: dict[str, list[int]], dtype: str) -> list[float]:
+    """Open a study on normal values, and compute all of it.
+
+    Return the peak extra MiB, the inputs' MiB, and the seconds for the preview and the whole.
+    """
+    kind = getattr(torch, dtype)
+    inputs = {name: torch.empty(shape, dtype=kind).normal_() for name, shape in shapes.items()}
+    Path("/proc/self/clear_refs").write_text("5")
+    before, start = resident_mib(), time.perf_counter()
+    view = View(study_named(study), **inputs)
+    view.sheet()
+    opened = time.perf_counter()
+    view.sheet(whole=True)
+    size = sum(tensor.nbytes for tensor in inputs.values()) / MIB
+    return [resident_mib("VmHWM") - before, size, opened - start, time.perf_counter() - opened]
+
+
+def study_rows() -> Iterator[Row]:
+    for study, shapes, dtype in _AT_THE_LIMIT:
+        peak, size, preview_s, whole_s = in_child(whole_numbers, study, shapes, dtype)
+        inputs = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        work = f"Whole numbers, `{study}`, {dtype} {inputs}"
+        ours = f"{peak:.0f} MiB; opens in {preview_s:.0f} s, whole in {whole_s:.0f} s"
+        allowed = GB / MIB + 3 * size
+        beside = f"1 GB and 3 times the inputs, {allowed:.0f} MiB"
+        yield Row(work, ours, beside, peak / allowed, 1, at_least=False)
+
+
 def rows() -> Iterator[Row]:
+    yield from study_rows()
+
     sizes = in_child(footprints, **_RETURN_FREED)
     name, (peak, size) = max(
         ((name, pair) for name, pairs in sizes.items() for pair in pairs),

@@ -10,7 +10,7 @@ PIECE = 2**16  # values widened at a time
 
 
 def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
-    """Matching views of tensors of one shape, in order. Flattening would copy a strided one."""
+    """Yield matching views of tensors of one shape. Flattening would copy a strided one."""
     first = tensors[0]
     if first.numel() <= PIECE:
         yield tensors
@@ -22,18 +22,18 @@ def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
 
 
 def by_piece(measure: Callable[..., Sequence[Tensor | float]], *tensors: Tensor) -> Tensor:
-    """A float64 table with a row for each figure that `measure` gives, and a column per piece."""
+    """Tabulate what `measure` gives for each piece, as float64 [figures, pieces]."""
     figures = [[float(figure) for figure in measure(*piece)] for piece in pieces(*tensors)]
     return torch.tensor(figures, dtype=torch.float64).T
 
 
 def count(where: Callable[..., Tensor], *tensors: Tensor) -> int:
-    """At how many places a condition holds."""
+    """Count the places at which a condition holds."""
     return sum(int(where(*piece).sum()) for piece in pieces(*tensors))
 
 
 def decibels(signal_energy: float, noise_energy: float) -> float:
-    """Their ratio in dB: inf without noise, -inf for noise on no signal."""
+    """Return their ratio in dB: inf without noise, -inf for noise on no signal."""
     if noise_energy == 0:
         return math.inf
     ratio = signal_energy / noise_energy
@@ -41,27 +41,28 @@ def decibels(signal_energy: float, noise_energy: float) -> float:
 
 
 def energy(x: Tensor) -> float:
-    """The sum of squares."""
+    """Sum the squares of the values."""
     flat = x.double().reshape(-1)
     return float(flat @ flat)
 
 
 def sqnr_db(reference: Tensor, copy: Tensor) -> float:
-    """Signal to quantization noise ratio."""
+    """Return the signal to quantization noise ratio of a copy, in dB."""
     return decibels(energy(reference), energy(copy.double() - reference.double()))
 
 
 def cosine(a: Tensor, b: Tensor) -> float:
-    """1 if both are all zero and NaN if only one is, as in msprobe."""
+    """Return their cosine: 1 if both are all zero and NaN if only one is, as in msprobe."""
     return cosine_from(*products(a, b))
 
 
 def products(a: Tensor, b: Tensor) -> tuple[float, float, float]:
-    """a·b, a·a and b·b, each of which adds up over pieces."""
+    """Return a·b, a·a and b·b, each of which adds up over pieces."""
     return float(a.double().reshape(-1) @ b.double().reshape(-1)), energy(a), energy(b)
 
 
 def cosine_from(product: float, energy_a: float, energy_b: float) -> float:
+    """Return the cosine from the three sums that `products` gives."""
     norms = math.sqrt(energy_a), math.sqrt(energy_b)
     if 0 in norms:
         return 1.0 if norms == (0, 0) else math.nan
@@ -69,7 +70,7 @@ def cosine_from(product: float, energy_a: float, energy_b: float) -> float:
 
 
 def differs(a: Tensor, b: Tensor) -> Tensor:
-    """Where the values differ. NaN equals NaN, and -0 equals 0."""
+    """Mark where the values differ. NaN equals NaN, and -0 equals 0."""
     if a.is_floating_point() or b.is_floating_point():
         a, b = a.double(), b.double()
         return (a != b) & ~(a.isnan() & b.isnan())
@@ -77,7 +78,7 @@ def differs(a: Tensor, b: Tensor) -> Tensor:
 
 
 def steps_apart(a: Tensor, b: Tensor) -> Tensor:
-    """The distance in codes for integers or in ULPs for floats, of one dtype, as float64.
+    """Return the distance in codes for integers or in ULPs for floats, of one dtype, as float64.
 
     A NaN is infinitely far from any number.
     """

@@ -1,4 +1,4 @@
-"""The one place where a range of values becomes a scale: real = (code - zero_point) * scale."""
+"""The rules by which a range of values becomes a scale: real = (code - zero_point) * scale."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ SMALLEST_SCALE = 2.0**-126  # float32's smallest normal number
 
 
 def row_peaks(x: Tensor) -> Tensor:
-    """The largest magnitude in each row of x [..., K], in float32, without a copy of x."""
+    """Find the largest magnitude in each row of x [..., K], in float32, without a copy of x."""
     return torch.maximum(-x.amin(-1), x.amax(-1)).float()
 
 
@@ -31,7 +31,7 @@ def row_squares(x: Tensor, peak: Tensor) -> Tensor:
 
 
 def symmetric_scale(peak: Tensor, fmt: Format, top: float | None = None) -> Tensor:
-    """Min-max, in peak's dtype: `peak` lands on `top`, or on the format's largest value.
+    """Return the scale, in peak's dtype, that puts it on `top` or on the format's largest value.
 
     A peak of 0 gives a scale of 0.
     """
@@ -39,12 +39,12 @@ def symmetric_scale(peak: Tensor, fmt: Format, top: float | None = None) -> Tens
 
 
 def symmetric_multiplier(peak: Tensor, fmt: Format) -> Tensor:
-    """Min-max for a quantizer that multiplies. It rounds differently from 1 / scale."""
+    """Return what takes `peak` to the largest value. It rounds differently from 1 / scale."""
     return fmt.max / peak
 
 
 def affine_scale(low: Tensor, high: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-    """The scale and whole zero point, in low's dtype, that spread a range over every integer code.
+    """Return the scale and whole zero point, in low's dtype, that spread a range over every code.
 
     The range is widened to take in zero. An empty one gives 0 for both.
     """
@@ -55,7 +55,7 @@ def affine_scale(low: Tensor, high: Tensor, fmt: Format) -> tuple[Tensor, Tensor
 
 
 def mx_scale(peak: Tensor, fmt: Format) -> Tensor:
-    """The MX rule: the peak's power of two, less the format's largest exponent. It may clip."""
+    """Apply the MX rule, which may clip: the peak's exponent, less the format's largest."""
     peak_exponent = torch.frexp(peak).exponent - 1  # frexp's mantissa is in [0.5, 1)
     return torch.exp2((peak_exponent - fmt.max_exponent).float()).clamp(min=SMALLEST_SCALE)
 
@@ -63,7 +63,7 @@ def mx_scale(peak: Tensor, fmt: Format) -> Tensor:
 def static_scale(
     stats: Stats, dtype: torch.dtype, clip: float = 1.0, asymmetric: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """input_scale and input_offset for int8, float32 [1], as msModelSlim's min-max finds them.
+    """Find input_scale and input_offset for int8, float32 [1], as msModelSlim's min-max does.
 
     The scale covers the share `clip` of the range, and is rounded to the model's `dtype`.
     """
@@ -80,7 +80,7 @@ def static_scale(
 def clipped_scale(
     values: Distribution, fmt: Format, kept: Tensor, *, symmetric: bool, top: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The float32 scale and whole zero point that keep each fraction `kept` of the range."""
+    """Return the float32 scale and whole zero point that keep each fraction `kept` of the range."""
     low, high = values.extremes
     if symmetric or not fmt.is_integer or low == high:
         scale = symmetric_scale(kept.double() * (values.peak or 1.0), fmt, top).float()
@@ -93,7 +93,7 @@ def clipped_scale(
 
 
 def stored_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """The float32 value of a scale once it is held in `dtype`, kept positive and finite."""
+    """Return the float32 value of a scale once it is held in `dtype`, kept positive and finite."""
     limits = torch.finfo(dtype)
     smallest_subnormal = limits.tiny * limits.eps
     return scale.clamp(smallest_subnormal, limits.max).to(dtype).float()

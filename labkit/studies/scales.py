@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, get_args
+from functools import cached_property, lru_cache
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -50,6 +51,8 @@ from labkit.studies.core.tokens import Accuracy, Health, health_sentence, token_
 
 _SPREAD_BINS, _WIDEST_SPREAD = 48, 24  # the spread is in powers of two
 _NAMES_AT = 0.56  # of the first panel's width
+# Each move of a slider compares some twenty quantizers, most of them those of the last move.
+_checked = lru_cache(maxsize=64)(Quantizer)
 
 
 class Settings(FormatSettings):
@@ -118,7 +121,7 @@ class Outcome:
     row_counts: Tensor  # in proportion to how many of the tensor's rows each stands for
     margin_db: float  # how far the whole's SQNR may be from this one
 
-    @property
+    @cached_property
     def sqnr_db(self) -> float:
         return decibels(self.rows.sum(self.signal), self.rows.sum(self.noise))
 
@@ -265,8 +268,7 @@ def run(context: Context, settings: Settings) -> Scales:
         stands_in = is_mx and setting != "granularity"
         if stands_in:
             base = settings.changed({"granularity": "group", "group_size": MX_GROUP})
-        varied = (base.model_copy(update={setting: option}) for option in options)
-        quantizers = [_quantizer(each, data.name) for each in varied]
+        quantizers = [_quantizer(base, data.name, **{setting: option}) for option in options]
         sqnr_db, operators = [], []
         for quantizer in quantizers:
             outcome = now if quantizer == chosen else scaler.outcome(quantizer)
@@ -310,18 +312,18 @@ def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
     return {"granularity": {"token": "channel"}} if is_weight else {}
 
 
-def _quantizer(settings: Settings, tensor: str) -> Quantizer:
+def _quantizer(settings: Settings, tensor: str, **changes: Any) -> Quantizer:
     """Leave out the settings that play no part, so that moving them recomputes nothing."""
-    names = {"format", "granularity"}
-    if settings.format == "int":
-        names.add("bits")
-    if settings.granularity in ("group", "block"):
-        names.add("group_size")
-    if settings.granularity != "mx":
-        names |= {"calibration", "storage"}
-        if settings.calibration == "percentile":
-            names.add("percentile")
-    return Quantizer(**settings.model_dump(include=names)).for_tensor(tensor)
+    given, names = vars(settings) | changes, ["format", "granularity"]
+    if given["format"] == "int":
+        names.append("bits")
+    if given["granularity"] in ("group", "block"):
+        names.append("group_size")
+    if given["granularity"] != "mx":
+        names += ["calibration", "storage"]
+        if given["calibration"] == "percentile":
+            names.append("percentile")
+    return _checked(**{name: given[name] for name in names}).for_tensor(tensor)
 
 
 def _spread(scales: np.ndarray) -> Spread:

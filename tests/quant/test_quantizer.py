@@ -5,6 +5,8 @@ import torch
 
 import labkit
 from labkit import Quantizer
+from labkit.ascend.chips import Habits
+from labkit.ascend.vector import quantize_by_peak
 from labkit.metrics import sqnr_db
 from tests.support.studies import view
 
@@ -96,6 +98,26 @@ def test_it_gives_what_the_study_of_scales_shows(settings):
     x = torch.randn(40, 100, generator=torch.Generator().manual_seed(0))
     shown = view("scales", x=x, **settings).compute().sqnr_db
     assert sqnr_db(x, Quantizer(**settings)(x)) == pytest.approx(shown, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["int", "e4m3", "hif8", "fp4"])
+def test_it_rounds_as_an_operator_with_plain_habits_does(name):
+    q, x = Quantizer(name), torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    found, expected = q.encode(x), quantize_by_peak(x, q.number_format, Habits(q.rounding_rule))
+    assert found.scale.equal(expected.scale)
+    assert found.codes.view(torch.uint8).equal(expected.codes.view(torch.uint8))
+
+
+def test_no_code_depends_on_torchs_defaults():
+    q = Quantizer(granularity="tensor", calibration="mse")
+    expected = q(X)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            found = q(X)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found.equal(expected)
 
 
 def test_it_is_a_frozen_record():

@@ -24,6 +24,7 @@ _SHAPES = {"x": (256, 512), "weight": (512, 512)}
 
 
 def chip_control() -> Any:
+    """Make the setting that picks a chip."""
     return control("auto", "Chip", "auto is the NPU if there is one, else a model that can run it")
 
 
@@ -87,6 +88,7 @@ class Matrix:
 
 
 def one_tensor(context: Context, settings: TensorSettings) -> Matrix:
+    """Return the matrix that a study of one tensor works on."""
     return matrix(context, settings, tensor_name(context, settings))
 
 
@@ -96,7 +98,7 @@ def tensor_name(context: Context, settings: TensorSettings) -> str:
 
 
 def layer_tensors(context: Context, settings: DataSettings) -> tuple[Matrix, Matrix, str]:
-    """x [M, K], the weight [N, K], and a label for both."""
+    """Return x [M, K], the weight [N, K], and a label for both."""
     x, weight = (matrix(context, settings, name) for name in TENSORS)
     (m, k), (n, depth) = x.values.shape, weight.values.shape
     given = context.inputs["weight"].value if "weight" in context.inputs else weight.values
@@ -119,6 +121,7 @@ def layer_tensors(context: Context, settings: DataSettings) -> tuple[Matrix, Mat
 
 
 def matrix(context: Context, settings: DataSettings, name: str) -> Matrix:
+    """Return "x" or "weight": the user's, or else the bundled or synthetic one."""
     if context.inputs:
         if name not in context.inputs:
             raise IncompleteError(

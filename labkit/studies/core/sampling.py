@@ -45,6 +45,8 @@ class Sample:
         It is the error of a ratio estimate. The spread within a run of rows is taken from the
         differences between neighbouring runs.
         """
+        if self.is_whole:
+            return 0.0
         all_signal, all_noise = self.sum(signal), self.sum(noise)
         if not all_signal or not all_noise:
             return 0.0

@@ -43,6 +43,7 @@ class Health:
     ruined_share: float
 
     def sentence(self, noun: str = "token") -> str:
+        """Put both figures in words."""
         ruined = f"no {noun} is"
         if self.ruined_share:
             ruined = f"{percent_text(self.ruined_share)} of {noun}s are"
@@ -51,12 +52,15 @@ class Health:
 
 
 def line_sqnr_db(signal: Tensor, noise: Tensor) -> Tensor:
-    """From the energies of each token or channel."""
+    """Return the SQNR of each token or channel, from its signal and error energy [T]."""
     return (10 * (signal / noise).log10()).where(noise > 0, torch.inf)
 
 
 def token_health(signal: Tensor, noise: Tensor, counts: Tensor | None = None) -> Health:
-    """Each entry stands for `counts` tokens. Tokens of zeros, such as padding, do not count."""
+    """Find the median SQNR and the ruined share, from each token's signal and error energy [T].
+
+    Each entry stands for `counts` [T] tokens. Tokens of zeros, such as padding, do not count.
+    """
     live = (signal > 0) | (noise > 0)
     if not live.any():
         return Health(math.inf, 0.0)
@@ -80,11 +84,12 @@ def health_sentence(sample: Sample, signal: Tensor, noise: Tensor, noun: str) ->
 
 
 def index_scale(noun: str, count: int) -> Scale:
+    """Make an axis that numbers `count` tokens or channels."""
     return Scale(noun.capitalize(), (-0.03 * count - 0.5, 1.03 * count - 0.5), whole=True)
 
 
 def draw_lines(axes: Axes, lines: Lines, count: int, noun: str) -> Frame:
-    """Exact lines are drawn at the top."""
+    """Plot the SQNR of some of `count` tokens or channels. Exact ones are drawn at the top."""
     limits = fitted(lines.sqnr_db, span=6, footroom=0.3)
     values, worst = lines.sqnr_db.clip(*limits), lines.sqnr_db.argmin()
     marks.dots(axes, lines.index, values, label=f"each {noun}", clip_on=False)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.backends import choose_backend
-from labkit.ascend.backends.cpu import CpuBackend
+from labkit.ascend.backends.base import CpuBackend
 from labkit.ascend.formats.records import INT4, INT32, dtype_name
 from labkit.ascend.formats.scales import e8m0_value, is_word, scale_value
 from labkit.errors import LabError, NotModelledError

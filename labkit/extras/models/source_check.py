@@ -20,7 +20,7 @@ from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints import faults
-from labkit.extras.checkpoints.architecture import Architecture, architecture_of, source_rows
+from labkit.extras.checkpoints.architecture import source_rows
 from labkit.extras.checkpoints.faults import (
     Fault,
     StoredMatrix,
@@ -159,7 +159,7 @@ class BlockComparison:
         fed: dict[str | None, list[str]] = defaultdict(list)
         for name in self._matrices:
             if name not in readers:
-                fed[self._architecture.norm_before(name, self._modules)].append(name)
+                fed[self.exact.architecture.norm_before(name, self._modules)].append(name)
         for norm, names in fed.items():
             gains = self._gains(norm)
             if norm:
@@ -305,7 +305,7 @@ class BlockComparison:
         if self.block.cache is None:
             return
         for kind, scale in self.block.cache.scales.items():
-            end = self._architecture.keys if kind == "k" else self._architecture.values
+            end = self.exact.architecture.keys if kind == "k" else self.exact.architecture.values
             name = next(name for name in self._matrices if name.endswith(f".{end}"))
             if kind == "v" and name not in self._row_factors:
                 continue
@@ -373,11 +373,7 @@ class BlockComparison:
                 yield other, self.exact.weights[f"{other}.weight"]().float()
 
     def _reader(self, name: str) -> str | None:
-        return self._architecture.reader_of(name, self._matrices)
-
-    @property
-    def _architecture(self) -> Architecture:
-        return architecture_of(self.exact.model_type)
+        return self.exact.architecture.reader_of(name, self._matrices)
 
     @cached_property
     def _modules(self) -> dict[str, torch.nn.Module]:

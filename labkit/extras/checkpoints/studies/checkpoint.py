@@ -122,7 +122,7 @@ def run(context: Context, settings: Settings) -> Served:
         summary=f"{warning}This {tag} layer, {verb} in {dtype_name(dtype)}, has "
         f"{db_text(sqnr_db)} against {described}. {health.sentence()} "
         f"The largest cause is the {largest}.{unseen}",
-        refusal=fault,
+        refusal=fault or "",
         origin=f"{origin}; the split by cause is modelled" if backend.measured else origin,
         data=f"{folder}, with {source}",
         sqnr_db=sqnr_db,

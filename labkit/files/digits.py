@@ -12,6 +12,7 @@ from torch import Tensor
 _SAMPLED = 1000  # the longest words hold the most digits
 _FLOAT64_DIGITS = 17
 _MAX_DECIMALS = 300
+_PRINTED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Digits(NamedTuple):
@@ -35,9 +36,8 @@ class Digits(NamedTuple):
         printed = (values / unit).round() * unit
         reach = unit / 2 + printed.abs() * 2**-50  # a tie may be printed either way
         is_number = printed.isfinite()
-        return (printed - reach).where(is_number, values), (printed + reach).where(
-            is_number, values
-        )
+        low, high = printed - reach, printed + reach
+        return low.where(is_number, values), high.where(is_number, values)
 
     def covers(self, printed: Tensor, values: Tensor) -> Tensor:
         """Return where `values` may be what was printed."""
@@ -71,12 +71,7 @@ def digits_of(value: Any) -> Digits | None:
 
 def with_digits(tensor: Tensor, digits: Iterable[Any] | None) -> Tensor:
     """Mark a float tensor as printed, and return it. Its views and copies lack the mark."""
-    if digits is not None and tensor.dtype in (
-        torch.half,
-        torch.bfloat16,
-        torch.float,
-        torch.double,
-    ):
+    if digits is not None and tensor.dtype in _PRINTED_DTYPES:
         # A plain tuple, so that torch.load needs no labkit.
         tensor.labkit_digits = tuple(digits)  # type: ignore[attr-defined]
     return tensor

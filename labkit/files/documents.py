@@ -27,7 +27,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def existing(path: str | os.PathLike[str]) -> Path:
-    """The path, with ~ expanded, if it is a file or a folder."""
+    """Return the path with ~ expanded, or refuse it if it is neither a file nor a folder."""
     if not isinstance(path, str | os.PathLike) or not str(path).strip():
         raise LabError(f"Expected a path, but got {path!r}.")
     try:
@@ -40,7 +40,7 @@ def existing(path: str | os.PathLike[str]) -> Path:
 
 
 def read_head(path: Path, size: int = 2**16) -> bytes:
-    """The start of a file, which must be readable, not empty, and not a Git LFS pointer."""
+    """Return the start of a file, which must be readable, not empty and no Git LFS pointer."""
     try:
         with existing(path).open("rb") as file:
             head = file.read(size)
@@ -79,11 +79,13 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def read_text(path: Path) -> str:
+    """Return a file's text, in whichever encoding it was saved."""
     with open_text(path) as file:
         return file.read()
 
 
 def parse_json(text: str, source: object) -> dict[str, Any]:
+    """Return the JSON object in a text. An error names `source`."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -94,24 +96,8 @@ def parse_json(text: str, source: object) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file."""
     return parse_json(read_text(path), path)
-
-
-def read_json_start(path: Path) -> tuple[dict[str, Any], bool]:
-    """Return what a JSON file holds of its object, and whether the file was cut short."""
-    from pydantic_core import from_json  # late, so that --help is instant
-
-    text = read_text(path)
-    try:
-        return parse_json(text, path), False
-    except LabError as refusal:
-        try:
-            document = from_json(text, allow_partial=True)
-        except ValueError:
-            raise refusal from None
-        if not isinstance(document, dict):
-            raise
-        return document, True
 
 
 def read_yaml(path: Path) -> Any:
@@ -153,7 +139,7 @@ def _expanded_size(root: "Node") -> int:
 
 
 def dump_json(document: Any) -> str:
-    """Strict JSON, in which inf and NaN are the strings "inf", "-inf" and "nan"."""
+    """Return strict JSON, in which inf and NaN are the strings "inf", "-inf" and "nan"."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
@@ -167,11 +153,12 @@ def dump_json(document: Any) -> str:
 
 
 def stamp(kind: str, version: int) -> dict[str, Any]:
-    """The keys that open every file that labkit stores."""
+    """Return the keys that open every file that labkit stores."""
     return {"format": f"labkit-{kind}", "format_version": version}
 
 
 def check_stamp(document: dict[str, Any], kind: str, version: int, source: object) -> None:
+    """Refuse a document of another kind, or of a version later than `version`."""
     if document.get("format") != f"labkit-{kind}":
         raise LabError(f"{source} is not a labkit {kind}.")
     if document.get("format_version") not in range(1, version + 1):
@@ -184,7 +171,7 @@ def check_stamp(document: dict[str, Any], kind: str, version: int, source: objec
 def read_stored(
     source: Path | dict[str, Any], shape: type[Shape], kind: str, version: int, name: object = ""
 ) -> Shape:
-    """A stored document, from its file or its JSON object."""
+    """Check and return a stored document, from its file or its JSON object."""
     document = read_json(source) if isinstance(source, Path) else source
     name = name or (source if isinstance(source, Path) else f"The {kind}")
     check_stamp(document, kind, version, name)
@@ -192,6 +179,7 @@ def read_stored(
 
 
 def validated(shape: type[Shape], document: Any, source: object) -> Shape:
+    """Return the document as a pydantic model, or refuse it by its first fault."""
     from pydantic import ValidationError  # late, so that --help is instant
 
     try:

@@ -36,6 +36,7 @@ class Element:
 
 
 def read_element(dtype: Any) -> Element:
+    """Return what one value is, for a dtype or its name, four-bit ones included."""
     name = dtype_text(dtype)
     if name in _NIBBLES:
         return Element(name, _NIBBLES[name].storage, _NIBBLES[name])
@@ -46,7 +47,7 @@ def read_element(dtype: Any) -> Element:
 
 
 def unpacked(tensor: Tensor, element: Element, shape: tuple[int, ...] | None) -> Tensor:
-    """Packed four-bit codes, one to a place. Any other tensor comes back as it is."""
+    """Return packed four-bit codes one to a place, and any other tensor as it is."""
     if dtype_name(tensor.dtype) == _FP4_PAIRS:
         return decode(unpack_nibbles(torch.atleast_1d(tensor), E2M1), E2M1)
     is_whole = not tensor.is_floating_point() and not tensor.is_complex()
@@ -56,7 +57,7 @@ def unpacked(tensor: Tensor, element: Element, shape: tuple[int, ...] | None) ->
 
 
 def convert(tensor: Tensor, element: Element, source: object) -> Tensor:
-    """Floats may be rounded. Integers must be kept exactly, and nothing may overflow."""
+    """Convert a tensor. Floats may be rounded, integers must be kept, and none may overflow."""
     dtype, fmt = element.dtype, element.nibbles
     if not has_values(tensor.dtype) or (tensor.is_complex() and not dtype.is_complex):
         raise LabError(f"{source} holds {dtype_name(tensor.dtype)} values. Leave dtype out.")

@@ -13,7 +13,7 @@ _max_values: ContextVar[int | None] = ContextVar("max_values", default=None)
 
 
 def check_size(shape: Sequence[int], bits: int, source: object) -> int:
-    """The bytes that a tensor takes, refused if past a limit."""
+    """Return the bytes that a tensor takes, or refuse it if it is past a limit."""
     count, most = math.prod(shape), _max_values.get()
     if most is not None and count > most:
         raise LabError(
@@ -38,17 +38,3 @@ def at_most(values: int) -> Iterator[None]:
         yield
     finally:
         _max_values.reset(token)
-
-
-@contextmanager
-def within_memory(source: object) -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        # torch reports a failed allocation or mapping as a RuntimeError.
-        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):
-            raise
-        raise LabError(
-            f"{source} does not fit within this process's memory limit. "
-            "Allow it more memory, or save the part that you need by itself."
-        ) from None

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from labkit.errors import LabError
+from labkit.errors import LabError, within_memory
 from labkit.files.digits import digits_of, with_digits
 from labkit.files.documents import existing, read_head
 from labkit.files.elements import Element, convert, read_element, unpacked
-from labkit.files.limits import check_size, within_memory
+from labkit.files.limits import check_size
 from labkit.files.readers import (
     Shelf,
     arrays,
@@ -81,7 +81,7 @@ def open_shelf(
     header: bool | None = None,
     index: bool | None = None,
 ) -> Shelf:
-    """The tensors in a file, by name, not yet read."""
+    """Tell a file's format, and return its tensors by name, not yet read."""
     if cases.recognises(path):
         return cases.read(path)
     if path.is_dir():
@@ -95,10 +95,10 @@ def open_shelf(
     if head.startswith(b"PK\x03\x04"):
         members = arrays.zip_members(path)
         if any(member.endswith("/data.pkl") for member in members):
-            return pickles.read(path, wants_codes)
+            return pickles.read(path, codes=wants_codes)
         return arrays.read_npz(path, members, element)
     if pickles.recognises(head):
-        return pickles.read(path, wants_codes)
+        return pickles.read(path, codes=wants_codes)
     if binary.is_atb(head):
         return binary.read_atb(path)
     if path.name.endswith(".index.json"):

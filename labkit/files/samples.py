@@ -21,7 +21,7 @@ Synthetic = Literal["uniform", "normal", "heavy-tailed", "outliers"]
 
 @cache
 def bundled_layer(name: str) -> tuple[Tensor, Tensor]:
-    """x [256, K] and weight [N, K], in bfloat16."""
+    """Return a bundled layer's x [256, K] and weight [N, K], in bfloat16."""
     with torch.device("cpu"):
         tensors = load_file(BUNDLED / f"{name}.safetensors")
     return tensors["x"], tensors["weight"]
@@ -36,8 +36,11 @@ def synthetic(
     outliers: int = 4,
     outlier_size: float = 30.0,
 ) -> Tensor:
-    """bfloat16 values: Student's t with `tail` degrees of freedom, or normal with some
-    channels `outlier_size` times larger, or plain uniform or normal ones."""
+    """Draw seeded bfloat16 values of one kind.
+
+    "heavy-tailed" is Student's t with `tail` degrees of freedom. "outliers" is normal, with that
+    many channels `outlier_size` times larger.
+    """
     # NumPy keeps this generator's streams fixed, so a record replays in later versions.
     random = np.random.RandomState(seed)
     if kind == "uniform":

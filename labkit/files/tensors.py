@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.formats.records import dtype_name
-from labkit.errors import LabError
-from labkit.files.limits import check_size, within_memory
+from labkit.errors import LabError, within_memory
+from labkit.files.limits import check_size
 
 # What holds a q-type's codes. Bytes viewed as the q-type itself have no scale, and crash torch.
 CODES = {
@@ -115,12 +115,13 @@ def finite_rows(tensor: Tensor, name: str) -> Tensor:
 
 
 def is_dense(value: Any) -> bool:
-    """Whether it is a plain tensor with values, on any device."""
+    """Say whether a value is a plain tensor with values, on any device."""
     plain = isinstance(value, Tensor) and value.layout == torch.strided
     return plain and not (value.is_meta or value.is_nested or value.is_quantized)
 
 
 def real_values(tensor: Tensor, name: str) -> Tensor:
+    """Return the tensor, or refuse it if it is empty, complex or packed."""
     if tensor.numel() == 0 or tensor.is_complex() or not has_values(tensor.dtype):
         raise LabError(
             f"{name} is empty, complex or packed ({describe(tensor)}). Pass real values."
@@ -148,7 +149,7 @@ def _dense(value: Tensor, name: str) -> Tensor:
 
 
 def has_values(dtype: torch.dtype) -> bool:
-    """Whether torch can convert it. Its packed, sub-byte and q-types only label bytes."""
+    """Say whether torch can convert a dtype. Packed, sub-byte and q-types only label bytes."""
     return re.match(r"bits|q|float4|u?int[1-7]$", dtype_name(dtype)) is None
 
 
@@ -158,6 +159,7 @@ def dtype_text(dtype: Any) -> str:
 
 
 def read_dtype(dtype: Any) -> torch.dtype:
+    """Return the torch dtype for a name such as "bf16", or for a dtype of torch or NumPy."""
     if isinstance(dtype, torch.dtype):
         return dtype
     text = dtype_text(dtype)
@@ -168,7 +170,7 @@ def read_dtype(dtype: Any) -> torch.dtype:
 
 
 def read_shape(shape: Any) -> tuple[int, ...]:
-    """From sizes, or text such as "512x4096" or "[512, 4096]". One size may be -1."""
+    """Read a shape from sizes, or text such as "512x4096" or "[512, 4096]". One may be -1."""
     refusal = LabError(f"shape is {shape!r}, but must be whole sizes such as 512x4096.")
     try:
         parts = re.split(r"[\s,x×*]+", shape.strip("[]() ,")) if isinstance(shape, str) else shape
@@ -181,11 +183,12 @@ def read_shape(shape: Any) -> tuple[int, ...]:
 
 
 def fit_shape(shape: Sequence[int], count: int) -> tuple[int, ...] | None:
-    """The shape with any -1 filled in, or None if it does not hold `count` values."""
+    """Return the shape with any -1 filled in, or None if it does not hold `count` values."""
     known = math.prod(size for size in shape if size != -1)
     filled = tuple(count // max(known, 1) if size == -1 else size for size in shape)
     return filled if math.prod(filled) == count else None
 
 
 def describe(tensor: Tensor) -> str:
+    """Name a tensor's dtype and shape, as in "float16 512x4096"."""
     return f"{dtype_name(tensor.dtype)} {'x'.join(map(str, tensor.shape)) or 'scalar'}"

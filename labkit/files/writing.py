@@ -23,14 +23,14 @@ _STAGING = ".labkit-partial"
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
-    """The path, with ~ expanded."""
+    """Return a path to write to, with ~ expanded."""
     if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
         raise LabError(f"Expected a path to write to, but got {path!r}.")
     return Path(os.path.expanduser(path))
 
 
 def is_unused(folder: Path) -> bool:
-    """Whether it is absent or empty. What a killed writer left there does not count."""
+    """Say whether a folder is absent or empty. What a killed writer left does not count."""
     return not os.path.lexists(folder) or (
         folder.is_dir() and all(entry.name == _STAGING for entry in folder.iterdir())
     )

@@ -11,8 +11,8 @@ import labkit
 from labkit.cli.settings import open_view
 from labkit.explorer.view import View
 from labkit.extras.kernels.diagnosis.cases import read_case
-from labkit.extras.models.report import as_survey
-from labkit.extras.models.tuning.result import as_tuned
+from labkit.extras.models.survey_result import as_survey
+from labkit.extras.models.tune_result import as_tuned
 from tests.support.needs import ROOT
 
 STORED = ROOT / "tests" / "stored"

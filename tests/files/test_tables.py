@@ -12,10 +12,10 @@ import pytest
 import labkit
 from labkit.errors import LabError, LabWarning
 from labkit.extras.kernels.profiles import read_profile
-from labkit.extras.models.text_files import read_texts
+from labkit.extras.models.texts import read_texts
 from labkit.files.digits import digits_of
 from labkit.files.documents import MAX_TEXT_BYTES
-from labkit.files.readers import tables as text
+from labkit.files.readers import tables
 
 pytestmark = pytest.mark.filterwarnings("error::labkit.errors.LabWarning")
 FILTERED = ",a,b\n0,0.5,1.5\n2,2.5,3.5\n3,4.5,5.5\n"
@@ -29,20 +29,20 @@ MANY = 40_000  # rows, which make more than one block
 def read(tmp_path):
     def read(content, shape=None, **options):
         (tmp_path / "x").write_bytes(content.encode() if isinstance(content, str) else content)
-        return text.read(tmp_path / "x", shape, **options).numpy()
+        return tables.read(tmp_path / "x", shape, **options).numpy()
 
     return read
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16", "utf-32"])
 def test_a_head_may_end_inside_a_character(encoding):
-    assert text.recognises("1,2,权重".encode(encoding)[:-1])
+    assert tables.recognises("1,2,权重".encode(encoding)[:-1])
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_a_table_in_utf16_needs_no_mark(read, encoding):
     data = "a\tb\r\n1.5\t-2\r\n3\t4\r\n".encode(encoding)
-    assert text.recognises(data)
+    assert tables.recognises(data)
     assert read(data).tolist() == [[1.5, -2], [3, 4]]
 
 
@@ -114,7 +114,7 @@ DOUBTFUL = [
 def test_a_doubt_is_refused_unless_a_hash_will_settle_it(read, content, doubt, likelier):
     with pytest.raises(LabError, match=doubt):
         read(content)
-    with text.vouched_for():
+    with tables.vouched_for():
         assert read(content).tolist() == likelier
 
 
@@ -211,7 +211,7 @@ def test_one_late_float_makes_floats_of_all(read):
     assert read("7\n-3\n" * MANY + "0.5\n").tolist() == [7, -3] * MANY + [0.5]
 
 
-@pytest.mark.parametrize("reader", [lambda path: text.read(path, None), read_profile, read_texts])
+@pytest.mark.parametrize("reader", [lambda path: tables.read(path, None), read_profile, read_texts])
 def test_a_file_past_the_limit_is_refused_from_its_size(tmp_path, reader):
     with (tmp_path / "x.jsonl").open("wb") as file:
         file.truncate(MAX_TEXT_BYTES + 1)
@@ -232,6 +232,6 @@ def test_a_mangled_table_gives_a_tensor_or_a_lab_error(read):
         header, index = rng.choices([None, None, True, False], k=2)
         with warnings.catch_warnings(), contextlib.suppress(LabError):
             warnings.simplefilter("ignore", LabWarning)
-            text.recognises(data)
+            tables.recognises(data)
             found = read(data, header=header, index=index)
             assert found.size and found.dtype in (np.int64, np.float64)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.extras.models.report import as_survey
+from labkit.extras.models.survey_result import as_survey
 from labkit.files.writing import SEAL, write_files
 from tests.support.needs import ROOT
 

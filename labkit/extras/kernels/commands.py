@@ -54,8 +54,7 @@ def diagnose(args: Namespace) -> Reply:
 
 def conform(args: Namespace) -> Reply:
     """Probe every operator on a device, save a capture, and hold it against the model."""
-    from labkit.extras.kernels.captures import read_capture
-    from labkit.extras.kernels.conform import conform, replay
+    from labkit.extras.kernels.conform import conform, read_capture, replay
 
     path = args.replay or args.out or Path(time.strftime("capture-%Y%m%d-%H%M%S.safetensors"))
     if not args.replay:

@@ -61,7 +61,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Layout:
+class _CsvLayout:
     delimiter: str
     rows_above: int
     line: int  # the header's
@@ -73,7 +73,7 @@ class Layout:
 
 
 def read_profile(path: str | Path) -> Profile:
-    """From a CSV, or from every profiler run below a folder, summed. Each run counts once."""
+    """Sum the time by operator in a CSV, or in every run below a folder. Each counts once."""
     found = existing(path)
     files = [found] if found.is_file() else _find_files(found)
     counts: dict[str, int] = defaultdict(int)
@@ -162,7 +162,7 @@ def _read_costs(path: Path) -> tuple[list[Cost], int]:
     return costs, untimed
 
 
-def _read_header(file: TextIO) -> Layout:
+def _read_header(file: TextIO) -> _CsvLayout:
     """Leaves the file at the row below the header."""
     for delimiter in ",;\t|":
         file.seek(0)
@@ -176,7 +176,7 @@ def _read_header(file: TextIO) -> Layout:
             if "origin" in titles and not times:
                 raise LabError("it is from a virtual NPU, which lists operators and has no times.")
             if types and times:
-                return Layout(
+                return _CsvLayout(
                     delimiter=delimiter,
                     rows_above=rows_above,
                     line=reader.line_num,
@@ -189,7 +189,7 @@ def _read_header(file: TextIO) -> Layout:
     raise LabError("it has no Type and Duration(us) columns, nor OP Type and Total Time(us).")
 
 
-def _read_chunks(file: TextIO, layout: Layout) -> Iterator["DataFrame"]:
+def _read_chunks(file: TextIO, layout: _CsvLayout) -> Iterator["DataFrame"]:
     import pandas as pd  # late, so that --help is instant
 
     dtypes = {layout.name: "object", layout.type: "category"}
@@ -216,7 +216,7 @@ def _read_chunks(file: TextIO, layout: Layout) -> Iterator["DataFrame"]:
         raise LabError(f"its rows do not fit its header ({error}). It may be cut short.") from None
 
 
-def _types(chunk: "DataFrame", layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def _types(chunk: "DataFrame", layout: _CsvLayout) -> tuple[np.ndarray, np.ndarray]:
     """Each row's place in a list of operators, and the list. A million rows have few types."""
     column = chunk[layout.type].astype("category").cat  # which an empty chunk is not yet
     kinds = column.categories.tolist()

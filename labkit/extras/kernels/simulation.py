@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, StrictFloat
 from labkit.ascend.chips import CHIPS
 from labkit.ascend.ops.pypto_matmul import PyptoMatmul
 from labkit.errors import LabError
-from labkit.extras.kernels.isolation import run_worker
+from labkit.extras.kernels.conform import run_worker
 from labkit.files.documents import read_json, validated
 
 _LIMIT_S = 180
@@ -54,6 +54,7 @@ class _Span(BaseModel):
 
 
 def missing_tool() -> str | None:
+    """Say which tool a simulation lacks and how to install it, or return None."""
     if find_spec("pypto") is None:
         return "Simulation needs the pypto extra. Run: LABKIT_EXTRAS=pypto ./lab setup"
     if shutil.which("g++") is None:
@@ -62,6 +63,7 @@ def missing_tool() -> str | None:
 
 
 def simulate(call: PyptoMatmul) -> Simulation:
+    """Compile the call's kernel in a child, and return what PyPTO's timing model says of it."""
     call.verify(CHIPS["A2"])
     with TemporaryDirectory() as folder:
         outcome = run_worker(call, "simulate", Path(folder), _LIMIT_S)
@@ -75,7 +77,7 @@ def simulate(call: PyptoMatmul) -> Simulation:
 
 
 def read_tasks(trace: Path) -> list[Task]:
-    """What ran on the AI cores."""
+    """Return the tasks that ran on the AI cores, from PyPTO's trace."""
     cores, spans = {}, []
     for index, event in enumerate(validated(_Trace, read_json(trace), "PyPTO's trace").events):
         source = f"traceEvents.{index} of PyPTO's trace"

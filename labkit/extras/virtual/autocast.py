@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from labkit.extras.virtual.machine import RefusalError
-from labkit.extras.virtual.recording import tensors_in
+from labkit.extras.virtual.machine import RefusalError, tensors_in
 
 _KEY = "AutocastPrivateUse1"
 _LOWERED = """

@@ -1,6 +1,9 @@
-"""A tensor on the virtual device. Its values live in a CPU tensor, where torch computes them."""
+"""A tensor on the virtual device, and how torch's operations and the vendor's run on it.
 
-from collections.abc import Sequence
+Its values live in a CPU tensor, where torch or a chip's model computes them.
+"""
+
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -9,9 +12,11 @@ from torch import DispatchKey, Tensor
 from torch.utils._pytree import tree_map_only
 
 from labkit.ascend.layouts import PLAIN, format_of, tagged
-from labkit.errors import NotModelledError
-from labkit.extras.virtual.machine import RefusalError, machine
-from labkit.extras.virtual.recording import tensors_in
+from labkit.ascend.operator import Stages
+from labkit.ascend.ops import make_call
+from labkit.ascend.ops.quantize import Quantize
+from labkit.errors import LabError, NotModelledError
+from labkit.extras.virtual.machine import RefusalError, machine, tensors_in
 
 _aten = torch.ops.aten
 _switch_off = torch._C._SetExcludeDispatchKeyGuard
@@ -73,7 +78,7 @@ class DeviceTensor(Tensor):
         return self.host.data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The host's memory. The wrapper's own has no bytes, and reading it crashes Python."""
+        """Return the host's memory. The wrapper's has no bytes, and reading it crashes Python."""
         return self.host.untyped_storage()
 
     def storage(self) -> torch.TypedStorage:
@@ -107,11 +112,12 @@ class DeviceTensor(Tensor):
 
 
 def on_host(tensor: Tensor) -> Tensor:
+    """Return the CPU tensor that holds a tensor's values, without a copy."""
     return tensor.host if isinstance(tensor, DeviceTensor) else tensor
 
 
 def common_device(name: str, tensors: Sequence[Tensor]) -> int:
-    """The index of the one NPU that holds them all."""
+    """Return the index of the one NPU that holds them all."""
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1:
         raise RefusalError(
@@ -204,3 +210,31 @@ def _changed_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     parameters = func._schema.arguments
     given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
     return tensors_in([given.get(p.name) for p in parameters if p.is_write])
+
+
+def launch(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Run one of the vendor's operators by name, on the current chip's model."""
+    chip = machine.chip
+    try:
+        asked = make_call(name, args, kwargs)
+        call = asked.map_tensors(on_host)
+        call.verify(chip)
+        if machine.older_quantize and isinstance(call, Quantize):
+            call.check_older_release()
+    except NotModelledError:
+        raise  # not a RuntimeError, or a test that expects the chip to refuse would pass
+    except LabError as error:
+        raise RefusalError(str(error)) from None
+    index = common_device(name, list(asked.tensors().values()))
+
+    def work() -> Any:
+        stages: Stages = call.compute(chip)
+        outputs = {output: stages[output] for output in call.outputs}
+        for tracer in machine.tracers if machine.recording is None else ():
+            tracer(call, outputs)
+        return call.deliver(outputs)
+
+    inputs = list(call.tensors().values())
+    written = [tensor for key, tensor in call.tensors().items() if key in call.written]
+    results = machine.launch(name, work, inputs, written)
+    return tree_map_only(Tensor, lambda tensor: DeviceTensor(tensor, index), results)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from labkit.errors import NoSuchModelError, NotModelledError
-from labkit.extras.virtual.launch import launch
 from labkit.extras.virtual.machine import RefusalError, machine
+from labkit.extras.virtual.tensor import launch
 
 
 class AclDataType(Enum):

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.formats.packing import unpack_nibbles
-from labkit.errors import LabError
+from labkit.errors import LabError, within_memory
 from labkit.files.elements import Element, read_element
-from labkit.files.limits import check_size, within_memory
+from labkit.files.limits import check_size
 from labkit.files.readers import Shelf, foreign
 from labkit.files.readers.binary import take_bytes
 
@@ -25,10 +25,13 @@ _E5M2, _UNTYPED = b"'descr': '<f1'", b"'descr': '|V1'"
 
 
 def recognises(head: bytes) -> bool:
+    """Say whether a file that starts so is a .npy."""
     return head.startswith(b"\x93NUMPY")
 
 
 def read_npy(path: Path, element: Element | None) -> Shelf:
+    """Return the one array of a .npy. `element` gives an untyped array its type."""
+
     def load() -> Tensor:
         with _readable(path), path.open("rb") as file:
             return _read_array(file, path.stat().st_size, path, element)
@@ -37,11 +40,14 @@ def read_npy(path: Path, element: Element | None) -> Shelf:
 
 
 def zip_members(path: Path) -> list[str]:
+    """Return the names of the files in a zip."""
     with _readable(path), zipfile.ZipFile(path) as archive:
         return archive.namelist()
 
 
 def read_npz(path: Path, members: list[str], element: Element | None) -> Shelf:
+    """Return the arrays of a .npz by name. `element` gives an untyped array its type."""
+
     def load(member: str) -> Tensor:
         with _readable(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
             return _read_array(file, archive.getinfo(member).file_size, path, element)
@@ -57,10 +63,9 @@ def _read_array(file: IO[bytes], available: int, path: Path, element: Element | 
     if _E5M2 in head[:32]:
         head, element = head.replace(_E5M2, _UNTYPED), read_element("e5m2")
     header = io.BytesIO(head)
-    first = npy.read_magic(header) == (1, 0)
-    shape, by_column, kind = (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(
-        header
-    )
+    is_version_1 = npy.read_magic(header) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+    shape, by_column, kind = read_header(header)
     if kind.hasobject or kind.names or kind.kind in "SUMm":
         raise LabError(f"{path} holds Python objects, text or records. Save a plain numeric array.")
     if kind.type in (np.longdouble, np.clongdouble):

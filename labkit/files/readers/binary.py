@@ -11,10 +11,10 @@ from torch import Tensor
 
 from labkit.ascend.formats.packing import unpack_nibbles
 from labkit.ascend.formats.records import dtype_name
-from labkit.errors import LabError
+from labkit.errors import LabError, within_memory
 from labkit.files.documents import existing, read_head
 from labkit.files.elements import Element
-from labkit.files.limits import check_size, within_memory
+from labkit.files.limits import check_size
 from labkit.files.readers import Shelf, foreign
 from labkit.files.tensors import CODES, fit_shape
 
@@ -29,7 +29,7 @@ _STEP = 2**24  # bytes read at a time, since a zip's member is read through a co
 
 
 def fits_raw(path: Path, element: Element | None, shape: tuple[int, ...] | None) -> bool:
-    """Whether a file is best read as bare bytes, even if those happen to look like text."""
+    """Say whether a file is best read as bare bytes, even if those look like text."""
     if element is None or shape is None or path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return False
     return math.prod(shape) * element.bits == 8 * path.stat().st_size
@@ -38,6 +38,7 @@ def fits_raw(path: Path, element: Element | None, shape: tuple[int, ...] | None)
 def read_raw(
     path: Path, head: bytes, element: Element | None, shape: tuple[int, ...] | None
 ) -> Shelf:
+    """Return a file's bare bytes as one tensor, or say why that cannot be done."""
     size = path.stat().st_size
     if element is not None and shape is not None:
         return {"": lambda: _read_elements(path, 0, element, shape)}
@@ -50,10 +51,12 @@ def read_raw(
 
 
 def is_atb(head: bytes) -> bool:
+    """Say whether a file that starts so is one of ATB's dumps."""
     return re.match(rb"(\$[\w.]+|dims|dtype|format)=[ -~]*\r?\n", head) is not None
 
 
 def read_atb(path: Path) -> Shelf:
+    """Return the tensor of an ATB dump, whose data may be in a file beside it."""
     fields, start = _atb_header(path)
     shape, numbers = _atb_numbers(fields, "dims", path), _atb_numbers(fields, "dtype", path)
     if len(numbers) != 1 or numbers[0] not in _ATB_TYPES:
@@ -77,9 +80,8 @@ def _atb_header(path: Path) -> tuple[dict[str, str], int]:
     if end is None:
         raise LabError(f"{path} is truncated: its ATB header has no $End line. Dump it again.")
     lines = head[: end.start()].decode(errors="replace").splitlines()
-    return {
-        key.strip(): value.strip() for key, _, value in (s.partition("=") for s in lines)
-    }, end.end()
+    pairs = (line.partition("=") for line in lines)
+    return {key.strip(): value.strip() for key, _, value in pairs}, end.end()
 
 
 def _atb_numbers(fields: dict[str, str], key: str, path: Path) -> tuple[int, ...]:
@@ -92,7 +94,7 @@ def _atb_numbers(fields: dict[str, str], key: str, path: Path) -> tuple[int, ...
 
 
 def read_bytes(path: Path, start: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """Row-major and little-endian. A packed dtype stays packed, and a q-type gives its codes."""
+    """Read row-major, little-endian values. Packed ones stay packed; a q-type gives codes."""
     return _read_elements(path, start, Element(dtype_name(dtype), CODES.get(dtype, dtype)), shape)
 
 
@@ -119,6 +121,7 @@ def _read_elements(path: Path, start: int, element: Element, shape: tuple[int, .
 
 
 def take_bytes(file: IO[bytes], size: int, path: Path) -> Tensor:
+    """Read the next `size` bytes of an open file, as uint8 [size]."""
     data = torch.empty(size, dtype=torch.uint8, device="cpu")
     for start in range(0, size, _STEP):
         part = data[start : start + _STEP].numpy()

@@ -1,15 +1,14 @@
-"""The tensors of a saved case, so that any explorer can open them."""
+"""How cases and captures store an operator call, and a reader for a case's tensors."""
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
-from pydantic import Field
+from pydantic import BaseModel, Field, NonNegativeInt, model_validator
 from torch import Tensor
 
 from labkit.errors import LabError
-from labkit.files.calls import Argument, StoredCall, StoredTensor
 from labkit.files.digits import with_digits
 from labkit.files.documents import read_stored
 from labkit.files.readers import Shelf
@@ -23,6 +22,40 @@ GIVEN = "the case's"
 _Count = Annotated[int, Field(strict=True, ge=0, le=300)]
 
 
+class Argument(BaseModel):
+    """A tensor, a list of them, a torch dtype, or any other value."""
+
+    tensor: str | None = None  # its file or key
+    dtype: str | None = None
+    shape: list[NonNegativeInt] = []  # as stored
+    permute: list[int] = []
+    acl_format: int | None = None
+    items: list["StoredTensor"] | None = Field(None, validation_alias="list")
+    value: Any = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Argument":
+        given = self.model_fields_set
+        if self.tensor is None:
+            if self.dtype is None and self.items is None and "value" not in given:
+                raise ValueError("it needs tensor, list, dtype or value")
+        elif self.dtype is None or "shape" not in given:
+            raise ValueError("a tensor needs its dtype and shape")
+        elif sorted(self.permute) != list(range(len(self.shape))):
+            raise ValueError(f"permute must name each of the {len(self.shape)} axes once")
+        return self
+
+
+class StoredTensor(Argument):
+    tensor: str
+    dtype: str
+
+
+class StoredCall(BaseModel):
+    operator: str
+    arguments: dict[str, Argument]
+
+
 class Case(StoredCall):
     chip: str
     golden: dict[str, StoredTensor] = {}
@@ -33,25 +66,29 @@ class Case(StoredCall):
 
 
 def case_file(path: Path) -> Path:
+    """Return the case.json of a case's folder, or the path itself if it is a file."""
     return path / "case.json" if path.is_dir() else path
 
 
 def recognises(path: Path) -> bool:
+    """Say whether a path is a case's folder or its case.json."""
     return case_file(path).name == "case.json" and case_file(path).is_file()
 
 
 def read_part(file: Path, name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    """Read one .bin of the case that `file` describes. It must lie in the case's folder."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise LabError(f"{file} names {name}, which is outside the case's folder.")
     return read_bytes(file.parent / name, 0, dtype, tuple(shape))
 
 
 def read_document(path: Path) -> Case:
+    """Read and check a case.json of any version."""
     return read_stored(case_file(path), Case, "case", VERSION)
 
 
 def read(path: Path) -> Shelf:
-    """Inputs go by their argument's name, and outputs by names such as "observed.y"."""
+    """Return the inputs by their argument's name, and outputs by names such as "observed.y"."""
     case = read_document(path)
 
     def load(name: str, entry: Argument) -> Tensor:

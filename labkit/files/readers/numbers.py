@@ -35,6 +35,7 @@ def clean(cell: str) -> str:
 
 
 def clean_all(cells: np.ndarray) -> np.ndarray:
+    """Apply `clean` to an array of cells."""
     # Most files need no cleaning, and a big one has millions of cells.
     text = "\n".join([*cells.ravel().tolist(), ""])
     if re.fullmatch(r"[-+.,0-9eE\n]*", text) and "-\n" not in text:
@@ -43,15 +44,17 @@ def clean_all(cells: np.ndarray) -> np.ndarray:
 
 
 def is_number(cell: str) -> bool:
+    """Say whether a clean cell is a number, with either decimal mark."""
     return len(cell) < 400 and any(pattern.fullmatch(cell) for pattern in _SPELLED.values())
 
 
 def is_integer(cell: str) -> bool:
+    """Say whether a clean cell is a plain integer."""
     return re.fullmatch(r"[-+]?\d{1,400}", cell) is not None
 
 
 def to_array(cells: np.ndarray, mark: str, place: Callable[[int], str]) -> tuple[np.ndarray, str]:
-    """Clean cells as int64 if all are integers, else as float64, and the file's decimal mark.
+    """Return clean cells as int64 if all are integers, else float64, and the decimal mark.
 
     `mark` is the one that earlier cells showed, or "". `place` says where a cell is in the file.
     """

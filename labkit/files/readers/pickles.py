@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, _utils
 
-from labkit.errors import LabError
+from labkit.errors import LabError, within_memory
 from labkit.files.documents import read_head
-from labkit.files.limits import MAX_TENSOR_BYTES, check_size, within_memory
-from labkit.files.readers import Shelf
-from labkit.files.readers import safe_pickle as inert
+from labkit.files.limits import MAX_TENSOR_BYTES, check_size
+from labkit.files.readers import Shelf, safe_pickle
 from labkit.files.readers.safe_pickle import StandIn
 from labkit.files.tensors import as_tensor
 
@@ -51,12 +50,12 @@ Keys = tuple[Any, ...]
 
 
 def recognises(head: bytes) -> bool:
-    """The format from before torch 1.6, which is not a zip."""
+    """Say whether a file starts as torch's did before 1.6, when they were not zips."""
     return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
 
 
-def read(path: Path, codes: bool = False) -> Shelf:
-    """A quantized tensor gives its values, or else its `codes`."""
+def read(path: Path, *, codes: bool = False) -> Shelf:
+    """Return the tensors by their dotted keys. A quantized one gives its values, or `codes`."""
     with _readable(path):
         found = list(islice(_walk(_unpickle(path), (), set()), MAX_TENSORS + 1))
         names = [".".join(map(str, keys)) for keys, _ in found]
@@ -89,7 +88,7 @@ def _unpickle(path: Path) -> Any:
             f"{path} is in torch's older format, which is read whole. The limit is "
             f"{MAX_TENSOR_BYTES >> 30} GiB. Save it again with torch.save."
         )
-    return torch.load(path, "cpu", pickle_module=inert, weights_only=False, mmap=is_zip)
+    return torch.load(path, "cpu", pickle_module=safe_pickle, weights_only=False, mmap=is_zip)
 
 
 def _is_tensor(item: Any) -> bool:

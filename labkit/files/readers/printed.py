@@ -60,6 +60,7 @@ class _Print:
 
 
 def recognises(head: bytes) -> bool:
+    """Say whether a file that starts so holds a printed tensor."""
     # Every mark sought is ASCII, which is what UTF-16 and UTF-32 leave without their zeros.
     text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff").decode("latin-1")
     return any(_is_no_table(text, start) for start in islice(_START.finditer(text), _TRIED))
@@ -86,7 +87,7 @@ def _is_no_table(text: str, start: re.Match[str]) -> bool:
 
 
 def read(path: Path) -> Shelf:
-    """Several prints are named by their labels or `desc`, and numbered where those repeat."""
+    """Return each print by its label or `desc`, numbered where those repeat."""
     text = read_text(path)
     prints = list(islice(_prints(text, path), MAX_PRINTS + 1))
     if not prints:

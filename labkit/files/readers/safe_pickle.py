@@ -52,4 +52,5 @@ class Unpickler(pickle._Unpickler):
 
 
 def load(file: IO[bytes], **options: Any) -> Any:
+    """Unpickle a file, with stand-ins for the classes and functions that it names."""
     return Unpickler(file, **options).load()

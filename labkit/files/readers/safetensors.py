@@ -14,9 +14,9 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from labkit.errors import LabError
+from labkit.errors import LabError, within_memory
 from labkit.files.documents import read_head, read_json, validated
-from labkit.files.limits import check_size, within_memory
+from labkit.files.limits import check_size
 from labkit.files.readers import Shelf
 
 _SHARD = re.compile(r"(.+)-(\d+)-of-(\d{1,6})\.safetensors")
@@ -41,11 +41,12 @@ class Entry:
 
     @property
     def bits(self) -> int:
-        """Of one value. Every name but BOOL states them first."""
+        """Return the width of one value. Every dtype's name but BOOL states it first."""
         stated = re.search(r"\d+", self.dtype)
         return int(stated[0]) if stated else 8
 
     def load(self) -> Tensor:
+        """Read this tensor from its file."""
         return _Reader().load(self.file, self.name)
 
 
@@ -63,11 +64,12 @@ class Shards:
             self.close(path)
 
     def close(self, path: Path) -> None:
+        """Close one file, if it is open."""
         if file := self._files.pop(path, None):
             file.__exit__(None, None, None)
 
     def view(self, entry: Entry) -> Tensor:
-        """Mapped from the file. Do not keep it: it crashes the process if that is rewritten."""
+        """Map a tensor from its file. Do not keep it: rewriting that crashes the process."""
         _check_torch_holds(entry)
         with _readable(entry.file):
             if entry.file not in self._files:
@@ -75,6 +77,7 @@ class Shards:
             return self._files[entry.file].get_tensor(entry.name)
 
     def copy(self, entry: Entry) -> Tensor:
+        """Return a tensor that owns its memory."""
         check_size(entry.shape, entry.bits, entry.file)
         with within_memory(entry.file):
             return self.view(entry).clone()
@@ -110,11 +113,12 @@ class _Reader:
 
 
 def recognises(head: bytes) -> bool:
+    """Say whether a file that starts so is a safetensors file."""
     return re.match(rb'\{\s*("[^\x00-\x1f]{2}|\}\s*$)', head[8:]) is not None
 
 
 def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The entries and the metadata, once the file is known to be whole."""
+    """Return the entries and the metadata, once the file is known to be whole."""
     _check_start(path)
     # For "pt", torch would map the file as writable, which counts against a memory limit.
     with _readable(path), safe_open(path, "np") as file:
@@ -122,6 +126,7 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
 
 
 def read(*files: Path) -> Shelf:
+    """Return the tensors of these files by name."""
     reader = _Reader()
     return {
         name: partial(reader.load, file, name) for file in files for name in reader.entries(file)
@@ -129,13 +134,13 @@ def read(*files: Path) -> Shelf:
 
 
 def shard_map(index: Path) -> dict[str, Path]:
-    """The shard of each tensor. Shards lie beside their index."""
+    """Return the shard of each tensor. Shards lie beside their index."""
     shards = validated(Index, read_json(index), index).weight_map
     return {name: index.parent / Path(file).name for name, file in shards.items()}
 
 
 def sibling_shards(files: list[Path]) -> list[Path]:
-    """These files, and any that names such as model-00001-of-00003 imply."""
+    """Return these files, and any that names such as model-00001-of-00003 imply."""
     implied = set(files)
     for file in files:
         if part := _SHARD.fullmatch(file.name):
@@ -146,11 +151,13 @@ def sibling_shards(files: list[Path]) -> list[Path]:
 
 
 def read_index(index: Path) -> Shelf:
+    """Return the tensors of the shards that an index lists."""
     reader = _Reader()
     return {name: partial(reader.load, shard, name) for name, shard in shard_map(index).items()}
 
 
 def read_folder(folder: Path) -> Shelf:
+    """Return the tensors of a folder's shards, by its index if it has one."""
     if indexes := sorted(folder.glob("*.safetensors.index.json")):
         return read_index(indexes[0])
     files = sibling_shards(sorted(folder.glob("[!.]*.safetensors")))

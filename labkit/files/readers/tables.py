@@ -1,4 +1,8 @@
-"""What counts as a tensor in a table, as spreadsheets, pandas and numpy.savetxt write it."""
+"""Read a tensor from a table, as spreadsheets, pandas and numpy.savetxt write it.
+
+The text is split into blocks of cells. The first block settles which rows and columns are data, and
+each guess on the way is noted as a doubt, so that a table with two readings can be refused.
+"""
 
 import math
 import re
@@ -33,23 +37,92 @@ from labkit.files.readers.numbers import (
 _SKIPPED = re.compile(r"\s*($|#(?![A-Z/0]+[!?]|N/A)|//|```|\"?sep=.\"?$)")
 _BLOCK_CHARACTERS = 2**16
 _TITLE_LINES = 10  # how far down a printed header is looked for
+_INDEX_NAMES = {"index", "idx", "id", "row", "token", "no", "no.", "序号"}
+_NO_NUMBERS = "found no rows of numbers. It should be a table with one number per cell."
+_EMPTY = "line {} is empty, and may stand for missing values. Write nan for each, or delete it."
+_SAMPLED = 1000
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
+_DECIMAL = re.compile(r"(?<![\w.])\d+\.\d")
+# Words that may be a value in another spelling: 5%, 0x1F, about 0.5, float32(2), True.
+_VALUE_IN_WORDS = re.compile(rf"^[\W\d]|{_DECIMAL.pattern}|\w\(-?\d|^(true|false)$", re.IGNORECASE)
+_is_vouched_for: ContextVar[bool] = ContextVar("is_vouched_for", default=False)
 
 
 @dataclass(frozen=True)
-class Block:
+class _Rows:
     lines: np.ndarray  # each row's line in the file
     cells: np.ndarray  # rows of strings, filled out with ""
     spaced: np.ndarray  # whether each row has a blank line above it
     delimiter: str
 
-    def __getitem__(self, rows: Any) -> "Block":
-        return Block(self.lines[rows], self.cells[rows], self.spaced[rows], self.delimiter)
+    def __getitem__(self, rows: Any) -> "_Rows":
+        return _Rows(self.lines[rows], self.cells[rows], self.spaced[rows], self.delimiter)
 
     def __len__(self) -> int:
         return len(self.lines)
 
 
-def read_blocks(file: TextIO) -> Iterator[Block]:
+@dataclass
+class _Doubts:
+    """What a reading guessed, what it left out, and how finely the numbers were printed."""
+
+    layout: list[str] = field(default_factory=list)  # guesses at which cells are data
+    values: list[str] = field(default_factory=list)  # guesses at what a cell holds
+    left_out: dict[str, str] = field(default_factory=dict)  # by kind, so that each is said once
+    longest: list[str] = field(default_factory=list)  # cells, which hold the most digits
+
+    def leave_out(self, columns: list[int]) -> None:
+        numbers = ", ".join(str(column + 1) for column in columns)
+        self.left_out.setdefault("words", f"the words in column {numbers} are left out.")
+
+
+@contextmanager
+def vouched_for() -> Iterator[None]:
+    """Take the likelier reading of a doubtful table, for a caller that knows the tensor's hash."""
+    token = _is_vouched_for.set(True)
+    try:
+        yield
+    finally:
+        _is_vouched_for.reset(token)
+
+
+def recognises(head: bytes) -> bool:
+    """Say whether it is text: free of control characters, at some width of character."""
+    if head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
+        views = [head.decode(wide, errors="ignore") for wide in ("utf-16", "utf-32")]
+    else:
+        # Any bytes are UTF-16 of a sort, but only a table is then mostly digits.
+        views = [head.decode(wide, errors="ignore") for wide in ("utf-16-le", "utf-16-be")]
+        views = [view for view in views if 2 * len(re.findall(r"[ -~\s]", view)) > len(view) > 1]
+        views.append(head.decode("latin-1"))
+    return any(view and not _CONTROL.search(view) for view in views)
+
+
+def read(
+    path: Path, shape: tuple[int, ...] | None, header: bool | None = None, index: bool | None = None
+) -> Tensor:
+    """Read a table as int64 if every cell is an integer, else float64. One column is 1-D.
+
+    `header` and `index` say whether the first row and the first column are labels. A table that
+    can be read two ways is refused, unless `shape` has room for just the cells that were kept.
+    """
+    doubts = _Doubts()
+    count = None if shape is None or -1 in shape else math.prod(shape)
+    with open_text(path) as file:
+        try:
+            table = _read_table(_read_blocks(file), count, header, index, doubts)
+        except LabError as error:
+            raise LabError(f"{path}: {error}") from None
+    unsettled = doubts.values if count == table.size else doubts.layout + doubts.values
+    if unsettled and not _is_vouched_for.get():
+        raise LabError(f"{path}: {unsettled[0]}")
+    for note in doubts.left_out.values():
+        warnings.warn(f"{path}: {note}", LabWarning, stacklevel=2)
+    tensor = torch.from_numpy(table[:, 0] if table.shape[1] == 1 else table)
+    return with_digits(tensor, digits_in(doubts.longest))
+
+
+def _read_blocks(file: TextIO) -> Iterator[_Rows]:
     """Yield the file's rows in blocks, of which none is narrower than the one before it."""
     start, width, delimiter, above = 1, 1, "", ""
     while lines := file.readlines(_BLOCK_CHARACTERS) + list(islice(file, 4)):
@@ -63,7 +136,7 @@ def read_blocks(file: TextIO) -> Iterator[Block]:
             cells = clean_all(_split(rows, delimiter, width))
             width = cells.shape[1]
             spaced = np.array([not line.strip() for line in [above, *lines]])
-            yield Block(np.array(kept) + start, cells, spaced[kept], delimiter)
+            yield _Rows(np.array(kept) + start, cells, spaced[kept], delimiter)
         start, above = start + len(lines), lines[-1]
 
 
@@ -127,84 +200,12 @@ def _delimiter(rows: list[str]) -> str:
     return max(present or [","], key=digits)
 
 
-_INDEX_NAMES = {"index", "idx", "id", "row", "token", "no", "no.", "序号"}
-_NO_NUMBERS = "found no rows of numbers. It should be a table with one number per cell."
-_EMPTY = "line {} is empty, and may stand for missing values. Write nan for each, or delete it."
-_SAMPLED = 1000
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
-_DECIMAL = re.compile(r"(?<![\w.])\d+\.\d")
-
-# Words that may be a value in another spelling: 5%, 0x1F, about 0.5, float32(2), True.
-_VALUE_IN_WORDS = re.compile(rf"^[\W\d]|{_DECIMAL.pattern}|\w\(-?\d|^(true|false)$", re.IGNORECASE)
-_is_vouched_for: ContextVar[bool] = ContextVar("is_vouched_for", default=False)
-
-
-@dataclass
-class Doubts:
-    """What a reading guessed, what it left out, and how finely the numbers were printed."""
-
-    layout: list[str] = field(default_factory=list)  # guesses at which cells are data
-    values: list[str] = field(default_factory=list)  # guesses at what a cell holds
-    left_out: dict[str, str] = field(default_factory=dict)  # by kind, so that each is said once
-    longest: list[str] = field(default_factory=list)  # cells, which hold the most digits
-
-    def leave_out(self, columns: list[int]) -> None:
-        numbers = ", ".join(str(column + 1) for column in columns)
-        self.left_out.setdefault("words", f"the words in column {numbers} are left out.")
-
-
-@contextmanager
-def vouched_for() -> Iterator[None]:
-    """Take the likelier reading of a doubtful table, for a caller that knows the tensor's hash."""
-    token = _is_vouched_for.set(True)
-    try:
-        yield
-    finally:
-        _is_vouched_for.reset(token)
-
-
-def recognises(head: bytes) -> bool:
-    """Text has no control characters, at one of the widths that a character can have."""
-    if head.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")):
-        views = [head.decode(wide, errors="ignore") for wide in ("utf-16", "utf-32")]
-    else:
-        # Any bytes are UTF-16 of a sort, but only a table is then mostly digits.
-        views = [head.decode(wide, errors="ignore") for wide in ("utf-16-le", "utf-16-be")]
-        views = [view for view in views if 2 * len(re.findall(r"[ -~\s]", view)) > len(view) > 1]
-        views.append(head.decode("latin-1"))
-    return any(view and not _CONTROL.search(view) for view in views)
-
-
-def read(
-    path: Path, shape: tuple[int, ...] | None, header: bool | None = None, index: bool | None = None
-) -> Tensor:
-    """Return int64 if every cell is an integer, else float64. One column comes back 1-D.
-
-    `header` and `index` say whether the first row and the first column are labels. A table that
-    can be read two ways is refused, unless `shape` has room for just the cells that were kept.
-    """
-    doubts = Doubts()
-    count = None if shape is None or -1 in shape else math.prod(shape)
-    with open_text(path) as file:
-        try:
-            table = _read_table(read_blocks(file), count, header, index, doubts)
-        except LabError as error:
-            raise LabError(f"{path}: {error}") from None
-    unsettled = doubts.values if count == table.size else doubts.layout + doubts.values
-    if unsettled and not _is_vouched_for.get():
-        raise LabError(f"{path}: {unsettled[0]}")
-    for note in doubts.left_out.values():
-        warnings.warn(f"{path}: {note}", LabWarning, stacklevel=2)
-    tensor = torch.from_numpy(table[:, 0] if table.shape[1] == 1 else table)
-    return with_digits(tensor, digits_in(doubts.longest))
-
-
 def _read_table(
-    blocks: Iterator[Block],
+    blocks: Iterator[_Rows],
     count: int | None,
     header: bool | None,
     index: bool | None,
-    doubts: Doubts,
+    doubts: _Doubts,
 ) -> np.ndarray:
     """The first block settles the layout, and the others are held to it."""
     if (first := next(blocks, None)) is None:
@@ -234,7 +235,7 @@ def _is_words(row: np.ndarray, width: int) -> bool:
     return not is_number(filled[0]) and 2 * numbers < max(len(filled), min(width, 50) - 1)
 
 
-def _split_header(block: Block, header: bool | None, doubts: Doubts) -> tuple[list[str], Block]:
+def _split_header(block: _Rows, header: bool | None, doubts: _Doubts) -> tuple[list[str], _Rows]:
     """The titles of the columns, if any, and the rows below them."""
     if header is False:
         return [], block
@@ -273,7 +274,7 @@ def _is_numbered(cells: np.ndarray) -> bool:
     return _counts_up(filter(None, cells[0, 1:]))
 
 
-def _data_rows(blocks: Iterable[Block], titles: list[str], doubts: Doubts) -> Iterator[Block]:
+def _data_rows(blocks: Iterable[_Rows], titles: list[str], doubts: _Doubts) -> Iterator[_Rows]:
     """Without empty rows, repeats of the header, and notes below the table."""
     note, width, gap = 0, 0, 0
     for block in blocks:
@@ -305,7 +306,7 @@ def _data_rows(blocks: Iterable[Block], titles: list[str], doubts: Doubts) -> It
         doubts.left_out["empty"] = f"line {gap} has only empty cells, and is left out."
 
 
-def _leave_out_note(text: str, line: int, width: int, doubts: Doubts) -> None:
+def _leave_out_note(text: str, line: int, width: int, doubts: _Doubts) -> None:
     place = f"line {line} ({text[:40]!r})"
     doubts.left_out["note"] = f"{place} and any below it are left out as notes."
     if width == 1 and (text.isalpha() or any(map(is_number, text.split()))):
@@ -313,7 +314,7 @@ def _leave_out_note(text: str, line: int, width: int, doubts: Doubts) -> None:
 
 
 def _choose_columns(
-    titles: list[str], body: Block, index: bool | None, doubts: Doubts
+    titles: list[str], body: _Rows, index: bool | None, doubts: _Doubts
 ) -> tuple[list[int], list[int]]:
     """Return the columns of data, and those that label rows."""
     cells = body.cells
@@ -360,7 +361,7 @@ def _is_notes(column: np.ndarray, is_first: bool) -> bool:
     return is_first or (len(column) > 1 and all(cell[0].isalpha() for cell in cells))
 
 
-def _doubt_empty_columns(used: list[int], titled: list[int], doubts: Doubts) -> None:
+def _doubt_empty_columns(used: list[int], titled: list[int], doubts: _Doubts) -> None:
     span = titled if set(used) <= set(titled) else used
     if empty := set(range(span[0], span[-1] + 1)) - set(used):
         doubts.layout.append(
@@ -369,7 +370,7 @@ def _doubt_empty_columns(used: list[int], titled: list[int], doubts: Doubts) -> 
         )
 
 
-def _doubt_words(cells: Iterable[str], column: int, is_first: bool, doubts: Doubts) -> None:
+def _doubt_words(cells: Iterable[str], column: int, is_first: bool, doubts: _Doubts) -> None:
     if value := next(filter(_VALUE_IN_WORDS.search, cells), None):
         fix = "give index=True if it labels the rows" if is_first else "delete the column"
         doubts.layout.append(
@@ -378,7 +379,7 @@ def _doubt_words(cells: Iterable[str], column: int, is_first: bool, doubts: Doub
         )
 
 
-def _is_index(title: str | None, is_short: bool, cells: np.ndarray, doubts: Doubts) -> bool:
+def _is_index(title: str | None, is_short: bool, cells: np.ndarray, doubts: _Doubts) -> bool:
     """Say whether a first column of numbers labels the rows. `is_short` says a title is missing."""
     is_blank, is_named = title in ("", "unnamed: 0"), title in _INDEX_NAMES
     column = cells[:, 0]
@@ -396,7 +397,7 @@ def _is_index(title: str | None, is_short: bool, cells: np.ndarray, doubts: Doub
 
 
 def _numbers(
-    blocks: Iterable[Block], columns: list[int], labels: list[int], doubts: Doubts
+    blocks: Iterable[_Rows], columns: list[int], labels: list[int], doubts: _Doubts
 ) -> Iterator[np.ndarray]:
     mark, is_single = "", len(columns + labels) == 1
     for number, block in enumerate(blocks):
@@ -426,14 +427,14 @@ def _numbers(
         yield values
 
 
-def _doubt_blank_lines(column: Block, doubts: Doubts) -> None:
+def _doubt_blank_lines(column: _Rows, doubts: _Doubts) -> None:
     """In one column, a blank line is an empty cell, unless every line ends twice."""
     is_double_spaced = len(column) > 1 and column.spaced.all()
     if column.spaced.any() and not is_double_spaced:
         doubts.layout.append(_EMPTY.format(column.lines[column.spaced][0] - 1))
 
 
-def _check_beside(block: Block, table: list[int], doubts: Doubts) -> None:
+def _check_beside(block: _Rows, table: list[int], doubts: _Doubts) -> None:
     """Refuse any cell outside the table's columns that is not a remark."""
     others = block.cells != ""
     others[:, table] = False
@@ -447,7 +448,7 @@ def _check_beside(block: Block, table: list[int], doubts: Doubts) -> None:
         doubts.leave_out([column])
 
 
-def _join(parts: Iterable[np.ndarray], doubts: Doubts) -> np.ndarray:
+def _join(parts: Iterable[np.ndarray], doubts: _Doubts) -> np.ndarray:
     """Grown in place, since concatenating would hold every value twice."""
     data, integers, largest = bytearray(), 0, 0
     for part in parts:
@@ -470,7 +471,7 @@ def _join(parts: Iterable[np.ndarray], doubts: Doubts) -> np.ndarray:
     return table
 
 
-def _is_header(table: np.ndarray, line: int, count: int | None, doubts: Doubts) -> bool:
+def _is_header(table: np.ndarray, line: int, count: int | None, doubts: _Doubts) -> bool:
     """Say whether a first row 0, 1, 2... is the header that pandas writes by default."""
     rows, width = table.shape
     if count == (rows - 1) * width:

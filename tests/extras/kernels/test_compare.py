@@ -129,3 +129,73 @@ def test_one_huge_value_does_not_hide_the_wrong_values_that_a_rule_passes(dtype,
     shown = View(study_named("compare"), observed=observed, golden=golden).compute()
     assert f"Warning: {3 + (sides != 'both')} wrong value(s) still pass: torch_npu" in shown.summary
     assert len(shown.summary) < 260
+
+
+# The limits below are those of opbase's ops_precision_standard.
+def mixed_passes(observed, golden):
+    return "CANN mixed tolerance" in passed(labkit.compare(observed, golden))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "t"), [(torch.float16, 2**-10), (torch.bfloat16, 2**-7), (torch.float32, 2**-13)]
+)
+@pytest.mark.parametrize(("golden", "allowed"), [(0, 1), (1, 2), (-3, 4)])
+def test_canns_mixed_tolerance_ends_at_t_times_one_plus_the_golden(dtype, t, golden, allowed):
+    golden = torch.full((100,), golden, dtype=dtype)
+    at_the_limit = golden + allowed * t
+    assert mixed_passes(at_the_limit, golden)
+    assert not mixed_passes(at_the_limit.nextafter(golden + 1), golden)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "golden", "errors", "passes"),
+    [
+        (torch.float16, 0, [0.09], True),  # 99 of 100 are within
+        (torch.float16, 0, [0.09, 0.09], False),
+        (torch.float16, 0, [0.11], False),  # the cap is 0.1
+        (torch.float32, 0, [0.009], True),  # or 0.01
+        (torch.float32, 0, [0.011], False),
+        (torch.float16, 1024, [32], True),  # or 32 ulp, each of which is 1 here
+        (torch.float16, 1024, [33], False),
+    ],
+)
+def test_canns_mixed_tolerance_excuses_one_in_a_hundred_up_to_a_cap(dtype, golden, errors, passes):
+    golden = torch.full((100,), golden, dtype=dtype)
+    observed = golden.clone()
+    observed[: len(errors)] += torch.tensor(errors)
+    assert mixed_passes(observed, golden) == passes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "small", "allowed"),
+    [
+        (torch.float16, 2**-11, 2**-16),
+        (torch.bfloat16, 2**-8, 2**-16),
+        (torch.float32, 2**-14, 2**-30),
+    ],
+)
+def test_canns_ratios_judge_small_goldens_by_their_absolute_error(dtype, small, allowed):
+    def detail(golden, error, places=3):
+        goldens = torch.full((8,), golden, dtype=torch.float64)
+        observed = goldens.clone()
+        observed[:places] += error
+        found = labkit.compare(observed.to(dtype), goldens)
+        return next(verdict.detail for verdict in found.verdicts if "L0" in verdict.rule)
+
+    assert detail(0, allowed) != "small values"
+    assert detail(0, 1.25 * allowed) == "small values"
+    assert detail(0, 1.25 * allowed, places=2) != "small values"  # twice max(0, 1) may miss
+    assert detail(0.75 * small, small) == "small values"
+    assert detail(small, small) != "small values"
+
+
+@pytest.mark.parametrize(
+    ("times", "levels"), [(1.9, "012"), (2.1, "01"), (4.9, "01"), (5.1, "0"), (9.9, "0"), (11, "")]
+)
+def test_canns_ratio_levels_for_the_one_largest_error(times, levels):
+    golden = torch.ones(1000, dtype=torch.float64)
+    baseline = golden.float() + 0.01
+    observed = baseline.clone()
+    observed[0] = 1 + 0.01 * times
+    found = labkit.compare(observed, golden, baseline=baseline)
+    assert {rule[-1] for rule in passed(found) if "ratios" in rule} == set(levels)

@@ -9,8 +9,7 @@ import torch
 import labkit
 from labkit.cli import main
 from labkit.extras.kernels.diagnosis.cases import read_case
-from labkit.extras.kernels.diagnosis.diagnose import examine
-from labkit.extras.kernels.diagnosis.patterns import region
+from labkit.extras.kernels.diagnosis.diagnose import examine, region
 from tests.support.kernels.core import KERNELS
 
 ONE = torch.ones(1)

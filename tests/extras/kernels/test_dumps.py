@@ -7,6 +7,7 @@ import torch
 
 import labkit
 from labkit.cli import main
+from labkit.extras.kernels.diagnosis.dumps import read_json_start
 
 QUANTIZER = "NPU.npu_dynamic_quant.0.forward"
 GROUPED = "NPU.npu_grouped_matmul.0.forward"
@@ -249,3 +250,15 @@ def test_a_folder_of_cases_gives_a_line_for_each(tmp_path, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "matches  0001" and lines[1].startswith("DEPARTS  0002: tie-rule")
     assert lines[2].startswith("not replayed  0003: it has no case.json")
+
+
+def test_json_that_was_cut_short_gives_its_start(tmp_path):
+    def read(text):
+        (tmp_path / "dump.json").write_text(text)
+        return read_json_start(tmp_path / "dump.json")
+
+    assert read('{"a": [1], "b": {}}') == ({"a": [1], "b": {}}, False)
+    assert read('{"a": [1], "b": {"c": "tw') == ({"a": [1], "b": {}}, True)
+    for broken in ('{"a": [1], oops "b": 2}', "[1, 2"):
+        with pytest.raises(labkit.LabError, match="not valid JSON"):
+            read(broken)

@@ -50,12 +50,14 @@ Edit = tuple[str, Callable[[Any], Any]]  # an argument or output, and what happe
 
 
 def rank(cause: str) -> tuple[bool, int]:
-    """The order of causes that are needed together. A scale's width is the least of them."""
+    """Order causes that are needed together. A scale's width is the least of them."""
     return cause == "scale-width", list(FIXES).index(cause)
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
+    """One change to an operator's model: to its habits, inputs, outputs or chip."""
+
     causes: tuple[str, ...]
     story: str  # completes "the other side ..."
     habits: Mapping[str, Any] = field(default_factory=dict)
@@ -86,6 +88,7 @@ class Variant:
         )
 
     def compute(self, call: Operator, chip: Chip, **changes: Any) -> Stages:
+        """Return the call's outputs under this variant, with any further `changes` of habit."""
         for name, edit in self.inputs:
             call = replace(call, **{name: edit(getattr(call, name))})
         keep = ["scaled"] if self.last_cast else []
@@ -111,7 +114,7 @@ def set_to(name: str, value: Any) -> Edit:
 
 
 def held(call: Operator, name: str | None) -> list[Tensor]:
-    """The tensors of an argument: none, one, or those of its list."""
+    """Return the tensors of an argument: none, one, or those of its list."""
     value = call.arguments().get(name or "")
     if value is not None and is_tensor_list(value):
         return list(value)
@@ -119,18 +122,19 @@ def held(call: Operator, name: str | None) -> list[Tensor]:
 
 
 def activations(call: Operator) -> str | None:
+    """Return the name of the argument that holds x, if the call has one."""
     return call.roles.rows[0] if call.roles.rows else None
 
 
 def main_outputs(call: Operator) -> list[str]:
-    """y, or each tensor of it if it is a list."""
+    """Return the name y, or that of each of its tensors if it is a list."""
     return [name for name in call.outputs if name.partition(".")[0] == "y"]
 
 
 def edited(
     call: Operator, cause: str, story: str, name: str | None, change: Any, **options: Any
 ) -> Iterator[Variant]:
-    """The variant that changes each tensor of this argument or output, if the call has any."""
+    """Yield the variant that changes each tensor of this argument or output, if there is any."""
     if name in call.outputs and name not in call.arguments():
         yield Variant((cause,), story.format(name), outputs=((name, change),), **options)
     elif name is not None and held(call, name):

@@ -1,5 +1,10 @@
-"""Say whether an operator's output is right, and if not, why."""
+"""Say whether an operator's output is right, and if not, why.
 
+A cause is a variant of the model that reproduces the output or, where no rerun can, a telling
+pattern in the mismatches.
+"""
+
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,18 +20,18 @@ from labkit.ascend.operator import Operator, Stages
 from labkit.ascend.ops import make_call
 from labkit.errors import LabError
 from labkit.extras.kernels.diagnosis.cases import write_case
-from labkit.extras.kernels.diagnosis.causes import FAITHFUL, FIXES, Variant
-from labkit.extras.kernels.diagnosis.faults.scales import shifted
+from labkit.extras.kernels.diagnosis.causes import FAITHFUL, FIXES, Variant, activations, held
 from labkit.extras.kernels.diagnosis.groups import first_unwritten, misread_groups
-from labkit.extras.kernels.diagnosis.patterns import float32_sums, region
-from labkit.extras.kernels.diagnosis.prints import beyond_inputs, vague_inputs
+from labkit.extras.kernels.diagnosis.scale_faults import shifted
 from labkit.extras.kernels.diagnosis.search import reproducers, with_any_width, with_likely_width
 from labkit.extras.kernels.diagnosis.trial import (
     Trial,
+    beyond_inputs,
     count,
     failing_rows,
     printed_tensors,
     read_observed,
+    vague_inputs,
 )
 from labkit.files.digits import digits_of, with_digits
 from labkit.files.tensors import as_tensor
@@ -37,10 +42,13 @@ _UNTESTED = (
     "nothing was tested, as the observed output is this model's own. Replace "
     "output/observed_*.bin with your kernel's, or name a chip with other kernels."
 )
+# How unlikely a pattern must be, for mismatches scattered at random, before it is named.
+_CHANCE = 1e-4
+_LISTED_RUNS = 6
 
 
 @dataclass(frozen=True)
-class Finding:
+class Explanation:
     causes: tuple[str, ...]  # one id, or several that are needed together
     evidence: str
 
@@ -54,7 +62,7 @@ class Diagnosis:
     """`matches` is true if the chip may give this output. Otherwise `causes` says why not."""
 
     verdict: str  # such as "all 96 values are equal."
-    findings: list[Finding]  # each explains the output alone; the data cannot separate them
+    findings: list[Explanation]  # each explains the output alone; the data cannot separate them
     _trial: Trial = field(repr=False)
     _wrong: Stages = field(repr=False)
     _is_decided: bool = field(default=True, repr=False)
@@ -81,6 +89,7 @@ class Diagnosis:
         return "\n".join([self.summary, *lines])
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the verdict and its causes as JSON."""
         return {
             "operator": self._trial.call.name,
             "chip": self._trial.chip.name,
@@ -91,7 +100,7 @@ class Diagnosis:
         }
 
     def without_tensors(self) -> "Diagnosis":
-        """The verdict alone, to keep beside many others."""
+        """Return the verdict alone, to keep beside many others."""
         call = self._trial.call.map_tensors(lambda tensor: tensor.to("meta"))
         return replace(self, _trial=replace(self._trial, call=call, observed={}), _wrong={})
 
@@ -146,6 +155,7 @@ def chip_or_hosts(name: str | None) -> Chip:
 def diagnose_call(
     call: Operator, chip: Chip, observed: Any, sources: tuple[Path, ...] = ()
 ) -> Diagnosis:
+    """Diagnose the observed outputs of a call that is already made."""
     return examine(*make_trial(call, chip, observed, sources))
 
 
@@ -230,14 +240,14 @@ def _differences(wrong: Stages) -> str:
     return f"{count(wrong):,} of {size:,} values differ, in {names}."
 
 
-def _findings(found: list[Variant]) -> list[Finding]:
+def _findings(found: list[Variant]) -> list[Explanation]:
     """One for each set of causes, unless a part of that set is enough."""
     best: dict[tuple[str, ...], Variant] = {}
     # An output's dtype is plain to see, so it comes before a rounding that gives the same values.
     for variant in sorted(found, key=lambda variant: "output-dtype" not in variant.causes):
         best.setdefault(variant.causes, variant)
     return [
-        Finding(causes, _evidence(variant))
+        Explanation(causes, _evidence(variant))
         for causes, variant in best.items()
         if not any(set(fewer) < set(causes) for fewer in best)
     ]
@@ -251,22 +261,26 @@ def _evidence(variant: Variant) -> str:
     return f"Every mismatch is a tie. {text}." if only_ties else f"{text}."
 
 
-def _by_pattern(trial: Trial, expected: Stages, wrong: Stages) -> Finding:
+def _by_pattern(trial: Trial, expected: Stages, wrong: Stages) -> Explanation:
     if "y" in wrong and float32_sums(trial, wrong["y"]):
         evidence = "Only sums past 2^24 differ, slightly, and each is a float32 value."
-        return Finding(("float-accumulator",), evidence)
+        return Explanation(("float-accumulator",), evidence)
     if finding := _shifted_inside(trial, wrong):
         return finding
     if where := _region(trial, wrong):
-        return Finding(("region",), f"No change of arithmetic reproduces it, but {where}.")
+        return Explanation(("region",), f"No change of arithmetic reproduces it, but {where}.")
     width = with_likely_width(trial, FAITHFUL, expected)
     left = trial.misses(width.compute(trial.call, trial.chip), width, trial.freedoms)
     if width is not FAITHFUL and (where := _region(trial, left)):
-        return Finding(("region", *width.causes), f"Against a model that {width.story}, {where}.")
-    return Finding(("unexplained",), "No known fault, or pair of faults, reproduces this output.")
+        return Explanation(
+            ("region", *width.causes), f"Against a model that {width.story}, {where}."
+        )
+    return Explanation(
+        ("unexplained",), "No known fault, or pair of faults, reproduces this output."
+    )
 
 
-def _shifted_inside(trial: Trial, wrong: Stages) -> Finding | None:
+def _shifted_inside(trial: Trial, wrong: Stages) -> Explanation | None:
     """Find a scale read one place off, whatever was read past its end."""
     if "y" not in wrong or int(_inside(wrong["y"]).sum()) < _MIN_INSIDE:
         return None
@@ -278,7 +292,7 @@ def _shifted_inside(trial: Trial, wrong: Stages) -> Finding | None:
         left = trial.misses(variant.compute(trial.call, trial.chip), variant, trial.freedoms)
         if not _inside(left["y"]).any():
             evidence = f"A model that {variant.story} reproduces all but the edge of the output."
-            return Finding(variant.causes, evidence)
+            return Explanation(variant.causes, evidence)
     return None
 
 
@@ -302,3 +316,121 @@ def _region(trial: Trial, wrong: Stages) -> str | None:
             where = f"in {name}, {where}"
         return f"{where}, and each of them is 0" if where and blank else where
     return None
+
+
+@dataclass(frozen=True)
+class _Area:
+    """Where some rows cross some columns. None stands for all of them."""
+
+    rows: Tensor | None
+    columns: Tensor | None
+    is_union: bool = False  # the rows and the columns whole, not only where they cross
+
+    def cells(self, mask: Tensor) -> Tensor:
+        rows = mask.new_ones(mask.shape[0]) if self.rows is None else self.rows
+        columns = mask.new_ones(mask.shape[1]) if self.columns is None else self.columns
+        return rows[:, None] | columns if self.is_union else rows[:, None] & columns
+
+    def describe(self, row_numbers: Tensor, column_numbers: Tensor) -> str:
+        axes = ("rows", self.rows, row_numbers), ("columns", self.columns, column_numbers)
+        parts = [
+            f"{word} {_ranges(numbers[chosen])}"
+            for word, chosen, numbers in axes
+            if chosen is not None and chosen.any() and not chosen.all()
+        ]
+        return (", plus " if self.is_union else ", ").join(parts)
+
+
+def region(wrong: Tensor, kept: Tensor | None = None, *, blank: bool = False) -> str | None:
+    """Describe the rows, columns or tile that hold every mismatch, if chance cannot explain it.
+
+    For an output that was cut, `kept` numbers its first axis as the whole call does.
+    `blank` says that every mismatch is a zero. Only then may the region be most of the output.
+    """
+    mask = torch.atleast_2d(wrong).flatten(0, -2)
+    if (area := _least_likely(mask, blank)) is None:
+        return None
+    height, width = mask.shape
+    rows, columns = torch.arange(height), torch.arange(width)
+    whole = f"{height} x {width}"
+    if kept is not None:
+        whole = f"a case that holds the call's rows {_ranges(kept)}"
+        if wrong.dim() == 1:
+            columns = kept
+        else:
+            lines = height // len(kept)  # more than one if the output has a third axis
+            rows = kept[rows // lines] * lines + rows % lines
+    return f"all {int(mask.sum()):,} mismatches lie in {area.describe(rows, columns)} of {whole}"
+
+
+def _least_likely(mask: Tensor, blank: bool) -> _Area | None:
+    rows, columns = mask.any(1), mask.any(0)
+    candidates = [
+        _Area(rows, None),
+        _Area(None, columns),
+        _Area(rows, columns),
+        _Area(_hull(rows), _hull(columns)),
+        # Tail tiles along both axes make an L.
+        _Area(mask.float().mean(1) > 0.6, mask.float().mean(0) > 0.6, is_union=True),
+    ]
+    total, best, found = int(mask.sum()), math.log(_CHANCE), None
+    for area in candidates:
+        cells = area.cells(mask)
+        size = int(cells.sum())
+        largest = (0.75 if area.is_union else 0.5) * mask.numel()
+        is_unwritten = blank and total >= 0.9 * size
+        if (mask & ~cells).any() or (size > largest and not is_unwritten) or total < 0.3 * size:
+            continue
+        chance = _log_choices(size, total) - _log_choices(mask.numel(), total)
+        chance += sum(_log_ways(lines) for lines in (area.rows, area.columns) if lines is not None)
+        if chance < best:
+            best, found = chance, area
+    return found
+
+
+def float32_sums(trial: Trial, wrong: Tensor) -> bool:
+    """Say whether int32 outputs look like float32 sums, in some order that was not tried.
+
+    Such sums are wrong only where they can pass 2^24, by little, and are float32 values there.
+    """
+    call, observed = trial.call, trial.observed.get("y")
+    if observed is None or observed.dtype != torch.int32 or call.roles.weight is None:
+        return False
+    stages = call.compute(trial.chip, ["accumulator"])
+    if "accumulator" not in stages or stages["y"].dtype != torch.int32:
+        return False
+    exact = stages["accumulator"][wrong].double()
+    seen = observed[wrong].double() - (stages["y"][wrong] - exact)
+    depth = max(held(call, activations(call))[0].shape[-2:])
+    plausible = (exact.abs() > 2**24) & ((seen - exact).abs() <= depth * 2**-24 * exact.abs())
+    # One even number proves nothing, so ask for enough to rule out chance.
+    enough = len(seen) >= -math.log2(_CHANCE)
+    return enough and bool((plausible & (seen.float().double() == seen)).all())
+
+
+def _hull(chosen: Tensor) -> Tensor:
+    """Every line from the first chosen one to the last."""
+    from_first = chosen.cumsum(0) > 0
+    up_to_last = (chosen.flip(0).cumsum(0) > 0).flip(0)
+    return from_first & up_to_last
+
+
+def _log_choices(n: int, k: int) -> float:
+    return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
+
+
+def _log_ways(chosen: Tensor) -> float:
+    """The log of how many other choices of lines would have looked as special."""
+    size, taken = len(chosen), int(chosen.sum())
+    if taken in (0, size):
+        return 0.0
+    if chosen.equal(_hull(chosen)):
+        return math.log(size) * (1 if chosen[-1] or taken == 1 else 2)
+    return math.log(size) + _log_choices(size, taken)
+
+
+def _ranges(numbers: Tensor) -> str:
+    starts = (numbers.diff() != 1).nonzero()[:, 0] + 1
+    groups = numbers.tensor_split(starts[:_LISTED_RUNS])  # the last group holds all the rest
+    runs = [f"{int(g[0])}..{int(g[-1])}" if len(g) > 1 else str(int(g[0])) for g in groups]
+    return " ".join(runs[:_LISTED_RUNS]) + (" ..." if len(runs) > _LISTED_RUNS else "")

@@ -16,6 +16,7 @@ from labkit.extras.kernels.diagnosis.causes import Variant, activations, each, h
 
 
 def misread_groups(call: Operator) -> Iterator[Variant]:
+    """Yield a kernel that takes running totals for counts, and the reverse."""
     name, entries, height = call.roles.groups, _entries(call), _height(call)
     if name is None or entries is None or entries.dim() != 1:
         return
@@ -43,7 +44,7 @@ def misread_groups(call: Operator) -> Iterator[Variant]:
 
 
 def cut_groups(call: Operator, rows: Tensor) -> Iterator[dict[str, Any]]:
-    """What the group list may become once only these rows, ascending, are left."""
+    """Yield what the group list may become once only these rows, ascending, are left."""
     name, entries = call.roles.groups, _entries(call)
     if name is None or entries is None:
         yield {}
@@ -58,7 +59,7 @@ def cut_groups(call: Operator, rows: Tensor) -> Iterator[dict[str, Any]]:
 
 
 def first_unwritten(call: Operator, expected: Stages) -> int | None:
-    """Where the rows of no group begin. The model gives zeros there, and the chip anything."""
+    """Find the first row of no group. The model gives zeros from there, and the chip anything."""
     entries, height = _entries(call), _height(call)
     if entries is None or any(output.shape[:1] != (height,) for output in expected.values()):
         return None

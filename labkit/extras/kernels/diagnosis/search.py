@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from labkit.ascend.operator import Stages
+from labkit.ascend.chips import Chip
+from labkit.ascend.operator import Operator, Stages
 from labkit.errors import LabError
-from labkit.extras.kernels.diagnosis.causes import FAITHFUL, Variant
-from labkit.extras.kernels.diagnosis.faults import variants
-from labkit.extras.kernels.diagnosis.faults.arithmetic import scale_widths
+from labkit.extras.kernels.diagnosis import arithmetic_faults, layout_faults, scale_faults
+from labkit.extras.kernels.diagnosis.causes import FAITHFUL, FIXES, Variant
+from labkit.extras.kernels.diagnosis.groups import misread_groups
 from labkit.extras.kernels.diagnosis.trial import Trial, count, failing_rows
 from labkit.metrics import differs
 
@@ -21,6 +22,49 @@ _MIN_EXPLAINED = 16  # far values; fewer could come right by chance
 _COMPANIONS = ("scale-width", "reciprocal")
 
 
+def variants(call: Operator, chip: Chip, expected: Stages, observed: Stages) -> list[Variant]:
+    """Return every single fault that this call can have, in the order of FIXES."""
+    enlarging = [
+        *scale_faults.miscounted(call, chip),
+        *scale_faults.misplaced(call, expected),
+        *arithmetic_faults.unsigned(call),
+    ]
+    found = [
+        *arithmetic_faults.habits(call),
+        *arithmetic_faults.last_casts(call, expected),
+        *arithmetic_faults.early_casts(call, chip),
+        *arithmetic_faults.half_quantizers(call),
+        *arithmetic_faults.other_chips(call, chip),
+        *scale_faults.inverted(call),
+        *scale_faults.shifted(call),
+        *_overflowing(enlarging, call, chip, expected),
+        *arithmetic_faults.addends(call),
+        *arithmetic_faults.narrow_sums(call),
+        *arithmetic_faults.rectified(call, expected),
+        *arithmetic_faults.partial_sums(call),
+        *scale_faults.exponents(call),
+        *scale_faults.pads(call, observed),
+        *arithmetic_faults.output_dtypes(call, chip, expected),
+        *layout_faults.nibbles(call),
+        *layout_faults.transposed(call),
+        *layout_faults.fractal(call, expected),
+        *misread_groups(call),
+    ]
+    return sorted(found, key=lambda variant: [list(FIXES).index(c) for c in variant.causes])
+
+
+def _overflowing(
+    faults: Iterable[Variant], call: Operator, chip: Chip, expected: Stages
+) -> Iterator[Variant]:
+    """Each fault, also with the other rule for the overflow that it brings about."""
+    rule = {"wraps": True}
+    if expected["y"].is_floating_point():
+        rule = {"saturates": not call.habits(chip).saturates}
+    for fault in faults:
+        yield fault
+        yield replace(fault, habits={**fault.habits, **rule}, control=rule)
+
+
 @dataclass(frozen=True)
 class _Singles:
     """Single faults by what they do alone."""
@@ -31,7 +75,7 @@ class _Singles:
 
 
 def reproducers(trial: Trial, expected: Stages, wrong: Stages) -> list[Variant]:
-    """The variants that give the observed output, those that give its very bits first."""
+    """Return the variants that give the observed output, those that give its bits first."""
     far, small = trial.far(expected), trial
     if len(expected["y"]) > 4 * _SCREENED_ROWS:
         rows = failing_rows(far if count(far) else wrong)
@@ -69,15 +113,15 @@ def reproducers(trial: Trial, expected: Stages, wrong: Stages) -> list[Variant]:
 
 
 def with_any_width(trial: Trial, faults: list[Variant]) -> list[Variant]:
-    """Those of some faults that give the observed output, alone or with another scale width."""
-    pairs = _joined(itertools.product(faults, scale_widths()))
+    """Return the faults that give the observed output, alone or with another scale width."""
+    pairs = _joined(itertools.product(faults, arithmetic_faults.scale_widths()))
     return _fitting(trial, _distinct(trial, faults)) or _fitting(trial, _results(trial, pairs))
 
 
 def with_likely_width(trial: Trial, variant: Variant, result: Stages) -> Variant:
-    """The variant, with the scale width that explains most of its small misses, if one does."""
+    """Add to a variant the scale width that explains most of its small misses, if one does."""
     far = trial.far(result)
-    tried = [variant, *_joined(itertools.product([variant], scale_widths()))]
+    tried = [variant, *_joined(itertools.product([variant], arithmetic_faults.scale_widths()))]
     misses = {}
     for other, outputs in _results(trial, tried):
         wrong = trial.misses(outputs, other, trial.freedoms)
@@ -87,7 +131,7 @@ def with_likely_width(trial: Trial, variant: Variant, result: Stages) -> Variant
 
 
 def distinct(trial: Trial, candidates: Iterable[Variant]) -> list[Variant]:
-    """The variants that change this call's output, one for each cause and result."""
+    """Return the variants that change this call's output, one for each cause and result."""
     return [variant for variant, _ in _distinct(trial, candidates)]
 
 

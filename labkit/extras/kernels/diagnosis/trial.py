@@ -1,6 +1,9 @@
-"""Hold an observed output against the model of a call, or against a variant of the model."""
+"""Hold an observed output against the model of a call, or against a variant of the model.
 
-from collections.abc import Mapping, Sequence
+A tensor that was read from a print is known only to its last digit, and is held to no more.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +16,11 @@ from labkit.ascend.chips import Chip
 from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import dtype_name
 from labkit.ascend.formats.rounding import code_values
-from labkit.ascend.operator import Freedom, Operator, Stages
+from labkit.ascend.operator import Freedom, Operator, Stages, is_tensor_list
 from labkit.errors import LabError
 from labkit.extras.kernels.diagnosis.causes import FAITHFUL, Variant, activations, each, held
-from labkit.extras.kernels.diagnosis.faults.layouts import NZ_SIDE
 from labkit.extras.kernels.diagnosis.groups import cut_groups
+from labkit.extras.kernels.diagnosis.layout_faults import NZ_SIDE
 from labkit.files.digits import Digits, digits_of, with_digits
 from labkit.files.readers.cases import GIVEN
 from labkit.files.tensors import as_tensor
@@ -25,10 +28,13 @@ from labkit.metrics import differs
 
 _HALVES = (torch.float16, torch.bfloat16)
 _ROUNDING_SHARE = 2**-6  # two steps of bfloat16, the coarsest float that an intermediate is held in
+_DRAWS = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
+    """A call, a chip, and the outputs that were observed for them."""
+
     call: Operator
     chip: Chip
     observed: Stages  # some or all of the outputs, shaped like the model's
@@ -40,7 +46,7 @@ class Trial:
     sources: tuple[Path, ...] = ()  # the files that it was read from
 
     def values(self, name: str, output: Tensor) -> Tensor:
-        """An output as numbers that can be ordered, with packed and float codes decoded."""
+        """Return an output as numbers that can be ordered, with packed and float codes decoded."""
         fmt = self.call.code_formats().get(name)
         if fmt is not None and (fmt.bits == 4 or not fmt.is_integer):
             return code_values(output, fmt).double()
@@ -55,7 +61,7 @@ class Trial:
     def misses(
         self, result: Stages, variant: Variant = FAITHFUL, freedoms: Sequence[Freedom] = ()
     ) -> Stages:
-        """Where each observed output is neither the variant's result nor within its freedoms."""
+        """Mark where each observed output is neither the result nor within its freedoms."""
         seen = {name: self.values(name, output) for name, output in self.observed.items()}
         low = {name: self.values(name, result[name]) for name in seen}
         high = dict(low)
@@ -71,7 +77,7 @@ class Trial:
         return wrong
 
     def far(self, result: Stages) -> Stages:
-        """Where each observed output is farther from a result than any rounding explains."""
+        """Mark where each observed output is farther from a result than rounding explains."""
         found = {}
         for name, output in self.observed.items():
             # Whether overflow saturates is a matter of rounding, too.
@@ -93,7 +99,7 @@ class Trial:
         return [freedom for freedom in self.call.freedoms(self.chip) if freedom.documented]
 
     def cut(self, rows: Tensor, expected: Stages) -> "Trial | None":
-        """The same trial on some rows, or None where rows do not stand alone."""
+        """Return the same trial on some rows, or None where rows do not stand alone."""
         total = len(expected["y"])
         names = [
             name
@@ -126,10 +132,12 @@ class Trial:
 
 
 def count(wrong: Stages) -> int:
+    """Count the marked places in all outputs."""
     return sum(int(mask.sum()) for mask in wrong.values())
 
 
 def failing_rows(wrong: Stages) -> Tensor:
+    """Return the rows that have a marked place in any output, ascending."""
     rows = [torch.atleast_1d(mask).nonzero()[:, 0] for mask in wrong.values()]
     return torch.cat(rows).unique()
 
@@ -193,3 +201,62 @@ def _is_fractal(tensor: Tensor, model: Tensor) -> bool:
     *batch, rows, columns = model.shape
     tiles = ceil_div(columns, tensor.shape[-1]), ceil_div(rows, NZ_SIDE), NZ_SIDE
     return tensor.shape[:-1] == (*batch, *tiles)
+
+
+def vague_inputs(trial: Trial) -> dict[str, Digits]:
+    """Return the printed inputs whose digits fit more than one value of their dtype."""
+    found = {}
+    for name, tensor in trial.call.tensors().items():
+        digits = trial.printed.get(name)
+        if digits and any(
+            (edge != tensor)[tensor.isfinite()].any() for edge in _edges(digits, tensor)
+        ):
+            found[name] = digits
+    return found
+
+
+def beyond_inputs(trial: Trial, expected: Stages, wrong: Stages) -> Stages:
+    """Return those mismatches that no inputs with the same printed digits seem to give."""
+    model = {name: trial.values(name, expected[name]).double() for name in wrong}
+    reach = {name: torch.zeros_like(value) for name, value in model.items()}
+    for call in _neighbours(trial):
+        result = FAITHFUL.compute(call, trial.chip)
+        for name, value in model.items():
+            reach[name] = reach[name].fmax((trial.values(name, result[name]) - value).abs())
+    left = {}
+    for name, value in model.items():
+        seen = trial.values(name, trial.observed[name]).double()
+        # Random draws seldom reach the worst case of a long sum, which a float output shows.
+        slack = reach[name] * (2 if expected[name].is_floating_point() else 1)
+        left[name] = wrong[name] & trial.unlike(
+            name, seen, seen.clamp(value - slack, value + slack)
+        )
+    return left
+
+
+def _neighbours(trial: Trial) -> Iterator[Operator]:
+    """Yield the call with each printed value at its low edge, its high edge, then either."""
+    tensors, generator = trial.call.tensors(), torch.Generator().manual_seed(0)
+    edges = {name: _edges(digits, tensors[name]) for name, digits in vague_inputs(trial).items()}
+    for share in (0, 1, *[0.5] * _DRAWS) if edges else ():
+        moved = dict(tensors)
+        for name, (low, high) in edges.items():
+            is_high = torch.rand(low.shape, generator=generator) < share
+            moved[name] = torch.empty_like(tensors[name]).copy_(high.where(is_high, low))
+        yield _with_tensors(trial.call, moved.__getitem__)
+
+
+def _edges(digits: Digits, tensor: Tensor) -> list[Tensor]:
+    """Return the least and the greatest value of its dtype that would be printed alike."""
+    edges = [bound.to(tensor.dtype) for bound in digits.bounds(tensor)]
+    return [edge.where(digits.covers(tensor, edge), edge.nextafter(tensor)) for edge in edges]
+
+
+def _with_tensors(call: Operator, named: Callable[[str], Tensor]) -> Operator:
+    changes: dict[str, object] = {}
+    for name, value in call.arguments().items():
+        if isinstance(value, Tensor):
+            changes[name] = named(name)
+        elif is_tensor_list(value):
+            changes[name] = [named(f"{name}.{index}") for index in range(len(value))]
+    return replace(call, **changes)

@@ -2,8 +2,8 @@
 
 from labkit.explorer.context import Context
 from labkit.explorer.study import Study, StudySettings, UnmetError
-from labkit.extras.kernels.comparison_panels import PANELS, Compared, comparison_fields
 from labkit.extras.kernels.diagnosis.compare import compare
+from labkit.extras.kernels.panels import PANELS, Compared, comparison_fields
 from labkit.files.tensors import describe
 
 

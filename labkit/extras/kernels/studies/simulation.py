@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.axes import Axes
@@ -19,8 +19,13 @@ from labkit.explorer.result import Result, Table, measure
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
 from labkit.extras.kernels.simulation import Simulation, missing_tool, simulate
 
-Shape = tuple[int, ...]  # m, k and n
 _MOST_SHAPES = 12
+
+
+class TileShape(NamedTuple):
+    m: int
+    k: int
+    n: int
 
 
 def _tile(axis: str) -> Any:
@@ -45,7 +50,7 @@ class Settings(StudySettings):
 
 
 @dataclass(frozen=True, eq=False)
-class Tiles(Table):
+class TileTimes(Table):
     tile: list[str]
     time_us: list[float]
     chosen: list[bool]
@@ -63,12 +68,12 @@ class Simulated(Result):
     time_us: float = measure("Simulated time", "µs", "lowest")
     tasks: int = measure("Tasks")
     cores: int = measure("Cores")
-    tiles: Tiles
+    tiles: TileTimes
     timeline: Timeline
 
 
 def run(context: Context, settings: Settings) -> Simulated:
-    chosen, size = (settings.m, settings.k, settings.n), settings.size
+    chosen, size = TileShape(settings.m, settings.k, settings.n), settings.size
     shapes = [*dict.fromkeys([*_read_shapes(settings.beside), chosen])]
     if len(shapes) > _MOST_SHAPES:
         raise LabError(f"At most {_MOST_SHAPES} tiles can be shown. Take some out of Beside.")
@@ -90,7 +95,7 @@ def run(context: Context, settings: Settings) -> Simulated:
         time_us=now.time_us,
         tasks=len(now.tasks),
         cores=cores,
-        tiles=Tiles(
+        tiles=TileTimes(
             tile=list(map(_name, by_size)),
             time_us=[found[shape].time_us for shape in by_size],
             chosen=[shape == chosen for shape in by_size],
@@ -103,19 +108,19 @@ def run(context: Context, settings: Settings) -> Simulated:
     )
 
 
-def _read_shapes(text: str) -> list[Shape]:
+def _read_shapes(text: str) -> list[TileShape]:
     words = text.replace(",", " ").split()
     for word in words:
         if not re.fullmatch(r"\d{1,4}x\d{1,4}x\d{1,4}", word):
             raise LabError(f"beside holds {word!r}. Write each tile as m, k and n: 128x256x256.")
-    return [tuple(map(int, word.split("x"))) for word in words]
+    return [TileShape(*map(int, word.split("x"))) for word in words]
 
 
-def _name(shape: Shape) -> str:
+def _name(shape: TileShape) -> str:
     return "x".join(map(str, shape))
 
 
-def _run(size: int, shape: Shape) -> Simulation:
+def _run(size: int, shape: TileShape) -> Simulation:
     a = torch.zeros(size, size, dtype=torch.int8)  # the timing model reads no values
     return simulate(
         PyptoMatmul(a, a, torch.int32, b_trans=True, tiles=[(side, side) for side in shape])

@@ -1,22 +1,21 @@
 """torch_npu on the virtual NPU. Every result is modelled."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from labkit.ascend import dtypes, layouts
+import torch
+from torch import Tensor
+
+from labkit.ascend import dtypes
+from labkit.ascend.layouts import PLAIN, AclFormat, format_of, tagged
 from labkit.ascend.ops import operators
 from labkit.errors import NoSuchModelError, NotModelledError
-from labkit.extras.virtual.launch import launch
 from labkit.extras.virtual.machine import machine
+from labkit.extras.virtual.tensor import common_device, launch, on_host
 from labkit.extras.virtual.torch_npu import npu, profiler
-from labkit.extras.virtual.torch_npu.casts import (
-    get_npu_format,
-    npu_dtype_cast,
-    npu_format_cast,
-    npu_format_cast_,
-)
 
 __all__ = [
     "get_npu_format",
@@ -26,24 +25,67 @@ __all__ = [
     "npu_format_cast_",
     "profiler",
 ]
-__version__ = "2.14.0+labkit.extras.virtual"  # the release whose schemas the operators have
+__version__ = "2.14.0+labkit.virtual"  # the release whose schemas the operators have
 labkit_virtual = True
-
 int4 = dtypes.NPU_INT4
 hifloat8 = dtypes.HIFLOAT8
 float8_e8m0fnu = dtypes.FLOAT8_E8M0
 float4_e2m1fn_x2 = dtypes.FLOAT4_E2M1
 float4_e1m2fn_x2 = dtypes.FLOAT4_E1M2
-
-
-Format = layouts.AclFormat
+Format = AclFormat
 _C = SimpleNamespace(_npu_getOption=npu.get_option)
 
 
+class _PassGradient(torch.autograd.Function):
+    """Unlike the other operators, the casts have overloads and gradients."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, cast: Callable[[Tensor], Tensor]) -> Tensor:
+        return cast(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None  # autograd gives it the input's dtype
+
+
+def get_npu_format(tensor: Tensor) -> AclFormat:
+    """Return the memory format of a tensor on the device."""
+    common_device("get_npu_format", [tensor])
+    return AclFormat(format_of(on_host(tensor)))
+
+
+def npu_dtype_cast(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Cast to another dtype, and let gradients through."""
+    return _PassGradient.apply(input, lambda x: launch("npu_dtype_cast", (x, *args), kwargs))
+
+
+def npu_format_cast(input: Tensor, acl_format: int | Tensor, **kwargs: Any) -> Tensor:
+    """Cast to a memory format, or to that of another tensor."""
+    wanted = get_npu_format(acl_format) if isinstance(acl_format, Tensor) else acl_format
+    # As below CANN 9.1, the stricter case. 950's cast does not read the option.
+    allowed = npu.config.allow_internal_format or machine.chip.family == "950"
+    if wanted not in PLAIN and not allowed:
+        warnings.warn(
+            "npu_format_cast gives ND, as a device with CANN below 9.1 does. For a tiled format, "
+            "first set torch.npu.config.allow_internal_format = True.",
+            stacklevel=2,
+        )
+        wanted = AclFormat.ND
+    return _PassGradient.apply(input, lambda x: launch("npu_format_cast", (x, wanted), kwargs))
+
+
+def npu_format_cast_(input: Tensor, acl_format: int, **kwargs: Any) -> Tensor:
+    """Cast to a memory format in place."""
+    tagged(on_host(input), get_npu_format(npu_format_cast(input, acl_format, **kwargs)))
+    return input
+
+
 def labkit_launcher() -> list[str]:
-    """Python's arguments that start a child on the same virtual host."""
+    """Return Python's arguments that start a child on the same virtual host."""
     options = ["--chip", machine.chip.name, "--devices", str(machine.devices)]
-    return ["-m", "labkit", "emulate", *options, *["--older-quantize"] * machine.older_quantize]
+    if machine.older_quantize:
+        options.append("--older-quantize")
+    return ["-m", "labkit", "emulate", *options]
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

@@ -71,7 +71,8 @@ def is_bf16_supported() -> bool:
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.float32, *[torch.bfloat16] * is_bf16_supported()]
+    dtypes = [torch.float16, torch.float32]
+    return [*dtypes, torch.bfloat16] if is_bf16_supported() else dtypes
 
 
 def device_count() -> int:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from labkit.extras.virtual.machine import RefusalError, machine
-from labkit.extras.virtual.recording import Recording
+from labkit.extras.virtual.machine import Recording, RefusalError, machine
 from labkit.extras.virtual.torch_npu.npu import streams
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.extras.virtual.torch_npu import npu
-from labkit.extras.virtual.torch_npu.casts import npu_format_cast
+from labkit.extras.virtual.torch_npu import npu, npu_format_cast
 
 # How much of a device's name a test gives. So "Ascend910B" leaves out A3.
 _NAME_LENGTHS = {"Ascend910_": 12, "Ascend950": 9, "": 10}
@@ -24,7 +23,7 @@ def get_npu_device() -> str:
 def create_common_tensor(
     item: Sequence[Any], minValue: float, maxValue: float, device: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The same uniform values on the CPU and the NPU. item is [NumPy dtype, format, shape]."""
+    """Make the same uniform values on the CPU and the NPU. item is [dtype, format, shape]."""
     dtype, acl_format, shape = item[:3]
     on_cpu = torch.from_numpy(np.random.uniform(minValue, maxValue, shape).astype(dtype))
     on_npu = on_cpu.to(device or get_npu_device())
@@ -42,7 +41,7 @@ def SupportedDevices(supported_devices: Sequence[str]) -> Callable[..., Any]:
 
 
 def skip_unless(condition: Callable[[], bool], reason: str) -> Callable[..., Any]:
-    """A decorator that asks when the test runs, since the chip may change until then."""
+    """Return a decorator that asks when the test runs, since the chip may change until then."""
 
     def decorate(test: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(test)

@@ -1,4 +1,4 @@
-"""A comparison's result and panels: where two tensors differ, by how much, and who lets it pass."""
+"""Show a comparison or a diagnosis: where tensors differ, by how much, and who lets it pass."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +8,15 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from labkit.ascend.operator import Stages
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, from_zero, next_round_number, number
 from labkit.explorer.drawing.style import BLUE, GREEN, GREY, INK, RED
 from labkit.explorer.result import Result, Table, measure
-from labkit.extras.kernels.diagnosis.compare import Comparison
+from labkit.extras.kernels.diagnosis.compare import Comparison, compare
+from labkit.extras.kernels.diagnosis.diagnose import Diagnosis
+from labkit.extras.kernels.diagnosis.trial import Trial
+from labkit.files.digits import with_digits
 from labkit.studies.core.layer import check_output_size
 from labkit.studies.core.maps import PeakMap, peak_map
 
@@ -59,7 +63,7 @@ class Compared(Result):
 
 
 def comparison_fields(found: Comparison, rows: Tensor | None = None) -> dict[str, Any]:
-    """The fields of `Compared`. `rows` holds the true number of each row, if only some are here."""
+    """Return the fields of `Compared`. If only some rows are here, `rows` numbers them."""
     steps, places = found.steps, [list(mismatch.index) for mismatch in found.worst]
     if rows is not None:
         check_output_size(int(rows[-1]) + 1, steps[0].numel())
@@ -130,3 +134,32 @@ def verdict_list(result: Compared, axes: Axes) -> Frame:
 
 
 PANELS = [[difference_map, distance_counts], [verdict_list, worst_list]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Diagnosed(Compared):
+    causes: str = measure("Causes")
+    matches: bool  # False too if the data cannot tell
+    output: str  # the one that is shown
+
+
+def headline(found: Diagnosis) -> str:
+    """Say in one paragraph whether the output matches, and if not, why and what to do."""
+    if found.matches is None:
+        return f"Not shown to match: {found.verdict}"
+    if found.matches:
+        return f"It matches: {found.verdict}"
+    causes = " or ".join(" + ".join(finding.causes) for finding in found.findings)
+    best = found.findings[0]
+    return f"Diagnosis: {causes}. {found.verdict} {best.evidence} {best.fix}"
+
+
+def first_difference(trial: Trial, golden: Stages) -> tuple[str, Comparison]:
+    """Compare the first output that differs with its golden, with packed codes decoded."""
+    wrong = [name for name, mask in trial.misses(golden).items() if mask.any()]
+    name = wrong[0] if wrong else next(iter(trial.observed))
+    pair = [with_digits(trial.observed[name], trial.printed.get(f"observed.{name}")), golden[name]]
+    if (fmt := trial.call.code_formats().get(name)) and fmt.bits == 4:
+        dtype = torch.int8 if fmt.is_integer else torch.half
+        pair = [trial.values(name, tensor).to(dtype) for tensor in pair]
+    return name, compare(*pair)

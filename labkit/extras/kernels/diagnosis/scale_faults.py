@@ -1,5 +1,6 @@
-"""Scales that are inverted, left out, applied twice, or applied to the wrong values."""
+"""Scales that are inverted, left out, doubled or misplaced, and wrong MX exponents and pads."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.chips import Chip
+from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.scales import (
     E8M0_LARGEST,
     is_word,
@@ -19,6 +21,7 @@ from labkit.ascend.formats.scales import (
     word_scale,
 )
 from labkit.ascend.operator import Operator, Stages
+from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
 from labkit.extras.kernels.diagnosis.causes import (
     Edit,
     Variant,
@@ -28,9 +31,9 @@ from labkit.extras.kernels.diagnosis.causes import (
     held,
     set_to,
 )
-from labkit.extras.kernels.diagnosis.faults.layouts import as_column_major, as_row_major
+from labkit.extras.kernels.diagnosis.layout_faults import as_column_major, as_row_major
 
-_E8M0_ONE = 127
+_E8M0_ONE = 127  # the byte that stands for 1, and the usual wrong pad
 _SHARED: dict[str, Callable[[Tensor], Tensor]] = {
     "first value": lambda scale: scale.flatten()[0],
     "largest value": Tensor.max,
@@ -40,6 +43,7 @@ _SHARED: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def inverted(call: Operator) -> Iterator[Variant]:
+    """Yield each scale inverted, and a packed offset negated."""
     for name in call.roles.scales:
         if name in _given(call):
             yield Variant(("inverted-scale",), f"inverts {name}", inputs=(_raised(name, -1),))
@@ -53,8 +57,12 @@ def inverted(call: Operator) -> Iterator[Variant]:
 
 
 def miscounted(call: Operator, chip: Chip) -> Iterator[Variant]:
+    """Yield each scale, and all of them, left out or applied twice."""
     names = _given(call)
-    for chosen in [[name] for name in names] + [names] * (len(names) > 1):
+    choices = [[name] for name in names]
+    if len(names) > 1:
+        choices.append(names)
+    for chosen in choices:
         listed = " and ".join(chosen)
         ones, squares = (tuple(_raised(name, power) for name in chosen) for power in (0, 2))
         yield Variant(("scale-missing",), f"leaves out {listed}", inputs=ones)
@@ -67,6 +75,7 @@ def miscounted(call: Operator, chip: Chip) -> Iterator[Variant]:
 
 
 def misplaced(call: Operator, expected: Stages) -> Iterator[Variant]:
+    """Yield scales that are shared too widely, or applied along the wrong axis."""
     for name in call.roles.scales:
         if not (stored := held(call, name)):
             continue
@@ -195,3 +204,49 @@ def _shared(choose: Callable[[Tensor], Tensor], scale: Tensor) -> Tensor:
 
 def _negate(word: Tensor) -> Tensor:
     return pack_word(word_scale(word), -word_offset(word))
+
+
+def exponents(call: Operator) -> Iterator[Variant]:
+    """Yield the other rules for a block's exponent."""
+    if not isinstance(call, DynamicMxQuant):
+        return
+    power = 2.0**call.format.max_exponent
+    # scale_alg 2 takes ceil(log2(peak / dst_type_max)), which gives any rule of that form.
+    rules = {
+        "rounds each block's exponent down, as floor(log2(peak)),": (0, 0.0),
+        "rounds each block's exponent up until its peak fits, as scale_alg=1 does,": (1, 0.0),
+        "rounds each block's exponent up, as ceil(log2(peak)),": (2, power),
+        "rounds each block's exponent to nearest, as round(log2(peak)),": (2, power * math.sqrt(2)),
+    }
+    for story, (algorithm, top) in rules.items():
+        edits = set_to("scale_alg", algorithm), set_to("dst_type_max", top)
+        yield Variant(("block-exponent",), story, inputs=edits)
+
+
+def pads(call: Operator, observed: Stages) -> Iterator[Variant]:
+    """Yield a kernel that pads an odd count of scales with the bytes that were observed there."""
+    if not isinstance(call, DynamicMxQuant):
+        return
+    count, axis = ceil_div(call.input.shape[call.axis], call.block_size), call.axis
+    if count % 2 == 0:
+        return
+    axis %= call.input.dim()
+    pad: Tensor | int = _E8M0_ONE
+    if "mxscale" in observed:
+        seen = _pad_of(axis, observed["mxscale"])
+        pad = int(seen.max()) if len(seen.unique()) == 1 else seen
+    is_stale = isinstance(pad, Tensor)
+    words = "whatever was in memory" if is_stale else f"the byte {pad}"
+    story = f"pads its {count} scale(s) with {words}, where the chip has 0,"
+    edit = "mxscale", partial(_padded, axis, pad)
+    yield Variant(("scale-padding",), story, outputs=(edit,), mixes_rows=is_stale)
+
+
+def _pad_of(axis: int, scale: Tensor) -> Tensor:
+    return scale.select(axis, -1)[..., 1]
+
+
+def _padded(axis: int, pad: Tensor | int, scale: Tensor) -> Tensor:
+    scale = scale.clone()
+    _pad_of(axis, scale)[...] = pad
+    return scale

@@ -16,6 +16,7 @@ NZ_SIDE, _NZ_BYTES = 16, 32
 
 
 def nibbles(call: Operator) -> Iterator[Variant]:
+    """Yield four-bit codes that are packed in another order."""
     changes = {"swaps the nibbles of {}": swap_nibbles, "reverses the nibbles of {}": _reverse}
     for name, fmt in call.code_formats().items():
         for story, change in changes.items() if fmt.bits == 4 else ():
@@ -23,6 +24,7 @@ def nibbles(call: Operator) -> Iterator[Variant]:
 
 
 def transposed(call: Operator) -> Iterator[Variant]:
+    """Yield each operand read transposed, and the output written so."""
     for misread in (as_column_major, as_row_major):
         yield from _read(call, "transposed", "reads {} transposed", call.roles.weight, misread)
         yield from _read(call, "transposed", "reads {} transposed", activations(call), misread)
@@ -30,6 +32,7 @@ def transposed(call: Operator) -> Iterator[Variant]:
 
 
 def fractal(call: Operator, expected: Stages) -> Iterator[Variant]:
+    """Yield NZ memory read as ND, the reverse, and an output that is left in NZ."""
     weight, x = call.roles.weight, activations(call)
     for name in (weight, x) if weight else ():
         story = "reads {} as ND, though it is stored as NZ,"
@@ -47,11 +50,12 @@ def fractal(call: Operator, expected: Stages) -> Iterator[Variant]:
 
 
 def as_column_major(tensor: Tensor) -> Tensor:
-    """Row-major values read as if they were column-major."""
+    """Read row-major values as if they were column-major."""
     return tensor.reshape(tensor.mT.shape).mT
 
 
 def as_row_major(tensor: Tensor) -> Tensor:
+    """Read column-major values as if they were row-major."""
     return tensor.mT.reshape(tensor.shape)
 
 

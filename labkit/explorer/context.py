@@ -14,6 +14,8 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True, eq=False)
 class Context:
+    """The inputs of a run, and a cache that lasts as long as they do."""
+
     inputs: dict[str, Given]
     whole: bool = False  # a preview on a sample will not do
     progress: Callable[[float], None] = lambda share: None

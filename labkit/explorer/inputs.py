@@ -32,6 +32,8 @@ _HELD: "WeakValueDictionary[str, Given]" = WeakValueDictionary()
 
 @dataclass(frozen=True, eq=False)
 class Given:
+    """One of the user's inputs, with what is needed to name it and to read it again."""
+
     value: Any  # a tensor, a Path, or a report held in memory
     label: str
     file: Path | None = None  # None where no lasting file holds it, as after an upload

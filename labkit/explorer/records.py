@@ -29,6 +29,8 @@ VERSION = 3
 
 
 class StoredInput(BaseModel):
+    """How a record names an input, and where to find it again."""
+
     label: str = ""
     paths: list[str] = []  # the places to look, from the record's folder
     sha256: str | None = None  # of a tensor
@@ -46,6 +48,8 @@ class StoredInput(BaseModel):
 
 
 class StoredView(BaseModel):
+    """A view's settings, inputs and sweep, as a record holds them."""
+
     settings: dict[str, Any]
     inputs: dict[str, StoredInput]
     contents: str | None = None
@@ -53,6 +57,8 @@ class StoredView(BaseModel):
 
 
 class StoredRecord(StoredView):
+    """The part of a record's JSON that a replay reads."""
+
     format_version: int = VERSION
     study: str
     pinned: StoredView | None = None
@@ -127,6 +133,8 @@ def _contents(view: View) -> str | None:
 
 @dataclass(frozen=True)
 class Record:
+    """A record that was read, and the place from which its inputs are looked for."""
+
     path: Path
     document: StoredRecord
     offered: Sequence[Given] = ()  # inputs at hand, matched by their hashes or else labels

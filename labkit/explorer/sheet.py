@@ -20,6 +20,8 @@ Drawing = Callable[[Axes], Frame]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sheet:
+    """All that one figure shows, with the tables and files that its exports hold."""
+
     title: str
     summary: str  # a paragraph to a line
     origin: str

@@ -30,6 +30,8 @@ class UnmetError(IncompleteError):
 
 
 class StudySettings(BaseModel):
+    """The base of each study's Settings, whose fields are declared with `control`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def changed(self, changes: Mapping[str, Any]) -> Any:
@@ -105,6 +107,8 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Study:
+    """All that an explorer needs to know of a study. Its module holds one as STUDY."""
+
     name: str
     settings: type[StudySettings]
     run: Callable[[Context, Any], Result]

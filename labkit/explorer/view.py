@@ -17,6 +17,8 @@ from labkit.torch_defaults import standard_defaults
 
 
 class View:
+    """A study with its settings, inputs, sweep and pin. It keeps its sheets until they change."""
+
     def __init__(self, study: Study, /, **values: Any) -> None:
         self.study, self.settings, self.context = study, study.settings(), Context({})
         self.over: Grid = {}  # the settings that are swept, if any

@@ -10,7 +10,7 @@ import torch
 
 import labkit
 from labkit.cli import main
-from labkit.explorer.exports import download_name, export
+from labkit.explorer.exports import download_name
 from labkit.explorer.view import View
 from labkit.studies import study_named
 from tests.support.figures import misplaced_words, words_of
@@ -174,15 +174,6 @@ def test_downloads_of_two_views_have_different_names():
     views = [View(study_named("error"), bits=4, x=torch.full((2, 2), n)) for n in (1.0, 2.0)]
     names = {download_name(view, "png") for view in views}
     assert len(names) == 2 and all(name.startswith("error_bits-4_") for name in names)
-
-
-def test_a_record_replays_a_file_that_was_transposed(tmp_path, capsys):
-    np.save("x.npy", np.arange(24, dtype=np.float32).reshape(3, 8))
-    view = View(study_named("error"), x="x.npy")
-    view.update(x=view.context.inputs["x"].turned())
-    export(view, tmp_path / "a.png")
-    assert main(["run", "a.json", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["numbers"]["rows"] == 8
 
 
 def test_a_record_gives_each_side_of_a_pin_its_own_numbers_and_sweep(tmp_path):

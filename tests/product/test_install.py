@@ -23,6 +23,7 @@ def test_the_wheel_has_its_data_and_never_replaces_an_edited_notebook(tmp_path):
         4e6 < sum(file.stat().st_size for file in (shipped / "files" / "bundled").iterdir()) < 5e6
     )
     assert (shipped / "explorer/widgets/page/explorer.js").exists()
+    assert (shipped / "explorer/templates/report.html").exists()
     edited = tmp_path / "labkit-notebooks" / "01-start-here.ipynb"
     edited.parent.mkdir()
     edited.write_text("mine")

@@ -26,6 +26,8 @@ _LENGTH, _GAP, _LINE = 0.04, 0.08, 0.16  # inches: a tick, the gap to its text, 
 
 @dataclass(frozen=True)
 class Scale:
+    """One axis of a panel, or its colour bar."""
+
     label: str = ""
     limits: Limits = (0, 1)
     log: bool = False
@@ -48,6 +50,8 @@ class Scale:
 
 @dataclass(frozen=True)
 class Frame:
+    """What a panel returns once it has drawn its data: its title and its scales."""
+
     title: str
     x: Scale = Scale(hidden=True)
     y: Scale = Scale(hidden=True)

@@ -129,6 +129,7 @@ class HeatMap(AxesImage):
         self._cells = cells
 
     def shade(self, colour: Scale) -> None:
+        """Colour the cells, once the scale that it may share with another panel is settled."""
         cells, (low, high) = self._cells.clip(*colour.limits), colour.limits
         if colour.log:
             cells, low, high = np.log(cells), np.log(low), np.log(high)

@@ -30,6 +30,7 @@ from labkit.quant.weights import (
     WeightMethod,
     hessian_of,
     in_pieces,
+    map_pieces,
     needs_hessian,
     quantize_weight,
 )
@@ -206,7 +207,9 @@ def quantize_layer(
         if calibration and needs_hessian(config.method):
             hessian = calibration.hessian_after(transform)
         quantizer = recipe.weight_quantizer_in(dtype, config.group_size)
-        transformed = _transformed(weight, transform)
+        transformed = weight.detach()
+        if transform is not UNCHANGED:
+            transformed = map_pieces(lambda rows: transform.weight(rows).float(), transformed)
         return quantize_weight(transformed, quantizer, method=config.method, hessian=hessian)
 
     stored = cached("weight", (replace(config, clip=1.0, asymmetric=False), backend.label), store)
@@ -240,13 +243,3 @@ def _fit_to_layer(
     if calibration is None:
         raise LabError(f"{needy[0].capitalize()} needs calibration=, some activations [..., K].")
     return fit_transforms(transforms, calibration.stats.peak, channel_stats(weight).peak)
-
-
-def _transformed(weight: Tensor, transform: FittedTransform) -> Tensor:
-    """Transform the weight into float32, a piece at a time, if there is a transform."""
-    if transform is UNCHANGED:
-        return weight
-    result = torch.empty(weight.shape)
-    for piece, target in zip(in_pieces(weight.detach()), in_pieces(result), strict=True):
-        target.copy_(transform.weight(piece))
-    return result

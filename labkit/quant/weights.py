@@ -4,7 +4,7 @@ SSZ, and GPTQ's damping, blocks and groups, follow msModelSlim (ssz.py and gptq.
 core/quantizer/impl, revision 3de0a3c).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -63,9 +63,24 @@ def in_pieces(rows: Tensor) -> tuple[Tensor, ...]:
     return rows.split(max(PIECE * len(rows) // rows.numel(), 1))
 
 
+def map_pieces(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Apply a function that treats each row apart, a piece of the rows at a time."""
+    first, *rest = in_pieces(rows)
+    found = function(first)
+    if not rest:
+        return found
+    # Small results that are kept for a `cat` would pin each piece's freed memory in glibc's heap.
+    result = found.new_empty(len(rows), *found.shape[1:])
+    targets = result.split(len(first))
+    targets[0].copy_(found)
+    for piece, target in zip(rest, targets[1:], strict=True):
+        target.copy_(function(piece))
+    return result
+
+
 def code_sums(codes: Tensor) -> Tensor:
     """Sum each row of integer codes [N, K] as int32 [N], without widening them all at once."""
-    return torch.cat([piece.sum(1, dtype=torch.int32) for piece in in_pieces(codes)])
+    return map_pieces(lambda piece: piece.sum(1, dtype=torch.int32), codes)
 
 
 def needs_hessian(method: WeightMethod) -> bool:
@@ -96,7 +111,7 @@ def quantize_weight(
     fmt, depth = quantizer.number_format, weight.shape[1]
     _check_method(method, fmt, hessian, depth)
     size = quantizer.block(weight.shape)[1]
-    exact = torch.cat([_exact_scales(piece, quantizer) for piece in in_pieces(weight)])
+    exact = map_pieces(lambda piece: _exact_scales(piece, quantizer), weight)
     # Any scale stores a row of zeros. A usual one keeps its bias within an int32.
     usual = float(exact.amax()) or 1.0
     scale = _stored(exact.where(exact > 0, usual), quantizer)

@@ -157,7 +157,7 @@ def _line_peaks(
     done = 0
     for piece in in_pieces(values):
         sizes = change(piece.float()).abs()
-        by_column = by_column.maximum(sizes.amax(0))
+        torch.maximum(by_column, sizes.amax(0), out=by_column)
         by_row[done : done + len(piece)] = sizes.amax(1)
         done += len(piece)
     return by_column.numpy(), by_row.numpy()

@@ -42,7 +42,7 @@ from labkit.quant.prepare import checked_peak
 from labkit.quant.recipes import Recipe, default_dtype, own_dtype
 from labkit.quant.scales import row_peaks
 from labkit.quant.transform import UNCHANGED, FittedTransform, channel_stats
-from labkit.quant.weights import PIECE, WeightMethod, in_pieces, needs_hessian
+from labkit.quant.weights import PIECE, WeightMethod, map_pieces, needs_hessian
 from labkit.studies.core.data import TENSORS, DataSettings, Matrix, layer_tensors, matrix
 from labkit.studies.core.sampling import Sample, range_text, sample_rows
 from labkit.studies.core.tokens import RUINED_DB, Health, Lines, line_sqnr_db, token_health
@@ -60,7 +60,7 @@ _WHOLE_PRODUCTS, _WHOLE_WEIGHTS, _WHOLE_OUTPUTS = 2**28, 2**21, 2**22
 _CALIBRATED_FACTOR = 16
 # More than 64 tokens, so that a preview keeps to the kernel that the whole would take.
 _PREVIEW_TOKENS, _PREVIEW_WEIGHTS = 72, 2**18
-_PROBES, _PROBED_VALUES = 32, 2**22  # random directions that size up the output; values at a time
+_PROBES = 32  # random directions that size up the output
 _STAND_IN_ROWS, _DEEPEST_STAND_IN = 256, 2**17
 
 
@@ -358,11 +358,13 @@ def _row_sizes(rows: Tensor, others: Tensor, bias: Tensor | None = None) -> Tens
 
     The outputs, rows @ others.T, are only seen along a few random directions, which is cheap.
     """
-    random, step = torch.Generator().manual_seed(0), max(1, _PROBED_VALUES // rows.shape[1])
+    random, step = torch.Generator().manual_seed(0), max(1, PIECE // rows.shape[1])
     probes = torch.randn(len(others), _PROBES, generator=random, dtype=torch.float64)
     pieces = zip(others.split(step), probes.split(step), strict=True)
-    directions = sum(piece.double().T @ probe for piece, probe in pieces)
-    outputs = torch.cat([piece.double() @ directions for piece in rows.split(step)])
+    directions = torch.zeros(rows.shape[1], _PROBES, dtype=torch.float64)
+    for piece, probe in pieces:
+        directions += piece.double().T @ probe
+    outputs = map_pieces(lambda piece: piece.double() @ directions, rows)
     if bias is not None:
         outputs += bias[:, None] * probes.sum(0)
     energies = outputs.square().sum(1), row_peaks(rows).double().square()
@@ -523,8 +525,8 @@ def _floors(
         span = stats.high.max() - stats.low.min() if config.asymmetric else 2 * stats.peak.max()
         needs.append(("activation rounding", "x", float(span) * config.clip / 254, limits.tiny))
     if stored.scale_bits == limits.bits:
-        peaks = [row_peaks(transform.weight(piece)) for piece in in_pieces(data.weight)]
-        needed = float(torch.cat(peaks).median()) / stored.format.max
+        peaks = map_pieces(lambda piece: row_peaks(transform.weight(piece)), data.weight)
+        needed = float(peaks.median()) / stored.format.max
         needs.append(("weight rounding", "the weight", needed, limits.tiny * limits.eps))
     # A step that is √2 too large doubles the noise, so the floor then causes most of it.
     return {

@@ -200,7 +200,7 @@ def read_dump(file: Path) -> Dump:
 
 
 @dataclass
-class Replay:
+class ReplayReport:
     replayed: dict[str, Diagnosis] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # with the reason
     notes: list[str] = field(default_factory=list)
@@ -276,9 +276,9 @@ def is_case(path: Path) -> bool:
 
 
 @standard_defaults()
-def replay_all(path: Path, chip: str | None) -> Replay:
+def replay_all(path: Path, chip: str | None) -> ReplayReport:
     """Diagnose every case directly below a path, and every dump at or below it."""
-    target, report = chip_or_hosts(chip), Replay()
+    target, report = chip_or_hosts(chip), ReplayReport()
     files = find_dumps(path)
     cases = [case.parent for case in path.glob("*/case.json")]
     if not files and not cases:
@@ -306,7 +306,7 @@ def _replay_case(folder: Path, chip: str | None) -> Diagnosis:
     return examine(read_case(folder, chip))
 
 
-def _replay_dump(dump: Dump, prefix: str, chip: Chip, report: Replay) -> None:
+def _replay_dump(dump: Dump, prefix: str, chip: Chip, report: ReplayReport) -> None:
     others = 0
     for key in dump.entries:
         if name := npu_operator(key):

@@ -75,6 +75,7 @@ def _layer(context: Context, settings: Settings) -> StoredLayer:
 
 
 def contents(context: Context, settings: Settings) -> Iterator[Tensor | str]:
+    """Yield what decides the result, by which a record knows the checkpoint again."""
     layer = _layer(context, settings)
     yield from (repr(layer), dtype_name(layer.dtype))
     yield from (layer.tensors[part] for part in sorted(layer.tensors))
@@ -84,6 +85,7 @@ def contents(context: Context, settings: Settings) -> Iterator[Tensor | str]:
 
 
 def run(context: Context, settings: Settings) -> Served:
+    """Serve one stored layer, and split its error by cause."""
     layer = _layer(context, settings)
     name, folder = layer.name, context.inputs["folder"].label
     tag = _checkpoint(context).layers.get(name)
@@ -222,6 +224,7 @@ def _against_float(budget: Budget, served: LoadedLinear, x: Tensor, weight: Tens
 
 
 def choices(context: Context) -> dict[str, list[str]]:
+    """Return the names of the checkpoint's quantized layers, for the menu."""
     return {"layer": list(_checkpoint(context).layers)}
 
 
@@ -235,6 +238,7 @@ def _activations(context: Context, layer: StoredLayer) -> tuple[Tensor, str]:
 
 
 def cause_bars(result: Served, axes: Axes) -> Frame:
+    """Draw how much each cause changes the output."""
     names, sizes = result.causes.cause, result.causes.percent_of_output
     notes = [f"{size:.3g}%" if size > 1e-9 else "none" for size in sizes]
     colours = [RED if name == result.largest_cause else BLUE for name in names]
@@ -245,10 +249,12 @@ def cause_bars(result: Served, axes: Axes) -> Frame:
 
 
 def by_channel(result: Served, axes: Axes) -> Frame:
+    """Draw the SQNR of each output channel."""
     return draw_lines(axes, result.channels, len(result.channels.index), "output channel")
 
 
 def suits_presets(context: Context) -> bool:
+    """Say whether the only input is the unchanged example checkpoint."""
     folder = context.inputs.get("folder")
     if folder is None or len(context.inputs) > 1:
         return False

@@ -32,13 +32,14 @@ class Row:
 
 
 def faster(work: str, ours_ms: float, rival: str, theirs_ms: float, target: float) -> Row:
+    """Return the row for work that should be `target` times as fast as a rival's."""
     return Row(
         work, f"{ours_ms:.0f} ms", f"{rival}, {theirs_ms:.0f} ms", theirs_ms / ours_ms, target
     )
 
 
 def interleaved(*works: Callable[[], object], rounds: int = 9) -> list[float]:
-    """The median time of each in ms, taking turns, after one round to warm up."""
+    """Return the median time of each in ms, taking turns, after one round to warm up."""
     times: list[list[float]] = [[] for _ in works]
     for _ in range(rounds + 1):
         for work, taken in zip(works, times, strict=True):

@@ -13,20 +13,21 @@ from labkit.errors import without_folders
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ChildOutcome:
     status: Literal["ran", "failed", "crashed", "timed out"]
     output: str
     detail: str = ""  # the signal, or the last line of the error
 
 
 def virtual_launcher() -> list[str]:
-    """Python's arguments that give a child this process's virtual NPU. Empty without one."""
+    """Return Python's arguments that give a child this process's virtual NPU, if it has one."""
     return getattr(sys.modules.get("torch_npu"), "labkit_launcher", list)()
 
 
 def run_python(
     arguments: list[str], limit_s: float, *, folder: Path | None = None, **environment: str
-) -> Outcome:
+) -> ChildOutcome:
+    """Run Python in `folder`, with `environment` added, and end it after `limit_s` seconds."""
     # PyPTO starts its report scripts with whichever python3 is first on the PATH.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     with subprocess.Popen(
@@ -42,14 +43,14 @@ def run_python(
         try:
             output, errors = child.communicate(timeout=limit_s)
         except subprocess.TimeoutExpired:
-            return Outcome("timed out", "", f"no result after {limit_s:g} s")
+            return ChildOutcome("timed out", "", f"no result after {limit_s:g} s")
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)  # with any compiler that it started
     if child.returncode < 0:
-        return Outcome("crashed", output, signal.strsignal(-child.returncode) or "")
+        return ChildOutcome("crashed", output, signal.strsignal(-child.returncode) or "")
     if child.returncode:
         lines = errors.strip().splitlines() or [f"exit code {child.returncode}"]
         named = [line for line in lines if "Error" in line.partition(":")[0]]
-        return Outcome("failed", output, without_folders((named or lines)[-1])[:500])
-    return Outcome("ran", output)
+        return ChildOutcome("failed", output, without_folders((named or lines)[-1])[:500])
+    return ChildOutcome("ran", output)

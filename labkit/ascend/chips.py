@@ -42,12 +42,14 @@ CHIPS = {
 
 
 def chip_named(name: str) -> Chip:
+    """Return the chip of a name such as "A2", in either case."""
     if str(name).upper() not in CHIPS:
         raise LabError(f"Unknown chip {name!r}. Choose from {', '.join(CHIPS)}.")
     return CHIPS[str(name).upper()]
 
 
 def chip_of_device(device_name: str) -> Chip:
+    """Return the chip of a name from torch.npu.get_device_name."""
     for chip in CHIPS.values():
         if re.fullmatch(chip.device_names, device_name):
             return chip
@@ -95,12 +97,12 @@ class Habits:
         return not rounded and self.scaling != "inverted"
 
     def read(self, operand: int, codes: Tensor) -> Tensor:
-        """The integer codes of x (0) or of the weight (1), as this kernel takes them."""
+        """Return the integer codes of x (0) or of the weight (1), as this kernel takes them."""
         bits = self.unsigned[operand]
         return codes.short() % 2**bits if bits else codes
 
     def hold(self, stage: str, value: Tensor) -> Tensor:
-        """A float32 value, rounded to 16 bits if this kernel holds that stage so."""
+        """Round a float32 value to 16 bits and back, if this kernel holds that stage so."""
         if stage not in self.early:
             return value
         return narrow(value, self.early_dtype, saturate=self.saturates).float()

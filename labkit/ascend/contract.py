@@ -15,11 +15,13 @@ TO_ND = "Convert it with npu_format_cast(tensor, 2)."
 
 
 def need(condition: object, message: str) -> None:
+    """Raise a ContractError with the message, unless the condition holds."""
     if not condition:
         raise ContractError(message)
 
 
 def dtype_in(name: str, tensor: Tensor | None, *allowed: torch.dtype, when: str = "") -> None:
+    """Check the dtype of a tensor, if it is given. `when` says why only these are allowed."""
     if tensor is not None and tensor.dtype not in allowed:
         names = " or ".join(dtype_name(dtype) for dtype in dict.fromkeys(allowed))
         wanted = f"{names} {when}" if when else names
@@ -29,6 +31,7 @@ def dtype_in(name: str, tensor: Tensor | None, *allowed: torch.dtype, when: str 
 
 
 def shape_in(name: str, tensor: Tensor | None, *allowed: Sequence[int]) -> None:
+    """Check the shape of a tensor, if it is given."""
     shapes = dict.fromkeys(tuple(shape) for shape in allowed)
     if tensor is not None and tuple(tensor.shape) not in shapes:
         names = " or ".join(str(list(shape)) for shape in shapes)
@@ -45,19 +48,23 @@ def rank_in(name: str, tensor: Tensor, low: int, high: int, *, no_rows: bool = F
 
 
 def one_of(name: str, value: object, allowed: Collection[object]) -> None:
+    """Check that an argument has one of the allowed values."""
     need(value in allowed, f"{name} is {value!r}, but must be {' or '.join(map(repr, allowed))}.")
 
 
 def multiple_of(what: str, size: int, step: int) -> None:
+    """Check that a size is a multiple of `step`."""
     need(size % step == 0, f"{what} is {size}, but must be a multiple of {step}. Pad it.")
 
 
 def absent(when: str, **arguments: object) -> None:
+    """Check that each argument is None. `when` ends the message."""
     for name, value in arguments.items():
         need(value is None, f"{name} must be None {when}.")
 
 
 def is_nz(tensor: Tensor) -> bool:
+    """Return whether the tensor is in the cube unit's NZ layout."""
     return format_of(tensor) == NZ
 
 
@@ -68,11 +75,12 @@ def nd_only(tensors: Mapping[str, Tensor], *, but: Collection[str] = ()) -> None
 
 
 def within_width(what: str, size: int) -> None:
+    """Check a matmul's size against the widest that the chip takes."""
     need(size <= MAX_WIDTH, f"{what} is {size}, over the limit of {MAX_WIDTH}. Split the matmul.")
 
 
 def product_shape(left: Sequence[int], right: Sequence[int]) -> tuple[int, ...]:
-    """The shape of [..., M, K] @ [..., K, N]."""
+    """Return the shape of [..., M, K] @ [..., K, N]."""
     shapes = f"The operands are {list(left)} as [..., M, K] and {list(right)} as [..., K, N]"
     need(left[-1] == right[-2], f"{shapes}, so their K differ. Is the weight transposed?")
     # Batch axes line up from the last one.

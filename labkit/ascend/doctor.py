@@ -33,7 +33,7 @@ print("labkit-probe", json.dumps(found))
 
 
 @dataclass(frozen=True)
-class Report:
+class InstallReport:
     versions: dict[str, str | None]
     devices: list[str]
     backend: str  # what labkit.backend() gives here
@@ -47,6 +47,7 @@ class Report:
 
 
 def versions() -> dict[str, str | None]:
+    """Return the version of Python and of each package that matters, or None if it is absent."""
     found: dict[str, str | None] = {"python": f"{platform.python_version()} ({platform.machine()})"}
     for package in ("labkit", "torch", "torch_npu", "jupyterlab", "transformers", "pypto"):
         try:
@@ -56,17 +57,19 @@ def versions() -> dict[str, str | None]:
     return found
 
 
-def doctor() -> Report:
+def doctor() -> InstallReport:
     """Check the install. torch_npu is loaded in a child process, where a crash does no harm."""
     found, model = versions(), "modelled on the CPU as Ascend A2"
     if virtual_launcher():
         from labkit.ascend.backends import backend
 
-        return Report(found, [], backend().label, [])
+        return InstallReport(found, [], backend().label, [])
     torch, torch_npu = found["torch"] or "none", found["torch_npu"]
     if torch_npu is None:
         problem = f"This Ascend host has no torch_npu. Install the release for torch {torch}."
-        return Report(found, [], model, [problem] if _set_env_script() or _has_driver() else [])
+        return InstallReport(
+            found, [], model, [problem] if _set_env_script() or _has_driver() else []
+        )
     problems = []
     # The base version is 2.7.1 for 2.7.1+cpu, 2.7.1.post4 and 2.7.1rc1.
     release = Version(torch_npu).base_version
@@ -79,12 +82,16 @@ def doctor() -> Report:
     if "labkit-probe" not in outcome.output:
         cause = _cann_problem() or "Check that torch_npu suits this CANN, and torch is a CPU build."
         problems.append(f"Loading torch_npu {outcome.status} ({outcome.detail}). {cause}")
-        return Report(found, [], model, problems)
+        return InstallReport(found, [], model, problems)
     probe: dict[str, Any] = json.loads(outcome.output.split("labkit-probe")[1].splitlines()[0])
     found["CANN"], devices = probe.get("cann") or "version unknown", probe["devices"]
     if not devices or "unknown" in probe:
-        return Report(found, devices, model, [*problems, probe.get("unknown") or _no_device()])
-    return Report(found, devices, f"measured on {devices[0]}, as {probe['chips'][0]}", problems)
+        return InstallReport(
+            found, devices, model, [*problems, probe.get("unknown") or _no_device()]
+        )
+    return InstallReport(
+        found, devices, f"measured on {devices[0]}, as {probe['chips'][0]}", problems
+    )
 
 
 def _set_env_script() -> Path | None:

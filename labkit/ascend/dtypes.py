@@ -84,7 +84,7 @@ REQUESTS: dict[Format, DType] = {
 
 
 def type_name(dtype: DType) -> str:
-    """The name that torch or torch_npu gives a dtype argument."""
+    """Return the name that torch or torch_npu gives a dtype argument."""
     if isinstance(dtype, torch.dtype):
         return dtype_name(dtype)
     if dtype not in _NUMBERS:

@@ -18,6 +18,7 @@ TILING_ORDER = Freedom(
 
 
 def fixpipe_freedom(dtype: torch.dtype) -> Freedom:
+    """Return what the vendor leaves open in the fixpipe's conversion to `dtype`."""
     if dtype == torch.int8:
         return Freedom("the fixpipe's tie rule is unknown", ({"tie_error": -1}, {"tie_error": 1}))
     reason = "the fixpipe may not round its product to float32"
@@ -25,7 +26,7 @@ def fixpipe_freedom(dtype: torch.dtype) -> Freedom:
 
 
 def fixpipe_offset(scale: Tensor, offset: Tensor | None) -> Tensor | None:
-    """The 9-bit offset as float32: that of a packed scale, or else `offset` rounded."""
+    """Return the 9-bit offset as float32: that of a packed scale, or else `offset` rounded."""
     if is_word(scale):
         return word_offset(scale)
     return None if offset is None else encode(offset, INT9).float()
@@ -41,7 +42,7 @@ def fixpipe(
     scale: Tensor | None = None,
     offset: Tensor | None = None,
 ) -> Stages:
-    """Bias, ReLU, scale and conversion, as a tile leaves the cube unit."""
+    """Apply bias, ReLU, scale and conversion, as a tile leaves the cube unit."""
     biased = accumulator if bias is None else accumulator + bias
     rectified = biased.clamp(min=0) if relu or habits.relu else biased
     stages = {"accumulator": accumulator, "biased": biased, "rectified": rectified}
@@ -85,7 +86,7 @@ def dequantize(
     elif habits.token_scale_first:
         scaled = habits.hold("product", (token_scale * scale) * wide)
     else:
-        scaled = habits.hold("product", wide * scale) * token_scale
+        scaled = habits.hold("product", wide * scale).mul_(token_scale)
     if bias is not None and late_bias:
         scaled = scaled + bias.float()
     y = to_float(scaled, dtype, habits)

@@ -30,6 +30,7 @@ _TAG = "labkit_npu_format"
 
 
 def format_of(tensor: Tensor) -> int:
+    """Return the format that the tensor's storage is tagged with, or ND."""
     return getattr(tensor.untyped_storage(), _TAG, ND)
 
 

@@ -103,20 +103,23 @@ class Operator:
         """Check what depends on the values in a tensor, such as a group list."""
 
     def model(self, run: Run) -> Stages:
-        """The outputs, and those inner stages of `run.keep` that this call has."""
+        """Return the outputs, and those inner stages of `run.keep` that this call has."""
         raise NotImplementedError
 
     def habits(self, chip: Chip) -> Habits:
+        """Return the habits of the kernel that this chip runs for the call."""
         return Habits(saturates=chip.saturates)
 
     def freedoms(self, chip: Chip) -> list[Freedom]:
+        """Return the ways in which a right kernel on this chip may differ from the model."""
         return []
 
     def code_formats(self) -> dict[str, Format]:
-        """The format of each argument or output that holds codes."""
+        """Return the format of each argument or output that holds codes."""
         return {}
 
     def device_index(self, default: int) -> int:
+        """Return the device that the real call runs on."""
         return default
 
     def launch(self, vendor: Vendor) -> Any:
@@ -142,21 +145,23 @@ class Operator:
         return function(*args, **kwargs)
 
     def deliver(self, stages: Stages) -> Any:
-        """What the vendor's function returns."""
+        """Return what the vendor's function returns."""
         results = tuple(stages[name] for name in self.outputs)
         return results if len(results) > 1 else results[0]
 
     @classmethod
     @cache
     def signature(cls) -> inspect.Signature:
+        """Return the vendor's signature, without annotations."""
         parameters = inspect.signature(cls).parameters.values()
         return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
 
     def arguments(self) -> dict[str, Any]:
+        """Return every argument by its name, defaults included."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def tensors(self) -> Stages:
-        """Every tensor by its argument's name. Those of a list are "x.0", "x.1" and so on."""
+        """Return each tensor by its argument's name. Those of a list are "x.0", "x.1" and so on."""
         found = {}
         for name, value in self.arguments().items():
             if isinstance(value, Tensor):
@@ -166,6 +171,7 @@ class Operator:
         return found
 
     def map_tensors(self: Call, change: Callable[[Tensor], Tensor]) -> Call:
+        """Return the same call, with `change` applied to each tensor."""
         changed = {name: map_argument(change, value) for name, value in self.arguments().items()}
         return replace(self, **changed)
 
@@ -192,6 +198,7 @@ class Operator:
 
 
 def is_tensor_list(value: object) -> bool:
+    """Return whether an argument is a list or tuple that holds tensors."""
     return isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value)
 
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from labkit.ascend.operator import Stages
 
 # A float32 piece is 2 MiB: it stays in cache between passes, and the cost of a call is small.
@@ -34,14 +36,29 @@ def by_tiles(
     return _join(kernel, tiles, keep, tuple(shape))
 
 
+def once_per_band(read: Callable[[Index], Tensor]) -> Callable[[Index], Tensor]:
+    """Wrap `read`, which ignores a tile's columns, so that tiles side by side share one result."""
+    band: Index | None = None
+    result: Tensor
+
+    def shared(index: Index) -> Tensor:
+        nonlocal band, result
+        if band != index[:-1]:
+            band, result = index[:-1], read(index)
+        return result
+
+    return shared
+
+
 def block_tile(width: int, tall: int, wide: int) -> tuple[int, int]:
-    """About one piece of a matrix `width` columns wide, in whole blocks of `tall` x `wide`."""
+    """Choose a tile of about one piece, in whole `tall` x `wide` blocks, for `width` columns."""
     blocks_down = max(1, PIECE // width // tall)
     blocks_across = max(1, PIECE // tall // wide)
     return blocks_down * tall, blocks_across * wide
 
 
 def spans(size: int, step: int) -> list[slice]:
+    """Cut range(size) into slices of `step`. A size of 0 gives one empty slice."""
     return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]
 
 

@@ -3,15 +3,14 @@
 import re
 from dataclasses import replace
 
-from labkit.ascend.backends.base import Backend
-from labkit.ascend.backends.cpu import CpuBackend
+from labkit.ascend.backends.base import Backend, CpuBackend
 from labkit.ascend.backends.npu import NotInstalledError, NpuBackend
 from labkit.ascend.chips import CHIPS, Chip, chip_named
 from labkit.errors import LabError
 
 
 def backend(name: str | None = None, *, token_scale_first: bool = False) -> Backend:
-    """The operators, under torch_npu's names.
+    """Return the operators, under torch_npu's names.
 
     With no name: the NPU if there is one, else the CPU model of A2. "310P", "A2", "A3" or "950"
     is that chip's model. "npu:0" is that device, or an error that says why not.

@@ -1,4 +1,4 @@
-"""What both back ends share: the vendor's names in front of one generic call."""
+"""What every back end has, the vendor's names in front of one generic call, and the CPU's."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -13,7 +13,7 @@ from labkit.ascend.chips import Chip
 from labkit.ascend.layouts import format_of
 from labkit.ascend.operator import Operator, Stages
 from labkit.ascend.ops import make_call, missing_extras, operator_modules, operator_named
-from labkit.errors import NoSuchModelError
+from labkit.errors import LabError, NoSuchModelError
 from labkit.torch_defaults import standard_defaults
 
 
@@ -65,15 +65,15 @@ class Backend:
         raise NotImplementedError
 
     def place(self, tensor: Tensor) -> Tensor:
-        """The tensor where this back end computes, so that later calls need not copy it."""
+        """Return the tensor where this back end computes, so that later calls need not copy it."""
         raise NotImplementedError
 
     def get_npu_format(self, tensor: Tensor) -> int:
-        """2 for ND, or 29 for a tensor that npu_format_cast has made NZ."""
+        """Return 2 for ND, or 29 for a tensor that npu_format_cast has made NZ."""
         return format_of(tensor)
 
     def time_us(self, work: Callable[[], object], repeats: int = 20) -> float:
-        """The median time of `work` on the device, launch included."""
+        """Return the median time of `work` on the device, launch included."""
         raise NotImplementedError
 
     def profile(self, work: Callable[[], object], folder: str | Path) -> Path:
@@ -94,3 +94,40 @@ class Backend:
         function.__doc__ = inspect.getdoc(operator)
         function.__signature__ = operator.signature()  # type: ignore[attr-defined]
         return function
+
+
+class CpuBackend(Backend):
+    """The CPU model of a chip."""
+
+    measured = False
+
+    def __init__(self, chip: Chip, reason: str | None = None) -> None:
+        super().__init__(chip)
+        self._reason = reason  # why an installed torch_npu was passed over
+
+    @property
+    def label(self) -> str:
+        reason = f" ({self._reason.removesuffix('.')})" if self._reason else ""
+        return f"modelled on the CPU as Ascend {self.chip.name}{reason}"
+
+    def run(self, call: Operator, keep: Collection[str] = ()) -> Stages:
+        call.verify(self.chip)
+        return call.map_tensors(self.place).compute(self.chip, keep)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().cpu()
+
+    def time_us(self, work: Callable[[], object], repeats: int = 20) -> float:
+        raise self._needs_device("Timing")
+
+    def profile(self, work: Callable[[], object], folder: str | Path) -> Path:
+        raise self._needs_device("Profiling")
+
+    def replay(self, work: Callable[..., Any], inputs: Sequence[Sequence[Tensor]]) -> Replay:
+        raise self._needs_device("Graph replay")
+
+    def _needs_device(self, task: str) -> LabError:
+        return LabError(
+            f"{task} needs an Ascend NPU with CANN and torch_npu, and this is the CPU model of "
+            f"{self.chip.name}. `labkit doctor` says what is missing."
+        )

@@ -7,12 +7,12 @@ from labkit.ascend.formats.records import Format
 
 
 def ceil_div(size: int, block: int) -> int:
-    """How many blocks it takes to hold `size` values."""
+    """Return how many blocks it takes to hold `size` values."""
     return (size + block - 1) // block
 
 
 def round_up(size: int, block: int) -> int:
-    """The first multiple of `block` that is not below `size`."""
+    """Return the first multiple of `block` that is not below `size`."""
     return ceil_div(size, block) * block
 
 
@@ -25,7 +25,7 @@ def pack_nibbles(codes: Tensor, container: torch.dtype) -> Tensor:
 
 
 def unpack_nibbles(packed: Tensor, fmt: Format) -> Tensor:
-    """One code per byte, sign-extended for an integer format."""
+    """Unpack the last axis to one code per byte, sign-extended for an integer format."""
     pairs = as_bytes(packed).short()
     codes = (pairs << 4).bitwise_or_(pairs << 8).view(fmt.storage).bitwise_right_shift_(4)
     return codes.reshape(*packed.shape[:-1], packed.shape[-1] * packed.itemsize * 2)
@@ -38,7 +38,7 @@ def swap_nibbles(packed: Tensor) -> Tensor:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """The tensor's bytes in row-major order, flat."""
+    """Return the tensor's bytes in row-major order, flat."""
     flat = tensor.contiguous().view(-1)
     # A lone element counts as contiguous whatever its stride, but view() wants stride 1.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)

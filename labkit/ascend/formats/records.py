@@ -32,6 +32,7 @@ class Format:
 
 @cache
 def signed_int(bits: int) -> Format:
+    """Return the two's-complement integer format of so many bits."""
     storage = torch.int8 if bits <= 8 else torch.int32
     half = 2 ** (bits - 1)
     return Format(name=f"int{bits}", bits=bits, min=-half, max=half - 1, storage=storage)
@@ -129,10 +130,11 @@ FormatName = Literal["int", "e4m3", "e5m2", "hif8", "fp4"]
 
 
 def named_format(name: FormatName, bits: int) -> Format:
-    """The format behind a menu entry. `bits` counts for integers only."""
+    """Return the format behind a menu entry. `bits` counts for integers only."""
     floats = {"e4m3": E4M3, "e5m2": E5M2, "hif8": HIF8, "fp4": E2M1}
     return signed_int(bits) if name == "int" else floats[name]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name without "torch."."""
     return str(dtype).removeprefix("torch.")

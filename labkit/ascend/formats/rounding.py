@@ -10,13 +10,13 @@ from labkit.ascend.formats.records import Format, Rounding
 
 
 def code_values(stored: Tensor, fmt: Format) -> Tensor:
-    """The float32 value of each code. Four-bit codes come packed, and wider ones do not."""
+    """Decode to float32. Four-bit codes come packed, and wider ones do not."""
     codes = unpack_nibbles(stored, fmt) if fmt.bits == 4 else stored
     return decode(codes, fmt)
 
 
 def round_whole(x: Tensor, rounding: Rounding = "even") -> Tensor:
-    """Whole numbers, in x's dtype."""
+    """Round to whole numbers, in x's dtype."""
     if rounding == "even":
         return x.round()
     if rounding == "zero":
@@ -32,44 +32,67 @@ def round_whole(x: Tensor, rounding: Rounding = "even") -> Tensor:
 
 
 def encode(
-    x: Tensor, fmt: Format, rounding: Rounding | None = None, *, in_range: bool = False
+    x: Tensor,
+    fmt: Format,
+    rounding: Rounding | None = None,
+    *,
+    in_range: bool = False,
+    overwrite: bool = False,
 ) -> Tensor:
-    """One code per element of x, in `fmt.storage`. Overflow saturates and NaN gives 0.
+    """Round each value to a code in `fmt.storage`. Overflow saturates, and NaN gives 0.
 
-    With `in_range` the caller vouches that neither occurs, which saves two passes.
+    With `in_range` the caller vouches that neither occurs, which saves two passes. With
+    `overwrite` it gives up x as scratch space, which saves a buffer.
     """
     rounding = rounding or fmt.rounding
     x = x.float()
     if fmt.is_integer:
-        whole = round_whole(x.double() if fmt.bits > 24 else x, rounding)
+        exact = x.double() if fmt.bits > 24 else x
+        in_place = overwrite and rounding == "even"
+        whole = exact.round_() if in_place else round_whole(exact, rounding)
         if not in_range:
             whole.nan_to_num_(0.0).clamp_(fmt.min, fmt.max)
         return whole.to(fmt.storage)
     if rounding == "even" and fmt.storage.is_floating_point:
         # torch's own cast is faster than the table, but it does not saturate.
-        return (x if in_range else x.clamp(fmt.min, fmt.max).nan_to_num_(0.0)).to(fmt.storage)
-    # Keep the top 16 bits, and set the last of them if any lower bit was set. No format here
-    # has over 3 mantissa bits, so that is enough to place x among its values and midpoints.
-    bits = x.view(torch.int32)
-    index = (bits & 0xFFFF).add_(0xFFFF).bitwise_or_(bits).bitwise_right_shift_(16)
-    return _look_up(_code_table(fmt, rounding), index.bitwise_and_(0xFFFF)).view(fmt.storage)
+        if not in_range:
+            x = torch.clamp(x, fmt.min, fmt.max, out=x if overwrite else None).nan_to_num_(0.0)
+        return x.to(fmt.storage)
+    index = _bfloat16_index(x, rounding, overwrite=overwrite)
+    return _look_up(_code_table(fmt, rounding), index).view(fmt.storage)
+
+
+def _bfloat16_index(x: Tensor, rounding: Rounding, *, overwrite: bool) -> Tensor:
+    """Return, as int32, the bits of a bfloat16 that rounds to the same code as each float32.
+
+    A format's values and midpoints are all bfloat16 values, so x's top 16 bits place it among them.
+    """
+    if rounding in ("away", "zero"):
+        # Being just past a midpoint or a value is the same as being on it. A NaN must go first,
+        # since its top bits alone may read as inf.
+        bits = torch.nan_to_num(x, nan=0.0, out=x if overwrite else None).view(torch.int32)
+    else:
+        # Set the last of the top bits if any lower bit is set, which tells past from on.
+        whole = x.view(torch.int32)
+        bits = (whole & 0xFFFF).add_(0xFFFF).bitwise_or_(whole)
+    return bits.bitwise_right_shift_(16).bitwise_and_(0xFFFF)
 
 
 def decode(codes: Tensor, fmt: Format) -> Tensor:
-    """The float32 value of each code."""
+    """Return the float32 value of each code."""
     if fmt.is_integer:
         return codes.float()
     return _look_up(_value_table(fmt), codes.view(torch.uint8))
 
 
 def decode_nibbles(packed: Tensor, fmt: Format) -> Tensor:
-    """The float32 values [..., 2K] of FP4 bytes [..., K], low nibble first."""
+    """Return the float32 values [..., 2K] of FP4 bytes [..., K], low nibble first."""
     return _look_up(_pair_table(fmt), packed.view(torch.uint8).contiguous()).view(torch.float32)
 
 
 @cache
 def grid(fmt: Format) -> Tensor:
-    """The format's distinct finite values, ascending, in float64."""
+    """Return the format's distinct finite values, ascending, in float64."""
     if fmt.is_integer:
         return torch.arange(fmt.min, fmt.max + 1, dtype=torch.float64)
     values = _value_table(fmt).double()
@@ -138,7 +161,8 @@ def _code_table(fmt: Format, rounding: Rounding) -> Tensor:
     )
     code = codes[torch.where(outward, outer, inner)]
     has_negative_zero = bool(values[sign_bit] == 0)
-    return (code + sign_bit * (negative & ((code > 0) | has_negative_zero))).to(torch.uint8)
+    signed = negative & ((code > 0) | has_negative_zero)
+    return torch.where(signed, code + sign_bit, code).to(torch.uint8)
 
 
 def _look_up(table: Tensor, index: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ _E8M0 = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [math.nan], 
 
 
 def store_scale(scale: Tensor, kind: ScaleType) -> Tensor:
-    """The float32 value that is left of a float32 scale once stored. E8M0 rounds up."""
+    """Return what is left of a float32 scale once stored, in float32. E8M0 rounds up."""
     if kind == "fp32":
         return scale
     if kind in ("fp16", "bf16"):
@@ -67,12 +67,12 @@ def to_e8m0(scale: Tensor) -> Tensor:
 
 
 def e8m0_value(byte: Tensor) -> Tensor:
-    """2^(byte - 127) in float32, and NaN for 255."""
+    """Return 2^(byte - 127) in float32, and NaN for 255."""
     return _E8M0[byte.long()]
 
 
 def pack_word(scale: Tensor, offset: Tensor | None = None) -> Tensor:
-    """int64 words with the bits of a float32 scale in 0..31 and a 9-bit offset in 37..45."""
+    """Pack int64 words, with a float32 scale in bits 0..31 and a 9-bit offset in 37..45."""
     word = (scale.view(torch.int32).long() & _SCALE_MASK) | SIGNED_OUTPUT
     if offset is None:
         return word
@@ -80,20 +80,21 @@ def pack_word(scale: Tensor, offset: Tensor | None = None) -> Tensor:
 
 
 def word_scale(word: Tensor) -> Tensor:
-    """The low 32 bits as a float32. The fixpipe reads only the top 19 of them."""
+    """Return the low 32 bits as a float32. The fixpipe reads only the top 19 of them."""
     return word.view(torch.int64).int().view(torch.float32)
 
 
 def word_offset(word: Tensor) -> Tensor:
-    """The 9-bit offset, as float32."""
+    """Return the 9-bit offset, as float32."""
     field = (word.view(torch.int64) >> OFFSET_SHIFT) & _OFFSET_MASK
     return ((field ^ _OFFSET_SIGN) - _OFFSET_SIGN).float()  # extends the sign
 
 
 def is_word(scale: Tensor) -> bool:
+    """Return whether a scale is packed in the fixpipe's 64-bit words."""
     return scale.dtype in WORD_DTYPES
 
 
 def scale_value(scale: Tensor) -> Tensor:
-    """A float scale or a packed word, as float32."""
+    """Return a float scale or a packed word, as float32."""
     return word_scale(scale) if is_word(scale) else scale.float()

@@ -1,3 +1,5 @@
+"""npu_convert_weight_to_int4pack: its contract and its model."""
+
 from dataclasses import dataclass
 
 import torch

@@ -1,3 +1,5 @@
+"""npu_dtype_cast: its contract and its model."""
+
 from dataclasses import dataclass
 
 import torch

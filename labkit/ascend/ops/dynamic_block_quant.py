@@ -1,3 +1,5 @@
+"""npu_dynamic_block_quant: its contract and its model."""
+
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -83,6 +85,7 @@ class DynamicBlockQuant(Operator):
                 run.habits,
                 top=top_value(self.format, self.dst_type_max),
                 min_multiplier=self.min_scale,
+                keep_ratio="ratio" in run.keep,
             )
             top, left = index[-2].start // tall, index[-1].start // wide
             place = slice(top, top + scale.shape[0]), slice(left, left + scale.shape[1])

@@ -1,3 +1,5 @@
+"""npu_dynamic_mx_quant: its contract and its model."""
+
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -106,7 +108,7 @@ class DynamicMxQuant(Operator):
             traced = {"ratio": ratio.clone()} if "ratio" in run.keep else {}
             if in_range:
                 ratio.clamp_(self.format.min, self.format.max)
-            codes = to_codes(ratio, self.format, run.habits, in_range=in_range)
+            codes = to_codes(ratio, self.format, run.habits, in_range=in_range, overwrite=True)
             return traced | {"y": codes, "mxscale": byte.to(torch.uint8)}
 
         stages = by_rows(kernel, blocks.shape, run.keep)

@@ -1,3 +1,5 @@
+"""npu_dynamic_quant: its contract and its model."""
+
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -167,7 +169,7 @@ class DynamicQuant(Operator):
         """Quantize rows [M, K], each by its own range or all by the `shared` low and high [2]."""
         peak = None if shared is None else shared.abs().amax()
         codes, scale, ratio = quantize_by_peak(
-            values, self.format, run.habits, peak=peak, top=self.top
+            values, self.format, run.habits, peak=peak, top=self.top, keep_ratio="ratio" in run.keep
         )
         return {"ratio": ratio, "y": codes, "scale": scale.expand(len(values), 1)}
 

@@ -1,3 +1,5 @@
+"""npu_dynamic_quant_asymmetric: its contract and its model."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

@@ -1,3 +1,5 @@
+"""npu_format_cast: its contract and its model."""
+
 from dataclasses import KW_ONLY, dataclass
 
 import torch

@@ -1,3 +1,5 @@
+"""A matmul written in PyPTO: its tiles and the buffers they fill, its kernel, and its model."""
+
 import itertools
 import os
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from torch import Tensor, bfloat16, float16, float32, int8, int32
 
 from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import dtype_in, need, product_shape, rank_in, shape_in
-from labkit.ascend.cube import SUM_ORDER, Matrix, in_batch, in_tile, product, tile_shape
+from labkit.ascend.cube import SUM_ORDER, StoredMatrix, in_batch, in_tile, product, tile_shape
 from labkit.ascend.fixpipe import FIXPIPE_HABITS, fixpipe, fixpipe_freedom
 from labkit.ascend.formats.packing import round_up
 from labkit.ascend.formats.records import INT8, dtype_name
@@ -20,6 +22,29 @@ from labkit.ascend.tiling import Index, by_tiles
 from labkit.errors import ContractError, LabError
 
 KIB = 1024
+
+
+class _Dtypes(NamedTuple):
+    """What goes with one dtype of the operands."""
+
+    plain: tuple[torch.dtype, ...]  # outputs without a scale
+    scaled: tuple[torch.dtype, ...]  # outputs that need one
+    biases: tuple[torch.dtype, ...]
+
+
+_TYPES = {
+    torch.int8: "DT_INT8",
+    torch.int32: "DT_INT32",
+    torch.float16: "DT_FP16",
+    torch.bfloat16: "DT_BF16",
+    torch.float32: "DT_FP32",
+}
+_ROWS = {
+    float16: _Dtypes(plain=(float16, float32), scaled=(int8,), biases=(float16, float32)),
+    bfloat16: _Dtypes(plain=(bfloat16, float32), scaled=(int8,), biases=(float32,)),
+    float32: _Dtypes(plain=(float32,), scaled=(int8,), biases=(float32,)),
+    int8: _Dtypes(plain=(int32,), scaled=(float16, int8), biases=(int32,)),
+}
 
 
 class Tiles(NamedTuple):
@@ -39,7 +64,7 @@ class Buffer:
 
 
 def read_tiles(tiles: Any) -> Tiles:
-    """Tiles from None, {"m": [L0, L1], "k": ..., "n": ...}, or three such pairs in that order."""
+    """Read tiles from None, {"m": [L0, L1], "k": ..., "n": ...}, or three pairs in that order."""
     if tiles is None:
         return Tiles()
     try:
@@ -52,6 +77,7 @@ def read_tiles(tiles: Any) -> Tiles:
 
 
 def buffers(tiles: Tiles, element_bytes: int, *, bias: bool, scales: bool) -> list[Buffer]:
+    """Return how many bytes of each on-chip buffer the tiles fill."""
     unit = 32 if element_bytes == 1 else 16
     m0, m1 = (round_up(size, unit) for size in tiles.m)
     k0, k1 = (round_up(size, unit) for size in tiles.k)
@@ -69,6 +95,7 @@ def buffers(tiles: Tiles, element_bytes: int, *, bias: bool, scales: bool) -> li
 def check_tiles(
     tiles: Tiles, element_bytes: int, *, a_trans: bool, bias: bool, scales: bool
 ) -> None:
+    """Refuse tiles that are misaligned, or that overflow a buffer."""
     for axis, (inner, outer) in zip("mkn", tiles, strict=True):
         need(inner > 0, f"tile {axis}L0 is {inner}, but must be positive.")
         need(
@@ -92,15 +119,6 @@ def check_tiles(
         )
 
 
-_TYPES = {
-    torch.int8: "DT_INT8",
-    torch.int32: "DT_INT32",
-    torch.float16: "DT_FP16",
-    torch.bfloat16: "DT_BF16",
-    torch.float32: "DT_FP32",
-}
-
-
 @lru_cache(maxsize=16)
 def build_kernel(
     pypto: Any,
@@ -115,7 +133,7 @@ def build_kernel(
     relu: bool = False,
     simulate: bool = False,
 ) -> Callable[..., None]:
-    """kernel(a, b, bias, words, out), for the dtypes of the operands, the bias and the output.
+    """Compile kernel(a, b, bias, words, out), for the dtypes of the operands, bias and output.
 
     It always takes a bias and uint64 scale words [1, N], and reads those that it was built for.
     """
@@ -152,15 +170,6 @@ def build_kernel(
     return kernel
 
 
-# input: (outputs without a scale, outputs that need one, biases)
-_ROWS = {
-    float16: ((float16, float32), (int8,), (float16, float32)),
-    bfloat16: ((bfloat16, float32), (int8,), (float32,)),
-    float32: ((float32,), (int8,), (float32,)),
-    int8: ((int32,), (float16, int8), (int32,)),
-}
-
-
 @dataclass(frozen=True, eq=False)
 class PyptoMatmul(Operator):
     """a [..., M, K] @ b [..., K, N] through PyPTO, then bias, ReLU, a 19-bit scale, and the cast.
@@ -187,10 +196,10 @@ class PyptoMatmul(Operator):
     roles = Roles(rows=("a",), scales=("scale",), bias="bias", weight="b")
 
     @property
-    def operands(self) -> tuple[Matrix, Matrix]:
+    def operands(self) -> tuple[StoredMatrix, StoredMatrix]:
         fmt = INT8 if self.a.dtype == int8 else None
         a, b = self.a.mT if self.a_trans else self.a, self.b.mT if self.b_trans else self.b
-        return Matrix(a, fmt), Matrix(b, fmt)
+        return StoredMatrix(a, fmt), StoredMatrix(b, fmt)
 
     @property
     def shape(self) -> tuple[int, ...]:

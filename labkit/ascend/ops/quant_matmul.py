@@ -1,11 +1,12 @@
-"""The arithmetic of npu_quant_matmul.
+"""npu_quant_matmul: its arguments, its contract, and then its arithmetic.
 
-From ops-nn: the kernels of matmul/quant_batch_matmul_v3, quant_batch_matmul_v4_msd.h for int4
-weights, and tests/assets/qbmmv3_kernel_golden.py for the fixpipe and the float forms.
+The contract is from quant_matmul_checker.cpp and aclnn_quant_matmul_v5.cpp in ops-nn, their pages,
+and op-plugin's QuantMatmulKernelNpuOpApi.cpp. The arithmetic is from ops-nn: the kernels of
+matmul/quant_batch_matmul_v3, quant_batch_matmul_v4_msd.h for int4 weights, and
+tests/assets/qbmmv3_kernel_golden.py for the fixpipe and the float forms.
 """
 
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
 from typing import Literal
 
 import torch
@@ -28,7 +29,7 @@ from labkit.ascend.contract import (
 )
 from labkit.ascend.cube import (
     SUM_ORDER,
-    Matrix,
+    StoredMatrix,
     in_batch,
     in_tile,
     is_transposed,
@@ -58,17 +59,31 @@ from labkit.ascend.formats.records import (
 )
 from labkit.ascend.formats.scales import WORD_DTYPES, e8m0_value, is_word, scale_value
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
-from labkit.ascend.tiling import Index, by_tiles, spans
+from labkit.ascend.tiling import Index, by_tiles, once_per_band, spans
 from labkit.ascend.vector import to_float
 from labkit.errors import ContractError, NotModelledError
 
 Form = Literal["integer", "w4a8", "float8", "block", "mx"]
 _OPERANDS = {"int8": INT8, "int32": INT4, **FLOAT8, **FLOAT4}
 _OUTPUTS = ("int8", "int32", "float16", "bfloat16", "float32")
+W4A8_GROUP = 256
+_MX_BLOCK = 32
+
+# (output, has a per-token scale): the dtypes of scale, and of bias
+_INTEGER_ROWS = {
+    (torch.int8, False): ((float32, *WORD_DTYPES), (int32,)),
+    (float16, False): ((float32, *WORD_DTYPES), (int32,)),
+    (int32, False): ((float32, bfloat16), (int32,)),
+    (bfloat16, False): ((float32, bfloat16), (int32, bfloat16, float32)),
+    (bfloat16, True): ((float32, bfloat16), (int32, bfloat16, float32)),
+    (float16, True): ((float32,), (int32, float16, float32)),
+}
 
 
 @dataclass(frozen=True, eq=False)
-class Arguments(Operator):
+class MatmulArguments(Operator):
+    """The arguments of npu_quant_matmul, and the form of the operator that they select."""
+
     x1: Tensor
     x2: Tensor
     scale: Tensor
@@ -85,11 +100,11 @@ class Arguments(Operator):
     y_scale: Tensor | None = None
 
     @property
-    def left(self) -> Matrix:
+    def left(self) -> StoredMatrix:
         return operand("x1", self.x1, self.x1_dtype)
 
     @property
-    def right(self) -> Matrix:
+    def right(self) -> StoredMatrix:
         return operand("x2", self.x2, self.x2_dtype)
 
     @property
@@ -125,10 +140,12 @@ class Arguments(Operator):
 
 
 def is_e8m0(scale: Tensor, declared: DType | None) -> bool:
+    """Return whether a scale holds E8M0 bytes, by its dtype or by the one declared for it."""
     return type_name(scale.dtype if declared is None else declared) == "float8_e8m0fnu"
 
 
-def operand(name: str, tensor: Tensor, declared: DType | None) -> Matrix:
+def operand(name: str, tensor: Tensor, declared: DType | None) -> StoredMatrix:
+    """Read an argument as a matrix of codes, in its own dtype or the one declared for it."""
     kind = type_name(tensor.dtype if declared is None else declared)
     if kind == "int4":
         raise NotModelledError(f"{name}_dtype=int4 (two to a byte, not eight to an int32)")
@@ -140,63 +157,10 @@ def operand(name: str, tensor: Tensor, declared: DType | None) -> Matrix:
     if declared is not None and tensor.itemsize != (4 if kind == "int32" else 1):
         raise ContractError(f"{name} is {dtype_name(tensor.dtype)}, which cannot hold {kind}.")
     fmt = _OPERANDS[kind]
-    return Matrix(tensor.view(torch.int8) if fmt is INT8 else tensor, fmt)
+    return StoredMatrix(tensor.view(torch.int8) if fmt is INT8 else tensor, fmt)
 
 
-# From quant_matmul_checker.cpp and aclnn_quant_matmul_v5.cpp in ops-nn, their pages, and
-# op-plugin's QuantMatmulKernelNpuOpApi.cpp.
-
-# The adapter sends an NZ x2 to aclnnQuantMatmulWeightNz (ops-nn: aclnn_quant_matmul_v4.cpp), which
-# on 950 uses quant_matmul_checker.cpp.
-
-
-def _check_nz(call: Arguments, chip: Chip) -> None:
-    tiled_x1 = chip.family == "310P" and call.pertoken_scale is not None
-    nd_only(call.tensors(), but=["x1", "x2"] if tiled_x1 else ["x2"])
-    if not is_nz(call.x2):
-        return
-    if chip.family == "950":
-        _check_on_950(call)
-        return
-    need(not any(call.group_sizes or ()), f"with group_sizes, x2 cannot be NZ. {TO_ND}")
-    if call.form == "w4a8":
-        dtype_in("scale", call.scale, torch.uint64, when="with an NZ int4 x2")
-    elif call.left.format is INT4:
-        # Any other int4 call goes to aclnnQuantMatmulV5, which wants ND.
-        need(
-            call.pertoken_scale is None and call.scale.dtype == torch.float32,
-            f"an int4 x2 can be NZ only with a float32 scale and no pertoken_scale. {TO_ND}",
-        )
-
-
-def _check_on_950(call: Arguments) -> None:
-    for fmt in (INT4, E5M2):
-        used = fmt in (call.left.format, call.right.format)
-        need(not used, f"with {fmt.name} operands, x2 cannot be NZ. {TO_ND}")
-    shape = call.x2.shape
-    need(1 not in shape[-2:], f"x2 is {list(shape)}, but NZ needs K and N above 1. {TO_ND}")
-    two_float_scales = call.form in ("float8", "block") and call.pertoken_scale is not None
-    if two_float_scales or call.left.format is E2M1:
-        need(
-            not is_transposed(call.x1),
-            "x1 is a transposed view, which this form refuses beside an NZ x2. Call .contiguous().",
-        )
-
-
-W4A8_GROUP = 256
-
-# (output, has a per-token scale): the dtypes of scale, and of bias
-_INTEGER_ROWS = {
-    (torch.int8, False): ((float32, *WORD_DTYPES), (int32,)),
-    (float16, False): ((float32, *WORD_DTYPES), (int32,)),
-    (int32, False): ((float32, bfloat16), (int32,)),
-    (bfloat16, False): ((float32, bfloat16), (int32, bfloat16, float32)),
-    (bfloat16, True): ((float32, bfloat16), (int32, bfloat16, float32)),
-    (float16, True): ((float32,), (int32, float16, float32)),
-}
-
-
-def _check_contract(call: Arguments, chip: Chip) -> None:
+def _check_contract(call: MatmulArguments, chip: Chip) -> None:
     newest = chip.family == "950"
     if newest and call.x2.shape[-1:] == (0,) and not is_nz(call.x2):
         raise NotModelledError("a weight with no columns")
@@ -231,7 +195,7 @@ def _check_contract(call: Arguments, chip: Chip) -> None:
     _check_nz(call, chip)
 
 
-def _limits_width(call: Arguments, chip: Chip) -> bool:
+def _limits_width(call: MatmulArguments, chip: Chip) -> bool:
     """CheckShapeInBoundary, in quant_batch_matmul_v3_tiling.cpp and its twin for 950."""
     int8 = call.x1.dtype == call.x2.dtype == torch.int8
     if chip.family == "A2" and int8 and call.pertoken_scale is not None:
@@ -239,7 +203,7 @@ def _limits_width(call: Arguments, chip: Chip) -> bool:
     return chip.family != "950"
 
 
-def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
+def _check_integer(call: MatmulArguments, chip: Chip, shape: tuple[int, ...]) -> None:
     (m, n), out, token = shape[-2:], call.out, call.pertoken_scale
     need(call.left.format is call.right.format, "x1 and x2 must both be int8, or both int4.")
     if chip.family == "310P":
@@ -279,7 +243,7 @@ def _check_integer(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
     shape_in("offset", call.offset, [1], [n])
 
 
-def _check_per_token_on_310p(call: Arguments, n: int) -> None:
+def _check_per_token_on_310p(call: MatmulArguments, n: int) -> None:
     """From ops-nn's quant_matmul_checker.cpp and quant_batch_matmul_v3_tiling_arch20.cpp."""
     dtype_in("bias", call.bias, int32, when="with pertoken_scale, or be added to the output")
     need(
@@ -291,7 +255,7 @@ def _check_per_token_on_310p(call: Arguments, n: int) -> None:
         raise NotModelledError(f"one scale for all {n} columns beside pertoken_scale")
 
 
-def _check_w4a8(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
+def _check_w4a8(call: MatmulArguments, chip: Chip, shape: tuple[int, ...]) -> None:
     need(chip.family == "A2", "int8 activations with int4 weights need A2 or A3.")
     rank_in("x1", call.x1, 2, 2)
     rank_in("x2", call.x2, 2, 2)
@@ -321,7 +285,7 @@ def _check_w4a8(call: Arguments, chip: Chip, shape: tuple[int, ...]) -> None:
         shape_in("pertoken_scale", call.pertoken_scale, [m])
 
 
-def _check_float(call: Arguments, chip: Chip) -> None:
+def _check_float(call: MatmulArguments, chip: Chip) -> None:
     left, right = call.left.format, call.right.format
     need(chip.family == "950", "FP8, HiFloat8 and FP4 operands need 950.")
     assert left is not None and right is not None
@@ -335,7 +299,7 @@ def _check_float(call: Arguments, chip: Chip) -> None:
     dtype_in("bias", call.bias, float32)
 
 
-def _check_float8(call: Arguments, shape: tuple[int, ...]) -> None:
+def _check_float8(call: MatmulArguments, shape: tuple[int, ...]) -> None:
     m, n = shape[-2:]
     scales = [float32, *WORD_DTYPES] if call.pertoken_scale is None else [float32]
     dtype_in("scale", call.scale, *scales)
@@ -345,7 +309,7 @@ def _check_float8(call: Arguments, shape: tuple[int, ...]) -> None:
     _check_bias_shape(call.bias, shape)
 
 
-def _check_block(call: Arguments, shape: tuple[int, ...]) -> None:
+def _check_block(call: MatmulArguments, shape: tuple[int, ...]) -> None:
     if not call.group_sizes or 0 in call.group_sizes:
         raise NotModelledError("inferring block sizes that group_sizes leaves out")
     sizes = list(call.group_sizes or ())
@@ -361,7 +325,7 @@ def _check_block(call: Arguments, shape: tuple[int, ...]) -> None:
     _check_same_layout(call, scale_rank=2)
 
 
-def _check_mx(call: Arguments, shape: tuple[int, ...]) -> None:
+def _check_mx(call: MatmulArguments, shape: tuple[int, ...]) -> None:
     token, (m, n), k = call.pertoken_scale, shape[-2:], call.left.shape[-1]
     need(
         token is not None and is_e8m0(token, call.pertoken_scale_dtype),
@@ -388,7 +352,7 @@ def _check_bias_shape(bias: Tensor | None, shape: tuple[int, ...]) -> None:
     shape_in("bias", bias, *shapes)
 
 
-def _check_same_layout(call: Arguments, scale_rank: int) -> None:
+def _check_same_layout(call: MatmulArguments, scale_rank: int) -> None:
     def flipped(tensor: Tensor, axis: int) -> bool:
         return tensor.stride(axis + 1) == tensor.stride(axis) * tensor.shape[axis]
 
@@ -402,8 +366,43 @@ def _check_same_layout(call: Arguments, scale_rank: int) -> None:
         )
 
 
+def _check_nz(call: MatmulArguments, chip: Chip) -> None:
+    """The adapter sends an NZ x2 to aclnnQuantMatmulWeightNz, in aclnn_quant_matmul_v4.cpp."""
+    tiled_x1 = chip.family == "310P" and call.pertoken_scale is not None
+    nd_only(call.tensors(), but=["x1", "x2"] if tiled_x1 else ["x2"])
+    if not is_nz(call.x2):
+        return
+    if chip.family == "950":
+        _check_nz_on_950(call)
+        return
+    need(not any(call.group_sizes or ()), f"with group_sizes, x2 cannot be NZ. {TO_ND}")
+    if call.form == "w4a8":
+        dtype_in("scale", call.scale, torch.uint64, when="with an NZ int4 x2")
+    elif call.left.format is INT4:
+        # Any other int4 call goes to aclnnQuantMatmulV5, which wants ND.
+        need(
+            call.pertoken_scale is None and call.scale.dtype == torch.float32,
+            f"an int4 x2 can be NZ only with a float32 scale and no pertoken_scale. {TO_ND}",
+        )
+
+
+def _check_nz_on_950(call: MatmulArguments) -> None:
+    """There, that entry point uses quant_matmul_checker.cpp."""
+    for fmt in (INT4, E5M2):
+        used = fmt in (call.left.format, call.right.format)
+        need(not used, f"with {fmt.name} operands, x2 cannot be NZ. {TO_ND}")
+    shape = call.x2.shape
+    need(1 not in shape[-2:], f"x2 is {list(shape)}, but NZ needs K and N above 1. {TO_ND}")
+    two_float_scales = call.form in ("float8", "block") and call.pertoken_scale is not None
+    if two_float_scales or call.left.format is E2M1:
+        need(
+            not is_transposed(call.x1),
+            "x1 is a transposed view, which this form refuses beside an NZ x2. Call .contiguous().",
+        )
+
+
 @dataclass(frozen=True, eq=False)
-class QuantMatmul(Arguments):
+class QuantMatmul(MatmulArguments):
     """Multiply codes x1 [..., M, K] by x2 [..., K, N] and scale the sums. The default is int8 out.
 
     With bfloat16 output or a pertoken_scale, the vector unit applies full float32 scales.
@@ -453,19 +452,23 @@ class QuantMatmul(Arguments):
         return {name: fmt for name, fmt in operands.items() if fmt is not None}
 
     def model(self, run: Run) -> Stages:
-        form, left = self.form, self.left.shape
+        form, left, right = self.form, self.left, self.right
         if form == "w4a8":
-            kernel = self._w4a8
+            read, multiply = self._nibble_rows, self._w4a8
         elif form in ("block", "mx"):
-            kernel = self._grouped
+            read, multiply = self._scaled_rows, self._grouped
         else:
-            kernel = self._plain
-        tile = tile_shape(left[-1], integer=form in ("integer", "w4a8"))
-        shape = product_shape(left, self.right.shape)
-        return by_tiles(partial(kernel, habits=run.habits), shape, run.keep, tile)
+            read, multiply = left.rows, self._plain
+        rows = once_per_band(read)
 
-    def _plain(self, index: Index, habits: Habits) -> Stages:
-        total = product(self.left.rows(index), self.right.columns(index), habits)
+        def kernel(index: Index) -> Stages:
+            return multiply(rows(index), right.columns(index), index, run.habits)
+
+        tile = tile_shape(left.shape[-1], integer=form in ("integer", "w4a8"))
+        return by_tiles(kernel, product_shape(left.shape, right.shape), run.keep, tile)
+
+    def _plain(self, x: Tensor, weight: Tensor, index: Index, habits: Habits) -> Stages:
+        total = product(x, weight, habits)
         stored = in_tile(self.scale, index)
         scale, token = scale_value(stored), self._token_scale(index)
         bias = None if self.bias is None else in_tile(self.bias, index)
@@ -480,51 +483,62 @@ class QuantMatmul(Arguments):
         token = self.pertoken_scale
         return None if token is None else in_tile(token.reshape(-1, 1), index)
 
-    def _w4a8(self, index: Index, habits: Habits) -> Stages:
+    def _nibble_rows(self, index: Index) -> Tensor:
+        """Return a tile's rows of x1 as int4 [2M, K]: the high nibbles, then the low less 8."""
+        x = self.left.rows(index)
+        return torch.cat([x >> 4, (x & 0x0F) - 8])
+
+    def _w4a8(self, nibbles: Tensor, weight: Tensor, index: Index, habits: Habits) -> Stages:
         """The cube unit multiplies int4 by int4, so x1 goes through it as two nibbles.
 
         Each half leaves through the fixpipe as float16. `offset` puts back the 8 taken from
         the low nibble to make it signed. The accumulator shown is the low nibbles'.
         """
-        x, weight = self.left.rows(index), self.right.columns(index)
         token = self._token_scale(index)
         assert self.offset is not None and token is not None
         scales = torch.atleast_2d(scale_value(self.scale))[:, index[-1]]
         groups = spans(len(weight), len(weight) // len(scales))
-        high_nibbles, low_nibbles = x >> 4, x & 0x0F
-        nibbles = torch.cat([high_nibbles, low_nibbles - 8])
         parts = [product(nibbles[:, group], weight[group], habits) for group in groups]
         scaled = [
             fixpipe(part, torch.float16, habits, scale=scale)["y"]
             for part, scale in zip(parts, scales, strict=True)
         ]
         high, low = sum(scaled[1:], scaled[0]).float().chunk(2)
-        sums = sum(parts[1:], parts[0])[len(x) :]
+        sums = sum(parts[1:], parts[0])[len(high) :]
         value = high.mul_(16).add_(low).add_(self.offset[index[-1]]).mul_(token)
         y = to_float(value, self.out, replace(habits, saturates=False))
         return {"accumulator": sums, "scaled": value, "y": y}
 
-    def _grouped(self, index: Index, habits: Habits) -> Stages:
-        """Scales that change along K go into the operands, as in the vendor's MX reference."""
+    def _scaled_rows(self, index: Index) -> Tensor:
+        """Return a tile's rows of x1 [M, K], times their block or MX scales."""
         assert self.pertoken_scale is not None
-        x, weight = self.left.rows(index), self.right.columns(index).T
-        batch, rows, columns = index[:-2], index[-2], index[-1]
+        x, batch, rows = self.left.rows(index), index[:-2], index[-2]
         if self.form == "mx":
-            x_bytes = in_batch(self.pertoken_scale.view(torch.uint8), batch, 3)[rows]
-            weight_bytes = in_batch(self.scale.view(torch.uint8), batch, 3)[:, columns]
-            depth, x_scale = 32, e8m0_value(x_bytes.flatten(1))
-            weight_scale = e8m0_value(weight_bytes.transpose(0, 1).flatten(1))
+            pairs = in_batch(self.pertoken_scale.view(torch.uint8), batch, rank=3)[rows]
+            return _scale_blocks(x, e8m0_value(pairs.flatten(1)), _MX_BLOCK)
+        tall, _, depth = self.group_sizes or ()
+        return _scale_blocks(x, in_batch(self.pertoken_scale, batch)[_numbers(rows) // tall], depth)
+
+    def _grouped(self, x: Tensor, weight: Tensor, index: Index, habits: Habits) -> Stages:
+        """Scales that change along K go into the operands, as in the vendor's MX reference."""
+        batch, columns = index[:-2], index[-1]
+        if self.form == "mx":
+            pairs = in_batch(self.scale.view(torch.uint8), batch, rank=3)[:, columns]
+            depth, scale = _MX_BLOCK, e8m0_value(pairs.transpose(0, 1).flatten(1))
         else:
-            tall, wide, depth = self.group_sizes or ()
-            x_scale = in_batch(self.pertoken_scale, batch)[_numbers(rows) // tall]
-            weight_scale = in_batch(self.scale, batch).T[_numbers(columns) // wide]
-        for values, scale in ((x, x_scale), (weight, weight_scale)):
-            whole = x.shape[1] // depth
-            values[:, : whole * depth].unflatten(1, (whole, depth)).mul_(scale[:, :whole, None])
-            values[:, whole * depth :].mul_(scale[:, (x.shape[1] - 1) // depth, None])
-        total = product(x, weight.T, habits)
+            _, wide, depth = self.group_sizes or ()
+            scale = in_batch(self.scale, batch).T[_numbers(columns) // wide]
+        total = product(x, _scale_blocks(weight.T, scale, depth).T, habits)
         value = total if self.bias is None else total + in_tile(self.bias, index)
         return {"accumulator": total, "scaled": value, "y": to_float(value, self.out, habits)}
+
+
+def _scale_blocks(values: Tensor, scale: Tensor, depth: int) -> Tensor:
+    """Multiply freshly decoded values [R, K], in place, by a scale for each `depth` along K."""
+    whole = values.shape[1] // depth
+    values[:, : whole * depth].unflatten(1, (whole, depth)).mul_(scale[:, :whole, None])
+    values[:, whole * depth :].mul_(scale[:, (values.shape[1] - 1) // depth, None])
+    return values
 
 
 def _numbers(span: slice) -> Tensor:

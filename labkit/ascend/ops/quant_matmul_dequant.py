@@ -1,3 +1,5 @@
+"""npu_quant_matmul_dequant: its contract and its model."""
+
 from dataclasses import KW_ONLY, dataclass, replace
 
 import torch

@@ -1,3 +1,5 @@
+"""npu_quantize: its contract and its model."""
+
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -173,18 +175,21 @@ class Quantize(Operator):
         zero = None if self.zero_points is None else spread(self.zero_points)
 
         def kernel(index: Index) -> Stages:
-            wide, scale = habits.hold("sum", x[index].float()), in_tile(scales, index)
+            # The piece's one float32 buffer, which each step overwrites.
+            wide = habits.hold("sum", x[index].to(torch.float32, copy=True))
+            scale = in_tile(scales, index)
             if self.div_mode:
-                ratio = to_steps(wide, scale, habits)
+                ratio = to_steps(wide, scale, habits, out=wide)
             elif habits.scaling == "divide":
-                ratio = to_steps(wide, scale.reciprocal(), habits)
+                ratio = to_steps(wide, scale.reciprocal(), habits, out=wide)
             elif habits.scaling == "inverted":
-                ratio = wide / scale
+                ratio = wide.div_(scale)
             else:
-                ratio = habits.hold("product", wide * factor(scale, habits))
+                ratio = habits.hold("product", wide.mul_(factor(scale, habits)))
             if zero is not None:
                 ratio = shift(ratio, in_tile(zero, index), habits)
-            return {"ratio": ratio, "y": to_codes(ratio, self.format, habits)}
+            codes = to_codes(ratio, self.format, habits, overwrite="ratio" not in run.keep)
+            return {"ratio": ratio, "y": codes}
 
         stages = {k: v.reshape(shape) for k, v in by_tiles(kernel, x.shape, run.keep).items()}
         y = packed(stages["y"], self.format)

@@ -1,3 +1,5 @@
+"""_npu_quantize_per_tensor: its contract and its model."""
+
 import os
 from dataclasses import dataclass
 

@@ -1,3 +1,5 @@
+"""npu_trans_quant_param: its contract and its model."""
+
 from dataclasses import dataclass
 
 import torch

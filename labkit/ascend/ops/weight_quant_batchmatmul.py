@@ -1,3 +1,5 @@
+"""npu_weight_quant_batchmatmul: its contract and its model."""
+
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,7 +21,7 @@ from labkit.ascend.contract import (
 )
 from labkit.ascend.cube import (
     SUM_ORDER,
-    Matrix,
+    StoredMatrix,
     in_tile,
     integer_product,
     is_transposed,
@@ -75,8 +77,8 @@ class WeightQuantBatchMatmul(Operator):
     )
 
     @property
-    def matrix(self) -> Matrix:
-        return Matrix(self.weight, INT4 if self.weight.dtype == torch.int32 else INT8)
+    def matrix(self) -> StoredMatrix:
+        return StoredMatrix(self.weight, INT4 if self.weight.dtype == torch.int32 else INT8)
 
     def check(self, chip: Chip) -> None:
         x, scale, group = self.x, self.antiquant_scale, self.antiquant_group_size

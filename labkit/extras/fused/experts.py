@@ -19,7 +19,7 @@ from labkit.ascend.vector import packed
 from labkit.errors import ContractError, NotModelledError
 from labkit.extras.fused.groups import COUNTS
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
-from labkit.extras.fused.ops.grouped_matmul.arguments import ALONG_M
+from labkit.extras.fused.ops.grouped_matmul.contract import ALONG_M
 from labkit.quant.loaded_linear import LoadedLinear
 from labkit.quant.server_rules import mx_scale_alg
 from labkit.quant.weights import Weight
@@ -32,7 +32,7 @@ Arguments = dict[str, Any]
 
 @standard_defaults()
 def grouped(experts: Experts) -> Grouped | None:
-    """None where the experts differ in kind, or no such call is modelled or allowed."""
+    """Return one call for all the experts, or None if they differ or no such call can run."""
     first = experts[0]
     if len({_kind(expert) for expert in experts}) > 1:
         return None

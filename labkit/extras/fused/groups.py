@@ -14,7 +14,7 @@ TOTALS, COUNTS, PAIRS = 0, 1, 2  # the values of group_list_type
 def group_rows(
     group_list: Tensor | list[int], kind: int, rows: int, name: str = "group_list"
 ) -> list[tuple[int, slice]]:
-    """Each expert that has rows, with its rows. Rows past the last group belong to none."""
+    """Return each expert that has rows, with its rows. Rows past the last group belong to none."""
     entries: list[Any] = group_list.tolist() if isinstance(group_list, Tensor) else list(group_list)
     experts = [pair[0] for pair in entries] if kind == PAIRS else range(len(entries))
     sizes = [pair[1] for pair in entries] if kind == PAIRS else entries

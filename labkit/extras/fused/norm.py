@@ -24,7 +24,7 @@ RMS_FREEDOM = Freedom(
 
 
 def rms_error(width: int) -> float:
-    """The relative error that a float32 kernel may have in 1 / RMS.
+    """Return the relative error that a float32 kernel may have in 1 / RMS.
 
     The sum's bound is the one in cube.py, and the root halves it. Eight more roundings cover the
     squares, the mean, epsilon, and a root and a quotient that are each off by 1 ulp.
@@ -48,7 +48,7 @@ class AddRmsNorm:
         return self.x1.numel() // self.gamma.numel(), self.gamma.numel()
 
     def check(self) -> None:
-        """What both operators ask, once each has checked the ranks and the dtype of x1."""
+        """Check what both operators ask, once each has checked the ranks and the dtype of x1."""
         for name in ("x2", "gamma", "beta"):
             dtype_in(name, getattr(self, name), self.x1.dtype, when="like x1")
         shape_in("x2", self.x2, self.x1.shape)
@@ -56,7 +56,7 @@ class AddRmsNorm:
         shape_in("beta", self.beta, self.gamma.shape)
 
     def rows(self, rows: slice, habits: Habits) -> tuple[Tensor, Tensor]:
-        """Some rows of the sum, in the inputs' dtype, and of the norm, in float32.
+        """Return some rows of the sum, in the inputs' dtype, and of the norm, in float32.
 
         A kernel may hold "sum" in 16 bits, and "normed" both before and after gamma.
         """

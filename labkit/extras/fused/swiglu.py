@@ -38,7 +38,7 @@ class Gating:
     bias: float = 0.0
 
     def split(self, wide: Tensor) -> tuple[Tensor, Tensor]:
-        """The activated half of the columns, and the linear half."""
+        """Return the activated half of the columns, and the linear half."""
         if self.interleaved:
             return wide[:, ::2], wide[:, 1::2]
         first, second = wide.chunk(2, -1)
@@ -53,12 +53,13 @@ class Activation:
     opposite: Tensor | None = None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Activation":
+        """Apply `change` to the values at both edges."""
         opposite = None if self.opposite is None else change(self.opposite)
         return Activation(change(self.values), opposite)
 
 
 def swiglu(wide: Tensor, gating: Gating, habits: Habits, doubt: Tensor | None = None) -> Activation:
-    """a / (1 + exp(-a)) * b, as in ops-nn's dequant_swiglu_quant.h.
+    """Compute a / (1 + exp(-a)) * b from [M, 2H], as in ops-nn's dequant_swiglu_quant.h.
 
     `doubt` is how far each value of `wide` may itself be off.
     """

@@ -1,3 +1,5 @@
+"""npu_add_rms_norm_dynamic_quant: its contract and its model."""
+
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
@@ -133,7 +135,7 @@ class AddRmsNormDynamicQuant(Operator):
             push = habits.ulp_error * self._slack(normed, smooth)
             peak, values = row_peak(values), values + push
             margin = habits.ulp_error * row_peak(push) / self.format.max
-        codes, scale, _ = quantize_by_peak(values, self.format, habits, peak=peak)
+        codes, scale, _ = quantize_by_peak(values, self.format, habits, peak=peak, keep_ratio=False)
         return packed(codes, self.format), (scale + margin)[:, 0]
 
     def _slack(self, normed: Tensor, smooth: Tensor | None) -> Tensor:

@@ -1,3 +1,5 @@
+"""npu_add_rms_norm_quant: its contract and its model."""
+
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 

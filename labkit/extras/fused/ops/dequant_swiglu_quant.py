@@ -1,3 +1,5 @@
+"""npu_dequant_swiglu_quant: its contract and its model."""
+
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
@@ -128,7 +130,11 @@ class DequantSwigluQuant(Operator):
         width, static = self.x.shape[-1], self.quant_mode == _STATIC
         multiple_of("with group_index, the last size of x", width, 64)
         # CountMaxDim in dequant_swiglu_quant_tiling.cpp: bytes for each output column.
-        cost = 37 + 8 * (self.bias is not None) + 5 * (self.swiglu_mode == _INTERLEAVED)
+        cost = 37
+        if self.bias is not None:
+            cost += 8
+        if self.swiglu_mode == _INTERLEAVED:
+            cost += 5
         widest = _BUFFER_BYTES // (cost + 4 * static) // 32 * 64
         need(width <= widest, f"x has {width} columns, over this form's limit of {widest}.")
         if static:

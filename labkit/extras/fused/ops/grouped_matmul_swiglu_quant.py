@@ -1,3 +1,5 @@
+"""npu_grouped_matmul_swiglu_quant: its contract and its model."""
+
 from dataclasses import KW_ONLY, dataclass
 
 import torch

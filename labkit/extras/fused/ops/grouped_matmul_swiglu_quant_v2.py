@@ -1,4 +1,7 @@
-"""The arithmetic of npu_grouped_matmul_swiglu_quant_v2, from ops-transformer's gmm kernels."""
+"""npu_grouped_matmul_swiglu_quant_v2: its arguments, its contract, and then its arithmetic.
+
+The arithmetic is from ops-transformer's gmm kernels.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ from torch import Tensor
 
 from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import absent, dtype_in, multiple_of, need, one_of, rank_in, shape_in
-from labkit.ascend.cube import Matrix, is_transposed, product, tile_shape
+from labkit.ascend.cube import StoredMatrix, is_transposed, product, tile_shape
 from labkit.ascend.dtypes import FLOAT4, FLOAT8, FORMATS, TORCH_INT8, DType, type_name
 from labkit.ascend.fixpipe import FIXPIPE_HABITS, dequantize, fixpipe
 from labkit.ascend.formats.records import INT4, INT8, Format
@@ -33,10 +36,24 @@ from labkit.extras.fused.swiglu import (
 
 MX = 2  # as dequant_mode or quant_mode
 TILE_ROWS, TILE_BYTES = 16, 32  # of NZ
+_MAX_EXPERTS = 1024
+_MAX_COLUMNS = 10240
+_MAX_DEPTH, _MAX_INT4_DEPTH = 65535, 19999
+_FP8 = ["float8_e4m3fn", "float8_e5m2"]
+_MX_BLOCK = 32
+
+# Multiply by 1 / scale, and round to float16 on the way to int8 (CastFp32ToInt8Template).
+THROUGH_HALF = Habits(scaling="reciprocal", early=("shifted",))
+
+_EDGES = ({"ulp_error": -1, "sum_error": -1}, {"ulp_error": 1, "sum_error": 1})
+_INEXACT_MATMUL = Freedom(f"the matmul's last bits are open, and {EXP_ERROR.reason}", _EDGES)
+_FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", torch.uint8)  # torch 2.7 lacks it
 
 
 @dataclass(frozen=True, eq=False)
-class Arguments(Operator):
+class SwigluArguments(Operator):
+    """The arguments, and the types and layouts that they stand for."""
+
     x: Tensor
     weight: Sequence[Tensor]
     weight_scale: Sequence[Tensor]
@@ -79,8 +96,8 @@ class Arguments(Operator):
         return type_name(self.dequant_dtype or torch.float32)
 
     @property
-    def left(self) -> Matrix:
-        return Matrix(self.x.contiguous(), _format(self.x_kind))
+    def left(self) -> StoredMatrix:
+        return StoredMatrix(self.x.contiguous(), _format(self.x_kind))
 
     @property
     def weight_format(self) -> Format:
@@ -94,10 +111,10 @@ class Arguments(Operator):
     def groups(self) -> list[tuple[int, slice]]:
         return group_rows(self.group_list, self.group_list_type or 0, len(self.x))
 
-    def right(self, expert: int) -> Matrix:
-        """An expert's weight as [K, N]."""
+    def right(self, expert: int) -> StoredMatrix:
+        """Return an expert's weight as [K, N]."""
         if self.weight[0].dim() == 2:
-            return Matrix(self.weight[expert], self.weight_format)
+            return StoredMatrix(self.weight[expert], self.weight_format)
         weight = self.weight[0][expert]
         if weight.dim() == 4:
             depth = weight.shape[1] * TILE_ROWS
@@ -106,7 +123,7 @@ class Arguments(Operator):
             if format_of(weight) != NZ:
                 weight = weight.permute(1, 2, 0, 3)
             weight = weight.reshape(depth, -1)
-        return Matrix(weight, self.weight_format)
+        return StoredMatrix(weight, self.weight_format)
 
     def scale_of(self, expert: int) -> Tensor:
         listed = self.weight[0].dim() == 2
@@ -117,13 +134,7 @@ def _format(kind: str) -> Format:
     return INT4 if kind == "int32" else FORMATS[kind]
 
 
-_MAX_EXPERTS = 1024
-_MAX_COLUMNS = 10240
-_MAX_DEPTH, _MAX_INT4_DEPTH = 65535, 19999
-_FP8 = ["float8_e4m3fn", "float8_e5m2"]
-
-
-def _check_contract(call: Arguments, chip: Chip) -> None:
+def _check_contract(call: SwigluArguments, chip: Chip) -> None:
     rank_in("x", call.x, 2, 2, no_rows=True)
     need(call.weight and call.weight_scale, "weight and weight_scale each need a tensor.")
     rank_in("weight_scale", call.weight_scale[0], 2, 4)
@@ -144,7 +155,8 @@ def _check_contract(call: Arguments, chip: Chip) -> None:
     _check_weights(call)
 
 
-def require_nz(call: Arguments) -> None:
+def require_nz(call: SwigluArguments) -> None:
+    """Refuse a weight that is neither tagged as NZ nor laid out in its tiles."""
     weight = call.weight[0]
     need(
         weight.dim() == 5 or format_of(weight) == NZ,
@@ -153,7 +165,7 @@ def require_nz(call: Arguments) -> None:
     )
 
 
-def _check_a2(call: Arguments) -> None:
+def _check_a2(call: SwigluArguments) -> None:
     names = ("x_dtype", "weight_dtype", "weight_scale_dtype", "x_scale_dtype")
     absent("on this chip", **{name: getattr(call, name) for name in names})
     one_of("quant_mode", call.quant_mode or 0, [0])
@@ -179,7 +191,7 @@ def _check_a2(call: Arguments) -> None:
     _no_extras(call, "for an int8 weight")
 
 
-def _check_int4(call: Arguments) -> None:
+def _check_int4(call: SwigluArguments) -> None:
     scale, experts, columns = call.weight_scale[0], len(call.group_list), call.columns
     dtype_in("weight_scale", scale, *WORD_DTYPES, when="for an int4 weight")
     one_of("dequant_mode", call.dequant_mode or 0, [0, 1])
@@ -200,7 +212,7 @@ def _check_int4(call: Arguments) -> None:
     shape_in("weight_assist_matrix", assists[0], [experts, columns])
 
 
-def _check_950(call: Arguments) -> None:
+def _check_950(call: SwigluArguments) -> None:
     _no_extras(call, "on this chip")
     # Some releases have 0 for its default, which only A2's adapter reads as float32.
     need(call.dequant_dtype != 0, "dequant_dtype is 0, which means uint8. Pass torch.float32.")
@@ -231,7 +243,7 @@ def _check_950(call: Arguments) -> None:
     shape_in("weight_scale", call.weight_scale[0], [len(call.group_list), call.columns])
 
 
-def _check_mx(call: Arguments) -> None:
+def _check_mx(call: SwigluArguments) -> None:
     one_of("for MX, dequant_dtype", call.held_kind, ["float32"])
     named = call.weight_scale_dtype and type_name(call.weight_scale_dtype)
     one_of("for MX, weight_scale_dtype", named, ["float8_e8m0fnu"])
@@ -249,12 +261,12 @@ def _check_mx(call: Arguments) -> None:
         shape_in("weight_scale", scale, [*experts, pairs, call.columns, 2])
 
 
-def _no_extras(call: Arguments, when: str) -> None:
+def _no_extras(call: SwigluArguments, when: str) -> None:
     assists = call.weight_assist_matrix or None
     absent(when, smooth_scale=call.smooth_scale, weight_assist_matrix=assists)
 
 
-def _check_weights(call: Arguments) -> None:
+def _check_weights(call: SwigluArguments) -> None:
     first, experts = call.weight[0], len(call.group_list)
     depth, columns = call.left.shape[1], call.columns
     listed = call.is_mx and first.dim() == 2
@@ -276,17 +288,16 @@ def _check_weights(call: Arguments) -> None:
     for weight in call.weight:
         rank_in("weight", weight, len(wanted), len(wanted))
         dtype_in("weight", weight, first.dtype)
-        found = list(Matrix(weight, call.weight_format).shape)
+        found = list(StoredMatrix(weight, call.weight_format).shape)
         need(
             found == wanted,
             f"weight holds {found} values, but x, weight_scale and group_list call for {wanted}.",
         )
 
 
-_MX_BLOCK = 32
-
-
-def project(call: Arguments, expert: int, weight: Matrix, rows: slice, habits: Habits) -> Tensor:
+def _project(
+    call: SwigluArguments, expert: int, weight: StoredMatrix, rows: slice, habits: Habits
+) -> Tensor:
     x, scale = call.left.rows((rows, slice(None))), call.scale_of(expert)
     depth, tokens = x.shape[1], call.x_scale[rows]
     if call.is_mx:
@@ -330,16 +341,8 @@ def _int4_product(left: Tensor, right: Tensor, words: Tensor, habits: Habits) ->
     return total.float()
 
 
-# Multiply by 1 / scale, and round to float16 on the way to int8 (CastFp32ToInt8Template).
-THROUGH_HALF = Habits(scaling="reciprocal", early=("shifted",))
-
-_EDGES = ({"ulp_error": -1, "sum_error": -1}, {"ulp_error": 1, "sum_error": 1})
-_INEXACT_MATMUL = Freedom(f"the matmul's last bits are open, and {EXP_ERROR.reason}", _EDGES)
-_FP4_PAIRS = getattr(torch, "float4_e2m1fn_x2", torch.uint8)  # torch 2.7 lacks it
-
-
 @dataclass(frozen=True, eq=False)
-class GroupedMatmulSwigluQuantV2(Arguments):
+class GroupedMatmulSwigluQuantV2(SwigluArguments):
     """Multiply each group of rows by its expert's weight, apply SwiGLU and quantize.
 
     Returns (codes [M, N/2], scale). A2 takes int8, and int4 packed in int32. 950 takes int8,
@@ -402,8 +405,8 @@ class GroupedMatmulSwigluQuantV2(Arguments):
             stages["y"] = codes.view(_FP4_PAIRS)
         return stages
 
-    def _rows(self, expert: int, weight: Matrix, rows: slice, run: Run) -> Stages:
-        habits, matmul = run.habits, partial(project, self, expert, weight, rows)
+    def _rows(self, expert: int, weight: StoredMatrix, rows: slice, run: Run) -> Stages:
+        habits, matmul = run.habits, partial(_project, self, expert, weight, rows)
         wide = matmul(replace(habits, ulp_error=0, sum_error=0))
         doubt = None
         if habits.sum_error:

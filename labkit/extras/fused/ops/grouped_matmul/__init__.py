@@ -1,4 +1,8 @@
-"""npu_grouped_matmul: run each expert's kernel, and put the results in place."""
+"""npu_grouped_matmul: run each expert's kernel, and put the results in place.
+
+For A2 and 310P, from ops-transformer's gmm/grouped_matmul: op_kernel, and for the choice of kernel
+op_host/op_tiling/grouped_matmul_tiling.cpp. For 950, from the formulas of aclnnGroupedMatmulV5.md.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +13,14 @@ from torch import Tensor
 
 from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import need
-from labkit.ascend.cube import SUM_ORDER, Matrix, in_tile, integer_product, product, tile_shape
+from labkit.ascend.cube import (
+    SUM_ORDER,
+    StoredMatrix,
+    in_tile,
+    integer_product,
+    product,
+    tile_shape,
+)
 from labkit.ascend.dtypes import FLOAT8_E8M0, REQUESTS
 from labkit.ascend.fixpipe import (
     FIXPIPE_HABITS,
@@ -28,8 +39,14 @@ from labkit.ascend.ops.weight_quant_batchmatmul import WeightQuantBatchMatmul
 from labkit.ascend.tiling import Index, by_tiles
 from labkit.ascend.vector import to_float
 from labkit.extras.fused.groups import group_rows
-from labkit.extras.fused.ops.grouped_matmul import contract
-from labkit.extras.fused.ops.grouped_matmul.arguments import ALONG_K, Arguments
+from labkit.extras.fused.ops.grouped_matmul.contract import (
+    ALONG_K,
+    GroupedArguments,
+    check_form,
+    check_grouping,
+)
+
+_BFLOAT16_BITS = ~0xFFFF  # of a float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +55,8 @@ class Expert:
 
     number: int
     place: slice | int  # in a joined output
-    x: Matrix
-    weight: Matrix
+    x: StoredMatrix
+    weight: StoredMatrix
     out: torch.dtype
     bias: Tensor | None = None
     scale: Tensor | None = None  # or antiquant_scale
@@ -51,12 +68,15 @@ class Expert:
         return self.x.shape[0], self.weight.shape[1]
 
 
-def experts(call: Arguments) -> Iterator[Expert]:
-    """Those that have work to do."""
+Kernel = Callable[[Expert, Run], Stages]
+
+
+def experts(call: GroupedArguments) -> Iterator[Expert]:
+    """Yield the experts that have work to do."""
     return _along_k(call) if call.group_type == ALONG_K else _along_m(call)
 
 
-def check_groups(call: Arguments) -> None:
+def check_groups(call: GroupedArguments) -> None:
     """Refuse a group list that does not fit the axis which it divides."""
     if call.group_type == ALONG_K:
         assert call.group_list is not None
@@ -65,7 +85,7 @@ def check_groups(call: Arguments) -> None:
         _inputs(call)
 
 
-def _along_m(call: Arguments) -> Iterator[Expert]:
+def _along_m(call: GroupedArguments) -> Iterator[Expert]:
     weights = call.each(call.weight)
     optional = call.bias, call.scale or call.antiquant_scale, call.antiquant_offset
     columns = [call.each(given) for given in optional]
@@ -76,14 +96,14 @@ def _along_m(call: Arguments) -> Iterator[Expert]:
         yield Expert(number, rows, left, right, call.out, bias, scale, offset, token)
 
 
-def _along_k(call: Arguments) -> Iterator[Expert]:
+def _along_k(call: GroupedArguments) -> Iterator[Expert]:
     assert call.group_list is not None
     x, weight = call.x[0], call.weight[0]
     for number, span in group_rows(call.group_list, call.list_kind, len(weight)):
-        yield Expert(number, number, Matrix(x[:, span]), Matrix(weight[span]), call.out)
+        yield Expert(number, number, StoredMatrix(x[:, span]), StoredMatrix(weight[span]), call.out)
 
 
-def _inputs(call: Arguments) -> list[tuple[int, Tensor, slice]]:
+def _inputs(call: GroupedArguments) -> list[tuple[int, Tensor, slice]]:
     """Each expert with its input, and where that lies among the rows of all of x."""
     if call.shared:
         assert call.group_list is not None
@@ -105,16 +125,8 @@ def _inputs(call: Arguments) -> list[tuple[int, Tensor, slice]]:
     return inputs
 
 
-# For A2 and 310P, from ops-transformer's gmm/grouped_matmul: op_kernel, and for the choice
-# op_host/op_tiling/grouped_matmul_tiling.cpp. For 950, from the formulas of
-# aclnnGroupedMatmulV5.md.
-
-Kernel = Callable[[Expert, Run], Stages]
-
-_BFLOAT16_BITS = ~0xFFFF  # of a float32
-
-
-def choose(call: Arguments, chip: Chip) -> Kernel:
+def choose(call: GroupedArguments, chip: Chip) -> Kernel:
+    """Return the kernel that this chip runs for each expert of the call."""
     form = call.form
     if form == "w4a8":
         return widened_w4a8 if _widens(call) else nibbles_w4a8
@@ -123,7 +135,7 @@ def choose(call: Arguments, chip: Chip) -> Kernel:
     return mx if form == "mx" else plain
 
 
-def _widens(call: Arguments) -> bool:
+def _widens(call: GroupedArguments) -> bool:
     """With one scale for each channel, many rows for each expert pay for unpacking the weight."""
     assert call.scale
     expected = call.tuning_config[0] if call.tuning_config else 0
@@ -131,7 +143,7 @@ def _widens(call: Arguments) -> bool:
     return call.scale[0].shape[-2] == 1 and rows > 0 and call.sizes[1] // rows <= 4
 
 
-def _splits_x(call: Arguments) -> bool:
+def _splits_x(call: GroupedArguments) -> bool:
     k, n = call.sizes
     fits = k % 128 == 0 and n % 128 == 0 and k <= 12288 and n >= 1024
     few_rows = call.stacked and len(call.x[0]) <= 64 * len(call.weight[0])
@@ -228,6 +240,7 @@ def split_w8a16(expert: Expert, run: Run) -> Stages:
 
 
 def mx(expert: Expert, run: Run) -> Stages:
+    """Multiply MX operands as the dense operator does."""
     assert expert.scale is not None
     assert expert.x.format is not None and expert.weight.format is not None
     dense = QuantMatmul(
@@ -245,7 +258,7 @@ def mx(expert: Expert, run: Run) -> Stages:
 
 
 @dataclass(frozen=True, eq=False)
-class GroupedMatmul(Arguments):
+class GroupedMatmul(GroupedArguments):
     """Multiply each group of rows of x by its expert's weight [K, N].
 
     310P takes float16. A2 adds the other floats, W8A8, W4A8 and weight-only int8 or int4; int32
@@ -274,8 +287,8 @@ class GroupedMatmul(Arguments):
         return ("y", *(f"y.{index}" for index in range(1, count)))
 
     def check(self, chip: Chip) -> None:
-        contract.check_grouping(self, chip)
-        contract.check_form(self, chip)
+        check_grouping(self, chip)
+        check_form(self, chip)
 
     def check_values(self) -> None:
         check_groups(self)

@@ -71,6 +71,8 @@ _STEPS = (1, 1 / 4, 1 / 16)  # and as fractions of the smallest plan's harm, for
 
 @dataclass(frozen=True)
 class Option:
+    """One way to treat a fused group, with what it costs and its estimated KL."""
+
     choice: LayerConfig | None  # None is float
     size: float  # bytes
     slowness: float  # tells apart options of one size
@@ -81,7 +83,9 @@ Menus = Mapping[str, Sequence[Option]]  # by group
 
 
 @dataclass(frozen=True, eq=False)
-class _Found:
+class _Selection:
+    """An option for every group, at one strength of smoothing."""
+
     smooth: float
     options: dict[str, Option]  # by group
     kl: float
@@ -119,29 +123,33 @@ def tune(
         raise LabError(f"max_kl is {max_kl!r}, but must be a number above 0, such as 0.02.")
     check_sizes(window, tokens, calibration_tokens)
     backend = choose_backend(chip, "A2")
-    texts = texts_of(text, "evaluation"), texts_of(calibration, "calibration")
+    judged_texts = texts_of(text, "evaluation")
+    calibration_texts = texts_of(calibration, "calibration")
     opened = open_model(model, tokenizer)
     if kv_cache and (backend.chip.family == "310P" or not opened.architecture.adapter.caches):
         raise LabError(
             f"An int8 KV cache of {opened.model_type} cannot be exported and served on "
             f"{backend.chip.name}. Turn kv_cache off."
         )
+
     window = window_for(opened, window, tokens)
-    samples = _samples(opened, texts[1], calibration_tokens, window)
+    samples = _samples(opened, calibration_texts, calibration_tokens, window)
     seen = windows(opened, samples, 2 * calibration_tokens, opened.max_window, "calibration")
-    judged, overlap = _held_out(opened, texts[0], seen, tokens, window)
+    judged, overlap = _held_out(opened, judged_texts, seen, tokens, window)
     target = Target(backend, default_dtype(opened.dtype, backend))
 
-    with calibrated(opened, seen, kv_cache) as found:
-        ladder = _ladder(_menus(found, target, kv_cache), MARGIN * max_kl)
+    with calibrated(opened, seen, kv_cache) as observed:
+        menus = _menus(observed, target, kv_cache)
+        ladder = _ladder(menus, MARGIN * max_kl)
         plans = [_plan(opened, target, each, kv_cache) for each in ladder]
         setups = [_setup(opened, plan) for plan in plans]
+        # Each plan runs on both texts: its check decides the choice, and its trial is reported.
         checks = [PlanTrial(setup, range(len(seen))) for setup in setups]
         trials = [PlanTrial(setup, range(len(seen), len(seen) + len(judged))) for setup in setups]
-        measure(found, target, seen + judged, checks + trials)
+        measure(observed, target, seen + judged, checks + trials)
     chosen = _choose(ladder, [check.score.kl for check in checks], MARGIN * max_kl)
     points = [_point(opened, *parts) for parts in zip(ladder, plans, checks, trials, strict=True)]
-    notes = [*overlap, *_limits(opened), *trial_notes(found, target, trials[chosen])]
+    notes = [*overlap, *_limits(opened), *trial_notes(observed, target, trials[chosen])]
     tuned = Tuned(
         model=opened.source or opened.name,
         origin=backend.label,
@@ -228,9 +236,9 @@ def _candidates(model: Model, target: Target) -> dict[str, list[LayerConfig]]:
         place = Placement(
             target.backend.chip.name,
             target.dtype,
-            model.architecture.kind_of(name),
-            model.model_type,
-            "W8A8_DYNAMIC",
+            kind=model.architecture.kind_of(name),
+            model_type=model.model_type,
+            routed_tag="W8A8_DYNAMIC",
         )
         return _serves(choice, n % _TRIED_ROWS + _TRIED_ROWS, k, layer.bias is not None, place)
 
@@ -259,17 +267,20 @@ def _smoothing(alpha: float) -> Transforms:
     return (Smoothing(alpha),) if alpha else ()
 
 
-def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Found]:
+def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Selection]:
     """Return plans for a range of budgets, the smallest first. Each quantizes something."""
     plain = menus[0.0]
     least = min((o.kl for group in plain.values() for o in group if o.choice), default=0.0)
+    # No budget may fall below what the least harmful quantized option needs.
     floor = (least + (plain[KV_CACHE][0].kl if KV_CACHE in plain else 0)) * (1 + 1e-9)
 
-    def each_alpha(search: Callable[[Menus, float], dict[str, Option]], kl: float) -> list[_Found]:
+    def each_alpha(
+        search: Callable[[Menus, float], dict[str, Option]], kl: float
+    ) -> list[_Selection]:
         chosen = {alpha: search(menu, max(kl, floor)) for alpha, menu in menus.items()}
-        return [_Found(alpha, options, _total_kl(options)) for alpha, options in chosen.items()]
+        return [_Selection(alpha, options, _total_kl(options)) for alpha, options in chosen.items()]
 
-    def best(kl: float) -> _Found:
+    def best(kl: float) -> _Selection:
         return min(each_alpha(smallest, kl), key=lambda found: (found.size, found.kl))
 
     top = best(math.inf).kl
@@ -328,7 +339,7 @@ def _knapsack(menus: Menus, budget: float, cost: Callable[[Option], float]) -> d
     return chosen
 
 
-def _plan(model: Model, target: Target, found: _Found, kv_cache: bool) -> Plan:
+def _plan(model: Model, target: Target, found: _Selection, kv_cache: bool) -> Plan:
     """Write the chosen options as a plan, with a step for each choice."""
     names: dict[LayerConfig, list[str]] = defaultdict(list)
     for group, layers in model.architecture.scheme_groups(model.layers).items():
@@ -344,7 +355,7 @@ def _setup(model: Model, plan: Plan) -> Setup:
     return Setup(plan.configs(model.layers, model.architecture), plan.kv_cache)
 
 
-def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) -> int:
+def _choose(ladder: Sequence[_Selection], measured: Sequence[float], budget: float) -> int:
     """Return the smallest plan within the budget, and at that size the most accurate."""
     every = range(len(ladder))
     if within := [at for at in every if measured[at] <= budget]:
@@ -353,7 +364,7 @@ def _choose(ladder: Sequence[_Found], measured: Sequence[float], budget: float) 
 
 
 def _point(
-    model: Model, found: _Found, plan: Plan, check: PlanTrial, trial: PlanTrial
+    model: Model, found: _Selection, plan: Plan, check: PlanTrial, trial: PlanTrial
 ) -> TunedPoint:
     """Record a plan with its size, and its KL as estimated and as measured on both texts."""
     configs, shares = trial.setup.configs, {}

@@ -15,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import labkit
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
+from labkit.extras.models.measure import Score
 from labkit.extras.models.plan import Plan, Step
 from labkit.extras.models.sensitivity import _nats
 from labkit.extras.models.survey_result import as_survey
@@ -430,3 +431,20 @@ def test_a_new_transform_is_surveyed_stored_and_kept_from_the_exporter(monkeypat
     assert plan.transforms == (Levelling(),)
     with pytest.raises(labkit.LabError, match="level is not exportable"):
         replace(plan, calibration=("a text",)).save(tmp_path / "plan.yaml")
+
+
+def test_query_heads_that_share_a_value_head_get_the_mean_of_their_factors():
+    model, name = tiny_model(num_hidden_layers=1), "model.layers.0.self_attn.o_proj"
+    layer, peak = run(model, smooth=0.5).layer(name), input_of(model, name).abs().amax(0)
+    own = (peak / model.get_submodule(name).weight.amax(0)).sqrt().reshape(2, 2, 16)
+    shared = (peak / layer["weight_peak"]).sqrt().reshape(2, 2, 16)
+    torch.testing.assert_close(shared[:, 0], (own[:, 0] + own[:, 1]) / 2)
+
+
+def test_the_kl_weighs_each_token_by_its_chance_in_the_float_model():
+    exact, quantized = (torch.tensor([chances] * 2).log() for chances in ([0.5, 0.5], [0.9, 0.1]))
+    score = Score()
+    score.add(exact, quantized, torch.tensor([[0, 1]]))
+    # 0.5 ln(0.5 / 0.9) + 0.5 ln(0.5 / 0.1). The other way round it is 0.3681.
+    assert score.kl == pytest.approx(0.5108, abs=1e-4)
+    assert score.perplexity == pytest.approx({"float": 2, "quantized": 10})

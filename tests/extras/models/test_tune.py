@@ -139,3 +139,20 @@ def test_text_that_calibration_saw_is_not_judged_even_after_small_edits(folder):
     assert wholly.kl == labkit.tune(folder, calibration=seen, max_kl=1, tokens=128).kl
     assert "labkit's own text" in wholly.notes[0]
     assert "overlap" in repr(labkit.survey(folder, edited, calibration=seen))
+
+
+def test_a_plan_may_use_only_two_thirds_of_the_target_on_the_calibration_text(folder):
+    loose = labkit.tune(folder, max_kl=1000, **SIZES)
+    smallest_plan = loose.points[loose.chosen]
+    max_kl = 1.2 * smallest_plan.calibration_kl
+    tight = labkit.tune(folder, max_kl=max_kl, **SIZES)
+    assert tight.points[0].calibration_kl < max_kl
+    assert tight.points[tight.chosen].calibration_kl <= 2 / 3 * max_kl
+
+
+def test_the_estimate_counts_the_kv_cache():
+    model, options = tiny_model(num_hidden_layers=1), {"tokenizer": byte_tokenizer(), **SIZES}
+    plain, cached = (labkit.tune(model, max_kl=1, kv_cache=on, **options) for on in (False, True))
+    of_cache = labkit.survey(model, plan=cached, **options).kv_cache_kl
+    added = cached.points[0].estimated_kl - plain.points[0].estimated_kl
+    assert of_cache > 0 and added == pytest.approx(of_cache, rel=1e-3)

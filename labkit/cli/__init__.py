@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from labkit import __version__
 from labkit.cli import commands
+from labkit.command import CommandParser
 from labkit.discovery import modules_in
 from labkit.errors import LabError
 from labkit.files.documents import dump_json
@@ -32,7 +33,9 @@ def build_parser() -> ArgumentParser:
         "2 bad input.",
     )
     parser.add_argument("--version", action="version", version=f"labkit {__version__}")
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", parser_class=CommandParser
+    )
     commands.add_commands(subparsers)
     for extra in modules_in("extras"):
         if module := modules_in(f"extras/{extra}").get("commands"):

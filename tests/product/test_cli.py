@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import labkit
-from labkit.cli import main
+from labkit.cli import build_parser, main
 from labkit.studies import study_named
 from tests.support.needs import ROOT
 
@@ -87,3 +87,8 @@ def test_the_lab_works_with_its_extras_deleted(tmp_path):
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert str(tmp_path) in run.stdout and len(list(tmp_path.glob("*.html"))) == 4
+
+
+def test_each_transform_is_a_flag_of_the_survey():
+    args = build_parser().parse_args(["survey", "model", "--smooth", "0.25", "--rotate"])
+    assert (args.smooth, args.rotate) == (0.25, True)

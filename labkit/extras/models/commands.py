@@ -9,20 +9,18 @@ from labkit.errors import LabError
 
 _READING = ("tokens", "window", "chip")
 _CALIBRATING = ("calibration", "calibration_tokens", "kv_cache")
-_RECIPE = ("plan", "recipe", "method", "asymmetric", "group_size", "smooth", "rotate", "dtype")
+_RECIPE = ("plan", "recipe", "method", "asymmetric", "group_size", "dtype")
 
 
 def add_commands(subparsers: Any) -> None:
     """Declare the commands and their arguments."""
-    add = add_command(subparsers, survey)
+    add = add_command(subparsers, survey, late=_transforms)
     _float_model(add)
     add("--plan", type=Path, metavar="YAML", help="msModelSlim's; stands for the recipe's options")
     add("--recipe", help="default: w8a8-dynamic")
     add("--method", help="min-max (the default), ssz, gptq or gptq-ordered")
     add("--asymmetric", action="store_true", help="give static activations a zero point")
     add("--group-size", type=int, metavar="N", help="of w4a16's scales; default: 128")
-    add("--smooth", type=float, metavar="ALPHA", help="the strength of smoothing")
-    add("--rotate", action="store_true", help="apply a Hadamard rotation; not exportable")
     add("--dtype", help="float16 or bfloat16")
     add(
         "--exclude", action="append", default=[], metavar="N|PATTERN",
@@ -45,6 +43,15 @@ def add_commands(subparsers: Any) -> None:
     add("--dtype", help="what it will be served in; default: the config's")
 
 
+def _transforms(add: Any) -> None:
+    from labkit.quant.layer_config import TRANSFORMS
+
+    for kind in TRANSFORMS:
+        takes = {"type": float, "metavar": "AMOUNT"} if kind.between else {"action": "store_true"}
+        text = kind.help if kind.exportable else f"{kind.help}; not exportable"
+        add(f"--{kind.keyword.replace('_', '-')}", help=text.replace("%", "%%"), **takes)
+
+
 def _float_model(add: Any) -> None:
     add("model", help="a Hugging Face name or a folder")
     _reading(add)
@@ -64,6 +71,7 @@ def survey(args: Namespace) -> Reply:
     """Quantize a causal model, and rank its fused groups by their part of the KL."""
     from labkit.explorer.exports import check_export
     from labkit.extras.models.survey import survey
+    from labkit.quant.layer_config import TRANSFORMS
     from labkit.studies import write_figure
 
     if args.out:
@@ -73,6 +81,7 @@ def survey(args: Namespace) -> Reply:
         raise LabError(f"--exclude is {counts[-1]}, but must lie in 0..128.")
     patterns = [word for word in args.exclude if not _is_count(word)]
     options = _given(args, *_READING, *_CALIBRATING, *_RECIPE)
+    options |= _given(args, *(kind.keyword for kind in TRANSFORMS))
     found = survey(args.model, args.text, exclude=patterns, **options)
     lines, document, settings = [repr(found)], found.to_dict(inputs=args.inputs), {}
     if counts:

@@ -488,7 +488,7 @@ class QuantMatmul(MatmulArguments):
         x = self.left.rows(index)
         return torch.cat([x >> 4, (x & 0x0F) - 8])
 
-    def _w4a8(self, nibbles: Tensor, weight: Tensor, index: Index, habits: Habits) -> Stages:
+    def _w4a8(self, x: Tensor, weight: Tensor, index: Index, habits: Habits) -> Stages:
         """The cube unit multiplies int4 by int4, so x1 goes through it as two nibbles.
 
         Each half leaves through the fixpipe as float16. `offset` puts back the 8 taken from
@@ -498,7 +498,7 @@ class QuantMatmul(MatmulArguments):
         assert self.offset is not None and token is not None
         scales = torch.atleast_2d(scale_value(self.scale))[:, index[-1]]
         groups = spans(len(weight), len(weight) // len(scales))
-        parts = [product(nibbles[:, group], weight[group], habits) for group in groups]
+        parts = [product(x[:, group], weight[group], habits) for group in groups]
         scaled = [
             fixpipe(part, torch.float16, habits, scale=scale)["y"]
             for part, scale in zip(parts, scales, strict=True)

@@ -1,6 +1,6 @@
 """How one layer is to be quantized, and the one function that does it."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -14,15 +14,12 @@ from labkit.quant.loaded_linear import LoadedLinear, check_formats, run_anyway
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales, fold_bias
 from labkit.quant.quantizer import MX_GROUP
 from labkit.quant.recipes import Recipe, default_dtype, recipe_named
-from labkit.quant.rotation import Rotation
 from labkit.quant.scales import static_scale
-from labkit.quant.smoothing import Smoothing
-from labkit.quant.transform import (
+from labkit.quant.transforms import Transforms, fit_transforms
+from labkit.quant.transforms.base import (
     UNCHANGED,
     FittedTransform,
-    LayerTransform,
     Stats,
-    chained,
     channel_stats,
 )
 from labkit.quant.weights import (
@@ -35,10 +32,6 @@ from labkit.quant.weights import (
     quantize_weight,
 )
 
-# Every transform, in the order in which they are applied.
-TRANSFORMS: tuple[type[LayerTransform], ...] = (Smoothing, Rotation)
-
-Transforms = tuple[LayerTransform, ...]
 Cache = Callable[[str, Hashable, Callable[[], Any]], Any]  # (slot, key, make) gives make()'s value
 FLOAT_BITS = 16
 
@@ -94,59 +87,6 @@ class LayerConfig:
         if recipe.scheme.is_mx:
             return bits + 8 / MX_GROUP
         return bits + FLOAT_BITS / self.group_size if recipe.grouped else bits
-
-
-def transforms_from(keywords: Mapping[str, Any]) -> Transforms:
-    """Make the transforms that keywords such as smooth=0.5 turn on. Other keys are passed over."""
-    return tuple(kind(keywords[kind.keyword]) for kind in TRANSFORMS if keywords.get(kind.keyword))
-
-
-def checked_transforms(keywords: Mapping[str, Any], function: str) -> Transforms:
-    """Make the transforms from a function's remaining keywords, and refuse any other keyword."""
-    known = [kind.keyword for kind in TRANSFORMS]
-    for name in keywords:
-        if name not in known:
-            raise LabError(
-                f"{function} has no keyword {name!r}. Its transforms are {', '.join(known)}, and "
-                f"help(labkit.{function}) lists the rest."
-            )
-    return transforms_from(keywords)
-
-
-def transform_keywords(transforms: Iterable[LayerTransform]) -> dict[str, Any]:
-    """Return the keyword of every transform with its value, as in {"smooth": 0.5, ...}."""
-    off = {kind.keyword: kind.off() for kind in TRANSFORMS}
-    return off | {transform.keyword: transform.value for transform in transforms}
-
-
-def transform_words(transforms: Iterable[LayerTransform]) -> list[str]:
-    """Describe each transform for a title, with its amount if it has one."""
-    return [transform.participle + transform.amount_text for transform in transforms]
-
-
-def add_transform_flags(add_argument: Callable[..., Any]) -> None:
-    """Give a command a flag for each transform."""
-    for kind in TRANSFORMS:
-        flag = "--" + kind.keyword.replace("_", "-")
-        words = kind.help if kind.exportable else f"{kind.help}; not exportable"
-        if kind.between:
-            add_argument(flag, type=float, metavar="AMOUNT", help=words)
-        else:
-            add_argument(flag, action="store_true", help=words)
-
-
-def fit_transforms(
-    transforms: Transforms,
-    x_peak: Tensor | None,
-    weight_peak: Tensor | None,
-    fitted: Mapping[str, FittedTransform] | None = None,
-) -> FittedTransform:
-    """Work out the transforms for a layer whose input channels have these peaks [K], as one.
-
-    `fitted` holds, by keyword, any that the caller has worked out for a whole block.
-    """
-    given = fitted or {}
-    return chained([given.get(t.keyword) or t.fit(x_peak, weight_peak) for t in transforms])
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from labkit.quant.chains import Chain, Forward, Loading
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.recipes import Scheme
 from labkit.quant.server_rules import Placement, mx_scale_alg, objection, offered
-from labkit.quant.transform import UNCHANGED, FittedTransform
+from labkit.quant.transforms.base import UNCHANGED, FittedTransform
 from labkit.torch_defaults import standard_defaults
 
 

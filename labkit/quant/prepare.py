@@ -10,17 +10,11 @@ from labkit.ascend.backends import choose_backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.files.tensors import as_tensor, has_values, read_dtype
-from labkit.quant.layer_config import (
-    TRANSFORMS,
-    LayerCalibration,
-    LayerConfig,
-    checked_transforms,
-    fit_transforms,
-    quantize_layer,
-)
+from labkit.quant.layer_config import LayerCalibration, LayerConfig, quantize_layer
 from labkit.quant.loaded_linear import LoadedLinear
 from labkit.quant.recipes import default_dtype, own_dtype, recipe_named
-from labkit.quant.transform import channel_stats
+from labkit.quant.transforms import TRANSFORMS, checked_transforms, fit_transforms
+from labkit.quant.transforms.base import channel_stats
 from labkit.quant.weights import WeightMethod
 from labkit.torch_defaults import standard_defaults
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from labkit.ascend.formats.records import INT8, Format, Rounding
 from labkit.ascend.formats.rounding import decode, encode, round_whole
 from labkit.quant.distribution import Distribution
-from labkit.quant.transform import Stats
+from labkit.quant.transforms.base import Stats
 
 SMALLEST_SCALE = 2.0**-126  # float32's smallest normal number
 

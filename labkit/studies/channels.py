@@ -17,14 +17,14 @@ from labkit.explorer.drawing.frames import Frame, Scale, decades, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, PALE, RED
 from labkit.explorer.result import Result, Table, measure
 from labkit.explorer.study import Preset, Study
-from labkit.quant.layer_config import (
+from labkit.quant.transforms import (
     TRANSFORMS,
     Transforms,
     fit_transforms,
     transform_words,
     transforms_from,
 )
-from labkit.quant.transform import FittedTransform
+from labkit.quant.transforms.base import FittedTransform
 from labkit.quant.weights import in_pieces
 from labkit.studies.core.data import TENSORS, Matrix, layer_tensors, matrix
 from labkit.studies.core.layer import transform_settings

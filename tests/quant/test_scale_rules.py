@@ -3,7 +3,7 @@ import torch
 
 from labkit.ascend.formats.records import E2M1, E4M3, INT4, INT8, UINT8
 from labkit.quant.scales import affine_scale, mx_scale, static_scale, stored_scale, symmetric_scale
-from labkit.quant.transform import channel_stats
+from labkit.quant.transforms.base import channel_stats
 
 
 def test_a_peak_lands_on_the_top_code():

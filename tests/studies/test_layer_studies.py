@@ -204,3 +204,21 @@ def test_gptq_at_a_large_k_states_its_cost_and_waits_for_run(monkeypatch, name):
 def test_gptq_past_its_limit_is_refused(name):
     with pytest.raises(labkit.LabError, match="over the limit of 16,384 for GPTQ"):
         labkit.explore(name, x=torch.ones(2, 28672), weight=torch.ones(8, 28672), method="gptq")
+
+
+def test_the_sqnr_is_of_the_output_with_its_bias():
+    bias = torch.linspace(-8, 8, 32)
+    layer = labkit.prepare(WEIGHT, "w4a8", bias=bias, chip="A2")
+    exact = X.double() @ WEIGHT.double().T + bias
+    expected = 10 * (exact.square().sum() / (layer(X) - exact).square().sum()).log10()
+    found = compute(x=X, weight=WEIGHT, bias=bias, recipe="w4a8", chip="A2")
+    assert found.sqnr_db == pytest.approx(float(expected), abs=0.01)
+
+
+def test_the_best_recipe_is_the_best_for_the_median_token():
+    # Two loud tokens of whole numbers are exact at the static scale, which ruins all the others.
+    x, weight = X / 1000, WEIGHT.sign() * 127 / 1024
+    x[0], x[1] = X[0].sign() * 127, (X[1] * 20).round().clamp(-50, 50)
+    found = compute("recipes", x=x, weight=weight, chip="310P")
+    assert found.each["w8a8-static_sqnr_db"] > found.each["w8a8-dynamic_sqnr_db"]
+    assert found.best_recipe == "w8a8-dynamic" and found.ruined_share == 0

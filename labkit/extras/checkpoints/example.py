@@ -16,7 +16,7 @@ from labkit.files.tensors import read_dtype
 from labkit.files.writing import SEAL, destination, is_unused, unchanged, write_files
 from labkit.quant.layer_config import LayerConfig, static_layer
 from labkit.quant.quantizer import Quantizer
-from labkit.quant.transform import channel_stats
+from labkit.quant.transforms.base import channel_stats
 from labkit.quant.weights import quantize_weight
 from labkit.torch_defaults import standard_defaults
 

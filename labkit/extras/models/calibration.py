@@ -16,7 +16,7 @@ from labkit.extras.models.layers import watching
 from labkit.extras.models.model import Flow, Model
 from labkit.extras.models.serving import changing_cache, has_cache
 from labkit.progress import progress_bar
-from labkit.quant.transform import Stats, channel_stats
+from labkit.quant.transforms.base import Stats, channel_stats
 
 
 @dataclass(frozen=True, eq=False)

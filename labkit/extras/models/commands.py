@@ -44,7 +44,7 @@ def add_commands(subparsers: Any) -> None:
 
 
 def _transforms(add: Any) -> None:
-    from labkit.quant.layer_config import TRANSFORMS
+    from labkit.quant.transforms import TRANSFORMS
 
     for kind in TRANSFORMS:
         takes = {"type": float, "metavar": "AMOUNT"} if kind.between else {"action": "store_true"}
@@ -71,7 +71,7 @@ def survey(args: Namespace) -> Reply:
     """Quantize a causal model, and rank its fused groups by their part of the KL."""
     from labkit.explorer.exports import check_export
     from labkit.extras.models.survey import survey
-    from labkit.quant.layer_config import TRANSFORMS
+    from labkit.quant.transforms import TRANSFORMS
     from labkit.studies import write_figure
 
     if args.out:

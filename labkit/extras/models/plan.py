@@ -40,8 +40,9 @@ from labkit.extras.models.texts import read_texts
 from labkit.files import documents
 from labkit.files.documents import validated
 from labkit.files.writing import SEAL, check_replaceable, destination, write_files
-from labkit.quant.layer_config import LayerConfig, Transforms, transform_keywords, transforms_from
-from labkit.quant.smoothing import Smoothing
+from labkit.quant.layer_config import LayerConfig
+from labkit.quant.transforms import Transforms, transform_keywords, transforms_from
+from labkit.quant.transforms.smoothing import Smoothing
 from labkit.quant.weights import WeightMethod, needs_hessian
 
 VERSION = 1

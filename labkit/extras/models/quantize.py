@@ -14,18 +14,12 @@ from labkit.extras.models.calibration import Calibration, layer_inputs
 from labkit.extras.models.layers import weight_of
 from labkit.extras.models.model import Model, weight_count
 from labkit.extras.models.serving import Int8Cache
-from labkit.quant.layer_config import (
-    FLOAT_BITS,
-    LayerCalibration,
-    LayerConfig,
-    Transforms,
-    fit_transforms,
-    quantize_layer,
-)
+from labkit.quant.layer_config import FLOAT_BITS, LayerCalibration, LayerConfig, quantize_layer
 from labkit.quant.loaded_linear import LoadedLinear
 from labkit.quant.scales import symmetric_scale
-from labkit.quant.smoothing import Smoothing, scale_channels, smoothing_factors
-from labkit.quant.transform import UNCHANGED, FittedTransform, Stats, channel_stats
+from labkit.quant.transforms import Transforms, fit_transforms
+from labkit.quant.transforms.base import UNCHANGED, FittedTransform, Stats, channel_stats
+from labkit.quant.transforms.smoothing import Smoothing, scale_channels, smoothing_factors
 from labkit.quant.weights import needs_hessian
 
 _LEAST_PEAK = 1e-5

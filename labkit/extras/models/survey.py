@@ -40,8 +40,9 @@ from labkit.extras.models.texts import (
 from labkit.extras.models.tune_result import Tuned
 from labkit.files.documents import existing
 from labkit.files.tensors import read_dtype
-from labkit.quant.layer_config import LayerConfig, checked_transforms, transform_keywords
+from labkit.quant.layer_config import LayerConfig
 from labkit.quant.recipes import default_dtype
+from labkit.quant.transforms import checked_transforms, transform_keywords
 from labkit.quant.weights import WeightMethod
 from labkit.torch_defaults import standard_defaults
 

@@ -26,8 +26,8 @@ from labkit.files.places import find_place, place_of
 from labkit.files.writing import SEAL, destination, write_files
 from labkit.metrics import energy
 from labkit.progress import progress_bar
-from labkit.quant.layer_config import transform_keywords
-from labkit.quant.transform import channel_stats
+from labkit.quant.transforms import transform_keywords
+from labkit.quant.transforms.base import channel_stats
 from labkit.torch_defaults import standard_defaults
 
 # Nearer to 1 the weight has so little say that no peak in float32 gives shared factors.

@@ -38,17 +38,12 @@ from labkit.extras.models.texts import (
     windows,
 )
 from labkit.extras.models.tune_result import Tuned, TunedPoint
-from labkit.quant.layer_config import (
-    FLOAT_BITS,
-    LayerCalibration,
-    LayerConfig,
-    Transforms,
-    quantize_layer,
-)
+from labkit.quant.layer_config import FLOAT_BITS, LayerCalibration, LayerConfig, quantize_layer
 from labkit.quant.loaded_linear import serving_fault
 from labkit.quant.recipes import default_dtype
 from labkit.quant.server_rules import Placement
-from labkit.quant.smoothing import Smoothing
+from labkit.quant.transforms import Transforms
+from labkit.quant.transforms.smoothing import Smoothing
 from labkit.torch_defaults import standard_defaults
 
 # The fastest first: w8a16 multiplies in 16 bits. Static W8A8 is no smaller than per-token W8A8, and

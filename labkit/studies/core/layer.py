@@ -26,22 +26,19 @@ from labkit.files.samples import synthetic
 from labkit.files.tensors import read_dtype
 from labkit.metrics import decibels
 from labkit.quant.budget import Budget, error_budget, weight_clipping
-from labkit.quant.layer_config import (
-    TRANSFORMS,
-    Cache,
-    LayerCalibration,
-    LayerConfig,
-    Transforms,
-    fit_transforms,
-    quantize_layer,
-    transform_words,
-    transforms_from,
-)
+from labkit.quant.layer_config import Cache, LayerCalibration, LayerConfig, quantize_layer
 from labkit.quant.loaded_linear import LoadedLinear, run_anyway
 from labkit.quant.prepare import checked_peak
 from labkit.quant.recipes import Recipe, default_dtype, own_dtype
 from labkit.quant.scales import row_peaks
-from labkit.quant.transform import UNCHANGED, FittedTransform, channel_stats
+from labkit.quant.transforms import (
+    TRANSFORMS,
+    Transforms,
+    fit_transforms,
+    transform_words,
+    transforms_from,
+)
+from labkit.quant.transforms.base import UNCHANGED, FittedTransform, channel_stats
 from labkit.quant.weights import PIECE, WeightMethod, map_pieces, needs_hessian
 from labkit.studies.core.data import TENSORS, DataSettings, Matrix, layer_tensors, matrix
 from labkit.studies.core.sampling import Sample, range_text, sample_rows
@@ -51,7 +48,7 @@ MAX_OUTPUTS = 2**26
 SUM_BINS = 40  # of the accumulator's size in bits
 # GPTQ factors a K x K matrix. Past the first K it waits for Run, and the second is its limit.
 QUICK_GPTQ, DEEPEST_GPTQ = 2048, 16384
-_GPTQ_SECONDS_AT_8192, _GPTQ_BYTES_PER_SQUARE = 30, 24
+_GPTQ_SECONDS_AT_8192, _GPTQ_BYTES_PER_SQUARE = 50, 21  # for one fit, measured at K = 4,096
 _PIECE_OUTPUTS = 2**19  # the budget holds some twenty float64 copies of them
 # Pieces are cut at multiples of this, so that each keeps to the kernel that the whole would take.
 _PIECE_UNIT = 128

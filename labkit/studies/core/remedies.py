@@ -8,8 +8,8 @@ from typing import Any
 from labkit.errors import LabError
 from labkit.explorer.result import db_text, percent_text
 from labkit.explorer.study import Remedy
-from labkit.quant.layer_config import TRANSFORMS
 from labkit.quant.recipes import RECIPES
+from labkit.quant.transforms import TRANSFORMS
 from labkit.studies.core.layer import QUICK_GPTQ
 from labkit.studies.core.tokens import Health
 

@@ -10,8 +10,8 @@ from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import architecture_of
 from labkit.extras.models.plan import Plan, Step, check_plan_path, read_plan
 from labkit.quant.layer_config import LayerConfig
-from labkit.quant.rotation import Rotation
-from labkit.quant.smoothing import Smoothing
+from labkit.quant.transforms.rotation import Rotation
+from labkit.quant.transforms.smoothing import Smoothing
 from tests.support.needs import reference
 
 STATIC = LayerConfig("w8a8-static", asymmetric=True)

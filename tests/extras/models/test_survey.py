@@ -22,8 +22,8 @@ from labkit.extras.models.survey_result import as_survey
 from labkit.quant import layer_config
 from labkit.quant.layer_config import LayerConfig
 from labkit.quant.loaded_linear import LoadedLinear
-from labkit.quant.smoothing import scale_channels
-from labkit.quant.transform import LayerTransform
+from labkit.quant.transforms.base import LayerTransform
+from labkit.quant.transforms.smoothing import scale_channels
 from tests.support.models import byte_tokenizer, saved, tiny_model
 
 # No token repeats, since the estimate takes the errors of different tokens to be unrelated.

@@ -23,7 +23,7 @@ from labkit.extras.models.block_maps import grid_of, place, size_unit
 from labkit.extras.models.survey_result import Survey, as_survey
 from labkit.files.documents import dump_json
 from labkit.files.writing import SEAL
-from labkit.quant.layer_config import transform_words, transforms_from
+from labkit.quant.transforms import transform_words, transforms_from
 
 _WORST = 8
 _MOST = 128  # groups in the exclude list

@@ -22,7 +22,7 @@ from labkit.extras.models.block_maps import grid_of, size_axis, size_text
 from labkit.extras.models.plan import plan_files
 from labkit.extras.models.tune_result import Tuned, as_tuned
 from labkit.files.documents import dump_json
-from labkit.quant.layer_config import transform_words
+from labkit.quant.transforms import transform_words
 
 _CHOSEN = -1
 _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", "#F0E442", RED)

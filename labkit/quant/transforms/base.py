@@ -1,6 +1,6 @@
 """What a transform is: a change to x and the weight that leaves x @ weight.T as it was.
 
-Each one has a file of its own, and an entry in `layer_config.TRANSFORMS`.
+Each one has a file of its own, and an entry in `TRANSFORMS`.
 """
 
 from abc import ABC, abstractmethod
@@ -23,7 +23,8 @@ class Stats:
 
     @property
     def peak(self) -> Tensor:
-        return torch.maximum(-self.low, self.high)
+        """Return each channel's largest magnitude [K]."""
+        return self.high.maximum(-self.low)
 
 
 def channel_stats(x: Tensor, earlier: Stats | None = None) -> Stats:

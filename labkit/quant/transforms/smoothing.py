@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from labkit.quant.transform import FittedTransform, LayerTransform, Stats
+from labkit.quant.transforms.base import FittedTransform, LayerTransform, Stats
 
 
 class Smoothing(LayerTransform):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from labkit.errors import LabError
-from labkit.quant.transform import FittedTransform, LayerTransform
+from labkit.quant.transforms.base import FittedTransform, LayerTransform
 
 MAX_BLOCK = 256
 

@@ -161,10 +161,15 @@ class Scaler:
     def budget(self) -> int | None:
         return self.data.budget(self.context)
 
+    @property
+    def in_pieces(self) -> bool:
+        """Whether all of a large tensor is worked on. Only the last result is then kept."""
+        return self.context.whole and self.data.is_large
+
     def outcome(self, quantizer: Quantizer) -> Outcome:
-        """Quantize the tensor, or its preview. A large one's outcomes are too large to keep."""
+        """Quantize the tensor, or its preview."""
         key = self.data.key, self.budget, self.backend.label, quantizer
-        keep = 1 if self.context.whole and self.data.is_large else 32
+        keep = 1 if self.in_pieces else 32
         return self.context.cached("outcomes", key, lambda: self._quantize(quantizer), keep=keep)
 
     def _quantize(self, quantizer: Quantizer) -> Outcome:
@@ -212,7 +217,7 @@ class Scaler:
     ) -> Iterator[tuple[tuple[int, int], SampledBlocks]]:
         """Yield the blocks to work on, a piece at a time, with its first row and column."""
         values = self.data.values
-        if self.budget is None and self.data.is_large:
+        if self.in_pieces:
             for down, across in matrix_pieces(values.shape, block):
                 yield (down.start, across.start), sample_blocks(values[down, across], block, None)
             return
@@ -229,11 +234,14 @@ class Scaler:
             return copy
         # Storage plays no part in calibration, which can be slow.
         key = self.data.key, self.budget, quantizer.model_copy(update={"storage": "fp32"})
-        by_corner: dict[tuple[int, int], Tensor] = self.context.cached("scales", key, dict, keep=4)
+        keep = 1 if self.in_pieces else 4
+        by_corner: dict[tuple[int, int], Tensor] = self.context.cached("scales", key, dict, keep)
         if corner not in by_corner:
             by_corner[corner] = self._calibrate(quantizer, blocks)
         scaling = quantizer.stored(by_corner[corner])
-        if quantizer.granularity == "mx":  # npu_quantize would not count as the chip's MX
+        if (
+            quantizer.granularity == "mx"
+        ):  # npu_quantize could apply these scales, but that is not MX
             return RoundTrip(quantizer.round_trip(blocks.values, scaling), scaling.scale, None)
         return with_scales(self.backend, quantizer, blocks.values, scaling)
 

@@ -1,13 +1,18 @@
+import math
 import re
+import textwrap
 
 import pytest
+import torch
 
 import labkit
+from labkit.explorer.view import View
 from labkit.extras.kernels.diagnosis.causes import FIXES
 from labkit.quant.recipes import RECIPES
 from labkit.studies import study_named, study_names
 from scripts import server_table
 from scripts.operator_table import PAGE, table
+from tests.support.figures import misplaced_words
 from tests.support.needs import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
@@ -60,3 +65,41 @@ def test_the_first_snippet_runs_as_pasted(file, tmp_path, monkeypatch):
     code = re.search(r"```python\n(.*?)```", (ROOT / file).read_text(encoding="utf-8"), re.S)[1]
     exec(code, {} if file == "README.md" else {"labkit": labkit})
     assert (tmp_path / "review.html").exists()
+
+
+def test_every_path_that_the_manual_names_exists():
+    """A path starts at the root, but a bare module's name may be anywhere in the source."""
+    folders = ("labkit", "tests", "scripts", "benchmarks", "docs", "notebooks", ".ci")
+    modules = [file.as_posix() for name in folders for file in (ROOT / name).rglob("*.py")]
+    missing = []
+    for file in PAGES:
+        text = file.read_text("utf-8")
+        for path in re.findall(rf"(?<![\w./-])(?:{'|'.join(folders)})/[\w./*-]*[\w/]", text):
+            if "toy" not in path and not any(ROOT.glob(path.rstrip("/"))):
+                missing.append((file.name, path))
+    for name in re.findall(r"`([\w/]+\.py)`", page("development")):
+        if "toy" not in name and not any(module.endswith(f"/{name}") for module in modules):
+            missing.append(("development.md", name))
+    assert missing == []
+
+
+def example_under(heading, name, **names):
+    """Run the first example under a page's heading, and return what it defines."""
+    code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", page(name), re.S)[1]
+    names["__name__"] = __name__
+    exec(textwrap.dedent(code), names)
+    return names
+
+
+def test_the_example_of_a_study_runs_as_written():
+    # At 4 bits the step is 14 / 7 = 2, so the errors are 0.25 and 0.5.
+    view = View(
+        example_under("Adding a study", "development")["STUDY"], x=[[14, 0.25, 2.5, 0]], bits=4
+    )
+    assert view.sheet().numbers == {"sqnr_db": pytest.approx(10 * math.log10(202.3125 / 0.3125))}
+    assert misplaced_words(view.sheet()) == []
+
+
+def test_the_example_of_a_quantizer_runs_as_written():
+    names = example_under("A quantized tensor", "recipes", labkit=labkit, torch=torch)
+    assert names["encoded"].codes.abs().amax(1).tolist() == [31] * 16

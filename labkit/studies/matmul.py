@@ -125,6 +125,7 @@ def remedies(context: Context, settings: Settings) -> list[Remedy]:
         context.progress(min(next(tried) / _USUAL_TRIALS, 1))
         chosen = settings.changed(changes)
         ran = _run_layer(where, chosen)
+        assert ran.config.dtype is not None
         found, dtype = ran.found, dtype_name(ran.config.dtype)
         chip = where.backend(chosen.chip, RECIPES[chosen.recipe].scheme.home_chip).chip.name
         return LayerOutcome(

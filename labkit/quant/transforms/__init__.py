@@ -1,9 +1,8 @@
 """The list of transforms, from which keywords, controls, flags, titles and remedies are made."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from labkit.errors import LabError

@@ -24,6 +24,9 @@ _AT_THE_LIMIT = [
     ("error", {"weight": [262144, 1024]}, "float16"),
     ("error", {"weight": [16384, 16384]}, "float32"),
     ("scales", {"weight": [262144, 1024]}, "float16"),
+    ("channels", {"x": [512, 28672], "weight": [8192, 28672]}, "float16"),
+    ("matmul", {"x": [8192, 4], "weight": [8192, 4]}, "float16"),
+    ("matmul", {"x": [512, 28672], "weight": [8192, 28672]}, "float16"),
 ]
 # Without this, glibc keeps freed blocks and hides a call's peak.
 _RETURN_FREED = {"MALLOC_MMAP_THRESHOLD_": "131072"}

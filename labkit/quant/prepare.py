@@ -64,10 +64,9 @@ def prepare(
         )
     # The server fuses the weights that take one x, so they share their transforms.
     group = [weight, *(_finite(other, "fused_with", weight.shape[1]) for other in fused_with)]
-    if weight_peak is None:
+    peak = None if weight_peak is None else checked_peak(weight_peak, weight.shape[1]).float()
+    if peak is None and steps:
         peak = torch.stack([channel_stats(each).peak for each in group]).amax(0)
-    else:
-        peak = checked_peak(weight_peak, weight.shape[1]).float()
     seen = None if x is None else LayerCalibration.of(x)
     transform = fit_transforms(steps, seen.stats.peak if seen else None, peak)
     return quantize_layer(weight, seen, config, backend, bias=bias, transform=transform)

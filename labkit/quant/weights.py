@@ -110,6 +110,8 @@ def quantize_weight(
     weight, quantizer = weight.detach(), quantizer.for_tensor("weight")
     fmt, depth = quantizer.number_format, weight.shape[1]
     _check_method(method, fmt, hessian, depth)
+    if weight.numel() <= PIECE:
+        weight = weight.float()  # once, where a larger one is widened again in each pass
     size = quantizer.block(weight.shape)[1]
     exact = map_pieces(lambda piece: _exact_scales(piece, quantizer), weight)
     # Any scale stores a row of zeros. A usual one keeps its bias within an int32.

@@ -35,16 +35,16 @@ _TOP_CODE = 127
 
 
 @dataclass(frozen=True, eq=False)
-class StoredMatrix:
+class CheckedMatrix:
     """A weight as a checkpoint holds it, and how far rounding may have moved it."""
 
     values: Tensor  # [N, K]
     step: Tensor  # between codes; it broadcasts to the values, and is 0 for a float matrix
 
     @staticmethod
-    def of(layer: QuantizedLinear) -> "StoredMatrix":
+    def of(layer: QuantizedLinear) -> "CheckedMatrix":
         """Return the float32 weight that a quantized layer stands for."""
-        return StoredMatrix(
+        return CheckedMatrix(
             layer.meant_weight().float(), layer.weight.spread(layer.weight.scale).abs()
         )
 
@@ -87,7 +87,7 @@ class StoredMatrix:
 
     def column_factors(self, expected: Tensor) -> Tensor:
         """Fit an unsigned factor [K] to each column in the same way."""
-        return StoredMatrix(self.values.T, self.step.T).row_factors(expected.T)
+        return CheckedMatrix(self.values.T, self.step.T).row_factors(expected.T)
 
     def has_signs_of(self, other: Tensor) -> bool:
         """Say whether their signs agree, which no factor on a row or a column changes."""
@@ -143,7 +143,7 @@ class Fault:
 
 
 def of_weight(
-    stored: StoredMatrix, expected: Tensor, lookalikes: Callable[[], Iterable[tuple[str, Tensor]]]
+    stored: CheckedMatrix, expected: Tensor, lookalikes: Callable[[], Iterable[tuple[str, Tensor]]]
 ) -> Fault:
     """Name the fault of a matrix that is not the expected one with other scales."""
     error = relative_error(stored.values, expected)

@@ -22,8 +22,8 @@ from labkit.errors import LabError
 from labkit.extras.checkpoints import faults
 from labkit.extras.checkpoints.architecture import source_rows
 from labkit.extras.checkpoints.faults import (
+    CheckedMatrix,
     Fault,
-    StoredMatrix,
     common_factor,
     explains,
     is_near_one,
@@ -182,7 +182,7 @@ class BlockComparison:
             self._compare_rest(name, gains, _ONE)
 
     def _compare_pair(
-        self, name: str, reader: str, stored: StoredMatrix, expected: Tensor, gains: Tensor
+        self, name: str, reader: str, stored: CheckedMatrix, expected: Tensor, gains: Tensor
     ) -> None:
         """Compare two layers such as v_proj and o_proj, whose scales count only as a product."""
         heads = getattr(self.exact.module.config, "num_attention_heads", 1)
@@ -260,7 +260,7 @@ class BlockComparison:
         self._note(norm, Fault(message, relative_error(columns * gains, torch.ones_like(gains))))
 
     def _weight_fault(
-        self, name: str, stored: StoredMatrix, expected: Tensor, gains: Tensor
+        self, name: str, stored: CheckedMatrix, expected: Tensor, gains: Tensor
     ) -> Fault | None:
         if stored.fits(expected):
             return None
@@ -272,7 +272,7 @@ class BlockComparison:
     def _scale_fault(self, name: str, factors: Tensor, gains: Tensor) -> Fault:
         return faults.of_scale(self.block.layers.get(name), factors, self._fill(name, gains))
 
-    def _misfit(self, name: str, stored: StoredMatrix, expected: Tensor) -> Fault:
+    def _misfit(self, name: str, stored: CheckedMatrix, expected: Tensor) -> Fault:
         return faults.of_weight(stored, expected, partial(self._lookalikes, name))
 
     def _compare_rest(self, name: str, gains: Tensor, rows: Tensor) -> None:
@@ -341,7 +341,7 @@ class BlockComparison:
         shift = torch.zeros_like(gains) if ours is None else ours
         return shift if theirs is None else shift - theirs * gains.nan_to_num()
 
-    def _expected(self, name: str, stored: StoredMatrix, gains: Tensor) -> Tensor:
+    def _expected(self, name: str, stored: CheckedMatrix, gains: Tensor) -> Tensor:
         return (self._float(name) / gains.where(gains != 0, 1e-6)).where(
             ~gains.isnan(), stored.values
         )
@@ -354,10 +354,10 @@ class BlockComparison:
         peaks = ends.abs().amax(0)
         return faults.input_fill(self.block.layers.get(name), peaks)
 
-    def _stored(self, name: str) -> StoredMatrix:
+    def _stored(self, name: str) -> CheckedMatrix:
         if name in self.block.layers:
-            return StoredMatrix.of(self.block.layers[name])
-        return StoredMatrix(weight_of(self.export.module.get_submodule(name)), torch.zeros(1, 1))
+            return CheckedMatrix.of(self.block.layers[name])
+        return CheckedMatrix(weight_of(self.export.module.get_submodule(name)), torch.zeros(1, 1))
 
     def _float(self, name: str) -> Tensor:
         return weight_of(self._modules[name])

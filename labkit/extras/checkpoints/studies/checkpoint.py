@@ -19,7 +19,7 @@ from labkit.explorer.drawing.style import BLUE, RED
 from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Preset, Study, StudySettings, UnmetError, control
 from labkit.extras.checkpoints.example import is_example
-from labkit.extras.checkpoints.faults import StoredMatrix
+from labkit.extras.checkpoints.faults import CheckedMatrix
 from labkit.extras.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint
 from labkit.files.readers import Shelf, safetensors
 from labkit.files.samples import LAYERS, synthetic
@@ -182,12 +182,12 @@ def _smoothed_weight(checkpoint: Checkpoint, name: str, source: Shelf) -> Tensor
     return weight
 
 
-def _stored(checkpoint: Checkpoint, name: str) -> StoredMatrix:
+def _stored(checkpoint: Checkpoint, name: str) -> CheckedMatrix:
     layer = checkpoint.layer(name)
     if name in checkpoint.layers:
-        return StoredMatrix.of(layer.quantized)
+        return CheckedMatrix.of(layer.quantized)
     weight = layer.tensors["weight"].float()
-    return StoredMatrix(weight, weight.new_zeros(1, 1))
+    return CheckedMatrix(weight, weight.new_zeros(1, 1))
 
 
 def _read(source: Shelf, name: str, like: Tensor) -> Tensor:
@@ -205,7 +205,7 @@ def _read(source: Shelf, name: str, like: Tensor) -> Tensor:
     return weight.float()
 
 
-def _is_smoothed(stored: StoredMatrix, weight: Tensor) -> bool:
+def _is_smoothed(stored: CheckedMatrix, weight: Tensor) -> bool:
     """Say whether factors on the columns explain what those on the rows, its scales, do not."""
     by_row = weight * stored.row_factors(weight)[:, None]
     by_both = by_row * stored.column_factors(by_row)

@@ -39,7 +39,7 @@ def stride_order(tensor: Tensor) -> list[int]:
 
 
 @dataclass(frozen=True, eq=False)
-class StoredMatrix:
+class CubeOperand:
     """A stored operand [..., R, C]. Four-bit codes are packed along the innermost stored axis."""
 
     data: Tensor

@@ -16,7 +16,7 @@ from labkit.ascend.contract import (
     rank_in,
     shape_in,
 )
-from labkit.ascend.cube import SUM_ORDER, StoredMatrix, in_tile, product, tile_shape
+from labkit.ascend.cube import SUM_ORDER, CubeOperand, in_tile, product, tile_shape
 from labkit.ascend.fixpipe import FIXPIPE_HABITS, dequantize, fixpipe, fixpipe_freedom
 from labkit.ascend.formats.records import INT8
 from labkit.ascend.formats.scales import scale_value
@@ -129,7 +129,7 @@ class AtbLinear(Operator):
 
     def model(self, run: Run) -> Stages:
         fmt = None if self.deq_scale is None else INT8
-        left, right = StoredMatrix(self.x, fmt), StoredMatrix(self.right, fmt)
+        left, right = CubeOperand(self.x, fmt), CubeOperand(self.right, fmt)
         out, n = self.out_dtype or self.x.dtype, right.shape[-1]
 
         def kernel(index: Index) -> Stages:

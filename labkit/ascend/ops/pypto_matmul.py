@@ -12,7 +12,7 @@ from torch import Tensor, bfloat16, float16, float32, int8, int32
 
 from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import dtype_in, need, product_shape, rank_in, shape_in
-from labkit.ascend.cube import SUM_ORDER, StoredMatrix, in_batch, in_tile, product, tile_shape
+from labkit.ascend.cube import SUM_ORDER, CubeOperand, in_batch, in_tile, product, tile_shape
 from labkit.ascend.fixpipe import FIXPIPE_HABITS, fixpipe, fixpipe_freedom
 from labkit.ascend.formats.packing import round_up
 from labkit.ascend.formats.records import INT8, dtype_name
@@ -196,10 +196,10 @@ class PyptoMatmul(Operator):
     roles = Roles(rows=("a",), scales=("scale",), bias="bias", weight="b")
 
     @property
-    def operands(self) -> tuple[StoredMatrix, StoredMatrix]:
+    def operands(self) -> tuple[CubeOperand, CubeOperand]:
         fmt = INT8 if self.a.dtype == int8 else None
         a, b = self.a.mT if self.a_trans else self.a, self.b.mT if self.b_trans else self.b
-        return StoredMatrix(a, fmt), StoredMatrix(b, fmt)
+        return CubeOperand(a, fmt), CubeOperand(b, fmt)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -29,7 +29,7 @@ from labkit.ascend.contract import (
 )
 from labkit.ascend.cube import (
     SUM_ORDER,
-    StoredMatrix,
+    CubeOperand,
     in_batch,
     in_tile,
     is_transposed,
@@ -100,11 +100,11 @@ class MatmulArguments(Operator):
     y_scale: Tensor | None = None
 
     @property
-    def left(self) -> StoredMatrix:
+    def left(self) -> CubeOperand:
         return operand("x1", self.x1, self.x1_dtype)
 
     @property
-    def right(self) -> StoredMatrix:
+    def right(self) -> CubeOperand:
         return operand("x2", self.x2, self.x2_dtype)
 
     @property
@@ -144,7 +144,7 @@ def is_e8m0(scale: Tensor, declared: DType | None) -> bool:
     return type_name(scale.dtype if declared is None else declared) == "float8_e8m0fnu"
 
 
-def operand(name: str, tensor: Tensor, declared: DType | None) -> StoredMatrix:
+def operand(name: str, tensor: Tensor, declared: DType | None) -> CubeOperand:
     """Read an argument as a matrix of codes, in its own dtype or the one declared for it."""
     kind = type_name(tensor.dtype if declared is None else declared)
     if kind == "int4":
@@ -157,7 +157,7 @@ def operand(name: str, tensor: Tensor, declared: DType | None) -> StoredMatrix:
     if declared is not None and tensor.itemsize != (4 if kind == "int32" else 1):
         raise ContractError(f"{name} is {dtype_name(tensor.dtype)}, which cannot hold {kind}.")
     fmt = _OPERANDS[kind]
-    return StoredMatrix(tensor.view(torch.int8) if fmt is INT8 else tensor, fmt)
+    return CubeOperand(tensor.view(torch.int8) if fmt is INT8 else tensor, fmt)
 
 
 def _check_contract(call: MatmulArguments, chip: Chip) -> None:

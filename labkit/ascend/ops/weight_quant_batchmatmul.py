@@ -21,7 +21,7 @@ from labkit.ascend.contract import (
 )
 from labkit.ascend.cube import (
     SUM_ORDER,
-    StoredMatrix,
+    CubeOperand,
     in_tile,
     integer_product,
     is_transposed,
@@ -77,8 +77,8 @@ class WeightQuantBatchMatmul(Operator):
     )
 
     @property
-    def matrix(self) -> StoredMatrix:
-        return StoredMatrix(self.weight, INT4 if self.weight.dtype == torch.int32 else INT8)
+    def matrix(self) -> CubeOperand:
+        return CubeOperand(self.weight, INT4 if self.weight.dtype == torch.int32 else INT8)
 
     def check(self, chip: Chip) -> None:
         x, scale, group = self.x, self.antiquant_scale, self.antiquant_group_size

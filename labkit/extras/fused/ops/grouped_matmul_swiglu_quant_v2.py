@@ -13,7 +13,7 @@ from torch import Tensor
 
 from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import absent, dtype_in, multiple_of, need, one_of, rank_in, shape_in
-from labkit.ascend.cube import StoredMatrix, is_transposed, product, tile_shape
+from labkit.ascend.cube import CubeOperand, is_transposed, product, tile_shape
 from labkit.ascend.dtypes import FLOAT4, FLOAT8, FORMATS, TORCH_INT8, DType, type_name
 from labkit.ascend.fixpipe import FIXPIPE_HABITS, dequantize, fixpipe
 from labkit.ascend.formats.records import INT4, INT8, Format
@@ -96,8 +96,8 @@ class SwigluArguments(Operator):
         return type_name(self.dequant_dtype or torch.float32)
 
     @property
-    def left(self) -> StoredMatrix:
-        return StoredMatrix(self.x.contiguous(), _format(self.x_kind))
+    def left(self) -> CubeOperand:
+        return CubeOperand(self.x.contiguous(), _format(self.x_kind))
 
     @property
     def weight_format(self) -> Format:
@@ -111,10 +111,10 @@ class SwigluArguments(Operator):
     def groups(self) -> list[tuple[int, slice]]:
         return group_rows(self.group_list, self.group_list_type or 0, len(self.x))
 
-    def right(self, expert: int) -> StoredMatrix:
+    def right(self, expert: int) -> CubeOperand:
         """Return an expert's weight as [K, N]."""
         if self.weight[0].dim() == 2:
-            return StoredMatrix(self.weight[expert], self.weight_format)
+            return CubeOperand(self.weight[expert], self.weight_format)
         weight = self.weight[0][expert]
         if weight.dim() == 4:
             depth = weight.shape[1] * TILE_ROWS
@@ -123,7 +123,7 @@ class SwigluArguments(Operator):
             if format_of(weight) != NZ:
                 weight = weight.permute(1, 2, 0, 3)
             weight = weight.reshape(depth, -1)
-        return StoredMatrix(weight, self.weight_format)
+        return CubeOperand(weight, self.weight_format)
 
     def scale_of(self, expert: int) -> Tensor:
         listed = self.weight[0].dim() == 2
@@ -288,7 +288,7 @@ def _check_weights(call: SwigluArguments) -> None:
     for weight in call.weight:
         rank_in("weight", weight, len(wanted), len(wanted))
         dtype_in("weight", weight, first.dtype)
-        found = list(StoredMatrix(weight, call.weight_format).shape)
+        found = list(CubeOperand(weight, call.weight_format).shape)
         need(
             found == wanted,
             f"weight holds {found} values, but x, weight_scale and group_list call for {wanted}.",
@@ -296,7 +296,7 @@ def _check_weights(call: SwigluArguments) -> None:
 
 
 def _project(
-    call: SwigluArguments, expert: int, weight: StoredMatrix, rows: slice, habits: Habits
+    call: SwigluArguments, expert: int, weight: CubeOperand, rows: slice, habits: Habits
 ) -> Tensor:
     x, scale = call.left.rows((rows, slice(None))), call.scale_of(expert)
     depth, tokens = x.shape[1], call.x_scale[rows]
@@ -405,7 +405,7 @@ class GroupedMatmulSwigluQuantV2(SwigluArguments):
             stages["y"] = codes.view(_FP4_PAIRS)
         return stages
 
-    def _rows(self, expert: int, weight: StoredMatrix, rows: slice, run: Run) -> Stages:
+    def _rows(self, expert: int, weight: CubeOperand, rows: slice, run: Run) -> Stages:
         habits, matmul = run.habits, partial(_project, self, expert, weight, rows)
         wide = matmul(replace(habits, ulp_error=0, sum_error=0))
         doubt = None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.chips import CHIPS, Chip
-from labkit.ascend.cube import StoredMatrix, is_transposed
+from labkit.ascend.cube import CubeOperand, is_transposed
 from labkit.ascend.formats.records import INT4, INT8, Format, dtype_name
 from labkit.ascend.operator import Operator, Stages
 from labkit.errors import LabError
@@ -258,7 +258,7 @@ def partial_sums(call: Operator) -> Iterator[Variant]:
         # This operator quantizes x itself, and would find other peaks. Its weight is [N, K].
         name, operands = call.roles.weight, weights
     fmt = call.code_formats().get(name or "")
-    depths = [StoredMatrix(operand, fmt).shape[axis] for operand in operands]
+    depths = [CubeOperand(operand, fmt).shape[axis] for operand in operands]
 
     def summing(cause: str, story: str, part: Part) -> Iterator[Variant]:
         return edited(call, cause, story, name, partial(_zero_outside, part, fmt, axis))
@@ -296,7 +296,7 @@ def _all_but_last_tile(tile: int, k: int) -> slice:
 
 
 def _zero_outside(part: Part, fmt: Format | None, axis: int, operand: Tensor) -> Tensor:
-    matrix = StoredMatrix(operand, fmt)
+    matrix = CubeOperand(operand, fmt)
     k = matrix.shape[axis]
     kept = torch.zeros(k, dtype=torch.uint8)
     kept[part(k)] = 1

@@ -15,7 +15,7 @@ from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import need
 from labkit.ascend.cube import (
     SUM_ORDER,
-    StoredMatrix,
+    CubeOperand,
     in_tile,
     integer_product,
     product,
@@ -55,8 +55,8 @@ class Expert:
 
     number: int
     place: slice | int  # in a joined output
-    x: StoredMatrix
-    weight: StoredMatrix
+    x: CubeOperand
+    weight: CubeOperand
     out: torch.dtype
     bias: Tensor | None = None
     scale: Tensor | None = None  # or antiquant_scale
@@ -100,7 +100,7 @@ def _along_k(call: GroupedArguments) -> Iterator[Expert]:
     assert call.group_list is not None
     x, weight = call.x[0], call.weight[0]
     for number, span in group_rows(call.group_list, call.list_kind, len(weight)):
-        yield Expert(number, number, StoredMatrix(x[:, span]), StoredMatrix(weight[span]), call.out)
+        yield Expert(number, number, CubeOperand(x[:, span]), CubeOperand(weight[span]), call.out)
 
 
 def _inputs(call: GroupedArguments) -> list[tuple[int, Tensor, slice]]:

@@ -23,7 +23,7 @@ from labkit.ascend.contract import (
     shape_in,
     within_width,
 )
-from labkit.ascend.cube import StoredMatrix, is_transposed
+from labkit.ascend.cube import CubeOperand, is_transposed
 from labkit.ascend.dtypes import DType, type_name
 from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import E1M2, E2M1, E4M3, HIF8, INT4, INT8, dtype_name
@@ -100,10 +100,10 @@ class GroupedArguments(Operator):
         """The overload for a list of ints does not pass group_list_type on."""
         return (self.group_list_type or TOTALS) if isinstance(self.group_list, Tensor) else TOTALS
 
-    def left(self, x: Tensor) -> StoredMatrix:
+    def left(self, x: Tensor) -> CubeOperand:
         return _matrix("x", x, self.x_dtype)
 
-    def right(self, weight: Tensor) -> StoredMatrix:
+    def right(self, weight: Tensor) -> CubeOperand:
         return _matrix("weight", weight, self.weight_dtype)
 
     @property
@@ -130,10 +130,10 @@ class GroupedArguments(Operator):
         return list(tensors[0]) if self.stacked else list(tensors)
 
 
-def _matrix(name: str, tensor: Tensor, declared: DType | None) -> StoredMatrix:
+def _matrix(name: str, tensor: Tensor, declared: DType | None) -> CubeOperand:
     plain = declared is None or type_name(declared) == type_name(tensor.dtype)
     return (
-        StoredMatrix(tensor)
+        CubeOperand(tensor)
         if plain and tensor.dtype in _FLOATS
         else operand(name, tensor, declared)
     )

@@ -19,9 +19,9 @@ from labkit.extras.models.measure import Score
 from labkit.extras.models.plan import Plan, Step
 from labkit.extras.models.sensitivity import _nats
 from labkit.extras.models.survey_result import as_survey
-from labkit.quant import layer_config
 from labkit.quant.layer_config import LayerConfig
 from labkit.quant.loaded_linear import LoadedLinear
+from labkit.quant.transforms import TRANSFORMS
 from labkit.quant.transforms.base import LayerTransform
 from labkit.quant.transforms.smoothing import scale_channels
 from tests.support.models import byte_tokenizer, saved, tiny_model
@@ -417,7 +417,7 @@ def test_a_new_transform_is_surveyed_stored_and_kept_from_the_exporter(monkeypat
         def fit(self, x_peak, weight_peak):
             return scale_channels(x_peak)
 
-    monkeypatch.setattr(layer_config, "TRANSFORMS", (*layer_config.TRANSFORMS, Levelling))
+    monkeypatch.setattr("labkit.quant.transforms.TRANSFORMS", (*TRANSFORMS, Levelling))
     model, name = tiny_model(num_hidden_layers=1), "model.layers.0.mlp.up_proj"
     model.model.layers[0].post_attention_layernorm.weight.data[0] = 100
     found = run(model, level=True, dtype="float16")

@@ -1,9 +1,11 @@
 """Ways to draw data that several studies share, each cheap enough to redo at every slider move.
 
-None depends on the axes' limits, which are settled afterwards.
+None depends on the axes' limits, which are settled afterwards. `spots` says what the pointer shows
+and opens on a mark, and None keeps the pointer off it.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import matplotlib
@@ -16,15 +18,19 @@ from matplotlib.patches import Polygon
 
 from labkit.explorer.drawing.frames import Limits, Scale, named
 from labkit.explorer.drawing.labels import RIGHT, BarNotes, Label, Labels, SparseLabels, add_labels
+from labkit.explorer.drawing.spots import NOTE, PLAIN, Spots, X, Y, note
 from labkit.explorer.drawing.style import BLUE, GREY, HEAT, RED, SMALL
 from labkit.explorer.drawing.text import shorten
 
 _LISTING_WIDTH = 3.7  # inches, in a panel of half the page
 
 
-def line(axes: Axes, x: Any, y: Any, colour: str, **look: Any) -> None:
+def line(
+    axes: Axes, x: Any, y: Any, colour: str, *, spots: Spots | None = PLAIN, **look: Any
+) -> None:
     """Draw a line. axes.plot would spend most of its time on limits that nobody uses."""
     axes.add_artist(Line2D(np.atleast_1d(x), np.atleast_1d(y), color=colour, **look))
+    note(axes, "points" if look.get("ls") == "" else "curve", x, y, spots, look.get("label", ""))
 
 
 def dots(axes: Axes, x: Any, y: Any, colour: str = BLUE, **look: Any) -> None:
@@ -32,9 +38,9 @@ def dots(axes: Axes, x: Any, y: Any, colour: str = BLUE, **look: Any) -> None:
     line(axes, x, y, colour, **{"ls": "", "marker": "o", "ms": 2.5, "mew": 0} | look)
 
 
-def ring(axes: Axes, x: Any, y: Any, label: str = "") -> None:
+def ring(axes: Axes, x: Any, y: Any, label: str = "", spots: Spots | None = None) -> None:
     """Ring points in red."""
-    dots(axes, x, y, RED, ms=8, mew=1.3, mfc="none", clip_on=False, label=label)
+    dots(axes, x, y, RED, ms=8, mew=1.3, mfc="none", clip_on=False, label=label, spots=spots)
 
 
 def star(axes: Axes, x: float, y: float, colour: str, label: str) -> None:
@@ -42,9 +48,9 @@ def star(axes: Axes, x: float, y: float, colour: str, label: str) -> None:
     dots(axes, x, y, colour, marker="*", ms=14, clip_on=False, label=label)
 
 
-def crosses(axes: Axes, x: Any, y: Any, colour: str, label: str = "") -> None:
+def crosses(axes: Axes, x: Any, y: Any, colour: str, label: str = "", spots: Spots = PLAIN) -> None:
     """Mark points that are refused or lost."""
-    dots(axes, x, y, colour, marker="x", ms=7, mew=1.5, clip_on=False, label=label)
+    dots(axes, x, y, colour, marker="x", ms=7, mew=1.5, clip_on=False, label=label, spots=spots)
 
 
 def point_values(
@@ -64,19 +70,28 @@ def rule(axes: Axes, x: Any, colour: str, style: str = "--", label: str = "") ->
     """Draw vertical lines of the panel's full height."""
     places, transform = np.atleast_1d(x), axes.get_xaxis_transform()
     heights = np.tile([0, 1, np.nan], len(places))
-    line(axes, places.repeat(3), heights, colour, ls=style, lw=1, label=label, transform=transform)
+    look = {"ls": style, "lw": 1, "label": label, "transform": transform}
+    line(axes, places.repeat(3), heights, colour, spots=None, **look)
 
 
-def histogram(axes: Axes, starts: Any, heights: Any, floor: float = 0, label: str = "") -> None:
+def histogram(
+    axes: Axes, starts: Any, heights: Any, floor: float = 0, label: str = "", spots: Spots = PLAIN
+) -> None:
     """Draw bins of equal width, filled down to `floor`."""
     edges = np.append(starts, 2 * starts[-1] - starts[-2])
     outline = np.concatenate([[floor], np.repeat(np.maximum(heights, floor), 2), [floor]])
     points = np.column_stack([np.repeat(edges, 2), outline])
     axes.add_artist(Polygon(points, linewidth=0, facecolor=BLUE, label=label))
+    note(axes, "bins", (edges[:-1], edges[1:]), None, spots, label, heights)
 
 
 def bars(
-    axes: Axes, names: Sequence[str], values: Any, notes: Sequence[str], colours: Sequence[str]
+    axes: Axes,
+    names: Sequence[str],
+    values: Any,
+    notes: Sequence[str],
+    colours: Sequence[str],
+    spots: Spots = PLAIN,
 ) -> Scale:
     """Draw a bar and a note for each name, and return their axis. NaN has no bar."""
     sizes = np.asarray(values, dtype=float)
@@ -86,12 +101,21 @@ def bars(
     shapes = [corners * (length, 1) + (0, row) for row, length in enumerate(lengths)]
     axes.add_collection(PolyCollection(shapes, facecolors=colours, linewidths=0), autolim=False)
     ends = enumerate(zip(lengths.clip(min=0), notes, strict=True))
-    add_labels(axes, BarNotes(Label(end, row, note) for row, (end, note) in ends))
+    add_labels(axes, BarNotes(Label(end, row, text) for row, (end, text) in ends))
+    if spots.values is None:
+        spots = replace(spots, values=lambda: {"": names, X: sizes, NOTE: notes})
+    note(axes, "bars", None, np.arange(len(sizes)), spots, sizes=lengths)
     return named(names)
 
 
 def labelled_points(
-    axes: Axes, x: Any, y: Any, names: Sequence[str], colours: Sequence[str], column: float
+    axes: Axes,
+    x: Any,
+    y: Any,
+    names: Sequence[str],
+    colours: Sequence[str],
+    column: float,
+    spots: Spots = PLAIN,
 ) -> None:
     """Draw points with their names in a column, which starts at that share of the width."""
     x, y = np.asarray(x, dtype=float), np.asarray(y, dtype=float)
@@ -104,7 +128,10 @@ def labelled_points(
     add_labels(axes, Labels(labels, SMALL), axes.transAxes)
     for colour in dict.fromkeys(colours):
         chosen = np.array(colours) == colour
-        dots(axes, x[chosen], y[chosen], colour, ms=6, clip_on=False)
+        dots(axes, x[chosen], y[chosen], colour, ms=6, clip_on=False, spots=None)
+    if spots.values is None:
+        spots = replace(spots, values={"": names, X: x, Y: y})
+    note(axes, "points", x, y, spots)
 
 
 class _Leaders(Line2D):
@@ -136,23 +163,26 @@ class HeatMap(AxesImage):
         self.set_data(matplotlib.colormaps[HEAT]((cells - low) / (high - low), bytes=True))
 
 
-def heat_map(axes: Axes, cells: np.ndarray, x: Limits, y: Limits) -> None:
+def heat_map(axes: Axes, cells: np.ndarray, x: Limits, y: Limits, spots: Spots = PLAIN) -> None:
     """Draw cells [rows, columns] over these limits, coloured by the frame's `colour` scale."""
     axes.add_image(HeatMap(axes, cells, x, y))
+    note(axes, "cells", x, y, spots, sizes=cells)
 
 
-def tiles(axes: Axes, places: Any, colour: str, label: str) -> None:
+def tiles(axes: Axes, places: Any, colour: str, label: str, spots: Spots = PLAIN) -> None:
     """Draw cells of a map of categories, at these columns and rows."""
     corners = np.array([(-0.45, -0.45), (0.45, -0.45), (0.45, 0.45), (-0.45, 0.45)])
     shapes = [corners + place for place in places]
     cells = PolyCollection(shapes, facecolors=colour, linewidths=0, label=label)
     axes.add_collection(cells, autolim=False)
+    x, y = np.reshape(places, (-1, 2)).T
+    note(axes, "boxes", (x - 0.5, x + 0.5), (y - 0.5, y + 0.5), spots, label)
 
 
 def level(axes: Axes, y: float, colour: str, label: str) -> None:
     """Draw a horizontal line of the panel's full width."""
     transform = axes.get_yaxis_transform()
-    line(axes, [0, 1], [y, y], colour, ls="--", lw=1, label=label, transform=transform)
+    line(axes, [0, 1], [y, y], colour, ls="--", lw=1, label=label, transform=transform, spots=None)
 
 
 def listing(

@@ -1,11 +1,13 @@
-"""Copy the notebooks to where the user can edit them, and start JupyterLab there."""
+"""Copy the notebooks and the manual to a folder of the user's, and start JupyterLab there."""
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from labkit.errors import LabError
+from labkit.files.writing import SEAL, write_files
 
 _HERE = Path(__file__).parent
 # glibc hands freed tensors back to the system, and faulting them in again is a fifth of a slider's
@@ -15,8 +17,7 @@ _KEEP_FREED = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": s
 
 def copy_notebooks(folder: Path) -> list[Path]:
     """Copy the notebooks into `folder`, and return them in order. None is ever replaced."""
-    # A wheel holds them here, and a checkout at its root.
-    source = next(p for p in (_HERE / "notebooks", _HERE.parents[1] / "notebooks") if p.is_dir())
+    source = _shipped_notebooks()
     notebooks = sorted([*source.glob("*.ipynb"), *source.glob("extras/*.ipynb")])
     copies = {folder / notebook.relative_to(source): notebook for notebook in notebooks}
     try:
@@ -29,9 +30,26 @@ def copy_notebooks(folder: Path) -> list[Path]:
     return list(copies)
 
 
+def copy_manual(folder: Path) -> None:
+    """Bring the manual beside the notebooks up to date. A page that was edited stays."""
+    source, target = _shipped_notebooks() / "manual", folder / "manual"
+    if target.resolve() == source.resolve():  # in a clone, where it is a link to docs/
+        return
+    for page in source.resolve().rglob("*.md"):
+        text = page.read_bytes() + f"\n<!-- {SEAL} -->\n".encode()
+        with suppress(LabError):
+            write_files({target / page.relative_to(source.resolve()): text})
+
+
+def _shipped_notebooks() -> Path:
+    """Return their folder, which a wheel holds here, and a clone at its root."""
+    return next(p for p in (_HERE / "notebooks", _HERE.parents[1] / "notebooks") if p.is_dir())
+
+
 def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, str]]:
     """Return the command and its environment. Jupyter keeps its token and loopback address."""
     first = copy_notebooks(folder)[0]
+    copy_manual(folder)
     command = [
         sys.executable,
         "-m",

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 
+from labkit.files.writing import SEAL, write_files
 from labkit.jupyter.launcher import lab_command
 from tests.support.needs import ROOT
 
@@ -35,12 +36,25 @@ def test_the_wheel_has_its_data_and_never_replaces_an_edited_notebook(tmp_path):
         check=True,
     )
     assert edited.read_text() == "mine"
-    assert set(os.listdir(edited.parent)) == {"extras"} | {
+    for page in ("glossary.md", "extras/tuning.md"):
+        copy = (edited.parent / "manual" / page).read_bytes()
+        assert copy.startswith((ROOT / "docs" / page).read_bytes())
+    assert set(os.listdir(edited.parent)) == {"extras", "manual"} | {
         file.name for file in ROOT.glob("notebooks/*.ipynb")
     }
     assert set(os.listdir(edited.parent / "extras")) == {
         file.name for file in ROOT.glob("notebooks/extras/*.ipynb")
     }
+
+
+def test_an_earlier_releases_manual_is_replaced_unless_it_was_edited(tmp_path):
+    old, edited = tmp_path / "manual" / "glossary.md", tmp_path / "manual" / "files.md"
+    for page in (old, edited):
+        write_files({page: f"An earlier release's page. {SEAL}".encode()})
+    edited.write_text(edited.read_text() + "My note.")
+    lab_command(tmp_path, [])
+    assert old.read_text("utf-8").startswith("# Glossary")
+    assert edited.read_text().endswith("My note.")
 
 
 def test_jupyters_token_and_address_are_left_alone(tmp_path):

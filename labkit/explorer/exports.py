@@ -5,13 +5,16 @@ import hashlib
 import io
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from labkit.errors import LabError
 from labkit.explorer.figures import FIGURES, figure_bytes
+from labkit.explorer.layout import WHOLE, Layout, arranged
 from labkit.explorer.pages import page_bytes
 from labkit.explorer.records import record_of, write_record
 from labkit.explorer.sheet import Sheet
@@ -31,16 +34,16 @@ _FIGURE_KINDS = [*FIGURES, "html"]
 KINDS = [*_FIGURE_KINDS, "csv", "json"]
 
 
-def export(view: View, path: Path, inputs: bool = False) -> list[Path]:
+def export(view: View, path: Path, inputs: bool = False, layout: Layout = WHOLE) -> list[Path]:
     """Write the figure with a .csv, a .json and the study's attachments beside it.
 
     Texts, tokens and tensors are written only with `inputs`, and then for their owner alone.
     """
     path = destination(path)
-    files = _unsealed_files(view, _figure_kind(path), path, inputs)
-    record, siblings = _place_of_record(view, path, inputs)
+    files = _unsealed_files(view, _figure_kind(path), path, inputs, layout)
+    record, siblings = _place_of_record(view, path, inputs, layout)
     for kind in ("csv", *view.sheet(whole=True).files, "json"):
-        files |= _unsealed_files(view, kind, record.with_suffix(f".{kind}"), inputs)
+        files |= _unsealed_files(view, kind, record.with_suffix(f".{kind}"), inputs, layout)
     # The new record vouches for the same view's other figures too.
     kept = {figure: figure.read_bytes() for figure in siblings}
     new = {path.with_name(name): data for name, data in files.items()}
@@ -60,26 +63,32 @@ def check_export(path: Path, attachments: Iterable[str] = ()) -> None:
     check_replaceable([path, *beside])
 
 
-def write_report(views: Sequence[View], path: Path) -> Path:
-    """Write views to one .html file, and return its path."""
+def write_report(parts: Sequence[View | Figure | str], path: Path) -> Path:
+    """Write views, and the user's own figures and words, to one .html file. Return its path."""
     if path.suffix.lower() != ".html":
         raise LabError(f"{path} must end in .html.")
-    page = page_bytes([view.sheet(whole=True) for view in views])
+    page = page_bytes([p.sheet(whole=True) if isinstance(p, View) else p for p in parts])
+    views = [part for part in parts if isinstance(part, View)]
     return write_files({path: page}, like=_sources(views))[0]
 
 
-def download_name(view: View, kind: str) -> str:
+def download_name(view: View, kind: str, layout: Layout = WHOLE) -> str:
     """Name a download by its study and changed settings, and a hash that tells views apart."""
     changed = view.settings.model_dump(exclude_defaults=True)
     words = [f"{name}-{changed[name]}" for name in view.relevant if name in changed]
-    label = re.sub(r"[^\w.-]", "", "_".join([view.study.name, *words]))[:60]
-    digest = hashlib.sha256(dump_json(record_of(view, Path.cwd())).encode()).hexdigest()
+    label = re.sub(r"[^\w.-]", "", "_".join(filter(None, [view.study.name, layout.panel, *words])))[
+        :60
+    ]
+    record = record_of(view, Path.cwd()) | asdict(layout)
+    digest = hashlib.sha256(dump_json(record).encode()).hexdigest()
     return f"{label}_{digest[:6]}.{kind}"
 
 
-def files_of(view: View, kind: str, path: Path, inputs: bool = False) -> dict[str, bytes]:
+def files_of(
+    view: View, kind: str, path: Path, inputs: bool = False, layout: Layout = WHOLE
+) -> dict[str, bytes]:
     """Return one kind of export by file name. With `inputs`, it may bring the user's data."""
-    return sealed(_unsealed_files(view, kind, path, inputs))
+    return sealed(_unsealed_files(view, kind, path, inputs, layout))
 
 
 def _figure_kind(path: Path) -> str:
@@ -90,21 +99,25 @@ def _figure_kind(path: Path) -> str:
 
 
 @standard_defaults()
-def _unsealed_files(view: View, kind: str, path: Path, inputs: bool) -> dict[str, bytes]:
-    sheet = view.sheet(whole=True)
+def _unsealed_files(
+    view: View, kind: str, path: Path, inputs: bool, layout: Layout
+) -> dict[str, bytes]:
+    sheet = arranged(view.sheet(whole=True), layout)
     if kind == "json":
-        return write_record(view, path, inputs)
+        return write_record(view, path, inputs, layout)
     if kind in FIGURES:
-        return {path.name: figure_bytes(sheet, kind)}
+        return {path.name: figure_bytes(sheet, kind, layout)}
     if kind == "html":
-        return {path.name: page_bytes([sheet])}
+        return {path.name: page_bytes([sheet], layout)}
     if kind == "csv":
         return {path.name: _csv_bytes(sheet)}
     attached = sheet.files[kind].files(Path(path.name), inputs)
     return {file.name: data for file, data in attached.items()}
 
 
-def _place_of_record(view: View, figure: Path, inputs: bool) -> tuple[Path, list[Path]]:
+def _place_of_record(
+    view: View, figure: Path, inputs: bool, layout: Layout
+) -> tuple[Path, list[Path]]:
     """Return where the figure's record goes, and the other figures that share it.
 
     That is k.json for k.svg, or k.svg.json where k.json describes a k.png of another view.
@@ -117,7 +130,7 @@ def _place_of_record(view: View, figure: Path, inputs: bool) -> tuple[Path, list
     others = [other for other in others if not other.with_name(f"{other.name}.json").exists()]
     if not others or not shared.is_file():
         return shared, []
-    if unsealed(shared.read_bytes()) != write_record(view, shared, inputs)[shared.name]:
+    if unsealed(shared.read_bytes()) != write_record(view, shared, inputs, layout)[shared.name]:
         return own, []
     return shared, [file for file in unchanged([*others, shared]) if file != shared]
 

@@ -10,8 +10,10 @@ from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.drawing.labels import Labels
 from labkit.explorer.drawing.style import styled
 from labkit.explorer.drawing.text import is_wide
+from labkit.explorer.layout import WHOLE, Layout
 from labkit.explorer.sheet import Sheet
 
+EXPORT_DPI = 200
 _CREATOR = "labkit, with Matplotlib"
 # No dates, so that the same view gives the same bytes.
 FIGURES: dict[str, dict[str, Any]] = {
@@ -21,7 +23,7 @@ FIGURES: dict[str, dict[str, Any]] = {
 }
 
 
-def figure_bytes(sheet: Sheet, kind: str) -> bytes:
+def figure_bytes(sheet: Sheet, kind: str, layout: Layout = WHOLE) -> bytes:
     """Draw a sheet as a "png", "svg" or "pdf" file."""
     figure, stream = Canvas().draw(sheet), io.BytesIO()
     words = "".join(text.get_text() for text in figure.findobj(Text))

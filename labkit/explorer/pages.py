@@ -1,11 +1,16 @@
 """Sheets as one web page that needs no network."""
 
 import base64
+import io
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
-from labkit.explorer.figures import figure_bytes
+from labkit.explorer.figures import EXPORT_DPI, figure_bytes
+from labkit.explorer.layout import WHOLE, Layout
 from labkit.explorer.records import versions
 from labkit.explorer.sheet import Sheet, value_text
 from labkit.files.writing import SEAL
@@ -21,10 +26,24 @@ _TEMPLATES.filters["value_text"] = value_text
 _TEMPLATES.globals["zip"] = zip
 
 
-def page_bytes(sheets: Sequence[Sheet]) -> bytes:
-    """Return an HTML page in UTF-8, with each sheet's figure, words, settings and numbers."""
-    pictures = [base64.b64encode(figure_bytes(sheet, "png")).decode() for sheet in sheets]
+def page_bytes(parts: Sequence[Sheet | Figure | str], layout: Layout = WHOLE) -> bytes:
+    """Return an HTML page in UTF-8: sheets with their numbers, and the user's figures and words."""
     page = _TEMPLATES.get_template("report.html").render(
-        sheets=sheets, pictures=pictures, versions=versions(), seal=SEAL
+        parts=[_shown(part, layout) for part in parts], versions=versions(), seal=SEAL
     )
     return page.encode(errors="replace")
+
+
+def _shown(part: Sheet | Figure | str, layout: Layout) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"paragraphs": re.split(r"\n\s*\n", part)}
+    if isinstance(part, Sheet):
+        picture = figure_bytes(part, "png", layout)
+        return {
+            "sheet": part,
+            "picture": base64.b64encode(picture).decode(),
+            "inches": layout.width,
+        }
+    stream = io.BytesIO()
+    part.savefig(stream, format="png", dpi=EXPORT_DPI)
+    return {"picture": base64.b64encode(stream.getvalue()).decode(), "inches": part.get_figwidth()}

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from torch import Tensor
+
 Columns = dict[str, Any]  # lists or NumPy arrays of equal length, by name
 
 
@@ -94,6 +96,13 @@ class Result:
     files: dict[str, Attachment] = field(default_factory=dict)  # by suffix
     # Settings that an explorer takes over, so that the next run builds on this one.
     remember: dict[str, Any] = field(default_factory=dict)
+    # Called only when a user asks, so that a slider pays nothing for them.
+    make_tensors: Callable[[], dict[str, Tensor]] = field(default_factory=lambda: dict)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """Copies, as a study may keep the originals for its next run."""
+        return {name: tensor.clone() for name, tensor in self.make_tensors().items()}
 
     @property
     def numbers(self) -> dict[str, Any]:

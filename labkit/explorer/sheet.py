@@ -18,6 +18,22 @@ from labkit.explorer.study import Study
 Drawing = Callable[[Axes], Frame]
 
 
+@dataclass(frozen=True)
+class NamedDrawing:
+    """A drawing with the name by which a user asks for its panel."""
+
+    name: str
+    drawing: Drawing
+
+    def __call__(self, axes: Axes) -> Frame:
+        return self.drawing(axes)
+
+
+def name_of(drawing: Drawing) -> str:
+    """Return the name of a drawing's panel."""
+    return drawing.name if isinstance(drawing, NamedDrawing) else "figure"
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sheet:
     """All that one figure shows, with the tables and files that its exports hold."""
@@ -38,10 +54,15 @@ class Sheet:
     swept: tuple[str, ...] = ()  # the settings that a sweep runs over
     paired: bool = False  # each two drawings in turn share their scales
 
+    @property
+    def panels(self) -> list[str]:
+        return list(dict.fromkeys(name_of(drawing) for row in self.rows for drawing in row))
+
 
 def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
     """Make the sheet of one result, from the settings that had an effect on it."""
     numbers, measures = result.numbers, result.measures
+    panels = [*study.panels, *study.more_panels(result)]
     facts = {"origin": result.origin, "data": result.data, **numbers}
     return Sheet(
         title=result.title,
@@ -50,8 +71,8 @@ def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
         data=result.data,
         preview=result.preview,
         settings=settings,
-        rows=[[partial(panel, result) for panel in row] for row in study.panels],
-        row_height=2.3 if len(study.panels) > 1 else 3.3,
+        rows=[[partial(panel, result) for panel in row] for row in panels],
+        row_height=2.3 if len(panels) > 1 else 3.3,
         numbers=numbers,
         measures=measures,
         tables=[
@@ -136,7 +157,10 @@ def _interleaved(pinned: Sheet, now: Sheet) -> list[list[Drawing]]:
 
 
 def _lettered(tag: str, sheet: Sheet) -> list[list[Drawing]]:
-    return [[partial(_tagged, tag, drawing) for drawing in row] for row in sheet.rows]
+    return [
+        [NamedDrawing(name_of(drawing), partial(_tagged, tag, drawing)) for drawing in row]
+        for row in sheet.rows
+    ]
 
 
 def _tagged(tag: str, drawing: Drawing, axes: Axes) -> Frame:

@@ -114,6 +114,10 @@ class Study:
     run: Callable[[Context, Any], Result]
     panels: Sequence[Sequence[Panel]]  # rows of the figure
     tensors: tuple[str, ...] = ()  # inputs that are tensors
+    # Further rows, which only some results have, such as those from a device.
+    more_panels: Callable[[Any], Sequence[Sequence[Panel]]] = field(
+        default=lambda result: (), kw_only=True
+    )
     paths: tuple[str, ...] = ()  # inputs that are files or folders
     slow: bool = False  # waits for a Run button
     # What a run costs, in a sentence, where these settings are too slow even to open without Run.

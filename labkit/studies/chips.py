@@ -19,22 +19,34 @@ from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, INK, RED
 from labkit.explorer.result import Result, Table, measure
 from labkit.explorer.study import Preset, Study, control
+from labkit.quant.quantizer import Quantizer
 from labkit.quant.scales import row_peaks, symmetric_scale
 from labkit.studies.core.data import TENSORS, TensorSettings, one_tensor
-from labkit.studies.core.sampling import rows_within, sample_rows
+from labkit.studies.core.layer import operands
+from labkit.studies.core.sampling import Sample, rows_within, sample_rows
 
+_QUANTIZERS = (
+    "npu_dynamic_quant",
+    "npu_dynamic_quant_asymmetric",
+    "npu_dynamic_block_quant",
+    "npu_quantize",
+    "_npu_quantize_per_tensor",
+)
 _LISTED, _EXPORTED = 8, 10_000
 _SMALLEST_SCALE = torch.finfo(torch.float16).tiny
 
 
 class Settings(TensorSettings):
-    operator: Literal[
+    operator: Literal[(*_QUANTIZERS, "npu_quant_matmul")] = control(
+        # type: ignore[valid-type]
         "npu_dynamic_quant",
-        "npu_dynamic_quant_asymmetric",
-        "npu_dynamic_block_quant",
-        "npu_quantize",
-        "_npu_quantize_per_tensor",
-    ] = control("npu_dynamic_quant", "Operator", "The static ones get a scale for each channel")
+        "Operator",
+        "A static quantizer gets a scale for each channel; the matmul gets int8 x and weight",
+    )
+    tensor: Literal["x", "weight"] = control(
+        "x", "Tensor", "The activations or the weight",
+        when={"operator": _QUANTIZERS}, with_inputs=[0, 2], role="data",
+    )  # fmt: skip
     dtype: Literal["float16", "bfloat16"] = control("float16", "Dtype", "310P has no bfloat16")
     against: Literal["auto", "310P", "A2", "A3", "950"] = control(
         "auto", "Against", "The model to compare with; auto is the device's chip, or A2",
@@ -54,26 +66,37 @@ class Differences(Table):
     row: list[int]
     column: list[int]
     input: list[float]
-    codes: dict[str, list[int]]  # by chip
+    codes: dict[str, list[float]]  # by chip
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Chips(Result):
-    most_mismatches: int = measure("Codes that differ, on the farthest chip", best="lowest")
+    most_mismatches: int = measure("Values that differ, on the farthest chip", best="lowest")
     against: str
+    compared: str  # "codes" or "outputs"
     each: dict[str, int]
     chips: Counts
     differences: Differences
 
 
+@dataclass(frozen=True, eq=False)
+class _Work:
+    """One call for every chip to run, on the whole data or a sample of it."""
+
+    call: Operator
+    noun: str  # what its outputs are
+    exact: Tensor  # what each output stands for: the value to quantize, or the float product
+    rows: Sample
+    columns: Sample
+    label: str
+    preview: str
+
+
 def run(context: Context, settings: Settings) -> Chips:
-    data, here = one_tensor(context, settings), context.backend("auto")
-    budget, dtype = data.budget(context), getattr(torch, settings.dtype)
-    sample = sample_rows(row_peaks(data.values), rows_within(budget, data.values.shape[1]))
-    x, peaks = sample.take(data.values).to(dtype), row_peaks(data.values.T).to(dtype)
-    if peaks.isinf().any():
-        raise LabError(f"{data.name} overflows float16. Choose dtype bfloat16.")
-    call = _call(settings.operator, x, symmetric_scale(peaks, INT8).clamp(min=_SMALLEST_SCALE))
+    """Run one call on each chip's model and on any device, and count the outputs that differ."""
+    prepare = _quantizing if settings.operator in _QUANTIZERS else _multiplying
+    work, here = prepare(context, settings), context.backend("auto")
+    call, x = work.call, work.exact
     base = here.chip.name if settings.against == "auto" else settings.against
     golden = context.backend(base).run(call)["y"]
     backends = {f"{name} model": context.backend(name) for name in CHIPS}
@@ -90,9 +113,9 @@ def run(context: Context, settings: Settings) -> Chips:
     unequal_anywhere = torch.stack(list(unequal.values())).any(0)
     rows, columns = unequal_anywhere.nonzero()[:_EXPORTED].T
     differing = [f"the {name} in {count:,}" for name, count in counts.items() if count]
-    sampled = "" if sample.is_whole else f" sampled from {data.values.numel():,}"
+    sampled = f" sampled from {work.rows.total * work.columns.total:,}" if work.preview else ""
     sentences = [
-        f"Of {x.numel():,} codes{sampled}, these differ from the {base} model: "
+        f"Of {x.numel():,} {work.noun}{sampled}, these differ from the {base} model: "
         f"{', '.join(differing) or 'none'}."
     ]
     if counts.get("device") == 0:
@@ -100,11 +123,12 @@ def run(context: Context, settings: Settings) -> Chips:
     refused = [f"The {name} refuses: {why}" for name, why in refusals.items() if why]
     origin = "modelled on the CPU for each chip"
     return Chips(
-        title=f"{settings.operator} on each chip, with {settings.dtype} input",
+        title=f"{settings.operator} on each chip, in {settings.dtype}",
         summary=" ".join(sentences + refused),
         origin=f"{origin}; the device is {here.label}" if here.measured else origin,
-        data=data.label,
-        preview="" if sample.is_whole else f"{len(x):,} of {sample.total:,} rows",
+        data=work.label,
+        preview=work.preview,
+        compared=work.noun,
         refusal=" ".join(refused),
         most_mismatches=max(counts.values()),
         against=base,
@@ -115,12 +139,38 @@ def run(context: Context, settings: Settings) -> Chips:
             refusal=list(refusals.values()),
         ),
         differences=Differences(
-            row=sample.index[rows].tolist(),
-            column=columns.tolist(),
+            row=work.rows.index[rows].tolist(),
+            column=work.columns.index[columns].tolist(),
             input=x[rows, columns].tolist(),
             codes={name: found[rows, columns].tolist() for name, found in codes.items()},
         ),
     )
+
+
+def _quantizing(context: Context, settings: Settings) -> _Work:
+    data, dtype = one_tensor(context, settings), getattr(torch, settings.dtype)
+    budget, width = data.budget(context), data.values.shape[1]
+    rows = sample_rows(row_peaks(data.values), rows_within(budget, width))
+    x, peaks = rows.take(data.values).to(dtype), row_peaks(data.values.T).to(dtype)
+    if peaks.isinf().any():
+        raise LabError(f"{data.name} overflows float16. Choose dtype bfloat16.")
+    call = _call(settings.operator, x, symmetric_scale(peaks, INT8).clamp(min=_SMALLEST_SCALE))
+    preview = "" if rows.is_whole else f"{len(x):,} of {rows.total:,} rows"
+    return _Work(call, "codes", x, rows, sample_rows(peaks.float(), None), data.label, preview)
+
+
+def _multiplying(context: Context, settings: Settings) -> _Work:
+    """Give every chip the same codes, with one scale for x and one for each output channel."""
+    data, dtype = operands(context, settings), getattr(torch, settings.dtype)
+    x = Quantizer(granularity="tensor").encode(data.x)
+    weight = Quantizer(granularity="channel").encode(data.weight, tensor="weight")
+    scale = (x.scale * weight.scale).flatten()
+    if dtype == torch.float16:  # the fixpipe takes it in a 64-bit word
+        scale = scale.view(torch.int32).long()
+    arguments = x.codes, weight.codes.T, scale
+    call = make_call("npu_quant_matmul", arguments, {"output_dtype": dtype})
+    exact = data.x.float() @ data.weight.float().T
+    return _Work(call, "outputs", exact, data.tokens, data.channels, data.label, data.preview)
 
 
 def _call(operator: str, x: Tensor, scale: Tensor) -> Operator:
@@ -138,7 +188,7 @@ def mismatch_counts(result: Chips, axes: Axes) -> Frame:
     y = marks.bars(
         axes, chips, counts, notes, [RED if name == "device" else BLUE for name in chips]
     )
-    x = Scale("Codes that differ", from_zero(counts, 5), whole=True)
+    x = Scale(f"{result.compared.capitalize()} that differ", from_zero(counts, 5), whole=True)
     return Frame(f"Against the {result.against} model", x, y)
 
 
@@ -149,14 +199,17 @@ def first_differences(result: Chips, axes: Axes) -> Frame:
         (
             f"[{table.row[at]}, {table.column[at]}]",
             f"{table.input[at]:.5g}",
-            *(str(codes[at]) for codes in table.codes.values()),
+            *(f"{codes[at]:.4g}" for codes in table.codes.values()),
         )
         for at in range(min(len(table.row), _LISTED))
     ]
     starts = [0, 0.25, *(0.46 + 0.115 * place for place in range(len(chips)))]
-    rows = [("Position", "Input", *chips), *(rows or [("All codes are equal.",)])]
+    rows = [
+        ("Position", "Input" if result.compared == "codes" else "Exact", *chips),
+        *(rows or [(f"All {result.compared} are equal.",)]),
+    ]
     marks.listing(axes, rows, starts, [GREY] + [INK] * _LISTED)
-    return Frame("The first codes that differ")
+    return Frame(f"The first {result.compared} that differ")
 
 
 PRESETS = [

@@ -15,11 +15,13 @@ from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
 from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study, control
+from labkit.quant.layer_config import LayerConfig, quantize_layer
 from labkit.quant.recipes import RECIPES, Recipe
 from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (
     LayerSettings,
+    Operands,
     describe_config,
     evaluate,
     gptq_cost,
@@ -77,6 +79,12 @@ class Rows(Table):
         return [GREY if refusal else RED if unservable else BLUE for refusal, unservable in pairs]
 
 
+@dataclass(frozen=True, eq=False)
+class Times(Table):
+    recipe: list[str]
+    time_us: list[float]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recipes(Accuracy):
     """The headline figures are those of one recipe: by default, the best that can be served."""
@@ -84,6 +92,7 @@ class Recipes(Accuracy):
     best_recipe: str = measure("Best recipe")
     each: dict[str, float]
     recipes: Rows
+    times: Times | None  # only from a device
 
 
 def cost(context: Context, settings: Settings) -> str | None:
@@ -136,6 +145,11 @@ def run(context: Context, settings: Settings) -> Recipes:
         origin += "; FP8 and FP4 weights keep min-max"
     if len(usable) < len(rows):
         origin += "; grey recipes are modelled as a chip that runs them"
+    times = None
+    if chosen.measured and usable:
+        names = [row.recipe for row in usable]
+        times = Times(names, [_time_us(context, data, configs[name], chosen) for name in names])
+        origin += "; a time is the median of 20 calls, with launch and checks, without transforms"
     return Recipes(
         title=f"Every recipe's error ({transform})",
         summary=_summary(chosen.chip.name, rows, best, shown, is_sampled=bool(data.preview)),
@@ -148,6 +162,7 @@ def run(context: Context, settings: Settings) -> Recipes:
         ruined_share=shown.health.ruined_share,
         best_recipe=best.recipe,
         each={f"{row.recipe}_sqnr_db": row.sqnr_db for row in usable},
+        times=times,
         recipes=Rows(
             recipe=[row.recipe for row in rows],
             sqnr_db=[row.sqnr_db for row in rows],
@@ -160,6 +175,20 @@ def run(context: Context, settings: Settings) -> Recipes:
             origin=[row.origin for row in rows],
         ),
     )
+
+
+def _time_us(context: Context, data: Operands, config: LayerConfig, device: Backend) -> float:
+    """Time the whole layer's chain of calls. Only its shape and types decide that."""
+    x, weight = data.whole_x.values, data.whole_weight.values
+    plain = LayerConfig(config.recipe, dtype=config.dtype)
+
+    def measure_once() -> float:
+        loaded = quantize_layer(weight, data.observed, plain, device)
+        rows = device.place(loaded.operand(x))
+        return device.time_us(lambda: loaded.forward(rows, False))
+
+    key = x.shape, weight.shape, plain, device.label
+    return context.cached(("time", config.recipe), key, measure_once, keep=2)
 
 
 def _summary(chip: str, rows: list[_Row], best: _Row, shown: _Row, *, is_sampled: bool) -> str:
@@ -206,6 +235,18 @@ def error_against_bits(result: Recipes, axes: Axes) -> Frame:
     return Frame("The median token against bits per weight", x, Scale("SQNR (dB)", limits))
 
 
+def error_against_time(result: Recipes, axes: Axes) -> Frame:
+    assert result.times is not None
+    table, times = result.recipes, result.times
+    places = [table.recipe.index(name) for name in times.recipe]
+    median_db = [table.median_token_sqnr_db[place] for place in places]
+    names = [f"{name}: {us:,.0f} µs" for name, us in zip(times.recipe, times.time_us, strict=True)]
+    limits, colours = fitted(median_db, span=2), [table.colours[place] for place in places]
+    marks.labelled_points(axes, times.time_us, np.clip(median_db, *limits), names, colours, 0.75)
+    x = Scale("Measured time of one call (µs)", (0, 1.5 * max(times.time_us)))
+    return Frame("The median token against time", x, Scale("SQNR (dB)", limits))
+
+
 def causes(result: Recipes, axes: Axes) -> Frame:
     table = result.recipes
     notes = [
@@ -249,5 +290,12 @@ PRESETS = [
     ),
 ]
 STUDY = Study(
-    "recipes", Settings, run, [[error_against_bits, causes]], TENSORS, presets=PRESETS, cost=cost
+    "recipes",
+    Settings,
+    run,
+    [[error_against_bits, causes]],
+    TENSORS,
+    presets=PRESETS,
+    cost=cost,
+    more_panels=lambda result: [[error_against_time]] if result.times else [],
 )

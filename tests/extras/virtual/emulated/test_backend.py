@@ -17,6 +17,7 @@ from labkit.cli import main
 from labkit.explorer.view import View
 from labkit.extras.virtual.machine import machine
 from labkit.studies import study_named
+from tests.support.figures import misplaced_words, words_of
 
 A, WEIGHT, SCALE = torch.ones(3, 7).char(), torch.ones(9, 7).char(), torch.ones(9)
 
@@ -209,3 +210,39 @@ def test_a_time_is_the_median_after_warming_up_and_waits_for_the_device(as_real,
         "labkit.ascend.backends.npu.time", SimpleNamespace(perf_counter=lambda: clock[0])
     )
     assert labkit.backend("npu").time_us(lambda: queue.append(next(costs)), repeats=3) == 2e6
+
+
+def test_recipes_plots_accuracy_against_the_devices_time(as_real, launched, monkeypatch):
+    def time_us(self, work):
+        """10 us for each of the vendor's operators, and 1 us for the rest."""
+        launched.clear()
+        work()
+        return 10 * len(launched) + 1
+
+    monkeypatch.setattr(NpuBackend, "time_us", time_us)
+    view = View(study_named("recipes"), x=torch.randn(8, 256), weight=torch.randn(64, 256))
+    table = view.compute().tables["times"]
+    times = dict(zip(table["recipe"], table["time_us"], strict=True))
+    # A quantizer and a matmul; the weight-only matmul alone. A2 has no FP8.
+    assert (times["w8a8-dynamic"], times["w8a16"]) == (21, 11) and "fp8" not in times
+    assert "Measured time" in words_of(view.sheet()) and misplaced_words(view.sheet()) == []
+
+
+def test_recipes_shows_no_time_without_a_real_device():
+    view = View(study_named("recipes"), x=torch.randn(8, 256), weight=torch.randn(64, 256))
+    assert "times" not in view.compute().tables and "µs" not in words_of(view.sheet())
+
+
+def test_chips_sets_the_devices_matmul_beside_the_models(as_real, monkeypatch):
+    import torch_npu
+
+    def one_wrong(*args, right=torch_npu.npu_quant_matmul, **kwargs):
+        y = right(*args, **kwargs)
+        y[3, 5] += 8
+        return y
+
+    monkeypatch.setattr(torch_npu, "npu_quant_matmul", one_wrong)
+    layer = {"x": torch.randn(8, 256), "weight": torch.randn(64, 256)}
+    found = View(study_named("chips"), operator="npu_quant_matmul", **layer).compute()
+    assert (found.numbers["device mismatches"], found.numbers["A3 model mismatches"]) == (1, 0)
+    assert (3, 5) in zip(found.differences.row, found.differences.column, strict=True)

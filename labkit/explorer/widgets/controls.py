@@ -14,6 +14,7 @@ from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, Given, given_path, given_tensor
+from labkit.explorer.layout import Layout
 from labkit.explorer.sheet import value_text
 from labkit.explorer.study import StudySettings
 from labkit.explorer.sweeps import usual_values
@@ -30,7 +31,7 @@ def describe_controls(view: View) -> list[dict[str, Any]]:
     schema, menus, twins = _schema(view.study.settings), view.menus, view.twins
     return [
         {"name": name, "title": schema[name]["title"], "help": schema[name]["description"]}
-        | {"swept": name in view.over}
+        | {"swept": name in view.over, "group": "", "heads": False}
         | _control(schema[name], value, menus.get(name), twins.get(name, {}))
         for name, value in view.relevant.items()
     ]
@@ -44,7 +45,16 @@ def describe_sweep(view: View) -> dict[str, Any]:
         values = [value for value in values if value not in twins.get(name, {})]
         settings.append({"name": name, "title": field["title"], "values": _listed(values)})
     over = [{"name": name, "values": _listed(values)} for name, values in view.over.items()]
-    return {"settings": settings, "over": over}
+    return {"settings": settings, "over": over, "numbers": [], "y": "", "seeds": "", "cases": []}
+
+
+def read_layout(panel: str = "", width: str = "", text: bool = True) -> Layout:
+    """Return the layout that the fields above the download buttons ask for."""
+    try:
+        inches = float(width) if width.strip() else None
+    except ValueError:
+        raise LabError(f"The width is {width!r}. Give a number of inches, such as 3.3.") from None
+    return Layout(panel or None, inches, text)
 
 
 def _control(

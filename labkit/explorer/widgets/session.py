@@ -19,12 +19,13 @@ from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.drawing.style import DRAWING
 from labkit.explorer.exports import KINDS, download_name, files_of
 from labkit.explorer.inputs import Given
+from labkit.explorer.layout import on_screen, screen_count
 from labkit.explorer.records import VERSION, Record, StoredRecord, record_of
 from labkit.explorer.sheet import Sheet
 from labkit.explorer.study import IncompleteError, Link, Preset, UnmetError
 from labkit.explorer.view import View
 from labkit.explorer.widgets.advice import Advice
-from labkit.explorer.widgets.controls import Slot, describe_controls, describe_sweep
+from labkit.explorer.widgets.controls import Slot, describe_controls, describe_sweep, read_layout
 from labkit.files.documents import read_stored
 
 OpenView = Callable[[str, dict[str, Any]], View]
@@ -115,6 +116,7 @@ class Session:
         self._link: Link | None = None
         self._canvas, self._picture, self._status = Canvas(), b"", ""
         self._place = "figure"  # of the request at hand
+        self._screen = 0  # which of a tall sheet's screens is shown
         self._failure: tuple[str, str] | None = None  # where to say why there is no sheet, and why
         self._errors: dict[str, str] = {}  # by place, each until it is dismissed or put right
         self._slots: dict[str, Slot] = {}
@@ -205,6 +207,9 @@ class Session:
                 self._draw(run=True)
             case {"action": "compute all"}:
                 self._draw(whole=True, run=True)
+            case {"action": "more panels"}:
+                self._screen += 1
+                self._draw(whole=bool(self.sheet and not self.sheet.preview))
             case {"action": "pin"}:
                 self.pin()
             case {"action": "reset"}:
@@ -221,7 +226,9 @@ class Session:
                     if remedy.label == label:
                         self.set(remedy.changes)
             case {"action": "download", "kind": kind, "inputs": inputs, "asker": asker}:
-                files = files_of(self.view, kind, Path(download_name(self.view, kind)), inputs)
+                layout = read_layout(**request.get("layout", {}))
+                path = Path(download_name(self.view, kind, layout))
+                files = files_of(self.view, kind, path, inputs, layout)
                 self.channel.send({"asker": asker, "files": list(files)}, list(files.values()))
             case {"action": "restore"} if self._offer:
                 self._restore(self._offer)
@@ -297,7 +304,8 @@ class Session:
             if self.view.waits_for_run and not run:
                 raise IncompleteError(f"{self.view.cost} Press Run to start it.")
             sheet = self.view.sheet(whole=whole)
-            self._picture = self._canvas.render(sheet)
+            self._screen %= screen_count(sheet)
+            self._picture = self._canvas.render(on_screen(sheet, self._screen))
         except IncompleteError as error:
             self._status = str(error)
         except (Exception, KeyboardInterrupt) as error:
@@ -379,12 +387,16 @@ class Session:
         view, study = self.view, self.view.study
         sheet = self.sheet if self._is_current else None
         presets = study.presets if study.suits_presets(view.context) else ()
+        screens = screen_count(sheet) if sheet else 1
         table = sheet.overview if sheet and view.over else {}
         return {
             "form": bool(study.slots),
             "current": bool(sheet),
             "title": sheet.title if sheet else "",
             "status": self._status,
+            "notes": sheet.summary.partition("\n")[2] if sheet else "",  # not in the picture
+            "screen": f"{self._screen + 1}/{screens}" if screens > 1 else "",
+            "panels": sheet.panels if sheet else [],
             "code": view.saved_code,
             "table": {name: list(map(str, column)) for name, column in table.items()},
             "presets": [
@@ -411,6 +423,8 @@ class Session:
             lines.append("No figure was saved.")
         elif not self._is_current:
             lines[1] = _LAST_GOOD
+        elif self.sheet and screen_count(self.sheet) > 1:
+            lines.append("This figure has more panels than the picture shows.")
         record = self._offer.record if self._offer else None  # it outlives a save until declined
         if self._drawn_record != self._opening_record:
             record = self._drawn_record

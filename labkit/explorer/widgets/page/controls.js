@@ -1,18 +1,25 @@
-// The settings' controls and the sweep form. Each maker returns {node, show}.
+// The settings' controls. Each maker returns {node, show}.
 
-function settingControl(connection, { name, title, help, kind }) {
+function settingControl(connection, { name, title, help, kind, group }) {
   const place = `control:${name}`;
   const move = (value) => connection.request(place, "move", { name, value });
-  const { inputs, show } = { checkbox, menu, text, slider }[kind](move, title);
-  const row = box("labkit-row", element("span", {}, title), ...inputs);
-  const node = placed(place, box(`labkit-control labkit-${name}`, row));
+  const { inputs, show } = { checkbox, menu, openMenu, text, slider }[kind](move);
+  const row = box(`labkit-row labkit-as-${kind}`, element("span", {}, title), ...inputs);
+  const heading = element("b", { className: "labkit-group" }, group);
+  const node = placed(place, box(`labkit-control labkit-${name}`, heading, row));
+  const label = group ? `${group}: ${title}` : title;
   node.title = help;
-  for (const input of inputs) input.ariaLabel ||= title;
+  node.classList.toggle("labkit-grouped", Boolean(group));
+  for (const input of inputs) {
+    input.title = help;
+    input.ariaLabel = input.classList.contains("labkit-typed") ? `${label}, typed` : label;
+  }
   return {
     node,
     show(control) {
       for (const input of inputs) input.disabled = control.swept;
       node.classList.toggle("labkit-swept", control.swept);
+      if (heading.hidden === control.heads) heading.hidden = !control.heads;
       show(control);
     },
   };
@@ -35,15 +42,28 @@ function menu(move) {
   };
 }
 
+// A field with a menu beside it. A datalist would hide every entry but those like the text.
+function openMenu(move) {
+  const field = textField(move, { className: "labkit-typed" });
+  const offered = menu(move);
+  return {
+    inputs: [field, ...offered.inputs],
+    show(control) {
+      field.show(control.value);
+      offered.show(control);
+    },
+  };
+}
+
 function text(move) {
   const input = textField(move);
   return { inputs: [input], show: ({ value }) => input.show(value) };
 }
 
 // What is typed beside it goes to the kernel as it is. Only the handle keeps to the steps.
-function slider(move, title) {
+function slider(move) {
   const range = element("input", { type: "range" });
-  const readout = textField(move, { className: "labkit-readout", ariaLabel: `${title}, typed` });
+  const readout = textField(move, { className: "labkit-readout labkit-typed" });
   let scale = null;
   const position = (value) => (scale.log ? Math.log10(value) : value);
   const onStep = (value) => {
@@ -70,46 +90,6 @@ function slider(move, title) {
         if (range[key] !== String(to)) range[key] = to;
       }
       readout.show(String(value));
-    },
-  };
-}
-
-function sweepForm(connection) {
-  let settings = [];
-  let shownOver = "";
-  const sweep = (over) => connection.request("sweep", "sweep", { over });
-  const run = () => {
-    const chosen = lines.filter(({ select }) => select.value);
-    sweep(Object.fromEntries(chosen.map(({ select, field }) => [select.value, field.value])));
-  };
-  const lines = ["Setting", "and setting"].map((title) => {
-    const field = element("input", { type: "text", placeholder: "with commas between" });
-    const select = element("select");
-    onEnter(field, run);
-    select.onchange = () => {
-      field.value = settings.find(({ name }) => name === select.value)?.values ?? "";
-    };
-    const rows = [labelled(title, select), labelled("Values", field)];
-    return { select, field, rows, showOptions: options(select) };
-  });
-  const stop = button("Single result", () => sweep(null));
-  const node = element("details", { className: "labkit-sweep" }, element("summary", {}, "Sweep"));
-  node.append(...lines.flatMap(({ rows }) => rows));
-  node.append(box("labkit-buttons", button("Run sweep", run), stop));
-  return {
-    node: placed("sweep", node),
-    show({ over, settings: offered }) {
-      settings = offered;
-      node.hidden = !settings.length;
-      stop.disabled = !over.length;
-      const entries = [["", "(none)"], ...settings.map(({ name, title }) => [name, title])];
-      for (const { showOptions } of lines) showOptions(entries);
-      if (shownOver === JSON.stringify(over)) return;
-      shownOver = JSON.stringify(over);
-      lines.forEach(({ select, field }, index) => {
-        select.value = over[index]?.name ?? "";
-        field.value = over[index]?.values ?? "";
-      });
     },
   };
 }

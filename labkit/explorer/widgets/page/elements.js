@@ -10,13 +10,22 @@ function box(className, ...children) {
   return element("div", { className }, ...children);
 }
 
-function button(text, onclick, title = "") {
+function button(text, onclick, title) {
   return element("button", { className: "jupyter-button", type: "button", onclick, title }, text);
 }
 
-function labelled(text, input) {
-  input.ariaLabel = text;
-  return element("label", { className: "labkit-row" }, element("span", {}, text), input);
+function labelled(text, input, title) {
+  Object.assign(input, { ariaLabel: text, title });
+  return element("label", { className: "labkit-row", title }, element("span", {}, text), input);
+}
+
+function ticked(text, input, title) {
+  Object.assign(input, { type: "checkbox", title });
+  return element("label", { className: "labkit-choice", title }, input, text);
+}
+
+function foldout(text, title, ...children) {
+  return element("details", {}, element("summary", { title }, text), ...children);
 }
 
 // Marks the node as where the errors of a request with this place are shown.

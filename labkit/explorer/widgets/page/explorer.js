@@ -5,14 +5,20 @@ const PATIENCE_MS = 600; // how long a figure waits for the next before it is gr
 
 function mount(connection, parent) {
   const parts = [offerPart, presetsPart, settingsPart, figurePart, advicePart, toolsPart];
-  const made = parts.map((part) => part(connection));
-  const [offer, presets, settings, figure, advice, tools] = made.map(({ node }) => node);
+  const made = [...parts, sweepForm, downloadsPart].map((part) => part(connection));
+  const nodes = made.map(({ node }) => node);
+  const [offer, presets, settings, figure, advice, tools, sweep, downloads] = nodes;
   const files = filesPart(connection);
-  const desk = element("fieldset", {}, offer, presets, settings, figure, advice, tools);
+  const desk = element("fieldset", {}, offer, presets);
   desk.className = connection.state.form ? "labkit-form" : "labkit-desk";
-  // A form is read from top to bottom, and first says what it needs.
-  if (connection.state.form) settings.after(figure.firstChild, files.node);
-  else tools.append(files.node);
+  if (connection.state.form) {
+    // A form is read from top to bottom, and first says what it needs.
+    const status = figure.querySelector("[data-place=figure]");
+    desk.append(settings, status, files.node, figure, advice, tools, sweep, downloads);
+  } else {
+    desk.append(box("labkit-side", tools, settings, sweep, files.node, downloads), figure);
+    figure.querySelector(".labkit-code").before(advice);
+  }
   const ended = element("div", { className: "labkit-ended", role: "alert" });
   const below = placed("linked", box("labkit-linked"));
   const root = box("labkit-explorer", ended, desk, below);
@@ -48,11 +54,12 @@ function mount(connection, parent) {
 }
 
 function offerPart(connection) {
+  const ask = (action) => () => connection.request("offer", action);
   const node = box(
     "labkit-offer",
     "This notebook was saved with another view.",
-    button("Restore saved view", () => connection.request("offer", "restore")),
-    button("Forget it", () => connection.request("offer", "forget saved")),
+    button("Restore saved view", ask("restore"), "Bring back its settings, sweep, pin and files"),
+    button("Forget it", ask("forget saved"), "Keep this view, and drop the saved one"),
   );
   return { node: placed("offer", node), show: ({ offer }) => (node.hidden = !offer) };
 }
@@ -89,7 +96,7 @@ function settingsPart(connection) {
 
 function filesPart(connection) {
   const slots = box("labkit-slots");
-  const node = element("details", {}, element("summary", {}, "Your own files"), slots);
+  const node = foldout("Your own files", "Give a path, upload a file or paste a tensor", slots);
   const showSlots = list(slots, nameOf, (slot) => slotForm(connection, slot));
   node.open = connection.state.form || !connection.picture.byteLength;
   return {
@@ -107,6 +114,8 @@ function figurePart(connection) {
   const frame = box("labkit-frame", picture, badge);
   const [status, code, table] = ["status", "code", "table"].map((name) => box(`labkit-${name}`));
   const node = box("labkit-figure", placed("figure", box("", status)), frame, code, table);
+  const notes = box("labkit-notes");
+  frame.after(notes);
   let png = null;
   let columns = "";
   let timer = null;
@@ -146,6 +155,7 @@ function figurePart(connection) {
       }
       showFrame();
       setText(status, state.status);
+      setText(notes, state.notes);
       setText(code, connection.private.code || state.code);
       if (columns === JSON.stringify(state.table)) return;
       columns = JSON.stringify(state.table);
@@ -196,37 +206,21 @@ function advicePart(connection) {
 function toolsPart(connection) {
   const tool = (text, action, help) =>
     button(text, () => connection.request("tools", action), help);
-  const run = tool("Run", "run");
-  const whole = tool("Compute all", "compute all");
+  const run = tool("Run", "run", "Compute the figure with these settings");
+  const whole = tool("Compute all", "compute all", "Use the whole data in place of a sample");
   const pin = tool("Pin", "pin", "Keep this view beside the next ones");
   const reset = tool("Reset", "reset", "Go back to the view that it opened with");
-  const withData = element("input", { type: "checkbox" });
-  const choice = element("label", { className: "labkit-choice" }, withData, "Include my data");
-  choice.title = "Also download the texts, tokens and tensors that a replay elsewhere needs";
-  const downloads = box("labkit-buttons");
-  const showDownloads = list(downloads, String, (kind) => {
-    const ask = () =>
-      connection.request("downloads", "download", { kind, inputs: withData.checked });
-    const name = kind.toUpperCase();
-    const node = button(name, ask, `Download as ${name}, computed on the whole data`);
-    return { node, show: () => (node.disabled = !connection.state.current) };
-  });
-  const sweep = sweepForm(connection);
+  const more = tool("More panels", "more panels", "Show the next panels. Downloads have them all");
+  const buttons = box("labkit-buttons", run, whole, pin, reset, more);
   return {
-    node: box(
-      "labkit-tools",
-      placed("tools", box("", box("labkit-buttons", run, whole, pin, reset))),
-      placed("downloads", box("", downloads, choice)),
-      sweep.node,
-    ),
+    node: placed("tools", box("labkit-tools", buttons)),
     show(state) {
       run.hidden = !state.slow;
       whole.hidden = !state.preview;
       pin.disabled = !state.current && !state.pinned;
       setText(pin, state.pinned ? "Unpin" : "Pin");
-      choice.hidden = !state.slots.length;
-      showDownloads(state.downloads);
-      sweep.show(state.sweep);
+      more.hidden = !state.screen;
+      setText(more, `More panels (${state.screen})`);
     },
   };
 }
@@ -241,7 +235,8 @@ function errorsIn(connection, root) {
   };
   const make = ({ place, text, lasting }) => {
     const node = element("div", { className: "labkit-error", role: "alert" }, box("", text));
-    if (!lasting) node.append(button("Dismiss", () => connection.request(place, "dismiss")));
+    const dismiss = () => connection.request(place, "dismiss");
+    if (!lasting) node.append(button("Dismiss", dismiss, "Close this message"));
     return node;
   };
   return () => {

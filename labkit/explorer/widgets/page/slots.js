@@ -9,6 +9,14 @@ const FIELD_HINTS = {
   header: "true or false, for a table",
   index: "true or false, for a table",
 };
+const FIELD_HELP = {
+  path: "The path of a file or folder, on the machine that runs the notebook",
+  name: "Which tensor to read, if the file holds several",
+  dtype: "The type of a raw file's values, such as fp16",
+  shape: "The shape of a raw file's tensor",
+  header: "Whether a table's first row holds names",
+  index: "Whether a table's first column holds names",
+};
 
 function slotForm(connection, { name, tensor }) {
   const place = `slot:${name}`;
@@ -43,10 +51,11 @@ function slotForm(connection, { name, tensor }) {
     chooser.value = "";
     if (file) upload(file);
   };
-  const uploadButton = button("Upload", () => chooser.click());
+  const uploadButton = button("Upload", () => chooser.click(), "Send a file from this computer");
 
   const pasted = element("textarea", { rows: 2, spellcheck: false, ariaLabel: "Paste" });
   pasted.placeholder = "or paste a printed tensor";
+  pasted.title = "Paste what print shows of a whole tensor or array";
   const usePasted = () => {
     if (pasted.value.trim()) upload(new File([pasted.value], `pasted-${name}.txt`));
     pasted.value = "";
@@ -58,15 +67,15 @@ function slotForm(connection, { name, tensor }) {
 
   const holds = element("span");
   const doubts = box("labkit-doubts");
-  const reload = button("Load", () => load({}));
+  const reload = button("Load", () => load({}), "Read the file again");
   const transpose = button("Transpose", () => ask("transpose"), "Swap its last two axes");
-  const clear = button("Clear", () => ask("clear"));
+  const clear = button("Clear", () => ask("clear"), "Take this input away");
   transpose.hidden = pasted.hidden = !tensor;
   const node = box(
     `labkit-slot labkit-slot-${name}`,
     box("labkit-holds", element("b", {}, name), holds),
     doubts,
-    ...keys.map((key) => labelled(key[0].toUpperCase() + key.slice(1), fields[key])),
+    ...keys.map((key) => labelled(key[0].toUpperCase() + key.slice(1), fields[key], FIELD_HELP[key])),
     pasted,
     box("labkit-buttons", reload, uploadButton, transpose, clear, chooser),
   );

@@ -121,7 +121,7 @@ def run(context: Context, settings: Settings) -> Chips:
     if counts.get("device") == 0:
         sentences.append("The device equals it in all of them.")
     refused = [f"The {name} refuses: {why}" for name, why in refusals.items() if why]
-    origin = "modelled on the CPU for each chip"
+    origin = f"modelled on the CPU for each chip, in {settings.dtype}"
     return Chips(
         title=f"{settings.operator} on each chip, in {settings.dtype}",
         summary=" ".join(sentences + refused),

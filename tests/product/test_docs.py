@@ -40,7 +40,7 @@ def test_every_study_setting_recipe_and_cause_is_documented():
 
 
 def test_links_lead_to_files():
-    for file in [*PAGES, *NOTEBOOKS]:
+    for file in [*PAGES, *NOTEBOOKS, ROOT / "README.zh-CN.md"]:
         links = re.findall(r"\]\(([\w./-]+\.\w+)[#)]", file.read_text(encoding="utf-8"))
         assert [link for link in links if not (file.parent / link).exists()] == [], file
 
@@ -57,6 +57,21 @@ def test_links_lead_to_headings():
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert [file for file in PAGES[1:] if f"({file.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_chinese_readme_has_the_same_code_links_and_figures():
+    def facts(name):
+        text = (ROOT / name).read_text("utf-8")
+        code = [re.sub(r" +#.*", "", block) for block in re.findall(r"```(.*?)```", text, re.S)]
+        links = set(re.findall(r"\]\((?!README)(.*?)\)", text))
+        return code, links, set(re.findall(r"\d+(?:\.\d+)?", text))
+
+    assert facts("README.zh-CN.md") == facts("README.md")
+
+
+def test_each_term_of_the_glossary_has_a_chinese_one():
+    rows = [line.split("|") for line in page("glossary").splitlines() if line.startswith("| ")]
+    assert rows[0][2] == " 中文 " and all(len(row) == 5 and row[2].strip() for row in rows)
 
 
 @pytest.mark.parametrize("file", ["README.md", "docs/explorers.md"])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.formats.packing import ceil_div
-from labkit.ascend.formats.records import Format, Rounding
+from labkit.ascend.formats.records import Format, RoundingRule
 from labkit.ascend.formats.rounding import grid
 from labkit.metrics import PIECE
 
@@ -45,6 +45,22 @@ class Distribution:
         bounds = self._with_ends(self.below(edges))
         counts, sums = bounds.diff(), self._sums_before(bounds)[0].diff()
         return (self.energy + (levels * (levels * counts - 2 * sums)).sum(-1)).clamp(min=0)
+
+    def stochastic_noise(self, levels: Tensor) -> Tensor:
+        """Sum the expected squared error [P] of rounding stochastically to levels [P, L].
+
+        Between the levels a and b, a value x expects (x - a) * (b - x).
+        """
+        counts, sums, squares = self.between(levels)
+        low, high = levels[:, :-1], levels[:, 1:]
+        inside = ((low + high) * sums - squares - low * high * counts).sum(-1).clamp(min=0)
+        return inside + self.excess(levels[:, 0], levels[:, -1])
+
+    def between(self, edges: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the count, sum and sum of squares of the values from each edge to the next."""
+        bounds = self.below(edges)
+        sums, squares = self._sums_before(bounds).diff()
+        return bounds.diff(), sums, squares
 
     def excess(self, low: Tensor, high: Tensor) -> Tensor:
         """Sum the squared error [P] of clipping to each pair of limits."""
@@ -102,32 +118,46 @@ def levels(fmt: Format, scale: Tensor, zero_point: Tensor) -> Tensor:
     return (grid(fmt) - zero_point.double()[:, None]) * scale.double()[:, None]
 
 
-def rounding_noise(values: Distribution, fmt: Format, real: Tensor, rounding: Rounding) -> Tensor:
+def rounding_noise(
+    values: Distribution, fmt: Format, real: Tensor, rounding: RoundingRule
+) -> Tensor:
     """Sum the squared error [P] of each grid in `real`. Tie rules do not change it."""
-    return values.noise(real, _edges(fmt, real, rounding))
+    parts = real.split(ceil_div(_MOST_SUMS // 16, real.shape[1] * values.stride))  # bounds memory
+    if rounding == "stochastic":
+        return torch.cat([values.stochastic_noise(part) for part in parts])
+    return torch.cat([values.noise(part, _edges(fmt, part, rounding)) for part in parts])
 
 
-def flushed_share(values: Distribution, fmt: Format, real: Tensor, rounding: Rounding) -> float:
+def flushed_share(values: Distribution, fmt: Format, real: Tensor, rounding: RoundingRule) -> float:
     """Return the share of the values that are not zero, but go to zero on the grid `real` [L]."""
-    ends = real.new_tensor([torch.inf])
-    on_level = values.below(torch.cat([-ends, _edges(fmt, real[None], rounding)[0], ends])).diff()
-    zero = torch.zeros(1)
+    if not (real == 0).any():
+        return 0.0
+    ends, zero = real.new_tensor([torch.inf]), torch.zeros(1)
     zeros = values.below(zero.nextafter(zero + 1)) - values.below(zero)
-    return float(on_level[real == 0].sum() - zeros) / len(values.ordered)
+    if rounding == "stochastic":  # the chance falls evenly from 1 at zero to 0 at the next level
+        padded = torch.cat([-ends, real, ends])
+        place = int((padded == 0).nonzero()[0])
+        around = padded[place - 1 : place + 2]
+        counts, sums, _ = values.between(around)
+        on_zero = (counts - sums / around[::2]).sum()
+    else:
+        edges = torch.cat([-ends, _edges(fmt, real[None], rounding)[0], ends])
+        on_zero = values.below(edges).diff()[real == 0].sum()
+    return float(on_zero - zeros) / len(values.ordered)
 
 
-def predicted_noise(values: Distribution, real: Tensor, rounding: Rounding) -> Tensor:
+def predicted_noise(values: Distribution, real: Tensor, rounding: RoundingRule) -> Tensor:
     """Predict the squared error [P] of each grid in `real`, by the usual theory.
 
     Clipped values lose their excess, and every other error is uniform over its step. That gives
-    step^2 / 12 for rounding to nearest, and step^2 / 3 for truncation.
+    step^2 / 12 for rounding to nearest, step^2 / 6 for stochastic, and step^2 / 3 for truncation.
     """
-    divisor = 3 if rounding in ("zero", "floor") else 12
+    divisor = {"zero": 3, "floor": 3, "stochastic": 6}.get(rounding, 12)
     inside = (values.below(real).diff() * real.diff() ** 2).sum(-1) / divisor
     return inside + values.excess(real[:, 0], real[:, -1])
 
 
-def _edges(fmt: Format, real: Tensor, rounding: Rounding) -> Tensor:
+def _edges(fmt: Format, real: Tensor, rounding: RoundingRule) -> Tensor:
     """Return the values [P, L - 1] at which each grid passes from one level to the next."""
     below, above = real[:, :-1], real[:, 1:]
     if rounding == "floor":

@@ -1,31 +1,40 @@
 """A way to quantize: a format, which values share a scale, and how that is chosen and stored."""
 
 import math
+import reprlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from torch import Tensor
 from torch.nn.functional import pad
 
 from labkit.ascend.chips import Habits
-from labkit.ascend.formats.packing import ceil_div
-from labkit.ascend.formats.records import Format, FormatName, Rounding, named_format
-from labkit.ascend.formats.rounding import decode, narrow
+from labkit.ascend.formats.packing import ceil_div, round_up
+from labkit.ascend.formats.records import (
+    MOST_BITS,
+    Format,
+    FormatName,
+    Rounding,
+    named_format,
+    read_format,
+)
+from labkit.ascend.formats.rounding import decode, encode, narrow, round_to_values, uniform_draws
 from labkit.ascend.formats.scales import SCALE_BITS, ScaleType, store_scale
-from labkit.ascend.vector import peak_step, shift, to_codes, to_steps
+from labkit.ascend.vector import peak_step, shift, to_steps
 from labkit.errors import LabError
-from labkit.files.tensors import as_tensor, finite_rows, is_convolution
+from labkit.files.limits import check_size
+from labkit.files.tensors import as_tensor, describe, finite_rows, is_convolution, is_dense
 from labkit.quant.distribution import Distribution, distribution, levels, rounding_noise
 from labkit.quant.scales import (
     SMALLEST_SCALE,
     affine_scale,
     clipped_scale,
     mx_scale,
-    onto_grid,
     row_peaks,
     row_squares,
 )
@@ -33,7 +42,8 @@ from labkit.torch_defaults import standard_defaults
 
 Granularity = Literal["tensor", "channel", "token", "group", "block", "mx"]
 Calibration = Literal["min-max", "percentile", "mse"]
-RoundingChoice = Literal["chip", "even", "away", "up", "zero", "floor"]
+RoundingChoice = Literal["chip", "even", "away", "up", "zero", "floor", "stochastic"]
+FormatChoice = Annotated[FormatName, BeforeValidator(read_format)]
 # A type, and then how the codes are made if not by dividing by the stored scale: by multiplying
 # by its stored reciprocal, or with the exact scale, so that only reading back meets the stored one.
 Storage = Literal[
@@ -43,6 +53,8 @@ Storage = Literal[
 Operand = Literal["x", "weight"]
 
 MX_GROUP = 32
+LARGEST_SEED = 2**32 - 1
+_STRIP_VALUES = 2**17  # worked on at a time, so that every pass over them stays in the cache
 # The fractions of a block's peak that MSE calibration tries.
 _MSE_CANDIDATES = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 _FIXED_BY_MX = ("calibration", "clip", "symmetric", "storage", "top")
@@ -108,7 +120,7 @@ class Scaling:
 class Encoded:
     """A quantized tensor. Its real values are (codes - zero_point) * scale, block by block."""
 
-    codes: Tensor  # in the input's shape, one to an element. HiFloat8 and FP4 are uint8 bits.
+    codes: Tensor  # in the input's shape, one to an element. See `Quantizer.encode`.
     scale: Tensor  # [blocks down, blocks across] float32
     zero_point: Tensor | None  # like scale
     format: Format
@@ -123,6 +135,22 @@ class Encoded:
         return _untiled(real * self.scale[..., None, None], self.shape).reshape(self.codes.shape)
 
 
+@dataclass(frozen=True, eq=False)
+class _Strip:
+    """Some rows of a matrix, once rounded."""
+
+    rows: slice
+    shape: tuple[int, int]
+    block: tuple[int, int]
+    scaling: Scaling
+    on_grid: Tensor  # [B, size] float32: the codes' values
+
+    def as_rows(self, by_block: Tensor) -> Tensor:
+        """Put values [B, size] back in the rows' shape."""
+        across = ceil_div(self.shape[1], self.block[1])
+        return _untiled(by_block.reshape(-1, across, *self.block), self.shape)
+
+
 class Quantizer(BaseModel):
     """A way to quantize a tensor, with the settings of the studies `error` and `scales`.
 
@@ -132,8 +160,8 @@ class Quantizer(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    format: FormatName = "int"
-    bits: int = Field(8, ge=2, le=8)  # of an integer
+    format: FormatChoice = "int"  # or an eXmY, "hif8", "fp4", "nf4", or a list of levels
+    bits: int = Field(8, ge=2, le=MOST_BITS)  # of an integer
     granularity: Granularity = "token"
     group_size: int = Field(128, ge=1)  # values along a group, or a side of a block
     calibration: Calibration = "min-max"
@@ -143,9 +171,10 @@ class Quantizer(BaseModel):
     top: float | None = Field(None, gt=0)  # the code that a peak maps to, if not the largest
     static: bool = False  # the scales come from a sample of rows, where one is given
     rounding: RoundingChoice = "chip"
+    seed: int = Field(0, ge=0, le=LARGEST_SEED)  # of stochastic rounding
     storage: Storage = "fp32"
 
-    def __init__(self, format: FormatName = "int", **settings: Any) -> None:
+    def __init__(self, format: Any = "int", **settings: Any) -> None:
         try:
             super().__init__(format=format, **settings)
         except ValidationError as error:
@@ -161,38 +190,48 @@ class Quantizer(BaseModel):
     __str__ = __repr__
 
     @standard_defaults()
-    def __call__(self, x: Any, *, tensor: Operand = "x", sample: Any = None) -> Tensor:
+    def __call__(
+        self, x: Any, *, tensor: Operand = "x", sample: Any = None, first_row: int = 0
+    ) -> Tensor:
         """Return x after a round trip, on its device and in its float type. See `encode`."""
-        given = as_tensor(x, tensor)
-        copy = self.encode(given, tensor=tensor, sample=sample).values()
-        if given.is_floating_point() and given.itemsize == 2:
-            copy = narrow(copy, given.dtype, saturate=True)
-        elif given.dtype == torch.float64:
-            copy = copy.double()
+        given, rows = _as_rows(x, tensor)
+        is_wide = given.dtype == torch.float64
+        copy = torch.empty_like(rows, dtype=torch.float64 if is_wide else rows.dtype)
+        for strip in self._strips(rows, tensor, sample, first_row):
+            real = strip.as_rows(strip.scaling.real(strip.on_grid))
+            copy[strip.rows] = (
+                narrow(real, copy.dtype, saturate=True) if copy.itemsize == 2 else real
+            )
+        copy = copy.reshape(given.shape)
         return copy.to(x.device) if isinstance(x, Tensor) else copy
 
     @standard_defaults()
-    def encode(self, x: Any, *, tensor: Operand = "x", sample: Any = None) -> Encoded:
+    def encode(
+        self, x: Any, *, tensor: Operand = "x", sample: Any = None, first_row: int = 0
+    ) -> Encoded:
         """Quantize x [..., K], whose channels are its columns, or its rows for tensor="weight".
 
-        A static quantizer takes its scales from `sample` [..., K], or else from x.
+        An integer's code is its value, and a level's is its place in the list. A float's is its
+        bits, in torch's own type for E4M3 and E5M2. Codes of over eight bits are int32.
+
+        A static quantizer takes its scales from `sample` [..., K], or else from x. Where x is a
+        part of a larger matrix, `first_row` gives it the stochastic draws that it has there.
         """
-        given, quantizer = as_tensor(x, tensor), self.for_tensor(tensor)
-        is_kernel = tensor == "weight" and is_convolution(given)
-        rows = finite_rows(given.flatten(1) if is_kernel else given, tensor)
-        shape = rows.shape[0], rows.shape[1]
+        (given, rows), fmt = _as_rows(x, tensor), self.number_format
+        quantizer, shape = self.for_tensor(tensor), (rows.shape[0], rows.shape[1])
+        codes, scalings = torch.empty_like(rows, dtype=fmt.storage), []
+        for strip in self._strips(rows, tensor, sample, first_row):
+            codes[strip.rows] = strip.as_rows(encode(strip.on_grid, fmt, in_range=True))
+            if not (scalings and quantizer._spans_rows):
+                scalings.append(strip.scaling)
         block = quantizer.block(shape)
-        tiles = tiled(rows, block)
-        seen = rows if sample is None else quantizer._sample_rows(sample, shape[1])
-        scaling = quantizer.stored(*quantizer._calibrate_rows(seen))
-        ratio = scaling.in_steps(tiles.flatten(0, 1).flatten(1).float(), self.habits)
-        codes = to_codes(ratio, self.number_format, self.habits).reshape(tiles.shape)
-        zero_point = scaling.zero_point
+        across = ceil_div(shape[1], block[1])
+        zero_points = [each.zero_point for each in scalings if each.zero_point is not None]
         return Encoded(
-            codes=_untiled(codes, shape).reshape(given.shape),
-            scale=scaling.scale.reshape(tiles.shape[:2]),
-            zero_point=None if zero_point is None else zero_point.reshape(tiles.shape[:2]),
-            format=self.number_format,
+            codes=codes.reshape(given.shape),
+            scale=torch.cat([each.scale for each in scalings]).reshape(-1, across),
+            zero_point=torch.cat(zero_points).reshape(-1, across) if zero_points else None,
+            format=fmt,
             shape=shape,
             block=block,
         )
@@ -215,7 +254,14 @@ class Quantizer(BaseModel):
 
     @property
     def rounding_rule(self) -> Rounding:
-        return self.number_format.rounding if self.rounding == "chip" else self.rounding
+        """The rule of its cast. A stochastic quantizer chooses its scales with the chip's."""
+        if self.rounding == "chip" or self.rounding == "stochastic":
+            return self.number_format.rounding
+        return self.rounding
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self.rounding == "stochastic"
 
     @property
     def scale_type(self) -> ScaleType:
@@ -305,21 +351,69 @@ class Quantizer(BaseModel):
         scale = store_scale(exact, self.scale_type).clamp(SMALLEST_SCALE, 1 / SMALLEST_SCALE)
         return Scaling(scale, exact if self.storage.endswith("read-back") else scale, zero_point)
 
-    def round_trip(self, values: Tensor, scaling: Scaling) -> Tensor:
-        """Return float32 values [B, size] as their codes give them back."""
+    def draws(self, positions: Tensor, tensor: str) -> Tensor:
+        """Return the draws at these flat positions. x and a weight get different ones."""
+        return uniform_draws(2 * self.seed + (tensor == "weight"), positions)
+
+    def round_trip(self, values: Tensor, scaling: Scaling, draws: Tensor | None = None) -> Tensor:
+        """Return float32 values [B, size] as their codes give them back.
+
+        It rounds stochastically with `draws` [B, size], and otherwise by `rounding_rule`.
+        """
+        return scaling.real(self._on_grid(values, scaling, draws))
+
+    def _on_grid(self, values: Tensor, scaling: Scaling, draws: Tensor | None) -> Tensor:
         ratio = scaling.in_steps(values, self.habits)
-        return scaling.real(onto_grid(ratio, self.number_format, self.rounding_rule))
+        rounding = self.rounding_rule if draws is None else draws
+        return round_to_values(ratio, self.number_format, rounding)
+
+    @property
+    def _spans_rows(self) -> bool:
+        return self.granularity in ("tensor", "channel")
+
+    def _strips(self, rows: Tensor, tensor: str, sample: Any, first_row: int) -> Iterator[_Strip]:
+        """Round a matrix, a few rows at a time. No strip cuts a block that it must calibrate."""
+        quantizer, width = self.for_tensor(tensor), rows.shape[1]
+        seen = rows if sample is None else quantizer._sample_rows(sample, width)
+        height, shared = ceil_div(_STRIP_VALUES, width), None
+        if quantizer._spans_rows:
+            shared = quantizer.stored(*quantizer._calibrate_rows(seen))
+        else:
+            height = round_up(height, quantizer.block(rows.shape)[0])
+        for start in range(0, len(rows), height):
+            part, draws = rows[start : start + height], None
+            blocks = quantizer.blocks(part)
+            scaling = shared or quantizer.stored(*quantizer.calibrate(blocks))
+            if self.is_stochastic:
+                positions = (
+                    torch.arange(part.numel()).view(part.shape) + (first_row + start) * width
+                )
+                draws = quantizer.blocks(self.draws(positions, tensor)).values
+            on_grid = quantizer._on_grid(blocks.values, scaling, draws)
+            span = slice(start, start + len(part))
+            yield _Strip(span, (len(part), width), quantizer.block(part.shape), scaling, on_grid)
 
     def _squared_error(self, blocks: Blocks, scale: Tensor, zero_point: Tensor | None) -> Tensor:
         """Judge scales as they are before storage, so that the choice does not depend on it."""
-        exact = self.model_copy(update={"storage": "fp32"})
-        copy = exact.round_trip(blocks.values, Scaling(scale, scale, zero_point))
-        return row_squares(copy.sub_(blocks.values), blocks.peak)
+        exact, scaling = (
+            self.model_copy(update={"storage": "fp32"}),
+            Scaling(scale, scale, zero_point),
+        )
+        error = row_squares(
+            exact.round_trip(blocks.values, scaling).sub_(blocks.values), blocks.peak
+        )
+        if not self.number_format.is_list:
+            return error
+        # A list may lack zero, and the zeros that pad a block must not count.
+        of_zero = exact.round_trip(torch.zeros(len(scale), 1), scaling)[:, 0].double().square()
+        return error - of_zero * (blocks.values.shape[1] - blocks.sizes)
 
     def _calibrate_rows(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.granularity == "tensor":
-            return self.calibrate_tensor(distribution(rows))
-        return self.calibrate(self.blocks(rows))
+        if self.granularity != "tensor":
+            return self.calibrate(self.blocks(rows))
+        if self.calibration == "min-max":  # the two ends decide, which saves a sort
+            rows = torch.stack([rows.amin(), rows.amax()])
+        return self.calibrate_tensor(distribution(rows))
 
     def _sample_rows(self, sample: Any, width: int) -> Tensor:
         if not self.static:
@@ -350,6 +444,77 @@ class Quantizer(BaseModel):
         return None
 
 
+class UserFunction:
+    """A user's function that takes a tensor and returns it after a round trip, with checks.
+
+    The function gets a copy on the CPU, so it cannot harm the data.
+    """
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        if not callable(function):
+            raise LabError(
+                f"{reprlib.repr(function)} is not a function. Pass a Quantizer, or a function "
+                "that takes a tensor and returns it after a round trip."
+            )
+        self.function = function
+        named = getattr(function, "func", function)  # a partial has no name of its own
+        self.name = str(getattr(named, "__name__", type(named).__name__))
+
+    def __repr__(self) -> str:
+        return f"UserFunction({self.name})"
+
+    # Two functions may share a name, and a callable object need not be hashable.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UserFunction) and other.function is self.function
+
+    def __hash__(self) -> int:
+        return id(self.function)
+
+    @standard_defaults()
+    def __call__(self, x: Any, *, tensor: Operand = "x") -> Tensor:
+        """Return what the function makes of x, on x's device and in its float type."""
+        given, rows = _as_rows(x, tensor)
+        if given.dtype != torch.float64:
+            given = rows.reshape(given.shape)
+        argument = given.clone()
+        try:
+            with torch.no_grad():
+                result = self.function(argument)
+        except (Exception, SystemExit) as error:
+            raise LabError(
+                f"The function {self.name} raised {type(error).__name__} on {tensor} "
+                f"({describe(given)}): {error}. Try it on such a tensor, and correct it."
+            ) from error
+        if fault := _fault(given, argument, result):
+            raise LabError(f"The function {self.name}, given {tensor} ({describe(given)}), {fault}")
+        device = x.device if isinstance(x, Tensor) else "cpu"
+        return result.detach().to(device, given.dtype, copy=True)  # it may reuse its buffer
+
+
+def _fault(given: Tensor, argument: Tensor, result: Any) -> str | None:
+    """Say what a function did wrong, if anything, and how to put it right."""
+    if not torch.equal(argument, given):
+        return "changed its argument. Start it with x = x.clone(), or use no in-place operation."
+    if not is_dense(result):
+        return f"returned a {type(result).__name__}. It must return a dense torch tensor."
+    if result.shape != given.shape or not result.is_floating_point():
+        return (
+            f"returned {describe(result)}. It must return floats of the same shape: the values "
+            "after a round trip, not the codes."
+        )
+    if bad := int((~result.detach().to(given.dtype).isfinite()).sum()):
+        return f"returned {bad:,} NaN or inf value(s). Look for a scale of zero, or an overflow."
+    return None
+
+
+def _as_rows(x: Any, tensor: str) -> tuple[Tensor, Tensor]:
+    """Return x as a checked tensor, and as a matrix."""
+    given = as_tensor(x, tensor)
+    check_size(given.shape, 8 * given.itemsize, tensor)  # a view can be far larger than its memory
+    is_kernel = tensor == "weight" and is_convolution(given)
+    return given, finite_rows(given.flatten(1) if is_kernel else given, tensor)
+
+
 def _untiled(tiles: Tensor, shape: tuple[int, int]) -> Tensor:
     return tiles.transpose(1, 2).flatten(0, 1).flatten(1)[: shape[0], : shape[1]]
 
@@ -358,4 +523,5 @@ def _problem(error: Any) -> str:
     name = error["loc"][0]
     if error["type"] == "extra_forbidden":
         return f"A Quantizer has no {name!r}. It takes {', '.join(Quantizer.model_fields)}."
-    return f"{name} is {error['input']!r}. {error['msg']}."
+    reason = error["msg"].removeprefix("Value error, ")
+    return f"{name} is {reprlib.repr(error['input'])}. {reason}."

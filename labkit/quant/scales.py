@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.formats.records import INT8, Format, Rounding
-from labkit.ascend.formats.rounding import decode, encode, round_whole
+from labkit.ascend.formats.rounding import round_to_values
 from labkit.quant.distribution import Distribution
 from labkit.quant.transforms.base import Stats
 
@@ -18,10 +18,9 @@ def row_peaks(x: Tensor) -> Tensor:
 
 def onto_grid(ratio: Tensor, fmt: Format, rounding: Rounding | None = None) -> Tensor:
     """Return the float32 value of the code that each ratio gets."""
-    if fmt.is_integer:  # as below, without the two casts
-        whole = round_whole(ratio, rounding or fmt.rounding)
-        return whole.nan_to_num_(0.0).clamp_(fmt.min, fmt.max)
-    return decode(encode(ratio, fmt, rounding), fmt)
+    return round_to_values(
+        ratio if fmt.is_integer else ratio.float(), fmt, rounding or fmt.rounding
+    )
 
 
 def row_squares(x: Tensor, peak: Tensor) -> Tensor:

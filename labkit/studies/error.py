@@ -45,6 +45,7 @@ _RULES = {
     "up": "ties up",
     "zero": "truncated",
     "floor": "rounded down",
+    "stochastic": "stochastic",
 }
 
 

@@ -1,12 +1,18 @@
 """Round float32 values to a format's codes, as the chip's saturating casts do."""
 
-from functools import cache
+from functools import cache, lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from labkit.ascend.formats.packing import unpack_nibbles
 from labkit.ascend.formats.records import Format, Rounding
+
+_FLOAT32_EXPONENT = 0x7F800000
+# A bfloat16 has seven mantissa bits. A midpoint takes one more than a value, and "past" another.
+_MOST_TABLED_MANTISSA = 5
+_FORMATS_KEPT = 64  # users can make any number of them
 
 
 def code_values(stored: Tensor, fmt: Format) -> Tensor:
@@ -29,6 +35,47 @@ def round_whole(x: Tensor, rounding: Rounding = "even") -> Tensor:
         return below + (x - below >= 0.5)
     inner = x.trunc()
     return inner + x.sign() * ((x - inner).abs() >= 0.5)
+
+
+def uniform_draws(seed: int, positions: Tensor) -> Tensor:
+    """Return a float32 in [0, 1) for each int64 position, which depends on that and the seed alone.
+
+    It is the output of SplitMix64 (Steele, Lea and Flood, 2014) at that place in its sequence.
+    """
+    start = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    state = positions.numpy().view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state ^= state >> np.uint64(shift)
+        state *= np.uint64(multiplier)
+    return torch.from_numpy((state >> np.uint64(40)).view(np.int64)).float().mul_(2.0**-24)
+
+
+def round_to_values(x: Tensor, fmt: Format, rounding: Rounding | Tensor) -> Tensor:
+    """Return the value of the code that each float32 gets. Overflow saturates, and NaN gives 0.
+
+    A tensor of uniform draws, shaped like x, rounds stochastically: a value goes to the level
+    above it with the probability that makes the mean error zero.
+    """
+
+    def whole(steps: Tensor) -> Tensor:
+        if isinstance(rounding, str):
+            return round_whole(steps, rounding)
+        below = steps.floor()
+        return below + (steps - below > rounding)
+
+    if fmt.is_integer:
+        return whole(x).nan_to_num_(0.0).clamp_(fmt.min, fmt.max)
+    if fmt.mantissa_bits:  # with none, a tie goes by the exponent's parity, which this cannot see
+        inside = x.clamp(fmt.min, fmt.max).nan_to_num_(0.0)
+        binade = (inside.view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32)
+        step = binade.mul_(2.0**-fmt.mantissa_bits).clamp_(min=fmt.values[1])
+        return whole(inside.div_(step)).copysign_(inside).mul_(step)
+    if isinstance(rounding, str):
+        return decode(encode(x, fmt, rounding), fmt)
+    levels, inside = grid(fmt).float(), x.nan_to_num(0.0).contiguous()
+    place = torch.bucketize(inside, levels[1:-1], right=True)
+    below, above = levels[place], levels[place + 1]
+    return torch.where((inside - below) / (above - below) > rounding, above, below)
 
 
 def encode(
@@ -58,6 +105,8 @@ def encode(
         if not in_range:
             x = torch.clamp(x, fmt.min, fmt.max, out=x if overwrite else None).nan_to_num_(0.0)
         return x.to(fmt.storage)
+    if fmt.is_list or fmt.bits > 8 or (fmt.mantissa_bits or 0) > _MOST_TABLED_MANTISSA:
+        return _search_codes(x, fmt, rounding).to(fmt.storage)
     index = _bfloat16_index(x, rounding, overwrite=overwrite)
     return _look_up(_code_table(fmt, rounding), index).view(fmt.storage)
 
@@ -82,7 +131,7 @@ def decode(codes: Tensor, fmt: Format) -> Tensor:
     """Return the float32 value of each code."""
     if fmt.is_integer:
         return codes.float()
-    return _look_up(_value_table(fmt), codes.view(torch.uint8))
+    return _look_up(_value_table(fmt), codes.view(torch.uint8) if fmt.bits <= 8 else codes)
 
 
 def decode_nibbles(packed: Tensor, fmt: Format) -> Tensor:
@@ -90,7 +139,7 @@ def decode_nibbles(packed: Tensor, fmt: Format) -> Tensor:
     return _look_up(_pair_table(fmt), packed.view(torch.uint8).contiguous()).view(torch.float32)
 
 
-@cache
+@lru_cache(_FORMATS_KEPT)
 def grid(fmt: Format) -> Tensor:
     """Return the format's distinct finite values, ascending, in float64."""
     if fmt.is_integer:
@@ -131,7 +180,7 @@ def _rounds_outward(
     return (gap_in > gap_out) | ((gap_in == gap_out) & on_tie)
 
 
-@cache
+@lru_cache(_FORMATS_KEPT)
 def _value_table(fmt: Format) -> Tensor:
     return torch.tensor(fmt.values, dtype=torch.float32)
 
@@ -143,26 +192,43 @@ def _pair_table(fmt: Format) -> Tensor:
     return decode(unpack_nibbles(every_byte, fmt), fmt).view(torch.int64)
 
 
-@cache
+@lru_cache(_FORMATS_KEPT)
 def _code_table(fmt: Format, rounding: Rounding) -> Tensor:
-    """The code of each of the 65,536 bfloat16 values."""
-    x = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).double()
-    values = _value_table(fmt).double()
-    sign_bit = len(values) // 2
-    finite = values[:sign_bit].isfinite().nonzero()[:, 0]
-    ladder, order = values[finite].sort()
-    codes = finite[order]
-    size = x.abs().nan_to_num(0.0).clamp(max=fmt.max)
-    inner = torch.searchsorted(ladder, size, right=True) - 1
-    outer = (inner + 1).clamp(max=len(ladder) - 1)
-    negative = x.signbit() & ~x.isnan()
-    outward = _rounds_outward(
-        size - ladder[inner], ladder[outer] - size, negative, rounding, codes[inner] % 2 == 1
-    )
-    code = codes[torch.where(outward, outer, inner)]
-    has_negative_zero = bool(values[sign_bit] == 0)
-    signed = negative & ((code > 0) | has_negative_zero)
-    return torch.where(signed, code + sign_bit, code).to(torch.uint8)
+    """Return the code of each of the 65,536 bfloat16 values."""
+    x = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).float()
+    return _search_codes(x, fmt, rounding).to(torch.uint8)
+
+
+def _search_codes(x: Tensor, fmt: Format, rounding: Rounding) -> Tensor:
+    """Find each float32's code, as int64, by its place among the format's thresholds."""
+    thresholds, codes = _ladder(fmt, rounding)
+    x = x.nan_to_num(0.0).contiguous()
+    found = _look_up(codes, torch.bucketize(x, thresholds, right=True))
+    sign_bit = len(fmt.values) // 2
+    if fmt.is_list or fmt.values[sign_bit] != 0:  # it has no negative zero
+        return found
+    return found.masked_fill_((found == 0) & x.signbit(), sign_bit)
+
+
+@lru_cache(_FORMATS_KEPT)
+def _ladder(fmt: Format, rounding: Rounding) -> tuple[Tensor, Tensor]:
+    """Return the least float32 [L - 1] that reaches each level but the first, and the codes [L]."""
+    levels = grid(fmt)
+    ordered, order = _value_table(fmt).double().nan_to_num(torch.inf).sort(stable=True)
+    codes = order[torch.searchsorted(ordered, levels)]
+    below, above = levels[:-1], levels[1:]
+    always = torch.ones_like(above, dtype=torch.bool)
+    middle = (below + above) / 2
+    edge, edge_goes_up = {
+        "even": (middle, codes[1:] % 2 == 0),
+        "away": (middle, middle >= 0),
+        "up": (middle, always),
+        "zero": (above.where(above > 0, below), above > 0),
+        "floor": (above, always),
+    }[rounding]
+    nearest = edge.float()
+    reaches = (nearest > edge) | ((nearest == edge) & edge_goes_up)
+    return nearest.where(reaches, nearest.nextafter(torch.tensor(torch.inf))), codes
 
 
 def _look_up(table: Tensor, index: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """Run a study's Quantizer through the chip's operator, and say so where the chip has none."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.dtypes import REQUESTS
-from labkit.ascend.formats.records import HIF8, INT4, FormatName
+from labkit.ascend.formats.records import HIF8, INT4
 from labkit.ascend.formats.rounding import code_values
 from labkit.ascend.formats.scales import e8m0_value, store_scale
 from labkit.ascend.operator import Operator, Stages
@@ -26,7 +27,9 @@ _WIDEST_BLOCK = 256  # that npu_dynamic_block_quant takes
 
 
 class FormatSettings(TensorSettings):
-    format: FormatName = control("int", "Format", "Integers, two FP8 types, HiFloat8 or FP4")
+    format: Literal["int", "e4m3", "e5m2", "hif8", "fp4", "nf4"] = control(
+        "int", "Format", "Integers, two FP8 types, HiFloat8 or FP4"
+    )
     bits: int = control(
         8, "Bits", "Width of each code",
         between=(2, 8), when={"format": ["int"]}, axis="Code width (bits)",

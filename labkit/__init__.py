@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from labkit.extras.kernels.diagnosis.diagnose import diagnose
     from labkit.extras.models.capture import capture
     from labkit.extras.models.evaluate import evaluate
+    from labkit.extras.models.layer_inputs import layer_inputs
     from labkit.extras.models.survey import survey
     from labkit.extras.models.tune import tune
     from labkit.extras.virtual.start import emulate
@@ -44,6 +45,7 @@ __all__ = [
     "evaluate",
     "example_checkpoint",
     "explore",
+    "layer_inputs",
     "load",
     "open_checkpoint",
     "prepare",
@@ -65,6 +67,7 @@ _HOMES = {
     "emulate": "extras.virtual.start",
     "evaluate": "extras.models.evaluate",
     "explore": "jupyter.entry",
+    "layer_inputs": "extras.models.layer_inputs",
     "load": "files.loading",
     "open_checkpoint": "extras.checkpoints.reader",
     "prepare": "quant.prepare",

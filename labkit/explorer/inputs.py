@@ -31,6 +31,21 @@ _HELD: "WeakValueDictionary[str, Given]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
+class Maker:
+    """A call that makes some inputs again from a file. It takes their names, and returns a dict."""
+
+    function: str
+    source: "Given"
+    argument: str  # as Python, and so are the keywords
+    keywords: tuple[str, ...] = ()
+
+    def code(self, names: Iterable[str], *, folders: bool) -> str:
+        """Return Python that passes these inputs as keywords."""
+        parts = [self.source.code(folders=folders), self.argument, *map(repr, names)]
+        return f"**{self.function}({', '.join([*parts, *self.keywords])})"
+
+
+@dataclass(frozen=True, eq=False)
 class Given:
     """One of the user's inputs, with what is needed to name it and to read it again."""
 
@@ -41,6 +56,7 @@ class Given:
     transposed: bool = False  # since it was read from the file
     doubts: tuple[str, ...] = ()  # what labkit.load warned of
     folder: Path | None = None  # of the record that held a document, whose places start there
+    made: tuple[Maker, str] | None = None  # the call that gives it, and its name there
     handle: str = field(init=False, default_factory=lambda: HELD + secrets.token_hex(4))
 
     def __post_init__(self) -> None:
@@ -70,6 +86,18 @@ class Given:
             return path
         options = "".join(f", {key}={value!r}" for key, value in _keywords(self.options).items())
         return f"labkit.load({path}{options}){'.mT' if self.transposed else ''}"
+
+
+def inputs_code(inputs: Mapping[str, Given], *, folders: bool) -> list[str]:
+    """Return the arguments that pass these inputs. Those of one maker share one call."""
+    parts: list[str] = []
+    by_maker: dict[Maker, list[str]] = {}
+    for name, given in inputs.items():
+        if given.made and given.made[1] == name and not given.transposed:
+            by_maker.setdefault(given.made[0], []).append(name)
+        else:
+            parts.append(f"{name}={given.code(folders=folders)}")
+    return parts + [maker.code(names, folders=folders) for maker, names in by_maker.items()]
 
 
 def held(handle: str) -> Given:

@@ -8,7 +8,15 @@ from typing import Any
 
 from labkit.errors import LabError
 from labkit.explorer.context import Context
-from labkit.explorer.inputs import HELD, Given, given_path, given_tensor, held, same_inputs
+from labkit.explorer.inputs import (
+    HELD,
+    Given,
+    given_path,
+    given_tensor,
+    held,
+    inputs_code,
+    same_inputs,
+)
 from labkit.explorer.result import Result
 from labkit.explorer.sheet import Sheet, side_by_side, single
 from labkit.explorer.study import Preset, Remedy, Study
@@ -142,8 +150,7 @@ class View:
         parts = [repr(self.study.name)]
         if self.over:
             parts.append(f"over={self.over!r}")
-        for name, given in self.context.inputs.items():
-            parts.append(f"{name}={given.code(folders=folders)}")
+        parts += inputs_code(self.context.inputs, folders=folders)
         changed = self.settings.model_dump(exclude_defaults=True, exclude=set(self.over))
         parts += [f"{name}={value!r}" for name, value in changed.items()]
         line = f"labkit.{'sweep' if self.over else 'explore'}({', '.join(parts)})"

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
@@ -13,25 +14,17 @@ from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import architecture_of
-from labkit.extras.models.calibration import layer_inputs
-from labkit.extras.models.layers import weight_of
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.model import Model
-from labkit.extras.models.plan import Plan, stored_settings
-from labkit.extras.models.quantize import block_factors, uncalibrated
+from labkit.extras.models.opened_layer import reaching
+from labkit.extras.models.plan import Plan
 from labkit.extras.models.sharing import digest, find_model, model_label, model_place
 from labkit.extras.models.texts import Text, spread_windows, texts_of, windows
 from labkit.files.documents import check_stamp, dump_json, read_json, stamp, validated
 from labkit.files.places import find_place, place_of
 from labkit.files.writing import SEAL, destination, write_files
-from labkit.metrics import energy
-from labkit.progress import progress_bar
-from labkit.quant.transforms import transform_keywords
-from labkit.quant.transforms.base import channel_stats
 from labkit.torch_defaults import standard_defaults
 
-# Nearer to 1 the weight has so little say that no peak in float32 gives shared factors.
-_LARGEST_ALPHA = 0.9
 # Version 1 has only the keys without a default. Version 3 has plain paths and always the tokens,
 # and lacks "in_float" and "readings".
 VERSION = 4
@@ -319,54 +312,13 @@ def _ranked_by_sqnr(survey: Survey) -> Survey:
     return survey.model_copy(update={"ranking": ranking, "notes": [*survey.notes, note]})
 
 
-@torch.no_grad()
 def _open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) -> dict[str, Any]:
     """Return the matmul study's inputs and settings for a layer, as the survey quantized it."""
-    changed = LabError(f"{model.name} has changed since the survey. Survey it again.")
-    if name not in model.layers:
-        raise changed
-    plan, stages = inputs.plan, model.stages
-    stage = next(stage for stage in stages if name in model.layers_of(stage))
-    try:
-        flows = [model.enter(torch.tensor([ids])) for ids in inputs.judged + inputs.calibration]
-    except IndexError:  # a token that the embeddings lack
-        raise changed from None
-    for earlier in progress_bar(stages[: stages.index(stage)], "Reaching it", unit="block"):
-        with model.loaded(earlier):
-            flows = [model.step(earlier, flow) for flow in flows]
-    module, count = model.layers[name], len(inputs.judged)
-    with model.loaded(stage):
-        x = layer_inputs(model, stage, flows[:count], {name: module}).get(name)
-        if x is None or abs(energy(module(x)) - output_energy) > 1e-3 * output_energy:
-            raise changed
-        seen = layer_inputs(model, stage, flows[count:], model.layers_of(stage))
-        stats = {key: channel_stats(rows) for key, rows in seen.items()}
-        factors = block_factors(model, stage, stats, plan.smooth) if plan.smooth else {}
-        tensors = {"x": x, "weight": weight_of(module)}
-        if module.bias is not None:
-            tensors["bias"] = module.bias.detach().clone()
-    if name in seen:
-        tensors["calibration"] = seen[name]
-    smooth = plan.smooth if name in factors else 0.0
-    suffix = ""
-    if smooth > _LARGEST_ALPHA:
-        suffix, smooth = f", already smoothed at α = {smooth:g}", 0.0
-        tensors |= {key: tensors[key] / factors[name] for key in ("x", "calibration")}
-        tensors["weight"] = tensors["weight"] * factors[name]
-    elif smooth:
-        tensors["weight_peak"] = _weight_peak(stats[name].peak, factors[name], smooth)
-    for key, tensor in tensors.items():
-        vars(tensor)["labkit_label"] = f"{name} {key}{suffix}"
-    config = plan.configs(model.layers, model.architecture)[name]
-    if name not in seen:
-        config = uncalibrated(config)
-    applied = {"asymmetric": config.has_zero_point, "smooth": smooth}
-    return tensors | stored_settings(config) | transform_keywords(config.transforms) | applied
-
-
-def _weight_peak(x_peak: Tensor, factors: Tensor, alpha: float) -> Tensor:
-    """Return the peaks from which SmoothQuant's formula gives these factors.
-
-    They are not the weight's own, since fused layers and heads share their factors.
-    """
-    return ((x_peak.double() ** alpha / factors) ** (1 / (1 - alpha))).float()
+    if name in model.layers:
+        parts = inputs.calibration, inputs.judged
+        seen, judged = ([torch.tensor([ids]) for ids in part] for part in parts)
+        # An IndexError is of a token that the embeddings lack.
+        with suppress(IndexError), reaching(model, inputs.plan, name, seen, judged) as stage:
+            if stage.gives(name, output_energy):
+                return stage.values_of(name)
+    raise LabError(f"{model.name} has changed since the survey. Survey it again.")

@@ -147,6 +147,7 @@ def tune(
     notes = [*overlap, *_limits(opened), *trial_notes(observed, target, trials[chosen])]
     tuned = Tuned(
         model=opened.source or opened.name,
+        source=opened.source,
         origin=backend.label,
         dtype=dtype_name(target.dtype),
         max_kl=max_kl,
@@ -159,7 +160,7 @@ def tune(
         chosen=chosen,
         notes=notes,
     )
-    tuned._sources = files_among(text, calibration)
+    tuned._model, tuned._sources = opened, files_among(text, calibration)
     return tuned
 
 

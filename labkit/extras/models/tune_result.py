@@ -9,14 +9,21 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 
+from labkit.ascend.backends import choose_backend
 from labkit.errors import LabError
+from labkit.extras.models.loading import open_model
+from labkit.extras.models.model import Model
+from labkit.extras.models.opened_layer import reaching
 from labkit.extras.models.plan import Plan
-from labkit.extras.models.sharing import digest, model_label
-from labkit.extras.models.texts import read_texts
+from labkit.extras.models.quantize import Target
+from labkit.extras.models.sharing import digest, find_model, model_label, model_place
+from labkit.extras.models.texts import read_texts, windows
 from labkit.files.documents import read_stored, stamp
 from labkit.files.places import find_place, place_of
+from labkit.files.tensors import read_dtype
+from labkit.torch_defaults import standard_defaults
 
-VERSION = 2  # version 1 always has the texts, and never a point's calibration_kl
+VERSION = 2  # version 1 always has the texts, and never a source or a point's calibration_kl
 
 
 class TunedPoint(BaseModel):
@@ -44,6 +51,7 @@ class Tuned(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
     model: str  # its name or folder; once stored, its label
+    source: str = ""  # where the model is found again; empty for one in memory
     origin: str
     dtype: str
     max_kl: float
@@ -57,6 +65,7 @@ class Tuned(BaseModel):
     points: list[TunedPoint] = Field(min_length=1)  # the cheapest first
     chosen: int
     notes: list[str]  # what was left out, or could not be offered
+    _model: Model | None = PrivateAttr(None)
     _sources: tuple[Path, ...] = PrivateAttr(())
 
     @model_validator(mode="after")
@@ -134,6 +143,43 @@ class Tuned(BaseModel):
             raise LabError(f"There is no plan {index!r}. The plans are 0..{count - 1}.")
         return replace(self.points[index].plan, calibration=self.calibration, sources=self._sources)
 
+    @standard_defaults()
+    def layer(self, name: str, point: int | None = None) -> dict[str, Any]:
+        """Return the matmul explorer's inputs and settings for a layer, or a group's worst one.
+
+        It runs the calibration texts up to there, and takes the scheme and smoothing of the plan
+        at `point`, or else of the chosen one.
+        """
+        plan = self.plan_at(self.chosen if point is None else point)
+        model = self._open_model()
+        names = model.architecture.scheme_groups(model.layers).get(name, [name])
+        if names[0] not in model.layers:
+            raise LabError(f"{model.name} has no layer or group {name!r}.")
+        if names[0] not in plan.configs(model.layers, model.architecture):
+            raise LabError(f"This plan leaves {name} in float. Choose a smaller plan.")
+        chip = (plan.chip or "A2") if self.origin.startswith("modelled") else "auto"
+        target = Target(choose_backend(chip, "A2"), read_dtype(self.dtype))
+        most = sum(len(text.encode()) + model.max_window for text in self.calibration)
+        seen = windows(model, self.calibration, most, model.max_window, "calibration")
+        with reaching(model, plan, names[0], seen, judged=()) as stage:
+            values = stage.values_of(stage.worst_of(names, target))
+        return values | {"dtype": self.dtype, "chip": chip}
+
+    def _open_model(self) -> Model:
+        if not self.calibration:
+            raise LabError(
+                "A layer is opened on the tuning's calibration texts, which were not found. Keep "
+                "its NAME.calibration.json where it was written, or export it with its inputs."
+            )
+        if self._model is None:
+            if not self.source:
+                raise LabError(
+                    "A layer is opened by running the model, and this tuning does not say where "
+                    "that is. Tune the model again, from its name or folder."
+                )
+            self._model = open_model(self.source)
+        return self._model
+
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write msModelSlim's YAML, and its calibration data beside it. Returns both paths."""
         return self.plan.save(path)
@@ -143,7 +189,10 @@ class Tuned(BaseModel):
         headline = ("met", "kl", "perplexity", "float_share")
         found = {name: getattr(self, name) for name in headline}
         found["quantized_share"] = 1 - self.float_share
-        found |= self.model_dump() | {"model": self.label}
+        found |= self.model_dump() | {
+            "model": self.label,
+            "source": model_place(self.source, folder),
+        }
         if self.calibration:
             found["calibration_sha256"] = digest(self.calibration)
         if self.calibration_file:
@@ -160,6 +209,9 @@ def as_tuned(source: Tuned | Path | dict[str, Any], folder: Path = Path()) -> Tu
     tuned = read_stored(source, Tuned, "tuning", VERSION)
     if isinstance(source, Path):
         folder, tuned._sources = source.parent, (source,)
+    # Version 1 has the model's folder in place of its label.
+    place = tuned.source or (tuned.model if os.path.isabs(tuned.model) else "")
+    tuned = tuned.model_copy(update={"source": find_model(place, folder)})
     if not tuned.calibration_file:
         return tuned
     file = find_place(tuned.calibration_file, folder).resolve()

@@ -1,9 +1,9 @@
 """Which layers of a model do the damage, and how much does leaving them in float regain?"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,12 +14,14 @@ from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero, number
+from labkit.explorer.drawing.spots import Opening, Spots
 from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.drawing.text import shorten
 from labkit.explorer.records import folder_of, unwrapped
 from labkit.explorer.result import Attachment, Result, Table, db_text, measure, percent_text
 from labkit.explorer.study import Link, Study, StudySettings, UnmetError, control
 from labkit.extras.models.block_maps import grid_of, place, size_unit
+from labkit.extras.models.layer_inputs import with_maker
 from labkit.extras.models.survey_result import Survey, as_survey
 from labkit.files.documents import dump_json
 from labkit.files.writing import SEAL
@@ -41,7 +43,7 @@ class Settings(StudySettings):
         role="view",
     )  # fmt: skip
     layer: str = control(
-        "", "Open layer", "Runs the model up to this layer, and opens it below", of_file=True,
+        "", "Open layer", "Runs the model up to this layer, and opens it in matmul", of_file=True,
         role="view",
     )  # fmt: skip
 
@@ -97,6 +99,8 @@ class Surveyed(Result):
     groups: RankedGroups
     layers: LayerScores
     fallback: Fallback
+    to_open: list[str]  # of each group: the layer that a click opens, if there is one
+    opening: Callable[[str], Opening]
 
 
 def _survey(context: Context) -> Survey:
@@ -154,11 +158,30 @@ def run(context: Context, settings: Settings) -> Surveyed:
             in_float=[name in spared for name in sqnr_db],
         ),
         fallback=_fallback(survey, groups),
+        to_open=[_to_open(names, sqnr_db, settings.layer) for names in ranked.values()],
+        opening=partial(_opening, context),
     )
+
+
+def _to_open(names: list[str], sqnr_db: Mapping[str, float], chosen: str) -> str:
+    """Return the chosen layer if this group has it, and else the one of lowest SQNR."""
+    measured = (name for name in names if name in sqnr_db)
+    return chosen if chosen in names else min(measured, key=sqnr_db.__getitem__, default="")
+
+
+def _opening(context: Context, layer: str) -> Opening:
+    def values() -> dict[str, Any]:
+        return with_maker(_survey(context).layer(layer), context.inputs["survey"], layer)
+
+    return Opening("matmul", lambda: context.cached("layer", layer, values), inherits=False)
 
 
 def _or_nan(value: float | None) -> float:
     return math.nan if value is None else value
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _most(survey: Survey) -> int:
@@ -267,7 +290,33 @@ def link(context: Context, settings: Settings) -> Link | None:
     survey, layer = _survey(context), settings.layer
     if not layer or survey.inputs is None:
         return None
-    return context.cached("link", layer, lambda: ("matmul", cache(partial(survey.layer, layer))))
+    return context.cached("link", layer, lambda: ("matmul", _opening(context, layer).values))
+
+
+def _spots(result: Surveyed, groups: np.ndarray) -> Spots:
+    """Describe a mark whose spots are these groups, by rank. A map's empty cells have -1."""
+    table = result.groups
+
+    def column(values: Iterable[Any], words: Callable[[Any], str]) -> np.ndarray:
+        texts = ["" if _is_nan(value) else words(value) for value in values]
+        return np.array([*texts, ""])[groups]
+
+    def values() -> dict[str, np.ndarray]:
+        lines = {
+            "": column(table.group, str),
+            "Share of the estimated KL": column(table.share, percent_text),
+            "Lowest SQNR": column(table.sqnr_db, db_text),
+            "Median token": column(table.median_token_sqnr_db, db_text),
+            "Layer": column(result.to_open, str),
+        }
+        return {name: texts for name, texts in lines.items() if (texts != "").any()}
+
+    return Spots(
+        values,
+        lambda *at: result.opening(result.to_open[groups[at]]),
+        "open this layer",
+        can_open=np.array([*map(bool, result.to_open), False])[groups],
+    )
 
 
 def group_map(result: Surveyed, axes: Axes) -> Frame:
@@ -283,16 +332,18 @@ def group_map(result: Surveyed, axes: Axes) -> Frame:
         what = "median-token SQNR" if median else "SQNR"
         title = f"Lowest {what} among each group's layers (dark is worse)"
         colour = Scale("SQNR (dB)", fitted(values, span=2))
-    cells = np.full((len(grid.y.names) or 1, math.ceil(grid.x.limits[1])), np.nan)
+    groups = np.full((len(grid.y.names) or 1, math.ceil(grid.x.limits[1])), -1)
     for at, (block, row) in grid.cells.items():
-        cells[row, block] = values[at]
-    marks.heat_map(axes, cells, grid.x.limits, grid.y.limits)
+        groups[row, block] = at
+    cells = np.append(values, np.nan)[groups]
+    marks.heat_map(axes, cells, grid.x.limits, grid.y.limits, _spots(result, groups))
     spared = [cell for at, cell in grid.cells.items() if table.in_float[at]]
     x, y = np.reshape(spared, (-1, 2)).T
-    marks.dots(axes, x, y, RED, mew=1.1, mfc="white", ms=4, label="in the exclude list")
+    marks.dots(axes, x, y, RED, mew=1.1, mfc="white", ms=4, label="in the exclude list", spots=None)
     for at, cell in grid.cells.items():
         if table.group[at] == result.layer_group:
-            marks.dots(axes, *cell, RED, mew=1.3, mfc="none", ms=10, marker="s", label="opened")
+            look: dict[str, Any] = {"mew": 1.3, "mfc": "none", "ms": 10, "marker": "s"}
+            marks.dots(axes, *cell, RED, label="opened", spots=None, **look)
     return Frame(title + grid.left_out, grid.x, grid.y, colour)
 
 
@@ -300,14 +351,15 @@ def worst_groups(result: Surveyed, axes: Axes) -> Frame:
     table = result.groups
     names = [shorten("{}.{}".format(*place(name)), 2.2) for name in table.group[:_WORST]]
     colours = [RED if spared else BLUE for spared in table.in_float[:_WORST]]
+    spots = _spots(result, np.arange(len(names)))
     if result.ranked_by == "sqnr":
         values = table.sqnr_db[:_WORST]
-        y = marks.bars(axes, names, values, list(map(db_text, values)), colours)
+        y = marks.bars(axes, names, values, list(map(db_text, values)), colours, spots)
         x = Scale("Lowest SQNR among its layers (dB)", from_zero(values))
         return Frame("The groups of lowest SQNR (red: in the exclude list)", x, y)
     values = [100 * share for share in table.share[:_WORST]]
     notes = [_bar_note(table, at) for at in range(len(values))]
-    y = marks.bars(axes, names, values, notes, colours)
+    y = marks.bars(axes, names, values, notes, colours, spots)
     title = "The most harmful groups, with their lowest SQNRs (red: in the exclude list)"
     return Frame(title, Scale("Share of the estimated KL (%)", from_zero(values)), y)
 
@@ -331,7 +383,9 @@ def kl_regained(result: Surveyed, axes: Axes) -> Frame:
     look: dict[str, Any] = {"marker": "o", "ms": 4, "clip_on": False}
     marks.line(axes, steps, kl, BLUE, label="on the start of the text", **look)
     listed = np.interp(result.groups_in_float, counts, steps)
-    marks.dots(axes, listed, 0, RED, marker="^", ms=9, clip_on=False, label="exclude list")
+    marks.dots(
+        axes, listed, 0, RED, marker="^", ms=9, clip_on=False, label="exclude list", spots=None
+    )
     marks.point_values(axes, ((step, value, number(value, 2)) for step, value in enumerate(kl)))
     y = Scale("KL (nats/token)", from_zero(1.15 * np.array(kl)))
     return Frame("KL with the worst groups in float", _steps(counts), y)

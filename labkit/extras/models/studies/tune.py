@@ -1,6 +1,6 @@
 """Which plan is the smallest that meets a target, and what do its neighbours cost?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
@@ -14,11 +14,13 @@ from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, decades
+from labkit.explorer.drawing.spots import Opening, Spots
 from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, PURPLE, RED
 from labkit.explorer.records import folder_of, unwrapped
 from labkit.explorer.result import Attachment, Result, Table, measure, percent_text
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
 from labkit.extras.models.block_maps import grid_of, size_axis, size_text
+from labkit.extras.models.layer_inputs import with_maker
 from labkit.extras.models.plan import plan_files
 from labkit.extras.models.tune_result import Tuned, as_tuned
 from labkit.files.documents import dump_json
@@ -73,6 +75,7 @@ class Planned(Result):
     points: PlanPoints
     shares: SchemeShares
     groups: GroupSchemes
+    opening: Callable[[str], Opening]  # of a group's worst layer
 
 
 def _tuned(context: Context) -> Tuned:
@@ -123,7 +126,15 @@ def run(context: Context, settings: Settings) -> Planned:
         ),
         shares=SchemeShares(schemes, [point.shares.get(label, 0.0) for label in schemes]),
         groups=GroupSchemes(list(point.groups), list(point.groups.values())),
+        opening=partial(_opening, context, at),
     )
+
+
+def _opening(context: Context, at: int, group: str) -> Opening:
+    def values() -> dict[str, Any]:
+        return with_maker(_tuned(context).layer(group, at), context.inputs["tuning"], group, at)
+
+    return Opening("matmul", lambda: context.cached("layer", (at, group), values), inherits=False)
 
 
 def _files(tuned: Tuned, at: int, path: Path, inputs: bool) -> dict[Path, bytes]:
@@ -156,7 +167,7 @@ def contents(context: Context, settings: Settings) -> Iterator[str]:
     """Leave out what only says where the texts are, and what a figure does not show."""
     tuned = _tuned(context)
     skipped: dict[str, Any] = dict.fromkeys(
-        ["calibration_sha256", "calibration_file", "bundled"], True
+        ["calibration_sha256", "calibration_file", "bundled", "source"], True
     )
     skipped |= {"points": {"__all__": {"calibration_kl"}}}
     if tuned.calibration_sha256:  # the texts may or may not have been found
@@ -173,22 +184,38 @@ def kl_against_size(result: Planned, axes: Axes) -> Frame:
     sizes, x = size_axis(table.size_bytes)
     limits = decades([*table.kl, result.max_kl])
     kl = np.clip(table.kl, *limits)
-    marks.line(axes, sizes, kl, BLUE, marker="o", ms=4, lw=1, label="plans", clip_on=False)
+    plans = Spots(
+        {"Plan": table.point, "Size": list(map(size_text, table.size_bytes)), "KL": table.kl},
+        lambda point: Opening("tune", {"point": int(point)}),
+        "show this plan",
+    )
+    marks.line(
+        axes, sizes, kl, BLUE, marker="o", ms=4, lw=1, label="plans", clip_on=False, spots=plans
+    )
     marks.level(axes, max(result.max_kl, limits[0]), GREEN, f"the target, {result.max_kl:g}")
     marks.star(axes, sizes[result.chosen], kl[result.chosen], ORANGE, "chosen")
     look: dict[str, Any] = {"ms": 13, "mew": 1.5, "mfc": "none", "clip_on": False}
-    marks.dots(axes, sizes[at], kl[at], RED, label="this plan", **look)
+    marks.dots(axes, sizes[at], kl[at], RED, label="this plan", spots=None, **look)
     y = Scale("KL (nats/token)", limits, log=True)
     return Frame("Accuracy against size, for each plan", x, y)
+
+
+def _spots(result: Planned, groups: list[str], scheme: str) -> Spots:
+    values = {"": groups, "Scheme": scheme}
+    if scheme == "float":
+        return Spots(values)
+    return Spots(values, lambda at: result.opening(groups[at]), "open its worst layer")
 
 
 def plan_map(result: Planned, axes: Axes) -> Frame:
     table, grid, colours = result.groups, grid_of(result.groups.group), cycle(_COLOURS)
     for scheme, share in zip(result.shares.scheme, result.shares.share, strict=True):
         colour = INK if scheme == "float" else next(colours)
-        cells = [cell for at, cell in grid.cells.items() if table.scheme[at] == scheme]
-        if cells or share:
-            marks.tiles(axes, cells, colour, f"{scheme}: {percent_text(share)}")
+        shown = [at for at in grid.cells if table.scheme[at] == scheme]
+        if shown or share:
+            cells, label = [grid.cells[at] for at in shown], f"{scheme}: {percent_text(share)}"
+            spots = _spots(result, [table.group[at] for at in shown], scheme)
+            marks.tiles(axes, cells, colour, label, spots)
     title = "The scheme of each fused group, with its share of the weights"
     return Frame(title + grid.left_out, grid.x, grid.y)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from labkit.command import FIGURE_HELP, INPUTS_HELP, Reply, add_command
+from labkit.errors import LabError
 
 
 def add_commands(subparsers: Any) -> None:
@@ -26,6 +27,9 @@ def add_commands(subparsers: Any) -> None:
         help="run at each of these values; give it twice for two settings",
     )  # fmt: skip
     add("--out", type=Path, help=FIGURE_HELP)
+    add("--panel", metavar="NAME", help="draw only this panel")
+    add("--width", type=float, metavar="INCHES", help="the figure's width, such as 3.3")
+    add("--no-text", action="store_true", help="leave out the title, the prose and the footer")
     add("--inputs", action="store_true", help=INPUTS_HELP)
 
 
@@ -46,14 +50,19 @@ def doctor(args: Namespace) -> Reply:
 
 def run(args: Namespace) -> Reply:
     """Run a study without a browser, or replay an export's record."""
-    from labkit.cli.settings import open_view
+    from labkit.cli.settings import open_view, recorded_layout
     from labkit.explorer.exports import export
     from labkit.progress import reporting_shares
 
+    asked = {"panel": args.panel, "width": args.width, "text": False if args.no_text else None}
+    asked = {name: value for name, value in asked.items() if value is not None}
+    if asked and not args.out:
+        raise LabError("--panel, --width and --no-text shape a figure. Add --out FILE.")
+    layout = replace(recorded_layout(args.study), **asked)
     view = open_view(args.study, args.set, args.sweep)
     with reporting_shares(view.study.name) as progress:
         view.context = replace(view.context, progress=progress)
-        files = export(view, args.out, args.inputs) if args.out else []
+        files = export(view, args.out, args.inputs, layout) if args.out else []
         sheet, remedies = view.sheet(whole=True), view.remedies()
     lines = [sheet.title, sheet.summary, f"Origin: {sheet.origin}.", f"Data: {sheet.data}."]
     document = {key: getattr(sheet, key) for key in ("summary", "origin", "data", "numbers")}

@@ -5,16 +5,15 @@ from typing import Any
 
 from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, given_tensor
-from labkit.explorer.records import read_record
+from labkit.explorer.layout import WHOLE, Layout
+from labkit.explorer.records import Record, read_record
 from labkit.explorer.view import View
 from labkit.files.documents import existing
 from labkit.studies import study_named, study_names
 
 
 def open_view(target: str, assignments: list[str], sweeps: list[str]) -> View:
-    record = None
-    if target not in study_names() and (target.endswith(".json") or Path(target).is_file()):
-        record = read_record(existing(target))
+    record = _record(target)
     study = study_named(record.study if record else target)
     values: dict[str, Any] = dict(_split(text, "--set", "KEY=VALUE") for text in assignments)
     for name in study.tensors:
@@ -29,6 +28,18 @@ def open_view(target: str, assignments: list[str], sweeps: list[str]) -> View:
             raise LabError("--sweep names one setting twice. Give all its values at once.")
         view.sweep(over)
     return view
+
+
+def recorded_layout(target: str) -> Layout:
+    """Return the layout of a record's figure, or the whole sheet's for a study's name."""
+    record = _record(target)
+    return record.document.layout if record else WHOLE
+
+
+def _record(target: str) -> Record | None:
+    if target not in study_names() and (target.endswith(".json") or Path(target).is_file()):
+        return read_record(existing(target))
+    return None
 
 
 def _split(assignment: str, flag: str, form: str) -> tuple[str, str]:

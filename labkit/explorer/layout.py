@@ -9,6 +9,7 @@ from labkit.explorer.sheet import Sheet, name_of
 
 NARROWEST, WIDEST = 2.5, 30  # inches
 _LEAST_PANEL = 3.2  # inches; panels that would be narrower go below one another
+_LEAST_HEIGHT = 2.8  # of a row on paper, where titles and legends take more lines
 _SCREEN_ROWS, _SCREEN_HEIGHT = 2, 4.2  # rows of panels, and their inches together
 
 
@@ -42,6 +43,9 @@ def arranged(sheet: Sheet, layout: Layout) -> Sheet:
         sheet = _one_panel(sheet, layout.panel)
     if layout.width and layout.width / max(map(len, sheet.rows)) < _LEAST_PANEL:
         sheet = replace(sheet, rows=[[drawing] for row in sheet.rows for drawing in row])
+    if layout.width:
+        panel_width = layout.width / max(map(len, sheet.rows))
+        sheet = replace(sheet, row_height=max(sheet.row_height, _LEAST_HEIGHT, panel_width / 3))
     return sheet
 
 

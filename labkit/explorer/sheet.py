@@ -12,6 +12,7 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from labkit.explorer.drawing.frames import Frame
+from labkit.explorer.drawing.spots import Opening, notes_on
 from labkit.explorer.result import Attachment, Columns, Measure, Result
 from labkit.explorer.study import Study
 
@@ -51,6 +52,7 @@ class Sheet:
     tables: list[tuple[str, Columns]]  # the CSV
     overview: Columns  # the numbers in words, for a reader
     files: dict[str, Attachment] = field(default_factory=dict)
+    openings: Mapping[str, Opening] = field(default_factory=dict)  # by setting
     swept: tuple[str, ...] = ()  # the settings that a sweep runs over
     paired: bool = False  # each two drawings in turn share their scales
 
@@ -71,7 +73,10 @@ def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
         data=result.data,
         preview=result.preview,
         settings=settings,
-        rows=[[partial(panel, result) for panel in row] for row in panels],
+        rows=[
+            [NamedDrawing(panel.__name__, partial(panel, result)) for panel in row]
+            for row in panels
+        ],
         row_height=2.3 if len(panels) > 1 else 3.3,
         numbers=numbers,
         measures=measures,
@@ -85,6 +90,7 @@ def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
             "Value": [measure.text(numbers[name]) for name, measure in measures.items()],
         },
         files=result.files,
+        openings=result.openings,
     )
 
 
@@ -165,6 +171,8 @@ def _lettered(tag: str, sheet: Sheet) -> list[list[Drawing]]:
 
 def _tagged(tag: str, drawing: Drawing, axes: Axes) -> Frame:
     frame = drawing(axes)
+    for note in notes_on(axes):
+        note.of_pinned = tag == "A"
     return replace(frame, title=f"{tag}: {frame.title}")
 
 

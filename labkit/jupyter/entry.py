@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing.style import DRAWING
@@ -45,16 +47,23 @@ def sweep(
     return _open(view, pinned)
 
 
-def report(explorers: Explorer | Iterable[Explorer], path: str | os.PathLike[str]) -> Path:
-    """Write explorers and sweeps, as they stand now, to one .html file that opens offline."""
-    listed = explorers if isinstance(explorers, Iterable) else [explorers]
-    views = [view_of(explorer, "A report") for explorer in listed]
-    if not views:
+def report(
+    explorers: Explorer | Iterable[Explorer | Figure | str], path: str | os.PathLike[str]
+) -> Path:
+    """Write explorers and sweeps, as they stand now, to one .html file that opens offline.
+
+    Your own matplotlib figures, and paragraphs of plain text, may stand among them.
+    """
+    is_list = isinstance(explorers, Iterable) and not isinstance(explorers, str)
+    listed: Any = explorers if is_list else [explorers]
+    taker = "Besides matplotlib figures and text, a report"
+    parts = [part if isinstance(part, Figure | str) else view_of(part, taker) for part in listed]
+    if not parts:
         raise LabError(
             "The report would be empty. Pass what labkit.explore or labkit.sweep returns."
         )
     with DRAWING:
-        return write_report(views, Path(path))
+        return write_report(parts, Path(path))
 
 
 def _open(view: View, pinned: Explorer | None) -> Explorer:

@@ -7,6 +7,7 @@ from matplotlib.transforms import Bbox
 
 from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.drawing.style import styled
+from labkit.explorer.layout import WHOLE
 
 
 class _Reader(RendererAgg):
@@ -16,24 +17,34 @@ class _Reader(RendererAgg):
         if angle:
             box = Bbox.from_bounds(x - height + descent, self.height - y, height, width)
         self.words.append((s, box))
+        self.sizes.append(prop.get_size_in_points())
 
 
-def drawn_words(sheet):
-    figure = Canvas().draw(sheet)
+def _read(sheet, layout):
+    figure = Canvas().draw(sheet, layout)
     reader = _Reader(figure.bbox.width, figure.bbox.height, figure.dpi)
-    reader.words = []
+    reader.words, reader.sizes = [], []
     with styled():
         figure.draw(reader)
-    return reader.words, figure.bbox
+    return reader, figure.bbox
 
 
-def words_of(sheet):
-    return " ".join(text for text, _ in drawn_words(sheet)[0])
+def drawn_words(sheet, layout=WHOLE):
+    reader, page = _read(sheet, layout)
+    return reader.words, page
 
 
-def misplaced_words(sheet):
+def smallest_points(sheet, layout=WHOLE):
+    return min(_read(sheet, layout)[0].sizes)
+
+
+def words_of(sheet, layout=WHOLE):
+    return " ".join(text for text, _ in drawn_words(sheet, layout)[0])
+
+
+def misplaced_words(sheet, layout=WHOLE):
     """Words that leave the page, and pairs that overlap."""
-    words, page = drawn_words(sheet)
+    words, page = drawn_words(sheet, layout)
     outside = [text for text, box in words if page.padded(1).count_contains(box.corners()) < 4]
     pairs = itertools.combinations(words, 2)
     return outside + [

@@ -4,7 +4,7 @@ import io
 import re
 import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg, RendererAgg
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.transforms import Affine2D
 from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import putchunk
 
@@ -21,12 +22,13 @@ from labkit.explorer.drawing.frames import Box, add_ticks, furnish
 from labkit.explorer.drawing.labels import Label, Labels
 from labkit.explorer.drawing.marks import HeatMap
 from labkit.explorer.drawing.style import DPI, INK, RED, SMALL, styled
-from labkit.explorer.drawing.text import font, shorten, wrap
+from labkit.explorer.drawing.text import font, wrap
+from labkit.explorer.layout import WHOLE, Layout, arranged
 from labkit.explorer.sheet import Sheet, settings_text
 
 # Inches. The figure shows at full size in a window 1280 pixels wide, beside the file browser.
 WIDTH, _MARGIN = 8.3, 0.2
-_TITLE, _HEAD_LINE, _FOOT_LINE = 0.34, 0.175, 0.16
+_TITLE, _TITLE_LINE, _HEAD_LINE, _FOOT_LINE = 0.34, 0.2, 0.175, 0.16
 # Lines kept free above and below, so that the picture holds its height as its words change.
 _USUAL_HEAD, _USUAL_FOOT = 3, 4
 _TITLE_SIZE, _FOOT_COLOUR = 11.5, "#555555"
@@ -35,8 +37,29 @@ _RGB = 2  # PNG's colour type
 _OVERHANG = 2  # pixels, for letters that reach past their advance
 
 
+_LEAST_POINTS = 7.05  # journals ask for letters of 7 points or more
+Lines = list[tuple[str, str]]  # each with its colour
+
+
+@dataclass(frozen=True)
+class _Page:
+    inches: float = WIDTH
+    dpi: float = DPI
+    zoom: float = 1  # what an inch or a point of the drawing code takes on the page
+    text: bool = True
+    is_usual: bool = True  # whether the words get the screen's room, and not what they need
+
+    @property
+    def width(self) -> float:
+        return self.inches / self.zoom
+
+
+_COMPACT = _Page(7.2, dpi=90)  # fits beside the controls in a window of 1280 x 720
+
+
 @dataclass(frozen=True)
 class _PageLayout:
+    page: _Page
     row_lengths: tuple[int, ...]
     row_height: float
     head: float
@@ -57,18 +80,24 @@ class Canvas:
         self._cells: list[tuple[Axes, Box]] = []
         self._furniture: dict[Axes, object] = {}
         self._background: Any = None
+        self.compact = False  # whether `render` draws for a small window
 
-    def draw(self, sheet: Sheet) -> Figure:
+    def draw(self, sheet: Sheet, layout: Layout = WHOLE) -> Figure:
         """Lay a sheet out as a matplotlib figure, for an export."""
+        sheet = arranged(sheet, layout)
+        page = _page_for(sheet, layout)
         with styled():
-            self._update(sheet)
+            self._update(sheet, page)
+        for labels in self.figure.findobj(Labels):
+            labels.shrink(page.zoom)
         return self.figure
 
     def render(self, sheet: Sheet) -> bytes:
         """Return a PNG for the screen. Titles and legends are reused while they stay the same."""
         with styled():
             background, self._background = self._background, None  # none, should a draw fail
-            layout, changed = self._layout, self._update(sheet)
+            page = _COMPACT if self.compact else _Page()
+            layout, changed = self._layout, self._update(sheet, page)
             if background is None or layout != self._layout:
                 _ScreenCanvas(self.figure).clear()
                 changed = self._cells
@@ -92,22 +121,24 @@ class Canvas:
             artist.set_visible(False)
         upward = np.asarray(self._screen.buffer_rgba())[::-1]
         for axes, box in cells:
-            left, bottom, width, height = (round(inches * DPI) for inches in box)
+            left, bottom, width, height = (round(inches * self.figure.dpi) for inches in box)
             upward[bottom : bottom + height, left : left + width] = 255
             self.figure.draw_artist(axes)
         for artist in live:
             artist.set_visible(True)
         return self._screen.copy_from_bbox(self.figure.bbox)
 
-    def _update(self, sheet: Sheet) -> list[tuple[Axes, Box]]:
+    def _update(self, sheet: Sheet, page: _Page) -> list[tuple[Axes, Box]]:
         """Swap in the new data and words, and return the cells whose furniture changed."""
-        self._write(sheet)
+        self._write(sheet, page)
         frames = []
         drawings = [drawing for row in sheet.rows for drawing in row]
-        for drawing, (axes, _) in zip(drawings, self._cells, strict=True):
+        for drawing, (axes, box) in zip(drawings, self._cells, strict=True):
             for artist in _data(axes):
                 artist.remove()
-            frames.append(drawing(axes))
+            frames.append(drawing(axes).within(box[2]))
+        if len(frames) == 1 and not page.text:  # a caption takes its place
+            frames = [replace(frames[0], title="")]
         if sheet.paired:
             pairs = zip(frames[::2], frames[1::2], strict=True)
             frames = [frame for a, b in pairs for frame in (a.joined(b), b.joined(a))]
@@ -115,69 +146,79 @@ class Canvas:
         for frame, (axes, box) in zip(frames, self._cells, strict=True):
             key = frame.furniture, axes.get_legend_handles_labels()[1]
             if self._furniture.pop(axes, None) != key:
-                furnish(frame, axes, box)
+                furnish(frame, axes, box, page.zoom)
                 changed.append((axes, box))
             self._furniture[axes] = key
-            add_ticks(axes, frame)
+            add_ticks(axes, frame, page.zoom)
             for image in axes.images:
                 assert isinstance(image, HeatMap) and frame.colour
                 image.shade(frame.colour)
         return changed
 
-    def _write(self, sheet: Sheet) -> None:
+    def _write(self, sheet: Sheet, page: _Page) -> None:
         """Lay the page out for the sheet's words, and put them on it."""
-        room = WIDTH - 2 * _MARGIN
-        head = [line for text in sheet.summary.split("\n") for line in wrap(text, room)]
-        foot = _footer(sheet, room)
+        room = page.width - 2 * _MARGIN
+        title, head, foot = _words(sheet, room, page.is_usual) if page.text else ([], [], [])
+        title_height = _TITLE + _TITLE_LINE * (len(title) - 1) if page.text else 0
+        least_head, least_foot = (_USUAL_HEAD, _USUAL_FOOT) if page.is_usual else (0, 0)
         layout = _PageLayout(
+            page,
             tuple(map(len, sheet.rows)),
             sheet.row_height,
-            round(_TITLE + _HEAD_LINE * max(len(head), _USUAL_HEAD), 2),
-            round(0.08 + _FOOT_LINE * max(len(foot), _USUAL_FOOT), 2),
+            round(title_height + _HEAD_LINE * max(len(head), least_head), 2),
+            round(0.08 + _FOOT_LINE * max(len(foot), least_foot), 2),
         )
         if layout != self._layout:
             self._lay_out(layout)
-        top, title = layout.height - _TITLE, shorten(sheet.title, room, _TITLE_SIZE, "bold")
         words = [
-            Labels([Label(_MARGIN, top + 0.17, title)], _TITLE_SIZE, "bold"),
-            Labels(
-                Label(_MARGIN, top - (place + 0.5) * _HEAD_LINE, line, INK)
-                for place, line in enumerate(head)
-            ),
-            Labels(
-                (
-                    Label(_MARGIN, layout.foot - 0.04 - (place + 0.5) * _FOOT_LINE, *line)
-                    for place, line in enumerate(foot)
-                ),
-                SMALL,
-            ),
+            Labels(_down(layout.height - 0.17, _TITLE_LINE, title), _TITLE_SIZE, "bold"),
+            Labels(_down(layout.height - title_height - _HEAD_LINE / 2, _HEAD_LINE, head)),
+            Labels(_down(layout.foot - 0.04 - _FOOT_LINE / 2, _FOOT_LINE, foot), SMALL),
         ]
         for old in list(self.figure.artists):
             old.remove()
         for labels in words:
-            labels.set_transform(self.figure.dpi_scale_trans)
+            labels.set_transform(self._inches)
             self.figure.add_artist(labels)
 
     def _lay_out(self, layout: _PageLayout) -> None:
+        page = layout.page
         self.figure.clear()
-        self.figure.set(size_inches=(WIDTH, layout.height), dpi=DPI, layout_engine="none")
+        size = page.inches, round(layout.height * page.zoom, 2)
+        self.figure.set(size_inches=size, dpi=page.dpi, layout_engine="none")
+        self._inches = Affine2D().scale(page.zoom) + self.figure.dpi_scale_trans
         self._layout, self._cells, self._furniture = layout, [], {}
         for level, length in enumerate(layout.row_lengths, start=1):
             bottom = layout.height - layout.head - level * layout.row_height
             for place in range(length):
                 axes = self.figure.add_axes((0, 0, 1, 1), autoscale_on=False)
-                box = place * WIDTH / length, bottom, WIDTH / length, layout.row_height
+                box = place * page.width / length, bottom, page.width / length, layout.row_height
                 self._cells.append((axes, box))
 
 
-def _footer(sheet: Sheet, room: float) -> list[tuple[str, str]]:
-    """Return the lines, with their colours, that let the figure stand alone."""
+def _page_for(sheet: Sheet, layout: Layout) -> _Page:
+    """Shrink panels that are narrower than on screen, as far as their letters stay legible."""
+    inches = layout.width or WIDTH
+    share = inches / max(map(len, sheet.rows)) / (WIDTH / 2)
+    zoom = min(max(share, _LEAST_POINTS / SMALL), 1)
+    return _Page(inches, zoom=zoom, text=layout.text, is_usual=layout == WHOLE)
+
+
+def _words(sheet: Sheet, room: float, brief: bool) -> tuple[Lines, Lines, Lines]:
+    """Return the title, the prose and the footer, which let the figure stand alone."""
+    most = 1 if brief else 4  # times the lines that the screen gives each
+    title = wrap(sheet.title, room, _TITLE_SIZE, most, "bold")
+    head = [line for text in sheet.summary.split("\n") for line in wrap(text, room, most=8 * most)]
     notes = [f"Settings: {settings_text(sheet.settings)}."] if sheet.settings else []
     notes += [f"{sheet.origin[:1].upper()}{sheet.origin[1:]}.", f"Data: {sheet.data}."]
-    lines = [(line, _FOOT_COLOUR) for note in notes for line in wrap(note, room, SMALL, 4)]
+    foot = [(line, _FOOT_COLOUR) for note in notes for line in wrap(note, room, SMALL, 4 * most)]
     if sheet.preview:
-        lines += [(line, RED) for line in wrap(f"PREVIEW on {sheet.preview}.", room, SMALL, 2)]
-    return lines
+        foot += [(line, RED) for line in wrap(f"PREVIEW on {sheet.preview}.", room, SMALL, 2)]
+    return [(line, INK) for line in title], [(line, INK) for line in head], foot
+
+
+def _down(first: float, pitch: float, lines: Lines) -> list[Label]:
+    return [Label(_MARGIN, first - place * pitch, *line) for place, line in enumerate(lines)]
 
 
 def _data(axes: Axes) -> list[Artist]:

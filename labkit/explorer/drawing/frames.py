@@ -62,6 +62,14 @@ class Frame:
         colour = self.colour and other.colour and self.colour.joined(other.colour)
         return Frame(self.title, self.x.joined(other.x), self.y.joined(other.y), colour)
 
+    def within(self, inches: float) -> "Frame":
+        """Shorten names that would leave the data of a panel this wide too little room."""
+        room = inches - (2.2 if self.colour else 1.6)
+        if all(width_of(name) <= room for name in self.y.names):
+            return self
+        names = tuple(shorten(name, room) for name in self.y.names)
+        return replace(self, y=replace(self.y, names=names))
+
     @property
     def left_margin(self) -> float:
         if self.y.hidden:
@@ -129,8 +137,11 @@ def number(value: float, digits: int = 5) -> str:
     return text.replace("e+0", "e").replace("e-0", "e-").replace("e+", "e").replace("-", "−")
 
 
-def furnish(frame: Frame, axes: Axes, cell: Box) -> None:
-    """Label the axes and place them in their cell. A layout engine would take 100 ms."""
+def furnish(frame: Frame, axes: Axes, cell: Box, zoom: float = 1) -> None:
+    """Label the axes and place them in their cell. A layout engine would take 100 ms.
+
+    An inch of the cell, and a point of a font, take `zoom` of one on the page.
+    """
     for extra in [*axes.child_axes, *filter(None, [axes.get_legend()])]:
         extra.remove()
     axes.set(xscale="log" if frame.x.log else "linear", yscale="log" if frame.y.log else "linear")
@@ -142,44 +153,51 @@ def furnish(frame: Frame, axes: Axes, cell: Box) -> None:
     per_line = _legend_columns(labels, cell[2] - 0.3)
     legend_lines = math.ceil(len(labels) / per_line)
     left, right = frame.left_margin, 0.95 if frame.colour else 0.25
-    top = 0.32 + 0.19 * legend_lines
+    size = FONT_SIZE + 0.5
+    title = wrap(frame.title, cell[2] - 0.22, size, 3, "bold") if frame.title else []
+    heading = 0.06 + _LINE * len(title)
+    top = heading + 0.1 + 0.19 * legend_lines
     below = 0.44 if frame.x.names else 0.27  # names may take two lines
     bottom = 0.1 if frame.x.hidden else below + 0.2
     width, height = cell[2] - left - right, cell[3] - top - bottom
-    page = np.divide(axes.figure.bbox.size, axes.figure.dpi)
+    page = np.divide(axes.figure.bbox.size, axes.figure.dpi * zoom)
     box = [cell[0] + left, cell[1] + bottom, width, height]
     axes.set_position(tuple(np.divide(box, [*page, *page])))
     upright = wrap(frame.y.label, height + 0.15, most=2)
-    axes.set(xlabel=frame.x.label, ylabel="\n".join(upright))
-    axes.xaxis.set_label_coords(0.5, -below / height)
+    axes.set_xlabel(shorten(frame.x.label, cell[2] - 0.1), fontsize=FONT_SIZE * zoom)
+    axes.set_ylabel("\n".join(upright), fontsize=FONT_SIZE * zoom)
+    middle = min(width / 2, width + right - 0.05 - width_of(axes.get_xlabel()) / 2)
+    axes.xaxis.set_label_coords(middle / width, -below / height)
     axes.yaxis.set_label_coords((0.26 + 0.06 * len(upright) - left) / width, 0.5)
-    start, size = (0.2 - left) / width, FONT_SIZE + 0.5
+    start = (0.2 - left) / width
     axes.set_title(
-        shorten(frame.title, cell[2] - 0.22, size, "bold"), x=start, y=1 + (top - 0.22) / height,
-        pad=0, loc="left", fontsize=size, fontweight="bold", color=INK,
+        "\n".join(title), x=start, y=1 + (top - heading) / height,
+        pad=0, loc="left", fontsize=size * zoom, fontweight="bold", color=INK,
     )  # fmt: skip
     if labels:
         axes.legend(
             handles, labels, loc="lower left", bbox_to_anchor=(start, 1 + 0.07 / height),
             ncols=per_line, frameon=False, borderpad=0, borderaxespad=0, labelspacing=0.4,
-            handlelength=1.3, handletextpad=0.4, columnspacing=1,
+            handlelength=1.9, handletextpad=0.4, columnspacing=1, fontsize=SMALL * zoom,
         )  # fmt: skip
     if frame.colour:
         strip = axes.inset_axes((1 + 0.08 / width, 0, 0.1 / width, 1))
         colours = ScalarMappable(frame.colour.norm, HEAT)
-        axes.figure.colorbar(colours, cax=strip, label=frame.colour.label)
+        axes.figure.colorbar(colours, cax=strip)
+        strip.set_ylabel(frame.colour.label, fontsize=FONT_SIZE * zoom)
+        strip.tick_params(labelsize=FONT_SIZE * zoom)
         strip.yaxis.set_minor_locator(NullLocator())
         strip.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
 
 
 def _legend_columns(labels: list[str], inches: float) -> int:
-    widths = [width_of(label, SMALL) + 0.32 for label in labels]
+    widths = [width_of(label, SMALL) + 0.39 for label in labels]
     if sum(widths) <= inches:
         return max(len(labels), 1)
     return max(int(inches / max(widths)), 1)
 
 
-def add_ticks(axes: Axes, frame: Frame) -> None:
+def add_ticks(axes: Axes, frame: Frame, zoom: float = 1) -> None:
     """Set the limits of furnished axes, and draw their ticks and grid lines with the data.
 
     Axes fit their data, so their limits change at most slider moves. matplotlib's own ticks are
@@ -188,7 +206,7 @@ def add_ticks(axes: Axes, frame: Frame) -> None:
     if (axes.get_xlim(), axes.get_ylim()) != (frame.x.limits, frame.y.limits):
         axes.set_xlim(frame.x.limits, emit=False)
         axes.set_ylim(frame.y.limits, emit=False)
-    width, height = np.divide(axes.bbox.size, axes.figure.dpi).tolist()
+    width, height = np.divide(axes.bbox.size, axes.figure.dpi * zoom).tolist()
     across, up = _ticks(frame.x, int(width / 0.55)), _ticks(frame.y, int(height / 0.26))
     marks: list[Segment] = [[(x, 0), (x, -_LENGTH / height)] for x, _ in across]
     marks += [[(0, y), (-_LENGTH / width, y)] for y, _ in up]

@@ -12,7 +12,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.transforms import Bbox
 
 from labkit.explorer.drawing.style import FONT_SIZE, INK, SMALL
-from labkit.explorer.drawing.text import width_of
+from labkit.explorer.drawing.text import shorten, width_of
 
 LEFT, CENTRE, RIGHT = 0.0, 0.5, 1.0
 
@@ -34,17 +34,14 @@ class Labels(Artist):
         super().__init__()
         self.items, self.size = [item for item in items if item.text], size
         self._font = FontProperties(size=size, weight=weight)
+        self._zoom = 1.0
 
     def draw(self, renderer: Any) -> None:
         if not self.get_visible() or not self.items:
             return
         pen, page = renderer.new_gc(), renderer.get_canvas_width_height()[1]
-        drop = 0.36 * renderer.points_to_pixels(self.size)
-        places = self.get_transform().transform([item[:2] for item in self.items]).tolist()
-        in_pixels = [
-            Label(x, y, *item[2:]) for (x, y), item in zip(places, self.items, strict=True)
-        ]
-        for x, y, text, colour, anchor in self.arrange(in_pixels, renderer.points_to_pixels(72)):
+        drop = 0.36 * renderer.points_to_pixels(self.size * self._zoom)
+        for x, y, text, colour, anchor in self.placed(renderer.points_to_pixels(72 * self._zoom)):
             if anchor:
                 x -= anchor * renderer.get_text_width_height_descent(text, self._font, False)[0]
             pen.set_foreground(colour)
@@ -52,8 +49,23 @@ class Labels(Artist):
             renderer.draw_text(pen, x, baseline, text, self._font, 0)
         pen.restore()
 
-    def arrange(self, items: list[Label], inch: float) -> Iterable[Label]:
+    def shrink(self, zoom: float) -> None:
+        """Draw the letters and their gaps at this share of their size."""
+        self._zoom = zoom
+        self._font.set_size(self.size * zoom)
+
+    def placed(self, inch: float) -> Iterable[Label]:
         """Return the labels to draw, in pixels, of which `inch` make an inch."""
+        if not self.items:
+            return []
+        places = self.get_transform().transform([item[:2] for item in self.items]).tolist()
+        in_pixels = [
+            Label(x, y, *item[2:]) for (x, y), item in zip(places, self.items, strict=True)
+        ]
+        return self.arrange(in_pixels, inch)
+
+    def arrange(self, items: list[Label], inch: float) -> Iterable[Label]:
+        """Move or leave out labels, which are in pixels, so that they fit."""
         return items
 
     @property
@@ -101,6 +113,19 @@ class SparseLabels(Labels):
                     taken.append((x, y, half))
                     yield item._replace(x=x, y=y, anchor=CENTRE)
                     break
+
+
+class Cells(Labels):
+    """Each is shortened to its share of the panel's width."""
+
+    def __init__(self, items: Iterable[Label], shares: list[float]) -> None:
+        super().__init__(items, SMALL)
+        self._shares = shares
+
+    def arrange(self, items: list[Label], inch: float) -> Iterator[Label]:
+        for item, share in zip(items, self._shares, strict=True):
+            room = share * self.room.width / inch - 0.04
+            yield item._replace(text=shorten(item.text, room, SMALL))
 
 
 def add_labels(axes: Axes, labels: Labels, transform: Any = None) -> None:

@@ -6,6 +6,7 @@ and opens on a mark, and None keeps the pointer off it.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -17,20 +18,49 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Polygon
 
 from labkit.explorer.drawing.frames import Limits, Scale, named
-from labkit.explorer.drawing.labels import RIGHT, BarNotes, Label, Labels, SparseLabels, add_labels
+from labkit.explorer.drawing.labels import (
+    RIGHT,
+    BarNotes,
+    Cells,
+    Label,
+    Labels,
+    SparseLabels,
+    add_labels,
+)
 from labkit.explorer.drawing.spots import NOTE, PLAIN, Spots, X, Y, note
 from labkit.explorer.drawing.style import BLUE, GREY, HEAT, RED, SMALL
-from labkit.explorer.drawing.text import shorten
 
-_LISTING_WIDTH = 3.7  # inches, in a panel of half the page
+_DASHES, _MARKERS = ("-", "--", ":", "-."), "os^DvPX<>phd"
 
 
 def line(
     axes: Axes, x: Any, y: Any, colour: str, *, spots: Spots | None = PLAIN, **look: Any
 ) -> None:
     """Draw a line. axes.plot would spend most of its time on limits that nobody uses."""
-    axes.add_artist(Line2D(np.atleast_1d(x), np.atleast_1d(y), color=colour, **look))
+    curve = Line2D(np.atleast_1d(x), np.atleast_1d(y), color=colour, **look)
+    if look.get("label"):
+        _set_apart(curve, {_look_of(other) for other in axes.lines if other.get_label()})
+    axes.add_artist(curve)
     note(axes, "points" if look.get("ls") == "" else "curve", x, y, spots, look.get("label", ""))
+
+
+def _look_of(curve: Line2D) -> tuple[Any, ...]:
+    """Return what is left of a curve's look in greyscale."""
+    return curve.get_linestyle(), curve.get_marker(), curve.get_markerfacecolor() == "none"
+
+
+def _set_apart(curve: Line2D, taken: set[tuple[Any, ...]]) -> None:
+    """Give a curve other dashes or markers, if one in the legend has its own."""
+    dashes, marker, _ = _look_of(curve)
+    options = list(zip(cycle(_DASHES if dashes != "None" else [dashes]), _MARKERS))
+    if marker == "None":  # markers would crowd a long curve, so they come last
+        options = [(plain, marker) for plain in _DASHES] + options
+    for dashes, shape in options:
+        if _look_of(curve) not in taken:
+            break
+        curve.set(linestyle=dashes, marker=shape)
+    if curve.get_marker() != marker == "None":
+        curve.set(markevery=0.1, markersize=4)
 
 
 def dots(axes: Axes, x: Any, y: Any, colour: str = BLUE, **look: Any) -> None:
@@ -153,11 +183,11 @@ class HeatMap(AxesImage):
 
     def __init__(self, axes: Axes, cells: np.ndarray, x: Limits, y: Limits) -> None:
         super().__init__(axes, extent=(*x, *y), interpolation="nearest", origin="upper")
-        self._cells = cells
+        self.cells = cells
 
     def shade(self, colour: Scale) -> None:
         """Colour the cells, once the scale that it may share with another panel is settled."""
-        cells, (low, high) = self._cells.clip(*colour.limits), colour.limits
+        cells, (low, high) = self.cells.clip(*colour.limits), colour.limits
         if colour.log:
             cells, low, high = np.log(cells), np.log(low), np.log(high)
         self.set_data(matplotlib.colormaps[HEAT]((cells - low) / (high - low), bytes=True))
@@ -190,11 +220,10 @@ def listing(
 ) -> None:
     """Write rows of text, with columns that begin at `starts`, in shares of the width."""
     pitch, ends = 1 / max(len(rows), 9), [*starts[1:], 1.06]
-    labels = []
+    labels, shares = [], []
     for place, (row, colour) in enumerate(zip(rows, colours, strict=False)):
         for start, end, cell in zip(starts, ends, row, strict=False):
-            room = _LISTING_WIDTH * ((end if len(row) > 1 else 1) - start) - 0.04
-            labels.append(
-                Label(start, 1 - pitch * (place + 0.5), shorten(cell, room, SMALL), colour)
-            )
-    add_labels(axes, Labels(labels, SMALL))
+            if cell:
+                labels.append(Label(start, 1 - pitch * (place + 0.5), cell, colour))
+                shares.append((end if len(row) > 1 else 1) - start)
+    add_labels(axes, Cells(labels, shares))

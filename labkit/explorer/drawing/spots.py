@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 
 Values = Mapping[str, Any]
 Shape = Literal["points", "curve", "bars", "bins", "boxes", "cells"]
-# Names in a read-out that stand for the labels of the panel's scales, and for a line without a name.
+# Names in a read-out that stand for the labels of the panel's scales, and for no name.
 X, Y, COLOUR, NOTE = "<x>", "<y>", "<colour>", "<note>"
 
 

@@ -42,6 +42,8 @@ _STYLE = {
     "lines.linewidth": 1.5,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "savefig.bbox": "standard",
+    "svg.fonttype": "none",  # text stays text
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],  # for an SVG's viewer to fall back on
     "svg.hashsalt": "labkit",
     "text.parse_math": False,  # a $ in a tensor's name is a dollar sign
 }
@@ -61,4 +63,4 @@ def _families() -> list[str]:
     names = sorted(
         {font.name for font in font_manager.fontManager.ttflist}, key=lambda n: "SC" not in n
     )
-    return ["DejaVu Sans", *[name for name in names if name.startswith(_CHINESE)][:1]]
+    return ["DejaVu Sans", *[name for name in names if name.startswith(_CHINESE)][:1], "sans-serif"]

@@ -31,19 +31,23 @@ def shorten(text: str, inches: float, size: float = FONT_SIZE, weight: str = "no
     return line
 
 
-def wrap(text: str, inches: float, size: float = FONT_SIZE, most: int = 8) -> list[str]:
+def wrap(
+    text: str, inches: float, size: float = FONT_SIZE, most: int = 8, weight: str = "normal"
+) -> list[str]:
     """Break text at spaces, into up to `most` lines."""
     lines: list[list[str]] = [[]]
     used = 0.0
     for word in text.split():
-        word = shorten(word, inches, size)
-        if used + width_of(word, size) > inches and len(lines) < most:
+        word = shorten(word, inches, size, weight)
+        if used + width_of(word, size, weight) > inches and len(lines) < most:
             lines.append([])
             used = 0.0
         lines[-1].append(word)
-        used += width_of(word, size) + width_of(" ", size)
+        used += width_of(word, size, weight) + width_of(" ", size, weight)
     joined = [" ".join(words) for words in lines]
-    return joined if len(lines) < most else [*joined[:-1], shorten(joined[-1], inches, size)]
+    return (
+        joined if len(lines) < most else [*joined[:-1], shorten(joined[-1], inches, size, weight)]
+    )
 
 
 @lru_cache(maxsize=32)

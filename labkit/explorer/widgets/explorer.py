@@ -7,19 +7,28 @@ import base64
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import anywidget
 import ipywidgets
 import traitlets
 from IPython.core.getipython import get_ipython
+from matplotlib.figure import Figure
+from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.explorer.exports import export
+from labkit.explorer.figures import figure_in, figure_of
+from labkit.explorer.layout import Layout
 from labkit.explorer.study import Remedy
 from labkit.explorer.view import View
-from labkit.explorer.widgets.session import Channel, OpenView, Session
+from labkit.explorer.widgets.channel import Channel
+from labkit.explorer.widgets.session import OpenView, Session
+from labkit.torch_defaults import standard_defaults
+
+if TYPE_CHECKING:
+    import pandas
 
 _PAGE = Path(__file__).with_name("page")
 _RUN_AGAIN = (
@@ -31,8 +40,8 @@ _RUN_AGAIN = (
 class Explorer(anywidget.AnyWidget):
     """A study's controls beside its figure.
 
-    Use `set`, `reset`, `pin`, `export` and `close`, and read `settings`, `numbers`, `advice` and
-    `code`.
+    Use `set`, `reset`, `pin`, `figure`, `export` and `close`, and read `settings`, `numbers`,
+    `tables`, `tensors`, `panels`, `advice` and `code`.
     """
 
     # A module that is sent as text cannot import its neighbours, so they are joined.
@@ -72,6 +81,55 @@ class Explorer(anywidget.AnyWidget):
         """The line of Python that opens this view."""
         return self._view.code
 
+    @property
+    def panels(self) -> list[str]:
+        """The names by which `figure` and `export` take one panel."""
+        with self._session.working():
+            return self._view.sheet().panels
+
+    @property
+    def tables(self) -> dict[str, "pandas.DataFrame"]:
+        """The CSV's tables, of the whole data. With a pin, `side` tells the two views apart."""
+        import pandas  # which takes a third of a second
+
+        found: dict[str, list[pandas.DataFrame]] = {}
+        with self._session.working():
+            for name, columns in self._view.sheet(whole=True).tables:
+                found.setdefault(name, []).append(pandas.DataFrame(columns))
+        return {name: pandas.concat(sides, ignore_index=True) for name, sides in found.items()}
+
+    @property
+    def table(self) -> "pandas.DataFrame":
+        """A sweep's table, with a row for each point."""
+        if not self._view.over:
+            raise LabError("Only a sweep has one table. Use .tables, which has them by name.")
+        return self.tables["sweep"]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The study's tensors on the whole data, such as codes, scales and errors."""
+        if self._view.over:
+            raise LabError("A sweep keeps no tensors. Open one of its points with labkit.explore.")
+        with self._session.working(), standard_defaults():
+            return self._view.compute(whole=True).tensors
+
+    def figure(
+        self,
+        panel: str | None = None,
+        width: float | None = None,
+        ax: Any = None,
+        text: bool = True,
+    ) -> Figure:
+        """Return a matplotlib figure of one panel or all, `width` inches wide, of the whole data.
+
+        With `ax`, one panel is drawn into those axes, in your own style; a pinned pair takes two.
+        `text=False` leaves out the title, the prose and the footer.
+        """
+        layout = Layout(panel, width, text)
+        with self._session.working():
+            sheet = self._view.sheet(whole=True)
+            return figure_of(sheet, layout) if ax is None else figure_in(ax, sheet, layout)
+
     def set(self, /, **values: Any) -> None:
         """Change settings or inputs, and draw once."""
         with self._session.working():
@@ -87,13 +145,22 @@ class Explorer(anywidget.AnyWidget):
         with self._session.working():
             self._session.pin()
 
-    def export(self, path: str | os.PathLike[str], inputs: bool = False) -> list[Path]:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        inputs: bool = False,
+        *,
+        panel: str | None = None,
+        width: float | None = None,
+        text: bool = True,
+    ) -> list[Path]:
         """Write a .png, .svg, .pdf or .html, with a .csv and .json beside it. Return the files.
 
-        Your texts, tokens and tensors are written only with `inputs`.
+        `panel`, `width` and `text` are as for `figure`. Your texts, tokens and tensors are written
+        only with `inputs`.
         """
         with self._session.working():
-            return export(self._view, Path(path), inputs)
+            return export(self._view, Path(path), inputs, Layout(panel, width, text))
 
     def close(self) -> None:
         """Free its widgets, tensors and caches."""

@@ -10,7 +10,7 @@ from labkit.explorer.sheet import Sheet, name_of
 NARROWEST, WIDEST = 2.5, 30  # inches
 _LEAST_PANEL = 3.2  # inches; panels that would be narrower go below one another
 _LEAST_HEIGHT = 2.8  # of a row on paper, where titles and legends take more lines
-_SCREEN_ROWS, _SCREEN_HEIGHT = 2, 4.2  # rows of panels, and their inches together
+_SCREEN_ROWS, _SCREEN_HEIGHT = 2, 3.9  # rows of panels, and their inches together
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from matplotlib.transforms import Affine2D
 from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import putchunk
 
-from labkit.explorer.drawing.frames import Box, add_ticks, furnish
+from labkit.explorer.drawing.frames import Box, Frame, add_ticks, furnish
 from labkit.explorer.drawing.labels import Label, Labels
 from labkit.explorer.drawing.marks import HeatMap
 from labkit.explorer.drawing.style import DPI, INK, RED, SMALL, styled
@@ -26,7 +26,7 @@ from labkit.explorer.drawing.text import font, wrap
 from labkit.explorer.layout import WHOLE, Layout, arranged
 from labkit.explorer.sheet import Sheet, settings_text
 
-# Inches. The figure shows at full size in a window 1280 pixels wide, beside the file browser.
+# Inches, of an export that is given no width.
 WIDTH, _MARGIN = 8.3, 0.2
 _TITLE, _TITLE_LINE, _HEAD_LINE, _FOOT_LINE = 0.34, 0.2, 0.175, 0.16
 # Lines kept free above and below, so that the picture holds its height as its words change.
@@ -54,7 +54,7 @@ class _Page:
         return self.inches / self.zoom
 
 
-_COMPACT = _Page(7.2, dpi=90)  # fits beside the controls in a window of 1280 x 720
+_SCREEN = _Page(6.75, dpi=96)  # fits beside the controls in a window of 1280 x 720
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Canvas:
         self._cells: list[tuple[Axes, Box]] = []
         self._furniture: dict[Axes, object] = {}
         self._background: Any = None
-        self.compact = False  # whether `render` draws for a small window
+        self.panels: list[tuple[Axes, Frame]] = []  # as last drawn
 
     def draw(self, sheet: Sheet, layout: Layout = WHOLE) -> Figure:
         """Lay a sheet out as a matplotlib figure, for an export."""
@@ -96,8 +96,7 @@ class Canvas:
         """Return a PNG for the screen. Titles and legends are reused while they stay the same."""
         with styled():
             background, self._background = self._background, None  # none, should a draw fail
-            page = _COMPACT if self.compact else _Page()
-            layout, changed = self._layout, self._update(sheet, page)
+            layout, changed = self._layout, self._update(sheet, _SCREEN)
             if background is None or layout != self._layout:
                 _ScreenCanvas(self.figure).clear()
                 changed = self._cells
@@ -142,13 +141,14 @@ class Canvas:
         if sheet.paired:
             pairs = zip(frames[::2], frames[1::2], strict=True)
             frames = [frame for a, b in pairs for frame in (a.joined(b), b.joined(a))]
-        changed = []
+        changed, self.panels = [], []
         for frame, (axes, box) in zip(frames, self._cells, strict=True):
             key = frame.furniture, axes.get_legend_handles_labels()[1]
             if self._furniture.pop(axes, None) != key:
                 furnish(frame, axes, box, page.zoom)
                 changed.append((axes, box))
             self._furniture[axes] = key
+            self.panels.append((axes, frame))
             add_ticks(axes, frame, page.zoom)
             for image in axes.images:
                 assert isinstance(image, HeatMap) and frame.colour

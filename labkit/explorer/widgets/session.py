@@ -7,68 +7,33 @@ leave a stale picture in a notebook that is run without a browser.
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import ipywidgets
-import traitlets
-
 from labkit.errors import LabError
 from labkit.explorer.drawing.canvas import Canvas
-from labkit.explorer.drawing.style import DRAWING
+from labkit.explorer.drawing.pointing import describe_spots, opening_at
+from labkit.explorer.drawing.spots import Opening
+from labkit.explorer.drawing.style import DRAWING, styled
 from labkit.explorer.exports import KINDS, download_name, files_of
 from labkit.explorer.inputs import Given
 from labkit.explorer.layout import on_screen, screen_count
 from labkit.explorer.records import VERSION, Record, StoredRecord, record_of
 from labkit.explorer.sheet import Sheet
-from labkit.explorer.study import IncompleteError, Link, Preset, UnmetError
+from labkit.explorer.study import IncompleteError, Preset, Study, UnmetError
 from labkit.explorer.view import View
 from labkit.explorer.widgets.advice import Advice
+from labkit.explorer.widgets.channel import Channel
 from labkit.explorer.widgets.controls import Slot, describe_controls, describe_sweep, read_layout
 from labkit.files.documents import read_stored
+from labkit.torch_defaults import standard_defaults
 
 OpenView = Callable[[str, dict[str, Any]], View]
 _PREVIEW = "This is a preview. Exports use the whole data."
 _LAST_GOOD = "This is the last good figure. A later change had failed or was not yet drawn."
+_UNDER = "under"  # in a saved view of another study than the cell's: the cell's study
 _RUN = "Run the cell for the sliders."
-
-
-class Channel(ipywidgets.Widget):
-    """What the kernel tells the page about one explorer.
-
-    It is a plain widget with no view. anywidget only loads the page's script: its own messages are
-    dropped for good in a browser that takes over 2 s to load it. Other tools may save a widget's
-    traits, so what could name a folder goes as a message.
-    """
-
-    picture = traitlets.Bytes().tag(sync=True)  # the last good figure, as a PNG
-    state = traitlets.Dict().tag(sync=True)
-    private: dict[str, Any] | None = None  # as last sent
-    _percent: int | None = None
-
-    def show(self, picture: bytes, state: dict[str, Any], private: dict[str, Any]) -> None:
-        """Send whatever has changed."""
-        with self.hold_sync():
-            self.picture, self.state = picture, state
-        if private != self.private:
-            self.send({"private": private})
-        if self._percent is not None:
-            self.send({"percent": None})
-        self.private, self._percent = private, None
-
-    def show_progress(self, share: float) -> None:
-        """Send the share that is done, when it reaches another percent."""
-        percent = round(100 * share)
-        if percent != self._percent:
-            self._percent = percent
-            self.send({"percent": percent})
-
-    def end(self, reason: str) -> None:
-        """Close. The page keeps the last figure, and shows the reason above it."""
-        self.send({"ended": reason})
-        self.close()
-        self.picture, self.state, self.private = b"", {}, None
 
 
 class SavedView:
@@ -79,11 +44,12 @@ class SavedView:
         # A view and its pin may need two uploads in one slot, which come one after the other.
         self._found: list[Given] = []
 
-    def open(self, views: Iterable[View]) -> View:
+    def open(self, study: Study, views: Iterable[View]) -> View:
         """Open it with the inputs that these views hold or that files hold, or name the missing."""
         sides = [side for view in views for side in (view, view.pinned) if side]
         at_hand = [given for side in sides for given in side.context.inputs.values()]
-        document = read_stored(self.record, StoredRecord, "record", VERSION, "The saved view")
+        stored = {key: value for key, value in self.record.items() if key != _UNDER}
+        document = read_stored(stored, StoredRecord, "record", VERSION, "The saved view")
         record = Record(Path.cwd() / "notebook", document, [*self._found, *at_hand])
         entries = [*document.inputs.items(), *(document.pinned or document).inputs.items()]
         missing = []
@@ -97,7 +63,18 @@ class SavedView:
                 f"The saved view needs {' and '.join(dict.fromkeys(missing))}, with the values "
                 "that it had then. Give that under Your own files, and press Restore again."
             )
-        return Record(record.path, document, self._found).open(sides[0].study, {})
+        return Record(record.path, document, self._found).open(study, {})
+
+
+@dataclass(frozen=True)
+class _Level:
+    """A view that a click has left, with all that Back needs to show it as it was."""
+
+    view: View
+    slots: dict[str, Slot]
+    screen: int
+    whole: bool
+    preset: Preset | None
 
 
 class Session:
@@ -112,8 +89,10 @@ class Session:
                 view.sheet()  # bad input raises before any widget is made
         self.view, self._open_view = view, open_view
         self.sheet: Sheet | None = None  # None while the picture is not of the view
-        self.linked: Session | None = None
-        self._link: Link | None = None
+        self._above: list[_Level] = []  # the levels on the way down to the view
+        self._left: list[Given] = []  # the inputs of levels that Back left, for their lines of code
+        self._whole = False  # whether the whole data was asked for
+        self._drawings = 0  # how many there have been, which tells a picture's spots from old ones
         self._canvas, self._picture, self._status = Canvas(), b"", ""
         self._place = "figure"  # of the request at hand
         self._screen = 0  # which of a tall sheet's screens is shown
@@ -151,7 +130,8 @@ class Session:
         """Say where the notebook saves this view, and offer the one that was saved there."""
         with self.working():
             self._home = {"cell": cell, "place": place}
-            is_ours = isinstance(saved, dict) and saved.get("study") == self.view.study.name
+            top = saved.get(_UNDER, saved.get("study")) if isinstance(saved, dict) else None
+            is_ours = top == self.view.study.name
             if is_ours and saved != self._opening_record:
                 self._offer = SavedView(saved)
 
@@ -159,10 +139,9 @@ class Session:
         """Free the uploads and the channel. The page shows the reason."""
         with DRAWING:
             self._forget_advice()
+            self._rise_to(0)
             for slot in self._slots.values():
                 slot.close()
-            if self.linked:
-                self.linked.end(reason)
             self.channel.on_msg(self._answer, remove=True)
             self.channel.end(reason)
 
@@ -175,6 +154,7 @@ class Session:
 
     def reset(self) -> None:
         """Go back to the view that it opened with."""
+        self._rise_to(0)
         self._start_afresh(copy.copy(self._opening))
 
     def pin(self) -> None:
@@ -203,13 +183,24 @@ class Session:
                 self.channel.private = None  # a new page has not seen it
             case {"action": "move", "name": name, "value": value}:
                 self._move(name, value)
+            case {"action": "spots"} if self._is_current:
+                with styled():
+                    marks, numbers = describe_spots(self._canvas.panels)
+                self.channel.send({"spots": marks, "picture": self._drawings}, numbers)
+            case {"action": "open", "picture": self._drawings, "mark": mark, "spot": spot}:
+                opening, of_pinned = opening_at(self._canvas.panels, mark, spot)
+                self._open(opening, self.view.pinned if of_pinned else None)
+            case {"action": "open", "name": name} if self.sheet:
+                self._open(self.sheet.openings[name])
+            case {"action": "back"} if self._above:
+                self._go_back()
             case {"action": "run"}:
                 self._draw(run=True)
             case {"action": "compute all"}:
                 self._draw(whole=True, run=True)
             case {"action": "more panels"}:
                 self._screen += 1
-                self._draw(whole=bool(self.sheet and not self.sheet.preview))
+                self._draw(whole=bool(self.sheet) and self._whole)
             case {"action": "pin"}:
                 self.pin()
             case {"action": "reset"}:
@@ -243,9 +234,52 @@ class Session:
         self.view.update(**{name: value})
         if self._is_slow and not self.view.waits_for_run:
             self._go_stale("Press Run to use these settings.")
-            self._follow_link()
         else:
             self._draw()
+            if self.sheet and name in self.sheet.openings:
+                self._open(self.sheet.openings[name])
+
+    def _open(self, opening: Opening, side: View | None = None) -> None:
+        above, view = side or self.view, self._open_view(opening.study, {})
+        view.context = replace(view.context, progress=self.channel.show_progress)
+        if opening.inherits:
+            study = view.study
+            known = {*study.settings.model_fields, *study.tensors, *study.paths}
+            held = dict(above.settings) | above.context.inputs
+            view.update(**{name: value for name, value in held.items() if name in known})
+        with standard_defaults():
+            view.update(**(opening.values() if callable(opening.values) else opening.values))
+        self._go_down(view)
+
+    def _go_down(self, view: View) -> None:
+        """Show a view in place of this one. If it cannot be drawn, stay here and raise why."""
+        self._above.append(_Level(self.view, self._slots, self._screen, self._whole, self._preset))
+        self._errors.clear()
+        self._slots, self._screen, self._picture, self._left = {}, 0, b"", []
+        try:
+            self._start_afresh(view)
+        finally:
+            if failure := self._failure:
+                self._go_back()
+        if failure:
+            raise LabError(failure[1])
+
+    def _go_back(self) -> None:
+        level = self._above[-1]
+        self._rise_to(len(self._above) - 1)
+        self._draw(whole=level.whole)
+        self._preset = level.preset
+
+    def _rise_to(self, depth: int) -> None:
+        """Leave levels until `depth` are above the view, without drawing."""
+        while len(self._above) > depth:
+            self._errors.clear()
+            for slot in self._slots.values():
+                slot.close()
+            self._left += self.view.context.inputs.values()
+            level = self._above.pop()
+            self.view, self._slots, self._screen = level.view, level.slots, level.screen
+            self._picture = b""
 
     def _try_preset(self, name: str) -> None:
         preset = next(preset for preset in self.view.study.presets if preset.name == name)
@@ -254,10 +288,17 @@ class Session:
         self._preset = preset
 
     def _restore(self, offer: SavedView) -> None:
-        view = offer.open([self.view, self._opening])
+        study = self._open_view(offer.record["study"], {}).study
+        view = offer.open(study, [self.view, self._opening])
         view.context = replace(view.context, progress=self.channel.show_progress)
         self._offer = None
-        self._start_afresh(view)
+        if study is self.view.study:
+            self._start_afresh(view)
+        elif study is self._opening.study:
+            self._rise_to(0)
+            self._start_afresh(view)
+        else:
+            self._go_down(view)
 
     def _start_afresh(self, view: View) -> None:
         self.view = view
@@ -314,16 +355,17 @@ class Session:
                 raise
         else:
             self.sheet, self._status = sheet, _PREVIEW if sheet.preview else ""
-            self._drawn_code = self.view.saved_code
+            self._drawn_code, self._whole = self.view.saved_code, whole
             self._drawn_record = record_of(self.view, Path.cwd())
+            if self.view.study is not self._opening.study:
+                self._drawn_record[_UNDER] = self._opening.study.name
             if self.view.study.remedies and not self.view.over:
                 is_large = bool(sheet.preview) or whole
                 self._advice = Advice(on_request=is_large or self._is_slow)
-        finally:
-            self._follow_link()
 
     def _go_stale(self, status: str) -> None:
         self.sheet, self._status, self._failure, self._preset = None, status, None, None
+        self._drawings += 1
         self._forget_advice()
 
     def _forget_advice(self) -> None:
@@ -337,28 +379,6 @@ class Session:
                 if self._advice.failure:
                     self._errors["advice"] = _error_text(self._advice.failure)
                 self._publish()
-
-    def _follow_link(self) -> None:
-        """Open what belongs below the figure. If that fails, this figure still holds."""
-        view, link = self.view, None
-        if self.sheet and view.study.link:
-            link = view.study.link(view.context, view.settings)
-        if link is self._link:  # a study caches its link while it stays the same
-            return
-        if self.linked:
-            self.linked.end("")
-        self.linked, self._link = None, link
-        self._errors.pop("linked", None)
-        if link:
-            self._publish()  # the figure does not wait for it
-            study, values = link
-            try:
-                self.linked = Session(self._open_view(study, values()), self._open_view)
-            except Exception as error:
-                self._errors["linked"] = _error_text(error)
-            except KeyboardInterrupt:
-                self._link = None
-                raise
 
     def _publish(self) -> None:
         view, hints = self.view, self._slot_hints()
@@ -412,7 +432,13 @@ class Session:
             "downloads": [*KINDS, *(sheet.files if sheet else ())],
             "advice": self._advice.describe() if sheet and self._advice else None,
             "offer": bool(self._offer and self._offer.record != self._drawn_record),
-            "linked": self.linked.channel.model_id if self.linked else "",
+            "picture": self._drawings,
+            "study": study.name,
+            "trail": [_trail_name(level.view) for level in self._above],
+            "openings": [
+                {"name": name, "value": str(getattr(view.settings, name))}
+                for name in (sheet.openings if sheet else ())
+            ],
             "saved": self._describe_saved(),
         }
 
@@ -429,6 +455,10 @@ class Session:
         if self._drawn_record != self._opening_record:
             record = self._drawn_record
         return {"text": "\n".join(filter(None, [*lines, _RUN])), "view": record, **self._home}
+
+
+def _trail_name(view: View) -> str:
+    return f"sweep of {view.study.name}" if view.over else view.study.name
 
 
 def _error_text(error: BaseException) -> str:

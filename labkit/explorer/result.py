@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from labkit.explorer.drawing.spots import Opening
+
 Columns = dict[str, Any]  # lists or NumPy arrays of equal length, by name
 
 
@@ -96,6 +98,8 @@ class Result:
     files: dict[str, Attachment] = field(default_factory=dict)  # by suffix
     # Settings that an explorer takes over, so that the next run builds on this one.
     remember: dict[str, Any] = field(default_factory=dict)
+    # What a setting opens one level down, as soon as its control is moved.
+    openings: dict[str, Opening] = field(default_factory=dict)
     # Called only when a user asks, so that a slider pays nothing for them.
     make_tensors: Callable[[], dict[str, Tensor]] = field(default_factory=lambda: dict)
 

@@ -23,9 +23,8 @@ def numbers_of(found, setting):
         return str(error)
     tables = [table for name, table in sheet.tables if name not in ("settings", "summary")]
     numbers = {name: value for name, value in sheet.numbers.items() if name != setting}
-    link = found.study.link and found.study.link(found.context, found.settings)
     columns = [np.asarray(column).tobytes() for table in tables for column in table.values()]
-    return repr(numbers), sheet.origin, bool(link), columns
+    return repr(numbers), sheet.origin, list(sheet.openings), columns
 
 
 def panels_of(found):

@@ -1,8 +1,11 @@
 """An explorer's page without a browser: it sends the script's requests, and reads the answers."""
 
 import io
+from collections import namedtuple
 
 import numpy as np
+
+Spot = namedtuple("Spot", "panel label values opens place")
 
 
 class Page:
@@ -57,6 +60,37 @@ class Page:
             self.load(slot, **typed)
         for start, piece in ((0, data[:4]), (4, data[4:])):
             self.press("upload", slot, file=file, size=len(data), start=start, buffers=[piece])
+
+    def spots(self):
+        """Return each spot in view: its panel, the lines of its read-out, and whether it opens."""
+        self.ask("spots", "spots")
+        assert "spots" not in self.errors, self.errors
+        answer, buffers = [message for message in self.messages if "spots" in message[0]][-1]
+
+        def read(column):
+            if isinstance(column, list):
+                return column
+            return np.frombuffer(buffers[column["buffer"]], column["type"]).tolist()
+
+        found = []
+        for number, mark in enumerate(answer["spots"]):
+            named = enumerate(mark["lines"])  # a line without a name goes by its place
+            lines = {line["name"] or at: read(line["values"]) for at, line in named}
+            for index, use in enumerate(read(mark["uses"])):
+                values = {name: column[index] for name, column in lines.items()}
+                place = {"picture": answer["picture"], "mark": number, "spot": index}
+                if use:
+                    found.append(Spot(mark["panel"], mark["label"], values, use == 2, place))
+        return found
+
+    def click(self, *values, panel=""):
+        """Open the first spot that has all these values in its read-out, in a panel so titled."""
+        spots = (spot for spot in self.spots() if spot.opens and panel in spot.panel)
+        spot = next(spot for spot in spots if set(values) <= set(spot.values.values()))
+        self.ask("open", "figure", **spot.place)
+
+    def back(self):
+        self.ask("back", "figure")
 
     def download(self, kind, inputs=False):
         """Return the files by name."""

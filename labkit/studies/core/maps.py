@@ -10,6 +10,7 @@ from torch.nn.functional import max_pool2d
 
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Scale
+from labkit.explorer.drawing.spots import COLOUR, Spots, X, Y
 from labkit.explorer.result import Columns, Table
 
 _HEIGHT, _WIDTH = 96, 192  # cells; fewer than a panel has pixels
@@ -48,7 +49,12 @@ class PeakMap(Table):
         """Draw a value for each cell, and return the scales of the columns and the rows."""
         height, width = self.shape
         x, y = (-0.5, width - 0.5), (height - 0.5, -0.5)
-        marks.heat_map(axes, cells, x, y)
+
+        def peaks() -> dict[str, np.ndarray]:
+            row, column = np.divmod(self.places, width)
+            return {Y: row, X: column, COLOUR: cells}
+
+        marks.heat_map(axes, cells, x, y, Spots(peaks))
         return Scale("Column", x, whole=True), Scale(rows, y, whole=True)
 
 

@@ -8,20 +8,20 @@ class Connection {
   private = { code: "", errors: [], slots: {} };
   percent = null;
   ended = ""; // why it no longer works
-  linked = null; // the explorer below this one
+  spots = null; // {picture, marks}, of the last picture that they were asked for
+  leftFrom = []; // by level: the spot at which the keyboard went down
   lastPlace = ""; // of the last thing that the user did on this page
   #queue = []; // the first is with the kernel
   #id = Math.random(); // so that only the page that asked saves a download
 
   constructor(channel) {
     this.channel = channel;
-    channel.on("change", () => this.#changed());
+    channel.on("change", () => this.#tell());
     channel.on("msg:custom", (message, buffers) => this.#receive(message, buffers));
     channel.on("comm_live_update", () => channel.comm_live || this.#end(KERNEL_GONE));
     this.#watchKernel(channel.widget_manager.context?.sessionContext);
     if (channel.comm_live) this.#greet();
     else this.#end(KERNEL_GONE);
-    this.#changed();
   }
 
   get state() {
@@ -44,7 +44,7 @@ class Connection {
   // Resolves when the kernel has dealt with it. Of a drag's moves that wait, only the last is sent.
   request(place, action, values = {}, buffers = []) {
     if (this.ended) return Promise.resolve();
-    const quiet = action === "greet" || action === "advise";
+    const quiet = ["greet", "advise", "spots"].includes(action);
     if (!quiet) this.lastPlace = place;
     return new Promise((done) => {
       const last = this.#queue.length > 1 ? this.#queue.at(-1).message : {};
@@ -80,19 +80,12 @@ class Connection {
 
   #receive(message, buffers) {
     if (message.private) this.private = message.private;
+    if (message.spots) {
+      this.spots = { picture: message.picture, marks: readMarks(message.spots, buffers) };
+    }
     if ("percent" in message) this.percent = message.percent;
     if ("ended" in message) this.#end(message.ended);
     if (message.asker === this.#id) message.files.forEach((name, n) => saveFile(name, buffers[n]));
-    this.#tell();
-  }
-
-  async #changed() {
-    this.#tell();
-    const id = this.state.linked;
-    if (id === (this.linked?.channel.model_id ?? "")) return;
-    const channel = id && (await this.channel.widget_manager.get_model(id));
-    if (id !== this.state.linked || id === this.linked?.channel.model_id) return;
-    this.linked = id ? new Connection(channel) : null;
     this.#tell();
   }
 

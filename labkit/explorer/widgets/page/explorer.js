@@ -3,6 +3,31 @@
 const REST_MS = 600; // how long the controls must be still before advice is asked for
 const PATIENCE_MS = 600; // how long a figure waits for the next before it is greyed
 
+// Each level is built anew, since another study has other controls.
+function mountLevels(connection, parent) {
+  const levelOf = ({ study, trail }) => `${study} ${trail.length}`;
+  let level = levelOf(connection.state);
+  let unmount = null;
+  const follow = () => {
+    if (level === levelOf(connection.state)) return;
+    level = levelOf(connection.state);
+    const hadFocus = parent.contains(document.activeElement);
+    // Until the new picture has loaded, the notebook would shrink and scroll.
+    parent.style.minHeight = `${parent.offsetHeight}px`;
+    const release = () => (parent.style.minHeight = "");
+    parent.addEventListener("load", release, { capture: true, once: true });
+    unmount();
+    unmount = mount(connection, parent);
+    if (hadFocus) parent.querySelector(".labkit-frame").focus({ preventScroll: true });
+  };
+  connection.listeners.add(follow);
+  unmount = mount(connection, parent);
+  return () => {
+    connection.listeners.delete(follow);
+    unmount();
+  };
+}
+
 function mount(connection, parent) {
   const parts = [offerPart, presetsPart, settingsPart, figurePart, advicePart, toolsPart];
   const made = [...parts, sweepForm, downloadsPart].map((part) => part(connection));
@@ -20,8 +45,7 @@ function mount(connection, parent) {
     figure.querySelector(".labkit-code").before(advice);
   }
   const ended = element("div", { className: "labkit-ended", role: "alert" });
-  const below = placed("linked", box("labkit-linked"));
-  const root = box("labkit-explorer", ended, desk, below);
+  const root = box("labkit-explorer", ended, desk);
   // JupyterLab would take arrows and letters for commands. It keeps Ctrl+S and Shift+Enter.
   root.addEventListener("keydown", (event) => {
     const runsCell = event.shiftKey && event.key === "Enter";
@@ -30,24 +54,17 @@ function mount(connection, parent) {
   parent.append(root);
 
   const showErrors = errorsIn(connection, root);
-  let linked = null;
-  let unmountLinked = null;
   const show = () => {
     setText(ended, connection.ended);
     desk.disabled = Boolean(connection.ended);
     root.ariaBusy = String(connection.busy);
     for (const part of [...made, files]) part.show(connection.state);
     showErrors();
-    if (linked === connection.linked) return;
-    unmountLinked?.();
-    linked = connection.linked;
-    unmountLinked = linked && mount(linked, below);
   };
   connection.listeners.add(show);
   show();
   return () => {
     connection.listeners.delete(show);
-    unmountLinked?.();
     for (const part of made) part.free?.();
     root.remove();
   };
@@ -116,6 +133,8 @@ function figurePart(connection) {
   const node = box("labkit-figure", placed("figure", box("", status)), frame, code, table);
   const notes = box("labkit-notes");
   frame.after(notes);
+  const pointer = pointerOn(connection, frame, picture);
+  node.prepend(pointer.trail);
   let png = null;
   let columns = "";
   let timer = null;
@@ -139,7 +158,10 @@ function figurePart(connection) {
   };
   return {
     node,
-    free: () => URL.revokeObjectURL(picture.src),
+    free() {
+      URL.revokeObjectURL(picture.src);
+      pointer.free();
+    },
     show(state) {
       if (png !== connection.picture && connection.picture.byteLength) {
         URL.revokeObjectURL(picture.src);
@@ -154,6 +176,7 @@ function figurePart(connection) {
         stopWaiting();
       }
       showFrame();
+      pointer.show(state);
       setText(status, state.status);
       setText(notes, state.notes);
       setText(code, connection.private.code || state.code);
@@ -229,7 +252,7 @@ function toolsPart(connection) {
 function errorsIn(connection, root) {
   const shown = new Map();
   const homeOf = (place) => {
-    const own = (node) => node.closest(".labkit-explorer") === root && node.dataset.place === place;
+    const own = (node) => node.dataset.place === place;
     const home = [...root.querySelectorAll("[data-place]")].find(own);
     return home?.closest("[hidden], details:not([open])") ? null : home;
   };
@@ -274,7 +297,7 @@ export default () => {
     async render({ el }) {
       const explorer = await opening;
       if (!explorer) return el.append("This explorer is closed. Run the cell for the sliders.");
-      const unmount = mount(explorer.connection, el);
+      const unmount = mountLevels(explorer.connection, el);
       explorer.shown += 1;
       return () => {
         explorer.shown -= 1;

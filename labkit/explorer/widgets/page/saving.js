@@ -60,12 +60,10 @@ function withStills(json, explorers) {
 
 function stillsOf({ id, connection }) {
   const bundles = [];
-  for (let each = connection; each; each = each.linked) {
-    if (each.picture.byteLength) {
-      bundles.push({ "image/png": base64(each.picture), "text/plain": "<labkit figure>" });
-    }
-    bundles.push({ "text/plain": each.state.saved.text });
+  if (connection.picture.byteLength) {
+    bundles.push({ "image/png": base64(connection.picture), "text/plain": "<labkit figure>" });
   }
+  bundles.push({ "text/plain": connection.state.saved.text });
   const metadata = { labkit: { still_of: id } };
   return bundles.map((data) => ({ output_type: "display_data", data, metadata }));
 }

@@ -2,7 +2,6 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ LAYERS = {
     "outlier-tokens": "model.layers.11.mlp.down_proj",
     "mild": "model.layers.5.self_attn.o_proj",
 }
-Synthetic = Literal["uniform", "normal", "heavy-tailed", "outliers"]
+HEAD_LAYER, HEAD = "model.layers.10.self_attn", 0
 
 
 @cache
@@ -25,6 +24,14 @@ def bundled_layer(name: str) -> tuple[Tensor, Tensor]:
     with torch.device("cpu"):
         tensors = load_file(BUNDLED / f"{name}.safetensors")
     return tensors["x"], tensors["weight"]
+
+
+@cache
+def bundled_head() -> tuple[Tensor, Tensor, Tensor]:
+    """Return the bundled attention head's query, key and value [256, 64], in bfloat16."""
+    with torch.device("cpu"):
+        tensors = load_file(BUNDLED / "attention-head.safetensors")
+    return tensors["query"], tensors["key"], tensors["value"]
 
 
 def synthetic(
@@ -45,6 +52,8 @@ def synthetic(
     random = np.random.RandomState(seed)
     if kind == "uniform":
         values = random.uniform(-1, 1, shape)
+    elif kind == "laplace":
+        values = random.laplace(size=shape)
     elif kind == "heavy-tailed":
         values = random.standard_t(tail, shape)
     else:

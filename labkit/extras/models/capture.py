@@ -1,4 +1,4 @@
-"""Run any model once, and keep each linear layer's input and weight."""
+"""Run any model once, and keep each linear layer's input and weight, and attention's inputs."""
 
 import difflib
 import inspect
@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import DEFAULT
+from labkit.extras.models.attention import AttentionRecorder
 from labkit.extras.models.layers import evaluating, is_linear, weight_of
 from labkit.torch_defaults import standard_defaults
 
@@ -34,6 +35,24 @@ class MissingLayerError(LabError, KeyError):
     __str__ = Exception.__str__  # KeyError would quote the message
 
 
+class Attentions(dict[str, dict[str, Any]]):
+    """{name: {"query", "key", "value"}}, each [heads, T, D], and "causal" where that is False."""
+
+    def __missing__(self, name: object) -> dict[str, Any]:
+        if not self:
+            raise MissingLayerError(
+                "No attention was captured. Load a model of transformers with "
+                'attn_implementation="sdpa" or "eager", or call scaled_dot_product_attention.'
+            )
+        raise MissingLayerError(
+            f"No attention is named {name!r}. Try {_nearest(name, list(self))}; "
+            "list() of the capture's attention gives every name."
+        )
+
+    def __repr__(self) -> str:
+        return f"Query, key and value of: {_some([repr(name) for name in self]) or 'none'}"
+
+
 class Capture(dict[str, dict[str, Tensor]]):
     """{name: {"x": [M, K], "weight": [N, K]}}, in call order."""
 
@@ -42,16 +61,16 @@ class Capture(dict[str, dict[str, Tensor]]):
         self.rows_seen: dict[str, int] = {}
         self.never_called: list[str] = []
         self.not_covered: dict[str, list[int]] = {}  # other weights' shapes, largest first
+        self.attention = Attentions()
+        self.not_plain: list[str] = []  # attentions that their query, key and value do not explain
 
     def __missing__(self, name: object) -> dict[str, Tensor]:
         if name in self.never_called:
             raise MissingLayerError(
                 f"{name!r} was never called as a module. Capture with inputs that reach it."
             )
-        near = [key for key in self if str(name) in key]
-        near = near or difflib.get_close_matches(str(name), self) or list(self)
         raise MissingLayerError(
-            f"No linear layer is named {name!r}. Try {_some([repr(key) for key in near])}; "
+            f"No linear layer is named {name!r}. Try {_nearest(name, list(self))}; "
             "list() of the capture gives every name."
         )
 
@@ -81,6 +100,8 @@ class Capture(dict[str, dict[str, Tensor]]):
             lines.append(f"Linear layers never called: {_some(self.never_called)}.")
         if others := [f"{name} {shape}" for name, shape in self.not_covered.items()]:
             lines.append(f"Other weights, not covered: {_some(others)}.")
+        if self.not_plain:
+            lines.append(f"Attention's own mask, bias or cap, not kept: {_some(self.not_plain)}.")
         return lines or ["Nothing was left out."]
 
 
@@ -90,17 +111,25 @@ def capture(model: nn.Module, /, *args: Any, max_rows: int | None = 512, **kwarg
     x holds `max_rows` rows drawn from all that the layer saw, the largest among them, or all with
     None. Rows that the model's mask marks as padding are left out. Both are on the CPU, and a
     weight that was there already shares the model's memory.
+
+    The result's `attention` has each attention's query, key and value [heads, T, D], after any
+    rotary embedding: of the batch's first sequence, the last `max_rows` queries and all the keys.
     """
     if not isinstance(model, nn.Module):
         raise LabError(f"capture takes an nn.Module and its inputs, not a {type(model).__name__}.")
     if max_rows is not None and (not isinstance(max_rows, Integral) or max_rows < 1):
         raise LabError(f"max_rows is {max_rows!r}. Give a whole number from 1, or None for all.")
-    recorder = _Recorder(max_rows, Padding.of(model, args, kwargs))
+    padding = Padding.of(model, args, kwargs)
+    heads = AttentionRecorder(max_rows, padding.real_rows)
+    recorder = _Recorder(max_rows, padding, heads)
     with ExitStack() as stack:
         for name, module in model.named_modules():
             if is_linear(module) or isinstance(module, nn.MultiheadAttention):
                 hook = partial(recorder.before_call, name)
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                stack.enter_context(module.register_forward_pre_hook(partial(heads.enter, name)))
+                stack.enter_context(module.register_forward_hook(heads.leave, always_call=True))
         # Compiled code would not run hooks that were added after it was compiled.
         with evaluating(model), torch.no_grad(), torch.compiler.set_stance("force_eager"), recorder:
             model(*args, **kwargs)
@@ -111,6 +140,7 @@ def capture(model: nn.Module, /, *args: Any, max_rows: int | None = 512, **kwarg
         found.rows_seen[name] = layer.seen
     found.never_called = [name for name in _layer_names(model) if name not in recorder.called]
     found.not_covered = _other_weights(model, recorder.called - found.keys())
+    found.attention, found.not_plain = Attentions(heads.found), heads.not_plain
     if not found:
         raise LabError(
             f"{type(model).__name__} called no nn.Linear, Conv1D or nn.MultiheadAttention on "
@@ -203,9 +233,9 @@ class _Recorder(TorchFunctionMode):
     While any such mode is on, torch's attention and encoders leave their fused fast paths.
     """
 
-    def __init__(self, max_rows: int | None, padding: Padding) -> None:
+    def __init__(self, max_rows: int | None, padding: Padding, heads: AttentionRecorder) -> None:
         super().__init__()
-        self.max_rows, self.padding = max_rows, padding
+        self.max_rows, self.padding, self.heads = max_rows, padding, heads
         self.layers: dict[str, _Layer] = {}
         self.called: set[str] = set()
         self.attention: tuple[str, bool] | None = None  # the running one's name and batch_first
@@ -235,7 +265,9 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.multi_head_attention_forward or self.attention is None:
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            self.heads.see(func, args, kwargs or {}, result)
+            return result
         (owner, batch_first), self.attention = self.attention, None
         given = inspect.signature(func).bind(*args, **(kwargs or {})).arguments
         if given.get("use_separate_proj_weight"):
@@ -284,6 +316,12 @@ def _other_weights(model: nn.Module, misfits: set[str]) -> dict[str, list[int]]:
 
 def _child(parent: str, name: str) -> str:
     return f"{parent}.{name}" if parent else name
+
+
+def _nearest(name: object, names: list[str]) -> str:
+    near = [known for known in names if str(name) in known]
+    near = near or difflib.get_close_matches(str(name), names) or names
+    return _some([repr(known) for known in near])
 
 
 def _some(names: Sequence[str]) -> str:

@@ -19,6 +19,7 @@ from labkit.explorer.drawing.style import styled
 from labkit.explorer.drawing.text import is_wide
 from labkit.explorer.layout import WHOLE, Layout, arranged
 from labkit.explorer.sheet import Sheet
+from labkit.torch_defaults import standard_defaults
 
 EXPORT_DPI = 200
 _CREATOR = "labkit, with Matplotlib"
@@ -73,7 +74,8 @@ def figure_in(ax: Any, sheet: Sheet, layout: Layout) -> Figure:
     if len(all_axes) != needed:
         wanted = "one" if needed == 1 else "two, for the pinned view and this one: ax=(a, b)"
         raise LabError(f"ax holds {len(all_axes)} axes. Give {wanted}.")
-    draw_into(sheet, all_axes, titled=layout.text)
+    with standard_defaults():
+        draw_into(sheet, all_axes, titled=layout.text)
     return all_axes[0].figure.figure  # the whole, should the axes be in a subfigure
 
 

@@ -54,7 +54,8 @@ def _one_panel(sheet: Sheet, panel: str) -> Sheet:
     if not isinstance(panel, str) or panel not in sheet.panels:
         raise LabError(f"There is no panel {panel!r}. Choose from {', '.join(sheet.panels)}.")
     rows = [[drawing for drawing in row if name_of(drawing) == panel] for row in sheet.rows]
-    return replace(sheet, rows=[row for row in rows if row])
+    paired = sheet.paired and sum(map(len, rows)) == 2  # two sweeps may plot different numbers
+    return replace(sheet, rows=[row for row in rows if row], paired=paired)
 
 
 def screen_count(sheet: Sheet) -> int:

@@ -131,6 +131,7 @@ def run(context: Context, settings: Settings) -> Chips:
         compared=work.noun,
         refusal=" ".join(refused),
         most_mismatches=max(counts.values()),
+        make_tensors=lambda: {"exact": x, **codes},
         against=base,
         each={f"{name} mismatches": count for name, count in counts.items()},
         chips=Counts(

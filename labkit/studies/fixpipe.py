@@ -190,6 +190,10 @@ def run(context: Context, settings: Settings) -> Fixpipe:
         golden_wrong_share=data.share(upstream),
         saturated_share=saturated,
         golden_inf_share=data.share(sums.half().isinf()),
+        make_tensors=lambda: (
+            {"x_codes": a, "weight_codes": b, "scale": kept}
+            | {step: stages[step] for step in STEPS}
+        ),
         step=settings.step,
         word=f"0x{int(words[0]):016x}",
         scale=float(scale[0]),

@@ -135,7 +135,7 @@ class Canvas:
         for drawing, (axes, box) in zip(drawings, self._cells, strict=True):
             for artist in _data(axes):
                 artist.remove()
-            frames.append(drawing(axes).within(box[2]))
+            frames.append(drawing(axes).within(*box[2:]))
         if len(frames) == 1 and not page.text:  # a caption takes its place
             frames = [replace(frames[0], title="")]
         if sheet.paired:

@@ -62,12 +62,13 @@ class Frame:
         colour = self.colour and other.colour and self.colour.joined(other.colour)
         return Frame(self.title, self.x.joined(other.x), self.y.joined(other.y), colour)
 
-    def within(self, inches: float) -> "Frame":
-        """Shorten names that would leave the data of a panel this wide too little room."""
-        room = inches - (2.2 if self.colour else 1.6)
+    def within(self, width: float, height: float) -> "Frame":
+        """Break or shorten names that would leave the data of a panel too little room."""
+        room = width - (2.2 if self.colour else 1.9)
         if all(width_of(name) <= room for name in self.y.names):
             return self
-        names = tuple(shorten(name, room) for name in self.y.names)
+        most = 2 if (height - 1) / len(self.y.names) >= 2 * _LINE else 1
+        names = tuple("\n".join(wrap(name, room, most=most)) for name in self.y.names)
         return replace(self, y=replace(self.y, names=names))
 
     @property
@@ -76,7 +77,8 @@ class Frame:
             return 0.2
         if not self.y.names:
             return 0.85
-        names = math.ceil(10 * max(map(width_of, self.y.names))) / 10
+        lines = "\n".join(self.y.names).split("\n")
+        names = math.ceil(10 * max(map(width_of, lines))) / 10
         return names + (0.5 if self.y.label else 0.3)
 
     @property
@@ -217,7 +219,11 @@ def add_ticks(axes: Axes, frame: Frame, zoom: float = 1) -> None:
         ]
         grid += [[(0, y), (1, y)] for y, _ in up if not frame.y.names and y > 0.001]
         axes.add_artist(_Strokes(grid, GRID))
-    labels = [Label(-_GAP / width, y, text, anchor=RIGHT) for y, text in up]
+    labels = []
+    for y, text in up:
+        for line, words in enumerate(text.split("\n")):
+            rise = (text.count("\n") / 2 - line) * _LINE / height
+            labels.append(Label(-_GAP / width, y + rise, words, anchor=RIGHT))
     for x, text, line in _on_lines(across, width):
         labels.append(Label(x, -(_GAP + (line + 0.4) * _LINE) / height, text, anchor=CENTRE))
     add_labels(axes, Labels(labels), axes.transAxes)

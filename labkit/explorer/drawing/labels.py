@@ -85,10 +85,18 @@ class BarNotes(Labels):
         for item in items:
             end = min(max(item.x, left), right)
             outside = right + 0.2 * inch - end
-            if gap + inch * width_of(item.text, SMALL) < outside or outside > end - left:
-                yield item._replace(x=end + gap)
+            text = _first_clauses(item.text, (max(outside, end - left) - gap) / inch)
+            if gap + inch * width_of(text, SMALL) < outside or outside > end - left:
+                yield item._replace(x=end + gap, text=text)
             else:
-                yield item._replace(x=end - gap, colour="white", anchor=RIGHT)
+                yield item._replace(x=end - gap, text=text, colour="white", anchor=RIGHT)
+
+
+def _first_clauses(text: str, inches: float) -> str:
+    """Return as many of a note's clauses as fit, and at least the first."""
+    while width_of(text, SMALL) > inches and (end := max(map(text.rfind, (", ", "; ", " (")))) > 0:
+        text = text[:end]
+    return text
 
 
 class SparseLabels(Labels):

@@ -13,7 +13,7 @@ import torch
 from labkit.ascend.cube import uses_int_mm
 
 NAMES = (
-    *("operators", "grouped", "threads", "sliders", "memory"),
+    *("operators", "formats", "grouped", "threads", "sliders", "memory"),
     *("model", "depth", "audit", "files", "compare"),
 )
 

@@ -85,6 +85,12 @@ def tiled(x: Tensor, block: tuple[int, int]) -> Tensor:
     return x.unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0])).transpose(1, 2)
 
 
+def untiled(by_block: Tensor, shape: tuple[int, ...], block: tuple[int, int]) -> Tensor:
+    """Join blocks, given row by row, into a matrix of this shape."""
+    tiles = by_block.reshape(-1, ceil_div(shape[1], block[1]), *block)
+    return tiles.transpose(1, 2).flatten(0, 1).flatten(1)[: shape[0], : shape[1]]
+
+
 def block_sizes(shape: tuple[int, ...], block: tuple[int, int]) -> Tensor:
     """Count the values of a matrix that lie in each of its blocks, row by row: int64 [B]."""
     heights, widths = (
@@ -132,7 +138,8 @@ class Encoded:
         real = tiled(decode(self.codes, self.format).reshape(self.shape), self.block)
         if self.zero_point is not None:
             real = real - self.zero_point[..., None, None]
-        return _untiled(real * self.scale[..., None, None], self.shape).reshape(self.codes.shape)
+        real = real * self.scale[..., None, None]
+        return untiled(real, self.shape, self.block).reshape(self.codes.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,8 +154,7 @@ class _Strip:
 
     def as_rows(self, by_block: Tensor) -> Tensor:
         """Put values [B, size] back in the rows' shape."""
-        across = ceil_div(self.shape[1], self.block[1])
-        return _untiled(by_block.reshape(-1, across, *self.block), self.shape)
+        return untiled(by_block, self.shape, self.block)
 
 
 class Quantizer(BaseModel):
@@ -341,6 +347,14 @@ class Quantizer(BaseModel):
         scale, zero_point = self.clipped(values, kept.double() * self.clip)
         return scale, None if self.symmetric else zero_point
 
+    def calibrate_rows(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Choose the exact scales, and any zero points, of a whole matrix."""
+        if self.granularity != "tensor":
+            return self.calibrate(self.blocks(rows))
+        if self.calibration == "min-max":  # the two ends decide, which saves a sort
+            rows = torch.stack([rows.amin(), rows.amax()])
+        return self.calibrate_tensor(distribution(rows))
+
     def clipped(self, values: Distribution, kept: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scales and zero points [P] that keep each share `kept` [P] of the range."""
         fmt = self.number_format
@@ -377,7 +391,7 @@ class Quantizer(BaseModel):
         seen = rows if sample is None else quantizer._sample_rows(sample, width)
         height, shared = ceil_div(_STRIP_VALUES, width), None
         if quantizer._spans_rows:
-            shared = quantizer.stored(*quantizer._calibrate_rows(seen))
+            shared = quantizer.stored(*quantizer.calibrate_rows(seen))
         else:
             height = round_up(height, quantizer.block(rows.shape)[0])
         for start in range(0, len(rows), height):
@@ -407,13 +421,6 @@ class Quantizer(BaseModel):
         # A list may lack zero, and the zeros that pad a block must not count.
         of_zero = exact.round_trip(torch.zeros(len(scale), 1), scaling)[:, 0].double().square()
         return error - of_zero * (blocks.values.shape[1] - blocks.sizes)
-
-    def _calibrate_rows(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.granularity != "tensor":
-            return self.calibrate(self.blocks(rows))
-        if self.calibration == "min-max":  # the two ends decide, which saves a sort
-            rows = torch.stack([rows.amin(), rows.amax()])
-        return self.calibrate_tensor(distribution(rows))
 
     def _sample_rows(self, sample: Any, width: int) -> Tensor:
         if not self.static:
@@ -513,10 +520,6 @@ def _as_rows(x: Any, tensor: str) -> tuple[Tensor, Tensor]:
     check_size(given.shape, 8 * given.itemsize, tensor)  # a view can be far larger than its memory
     is_kernel = tensor == "weight" and is_convolution(given)
     return given, finite_rows(given.flatten(1) if is_kernel else given, tensor)
-
-
-def _untiled(tiles: Tensor, shape: tuple[int, int]) -> Tensor:
-    return tiles.transpose(1, 2).flatten(0, 1).flatten(1)[: shape[0], : shape[1]]
 
 
 def _problem(error: Any) -> str:

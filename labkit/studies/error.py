@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from labkit.ascend.backends.base import Backend
-from labkit.ascend.formats.records import Format
+from labkit.ascend.formats.records import Format, RoundingRule
 from labkit.ascend.formats.rounding import grid
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
@@ -26,18 +26,26 @@ from labkit.quant.distribution import (
     predicted_noise,
     rounding_noise,
 )
-from labkit.quant.quantizer import Quantizer, RoundingChoice, Scaling
+from labkit.quant.quantizer import Quantizer, Scaling
 from labkit.quant.scales import row_peaks
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control, one_tensor
 from labkit.studies.core.maps import PeakMap, blank_map, cell_shape
 from labkit.studies.core.outliers import OUTLIER_RATIO
-from labkit.studies.core.routes import FormatSettings, backend_for, origin, refusal, with_scales
-from labkit.studies.core.sampling import matrix_pieces, rows_within, sample_rows
+from labkit.studies.core.routes import (
+    FormatSettings,
+    backend_for,
+    origin,
+    refusal,
+    whole_tensors,
+    with_scales,
+)
+from labkit.studies.core.sampling import Sample, matrix_pieces, rows_within, sample_rows
 from labkit.studies.core.tokens import Accuracy, health_sentence, token_health
 
 _CLIPS = torch.arange(1, 101, dtype=torch.float64, device="cpu") / 100
 _STEP_BINS, _STEP_RANGE = 48, 1.5
 _STEP_WIDTH = 2 * _STEP_RANGE / _STEP_BINS
+_MOST_TICKS = 256  # levels drawn; more would only darken the line
 _INT4_WORD = 8  # codes in an int32. Pieces keep to it, so that the operator takes all or none.
 _RULES = {
     "even": "ties to even",
@@ -55,9 +63,6 @@ class Settings(FormatSettings):
         between=(0.01, 1), step=0.01, axis="Clip (share of the range kept)",
     )  # fmt: skip
     symmetric: bool = control(True, "Symmetric", "Off adds a zero point", when={"format": ["int"]})
-    rounding: RoundingChoice = control(
-        "chip", "Rounding", "even, away and up differ on ties; zero and floor truncate"
-    )
     chip: ChipChoice = chip_control()
 
 
@@ -118,10 +123,10 @@ class Tally:
 
 def run(context: Context, settings: Settings) -> Error:
     data, quantizer = one_tensor(context, settings), _quantizer(settings)
-    fmt, rounding = quantizer.number_format, quantizer.rounding_rule
+    fmt, rounding = quantizer.number_format, _rule(quantizer)
     backend = backend_for(context, quantizer, settings.chip)
     values = context.cached("sorted", data.key, lambda: distribution(data.values))
-    unclipped = quantizer.changed(clip=1)
+    unclipped = quantizer.changed(clip=1, seed=0)  # a stochastic curve is the mean over all seeds
     sweep = context.cached("sweep", (data.key, unclipped), lambda: _sweep(values, unclipped))
     context.progress_of_whole(0.4)
     count = rows_within(data.budget(context), data.values.shape[1])
@@ -133,7 +138,7 @@ def run(context: Context, settings: Settings) -> Error:
         values, torch.tensor([settings.clip], dtype=torch.float64)
     )
     scaling = quantizer.stored(scale, zero_point if zero_point else None)
-    tally = _tally(backend, quantizer, scaling, x, sample.weight)
+    tally = _tally(backend, quantizer, scaling, x, sample, data.name)
     noise, real = tally.noise, levels(fmt, scale, zero_point)[0]
     signal = context.cached("signal", key, lambda: _signal(x))
     health = token_health(signal, noise, sample.weight)
@@ -148,7 +153,7 @@ def run(context: Context, settings: Settings) -> Error:
         flushed = flushed_share(values, fmt, real, rounding)
     best = np.flatnonzero(sweep.sqnr_db == sweep.sqnr_db.max())[-1]  # of equals, the least clipping
     sqnr_db, clipped = decibels(values.energy, all_noise), 1 - inside / data.values.numel()
-    kind = f"asymmetric {fmt.name}" if fmt.is_integer and not settings.symmetric else fmt.name
+    kind = fmt.name if quantizer.symmetric else f"asymmetric {fmt.name}"
     return Error(
         title=f"Quantization error of {data.name} as {kind}, one scale, {_RULES[rounding]}",
         summary=f"SQNR {db_text(sqnr_db)}. {health_sentence(sample, signal, noise, data.line)} "
@@ -179,26 +184,35 @@ def run(context: Context, settings: Settings) -> Error:
         errors=tally.errors,
         map=tally.map,
         sweep=sweep,
+        make_tensors=lambda: whole_tensors(backend, quantizer, data),
     )
 
 
 def _quantizer(settings: Settings) -> Quantizer:
-    names = {"format", "clip", "rounding"}
-    if settings.format == "int":
-        names |= {"bits", "symmetric"}
-    return Quantizer(granularity="tensor", **settings.model_dump(include=names))
+    symmetric = settings.symmetric or settings.format != "int"
+    return Quantizer(
+        granularity="tensor", clip=settings.clip, symmetric=symmetric, **settings.code_settings()
+    )
+
+
+def _rule(quantizer: Quantizer) -> RoundingRule:
+    return "stochastic" if quantizer.is_stochastic else quantizer.rounding_rule
 
 
 def _tally(
-    backend: Backend, quantizer: Quantizer, scaling: Scaling, x: Tensor, weights: Tensor
+    backend: Backend, quantizer: Quantizer, scaling: Scaling, x: Tensor, sample: Sample, name: str
 ) -> Tally:
-    """Quantize x [M, K] a piece at a time. Each of its rows stands for `weights` [M] rows."""
+    """Quantize x [M, K] a piece at a time. It holds the sampled rows of the tensor `name`."""
+    weights, width, draws = sample.weight, x.shape[1], None
     noise, counts = torch.zeros_like(weights), torch.zeros(_STEP_BINS, dtype=torch.float64)
     flushed, operators, error_map = 0, set(), blank_map(x.shape, "largest_error")
     tall, wide = cell_shape(x.shape)
     for rows, columns in matrix_pieces(x.shape, (tall, math.lcm(wide, _INT4_WORD))):
         piece = x[rows, columns].float().contiguous()
-        copy = with_scales(backend, quantizer, piece, scaling)
+        if quantizer.is_stochastic:
+            positions = sample.index[rows, None] * width + torch.arange(width)[columns]
+            draws = quantizer.draws(positions, name)
+        copy = with_scales(backend, quantizer, piece, scaling, draws)
         error = copy.values - piece
         noise[rows] += _row_energies(error)
         flushed += int(((copy.values == 0) & (piece != 0)).sum())
@@ -227,7 +241,7 @@ def _sweep(values: Distribution, quantizer: Quantizer) -> Clips:
     def in_db(noises: Tensor) -> np.ndarray:
         return np.array([decibels(values.energy, noise) for noise in noises.tolist()])
 
-    fmt, rounding = quantizer.number_format, quantizer.rounding_rule
+    fmt, rounding = quantizer.number_format, _rule(quantizer)
     real = levels(fmt, *quantizer.clipped(values, _CLIPS))
     return Clips(
         clip=_CLIPS.numpy(),
@@ -254,7 +268,9 @@ def values_and_grid(result: Error, axes: Axes) -> Frame:
     values, level = result.values, result.grid.level
     top, reach = 3.0 * max(values.count.max(), 10), -float(values.from_value[0])
     marks.histogram(axes, values.from_value, values.count, 0.2, label="values")
-    marks.dots(axes, level, np.full_like(level, 0.33), INK, marker="|", mew=0.7, ms=8, label="grid")
+    every = math.ceil(len(level) / _MOST_TICKS)
+    ticks, label = level[::every], "grid" if every == 1 else f"grid (1 level in {every})"
+    marks.dots(axes, ticks, np.full_like(ticks, 0.33), INK, marker="|", mew=0.7, ms=8, label=label)
     marks.rule(axes, level[[0, -1]], RED, label="clip")
     x, y = Scale("Value", (-reach, reach)), Scale("Values in bin", (0.2, top), log=True)
     return Frame("The values against the grid", x, y)
@@ -276,7 +292,8 @@ def error_map(result: Error, axes: Axes) -> Frame:
         marks.ring(axes, *result.map.where(peaks.argmax()))
         title += " (circle: the largest)"
     top = next_round_number(result.peak)
-    colour = Scale("Largest |error|", (top / 1e4, top), log=True)
+    depth = 1e4 if len(result.grid.level) <= 2**8 else 1e6  # wide codes have smaller errors
+    colour = Scale("Largest |error|", (top / depth, top), log=True)
     return Frame(title, x, y, colour)
 
 

@@ -36,6 +36,7 @@ from labkit.studies.core.routes import (
     dynamically,
     origin,
     refusal,
+    whole_tensors,
     with_scales,
 )
 from labkit.studies.core.sampling import (
@@ -182,8 +183,13 @@ class Scaler:
         by_row = torch.zeros(3, len(rows.index) + block[0], dtype=torch.float64)
         scales, operators = [], set()
         for corner, blocks in self._pieces(rows, block):
-            copy = self._round_trip(quantizer, blocks, corner)
+            draws = None
+            if quantizer.is_stochastic:
+                draws = quantizer.draws(self._positions(rows, blocks, corner), self.data.name)
+            copy = self._round_trip(quantizer, blocks, corner, draws)
             error = copy.values.sub_(blocks.values)
+            if quantizer.number_format.is_list:  # it may lack zero, and padding must not count
+                error.masked_fill_(self._positions(rows, blocks, corner) < 0, 0.0)
             found = torch.stack([blocks.row_signal, blocks.row_energies(error), blocks.row_counts])
             by_row[:, corner[0] : corner[0] + found.shape[1]] += found
             scales.append(copy.scale)
@@ -227,8 +233,15 @@ class Scaler:
         )
         yield (0, 0), blocks
 
+    def _positions(self, rows: Sample, blocks: SampledBlocks, corner: tuple[int, int]) -> Tensor:
+        """Return where each value [B, size] lies in the flattened tensor, or -1 for padding."""
+        height, width = len(rows.index), self.data.values.shape[1]
+        down, across = (blocks.rows + corner[0])[:, :, None], (blocks.columns + corner[1])[:, None]
+        positions = rows.index[down.clamp(max=height - 1)] * width + across
+        return positions.where((down < height) & (across < width), -1).flatten(1)
+
     def _round_trip(
-        self, quantizer: Quantizer, blocks: Blocks, corner: tuple[int, int]
+        self, quantizer: Quantizer, blocks: Blocks, corner: tuple[int, int], draws: Tensor | None
     ) -> RoundTrip:
         if copy := dynamically(self.backend, quantizer, blocks.values, self.data.values.dtype):
             return copy
@@ -239,11 +252,7 @@ class Scaler:
         if corner not in by_corner:
             by_corner[corner] = self._calibrate(quantizer, blocks)
         scaling = quantizer.stored(by_corner[corner])
-        if (
-            quantizer.granularity == "mx"
-        ):  # npu_quantize could apply these scales, but that is not MX
-            return RoundTrip(quantizer.round_trip(blocks.values, scaling), scaling.scale, None)
-        return with_scales(self.backend, quantizer, blocks.values, scaling)
+        return with_scales(self.backend, quantizer, blocks.values, scaling, draws)
 
     def _calibrate(self, quantizer: Quantizer, blocks: Blocks) -> Tensor:
         if quantizer.granularity != "tensor":
@@ -311,6 +320,7 @@ def run(context: Context, settings: Settings) -> Scales:
         calibration=choices("calibration", Calibration, 0.35),
         storage=choices("storage", Storage, 0.7),
         scales=_spread(now.scale.numpy()),
+        make_tensors=lambda: whole_tensors(backend, chosen, data),
     )
 
 
@@ -322,16 +332,15 @@ def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
 
 def _quantizer(settings: Settings, tensor: str, **changes: Any) -> Quantizer:
     """Leave out the settings that play no part, so that moving them recomputes nothing."""
-    given, names = vars(settings) | changes, ["format", "granularity"]
-    if given["format"] == "int":
-        names.append("bits")
+    given, names = vars(settings) | changes, ["granularity"]
     if given["granularity"] in ("group", "block"):
         names.append("group_size")
     if given["granularity"] != "mx":
         names += ["calibration", "storage"]
         if given["calibration"] == "percentile":
             names.append("percentile")
-    return _checked(**{name: given[name] for name in names}).for_tensor(tensor)
+    chosen = settings.code_settings() | {name: given[name] for name in names}
+    return _checked(**chosen).for_tensor(tensor)
 
 
 def _spread(scales: np.ndarray) -> Spread:

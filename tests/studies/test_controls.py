@@ -11,7 +11,7 @@ from labkit.studies import study_named, study_names
 from tests.support.studies import inputs_of, small_layer, values_of, view
 
 # Text has no usual values, so these are typed.
-TYPED = {"beside": ["32x32x32"], "arguments": ["dst_type=quint4x2"]}
+TYPED = {"custom_format": ["-1 0 1"], "beside": ["32x32x32"], "arguments": ["dst_type=quint4x2"]}
 # A rule on m shows only where m breaks it.
 STARTS = {"tiles": {"m": 48}}
 

@@ -126,6 +126,13 @@ class SampledBlocks(Blocks):
 
     sample: Sample
     rows: Tensor  # [B, rows in a block]: the tensor's rows that each covers
+    blocks_across: int
+
+    @property
+    def columns(self) -> Tensor:
+        """[B, columns in a block]: the tensor's columns that each covers."""
+        wide = self.values.shape[1] // self.rows.shape[1]
+        return (self.sample.index % self.blocks_across)[:, None] * wide + torch.arange(wide)
 
     @cached_property
     def row_signal(self) -> Tensor:
@@ -163,6 +170,7 @@ def sample_blocks(x: Tensor, block: tuple[int, int], budget: int | None) -> Samp
         sizes=sample.take(sizes),
         sample=sample,
         rows=down[:, None] * tall + torch.arange(tall),
+        blocks_across=tiles.shape[1],
     )
 
 

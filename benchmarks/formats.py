@@ -1,0 +1,54 @@
+"""A Quantizer's round trip beside the libraries that round to any small float.
+
+pychop brings dask and scikit-learn with it, so it is in no extra: `pip install pychop`.
+"""
+
+import importlib
+from collections.abc import Callable, Iterator
+
+import gfloat.formats
+import torch
+
+import labkit
+from benchmarks.measure import Row, faster, interleaved
+
+SIZE = 4096
+WIDTHS = ((4, 3), (5, 2), (3, 4), (2, 1), (5, 10), (4, 0))
+
+
+def rivals(x: torch.Tensor, exponent: int, mantissa: int) -> dict[str, Callable[[], object]]:
+    """Return each library's rounding of x. They are spared the scales, which labkit also finds."""
+    try:
+        pychop = importlib.import_module("pychop")
+    except ImportError as error:
+        raise SystemExit(f"This benchmark needs pychop ({error}): pip install pychop") from None
+    info = gfloat.FormatInfo(
+        f"e{exponent}m{mantissa}",
+        k=1 + exponent + mantissa,
+        precision=mantissa + 1,
+        bias=2 ** (exponent - 1) - 1,
+        is_signed=True,
+        domain=gfloat.Domain.Finite,
+        has_nz=True,
+        num_high_nans=0,
+        has_subnormals=True,
+        is_twos_complement=False,
+    )
+    array, chop = x.numpy(), pychop.Chop(exponent, mantissa)
+    return {
+        "gfloat": lambda: gfloat.round_ndarray(info, array, sat=True),
+        "pychop": lambda: chop(x),
+    }
+
+
+def row(x: torch.Tensor, exponent: int, mantissa: int) -> Row:
+    quantizer, others = labkit.Quantizer(f"e{exponent}m{mantissa}"), rivals(x, exponent, mantissa)
+    ours, *theirs = interleaved(lambda: quantizer(x), *others.values(), rounds=3)
+    (best, name), (worst, other) = sorted(zip(theirs, others, strict=True))
+    return faster(f"`{quantizer}`", ours, f"{other}, {worst:.0f} ms; {name}", best, 10)
+
+
+def rows() -> Iterator[Row]:
+    x = torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(0))
+    for exponent, mantissa in WIDTHS:
+        yield row(x, exponent, mantissa)

@@ -94,6 +94,7 @@ def big_moe(blocks=61, experts=256):
         {"recipe": "w8a8-static", "asymmetric": True},
         {"recipe": "w8a8-static", "asymmetric": True, "smooth": 0.5},
         {"recipe": "w8a8-dynamic", "smooth": 0.9},
+        {"smooth": 0.95},
         {"smooth": 1},
         {"recipe": "w8a8-static", "rotate": True},
         {"recipe": "w4a16", "group_size": 32, "method": "gptq"},
@@ -103,7 +104,9 @@ def big_moe(blocks=61, experts=256):
 def test_a_layer_opens_with_the_surveys_numbers(folder, options):
     found = surveyed(folder, **options)
     for name in (LAYER, "model.layers.0.self_attn.k_proj"):
-        numbers = sheet_of("matmul", **found.layer(name)).numbers
+        values = found.layer(name)
+        assert values["smooth"] == options.get("smooth", 0)
+        numbers = sheet_of("matmul", **values).numbers
         assert numbers["sqnr_db"] == pytest.approx(found.sqnr_db[name], abs=0.1)
         median = found.median_token_sqnr_db[name]
         assert numbers["median_token_sqnr_db"] == pytest.approx(median, abs=0.1)
@@ -144,19 +147,18 @@ def test_the_model_runs_only_when_a_layer_is_asked_for(folder, tmp_path, monkeyp
     explorer = labkit.explore("survey", survey=tmp_path / "saved.json")
     assert opened == []
     Page(explorer).move("layer", LAYER)
+    assert explorer.numbers["sqnr_db"] == pytest.approx(found.sqnr_db[LAYER], abs=0.1)
+    Page(explorer).back()
     explorer.set(exclude=1)
-    matmul = explorer._session.linked.sheet
-    assert matmul.numbers["sqnr_db"] == pytest.approx(found.sqnr_db[LAYER], abs=0.1)
     explorer.set(survey=found)  # which has that layer too
-    assert opened == [LAYER] and explorer._session.linked is None
+    assert opened == [LAYER] and explorer.numbers["kl"] == found.kl
 
 
 def test_a_layer_that_cannot_open_says_why_and_leaves_the_figure():
     explorer = labkit.explore("survey", survey=SURVEY, layer="model.layers.0.mlp.down_proj")
-    note = Page(explorer).errors["linked"]
-    assert "a model in memory" in note and "Perplexity" in repr(explorer)
-    explorer.set(exclude=1)
-    assert Page(explorer).errors == {"linked": note}
+    page = Page(explorer)
+    page.ask("open", "figure", name="layer")
+    assert "a model in memory" in page.errors["figure"] and "Perplexity" in repr(explorer)
 
 
 def test_the_figure_follows_harm_and_not_sqnr(tmp_path):

@@ -223,7 +223,7 @@ def _against_float(budget: Budget, served: LoadedLinear, x: Tensor, weight: Tens
     return Budget(budget.reference - lost, budget.error + lost, terms | budget.terms)
 
 
-def choices(context: Context) -> dict[str, list[str]]:
+def choices(context: Context, settings: Settings) -> dict[str, list[str]]:
     """Return the names of the checkpoint's quantized layers, for the menu."""
     return {"layer": list(_checkpoint(context).layers)}
 

@@ -19,7 +19,7 @@ from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.drawing.text import shorten
 from labkit.explorer.records import folder_of, unwrapped
 from labkit.explorer.result import Attachment, Result, Table, db_text, measure, percent_text
-from labkit.explorer.study import Link, Study, StudySettings, UnmetError, control
+from labkit.explorer.study import Study, StudySettings, UnmetError, control
 from labkit.extras.models.block_maps import grid_of, place, size_unit
 from labkit.extras.models.layer_inputs import with_maker
 from labkit.extras.models.survey_result import Survey, as_survey
@@ -43,8 +43,8 @@ class Settings(StudySettings):
         role="view",
     )  # fmt: skip
     layer: str = control(
-        "", "Open layer", "Runs the model up to this layer, and opens it in matmul", of_file=True,
-        role="view",
+        "", "Open layer", "Runs the model up to this layer, and opens it in matmul",
+        of_file=True, role="view",
     )  # fmt: skip
 
 
@@ -132,6 +132,7 @@ def run(context: Context, settings: Settings) -> Surveyed:
         data=f"{survey.label}, judged on {survey.tokens:,} tokens",
         files={"yaml": Attachment(partial(_yaml, survey, settings.exclude))},
         remember={"exclude": min(settings.exclude, _most(survey))},
+        openings={"layer": _opening(context, settings.layer)} if settings.layer else {},
         harm_left=harm_left,
         worst_left_sqnr_db=min(
             (v for k, v in sqnr_db.items() if k not in spared), default=math.inf
@@ -274,7 +275,7 @@ def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
     return {"map": {"sqnr": "ranking", "median-token": "ranking"} if by_sqnr else {}}
 
 
-def choices(context: Context) -> dict[str, list[str]]:
+def choices(context: Context, settings: Settings) -> dict[str, list[str]]:
     def menu() -> list[str]:
         sqnr_db, found = _survey(context).sqnr_db, []
         for names in _ranked(context).values():
@@ -284,13 +285,6 @@ def choices(context: Context) -> dict[str, list[str]]:
 
     counts = [str(count) for count in range(_most(_survey(context)) + 1)]
     return {"exclude": counts, "layer": context.cached("menu", None, menu)}
-
-
-def link(context: Context, settings: Settings) -> Link | None:
-    survey, layer = _survey(context), settings.layer
-    if not layer or survey.inputs is None:
-        return None
-    return context.cached("link", layer, lambda: ("matmul", _opening(context, layer).values))
 
 
 def _spots(result: Surveyed, groups: np.ndarray) -> Spots:
@@ -415,7 +409,6 @@ STUDY = Study(
     paths=("survey",),
     choices=choices,
     twins=twins,
-    link=link,
     contents=contents,
     document=lambda context, folder, inputs: _survey(context).to_dict(folder, inputs),
 )

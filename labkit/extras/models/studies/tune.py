@@ -175,7 +175,7 @@ def contents(context: Context, settings: Settings) -> Iterator[str]:
     yield dump_json(tuned.model_dump(exclude=skipped))
 
 
-def choices(context: Context) -> dict[str, list[str]]:
+def choices(context: Context, settings: Settings) -> dict[str, list[str]]:
     return {"point": [str(at) for at in range(len(_tuned(context).points))]}
 
 

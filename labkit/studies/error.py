@@ -1,7 +1,7 @@
 """Where does one tensor's quantization error come from, and how much should be clipped?"""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -182,7 +182,7 @@ def run(context: Context, settings: Settings) -> Error:
         values=context.cached("histogram", data.key, lambda: _histogram(values)),
         grid=Grid(real.numpy()),
         errors=tally.errors,
-        map=tally.map,
+        map=tally.map if sample.is_whole else replace(tally.map, sampled=sample.index.numpy()),
         sweep=sweep,
         make_tensors=lambda: whole_tensors(backend, quantizer, data),
     )

@@ -22,6 +22,7 @@ class PeakMap(Table):
     peaks: np.ndarray  # [cells down, cells across]
     places: np.ndarray  # likewise: the flat index at which each cell has its peak
     shape: tuple[int, int]  # of the matrix
+    sampled: np.ndarray | None = None  # the number of each of its rows, if they are a sample
 
     @property
     def columns(self) -> Columns:
@@ -52,7 +53,8 @@ class PeakMap(Table):
 
         def peaks() -> dict[str, np.ndarray]:
             row, column = np.divmod(self.places, width)
-            return {Y: row, X: column, COLOUR: cells}
+            named = {Y: row} if self.sampled is None else {"Row": self.sampled[row]}
+            return named | {X: column, COLOUR: cells}
 
         marks.heat_map(axes, cells, x, y, Spots(peaks))
         return Scale("Column", x, whole=True), Scale(rows, y, whole=True)

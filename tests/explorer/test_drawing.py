@@ -35,7 +35,7 @@ def box_of(sheet, colour):
 
 
 def centre_of(sheet, text):
-    (box,) = [box for word, box in drawn_words(sheet)[0] if word == text]
+    (box,) = [box for word, box in drawn_words(sheet, None)[0] if word == text]
     return box.get_points().mean(0)
 
 

@@ -21,7 +21,13 @@ class _Reader(RendererAgg):
 
 
 def _read(sheet, layout):
-    figure = Canvas().draw(sheet, layout)
+    """With no layout, read the screen's picture."""
+    canvas = Canvas()
+    if layout is None:
+        canvas.render(sheet)
+    else:
+        canvas.draw(sheet, layout)
+    figure = canvas.figure
     reader = _Reader(figure.bbox.width, figure.bbox.height, figure.dpi)
     reader.words, reader.sizes = [], []
     with styled():

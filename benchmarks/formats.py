@@ -13,7 +13,7 @@ import labkit
 from benchmarks.measure import Row, faster, interleaved
 
 SIZE = 4096
-WIDTHS = ((4, 3), (5, 2), (3, 4), (2, 1), (5, 10), (4, 0))
+WIDTHS = ((4, 3), (3, 4), (5, 10), (4, 0))
 
 
 def rivals(x: torch.Tensor, exponent: int, mantissa: int) -> dict[str, Callable[[], object]]:
@@ -37,7 +37,7 @@ def rivals(x: torch.Tensor, exponent: int, mantissa: int) -> dict[str, Callable[
     array, chop = x.numpy(), pychop.Chop(exponent, mantissa)
     return {
         "gfloat": lambda: gfloat.round_ndarray(info, array, sat=True),
-        "pychop": lambda: chop(x),
+        "pychop": lambda: chop(array),  # its NumPy route is faster than its torch route
     }
 
 

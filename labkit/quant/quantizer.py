@@ -225,7 +225,8 @@ class Quantizer(BaseModel):
         """
         (given, rows), fmt = _as_rows(x, tensor), self.number_format
         quantizer, shape = self.for_tensor(tensor), (rows.shape[0], rows.shape[1])
-        codes, scalings = torch.empty_like(rows, dtype=fmt.storage), []
+        codes = torch.empty_like(rows, dtype=fmt.storage)
+        scalings: list[Scaling] = []
         for strip in self._strips(rows, tensor, sample, first_row):
             codes[strip.rows] = strip.as_rows(encode(strip.on_grid, fmt, in_range=True))
             if not (scalings and quantizer._spans_rows):

@@ -9,9 +9,10 @@ import torch
 from gfloat import RoundMode
 
 from labkit import LabError, Quantizer
-from labkit.ascend.formats.records import NF4, named_format
+from labkit.ascend.formats.records import NF4, named_format, signed_int
 from labkit.ascend.formats.rounding import decode, encode, round_to_values
 from labkit.files.samples import bundled_layer
+from labkit.quant.distribution import distribution, flushed_share
 from labkit.quant.quantizer import UserFunction
 from tests.support.studies import view
 
@@ -294,3 +295,20 @@ def test_a_typed_format_is_the_named_one_and_the_seed_shows_where_it_counts():
     assert "seed" not in typed.relevant
     typed.update(rounding="stochastic")
     assert "seed" in typed.relevant
+
+
+@pytest.mark.parametrize("study", ["error", "scales"])
+def test_a_large_tensors_pieces_get_the_draws_of_the_whole(study, monkeypatch):
+    monkeypatch.setattr("labkit.studies.core.data.WHOLE_VALUES", 1000)
+    monkeypatch.setattr("labkit.studies.core.sampling._PIECE_VALUES", 1000)
+    x, q = normal(70, 50), per("tensor" if study == "error" else "block", size=32)
+    chosen = {} if study == "error" else {"granularity": "block", "group_size": 32}
+    found = view(study, x=x, rounding="stochastic", **chosen).compute(whole=True)
+    assert found.sqnr_db == pytest.approx(
+        decibels(x, q.changed(rounding="stochastic")(x)), abs=1e-4
+    )
+
+
+def test_the_expected_share_that_stochastic_rounding_flushes():
+    values, real = distribution(torch.tensor([-0.25, 0, 0.5, 3])), torch.arange(-2.0, 2).double()
+    assert flushed_share(values, signed_int(2), real, "stochastic") == (0.75 + 0.5) / 4

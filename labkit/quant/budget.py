@@ -32,11 +32,17 @@ class Budget:
         return {name: float(weighted @ t.reshape(-1)) / total for name, t in self.terms.items()}
 
 
+def clipping_limits(stored: Weight) -> tuple[Tensor, Tensor]:
+    """Return the real values below and above which it clips. They broadcast to its codes."""
+    zero_point = 0 if stored.zero_point is None else stored.zero_point
+    low, high = ((limit - zero_point) * stored.scale for limit in rounding_range(stored.format))
+    return stored.spread(low), stored.spread(high)
+
+
 def weight_clipping(weight: Tensor, stored: Weight, stored_values: Tensor) -> Tensor | None:
-    """Return the error [N, K] of the symmetric weights that lay beyond their grid, if any did."""
-    low, high = rounding_range(stored.format)
-    scale = stored.spread(stored.scale)
-    clipped = (weight < low * scale) | (weight > high * scale)
+    """Return the error [N, K] of the weights that lay beyond their grid, if any did."""
+    low, high = clipping_limits(stored)
+    clipped = (weight < low) | (weight > high)
     return (stored_values - weight).mul_(clipped) if clipped.any() else None
 
 
@@ -47,11 +53,16 @@ def error_budget(
     stored_weight: Tensor,
     trace: Stages,
     weight_clipped: Tensor | None = None,
+    *,
+    rounded_both: Tensor | None = None,
+    sum_term: str = "scale truncation",
 ) -> Budget:
     """Split the way from reference = x @ weight.T to the traced output of a layer without a bias.
 
     All is float64. x and the weight are those after any smoothing or rotation. The whole error of
     a value that was clipped counts as clipping; `weight_clipped` is that of the weight.
+    `rounded_both` is the exact product of the quantized operands, if the caller has it, and
+    `sum_term` names the step from there to the trace's "scaled".
     """
     clipped = reference
     if "x_low" in trace:
@@ -62,14 +73,15 @@ def error_budget(
     clipped_both = rounded_x = trace["x_seen"] @ weight.T
     if weight_clipped is not None:
         clipped_both = rounded_x + trace["x_seen"] @ weight_clipped.T
-    rounded_both = trace["x_seen"] @ stored_weight.T
+    if rounded_both is None:
+        rounded_both = trace["x_seen"] @ stored_weight.T
     scaled, y = trace["scaled"].double(), trace["y"].double()
     terms = {
         "activation rounding": rounded_x - clipped,
         "activation clipping": clipped - reference,
         "weight rounding": rounded_both - clipped_both,
         "weight clipping": clipped_both - rounded_x,
-        "scale truncation": scaled - rounded_both,
+        sum_term: scaled - rounded_both,
         "output cast": y - scaled,
     }
     return Budget(reference, y - reference, terms)
@@ -83,7 +95,7 @@ def serving_budget(loaded: LoadedLinear, x: Tensor) -> Budget:
     """
     layer, rows = loaded.layer, x.to(loaded.dtype)
     trace = loaded.trace(rows)
-    is_static, is_weight_only = "x_codes" in trace, layer.scheme.activations == "float"
+    is_static, is_weight_only = "x_zero_point" in trace, layer.scheme.activations == "float"
     meant_x, meant_weight = layer.meant_activations(rows), layer.meant_weight()
     served_weight, zero_point = meant_weight, layer.weight.zero_point
     if zero_point is not None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.dtypes import FLOAT8_E8M0, REQUESTS
@@ -29,11 +29,12 @@ from labkit.ascend.vector import packed
 from labkit.errors import ContractError
 from labkit.quant.quantized_linear import QuantizedLinear, fold_bias
 from labkit.quant.quantizer import MX_GROUP
-from labkit.quant.recipes import rounding_range
+from labkit.quant.recipes import FP8_BLOCK_SIZE, rounding_range
 from labkit.quant.weights import code_sums
 
 # forward(x [M, K] in the layer's dtype, trace) gives "y". With trace it also gives the matmul's
-# TRACED stages and "x_seen", the float64 values that the matmul takes x for. A chain that can
+# TRACED stages and "x_seen", the float64 values that the matmul takes x for. If x is quantized,
+# they are ("x_codes" - any "x_zero_point") * "x_scale", which broadcast. A chain that can
 # clip adds "x_low" and "x_high", the limits past which it does.
 Forward = Callable[[Tensor, bool], Stages]
 TRACED = ("accumulator", "biased", "scaled")
@@ -65,6 +66,23 @@ class Loading:
 
 
 Chain = Callable[[QuantizedLinear, Loading], Forward]
+
+
+def unquantized(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """Call torch's own linear on a device. Its model sums in float32, and casts once."""
+    weight, bias = loading.place(layer.weight.codes), loading.place(layer.bias, loading.dtype)
+
+    def forward(x: Tensor, trace: bool) -> Stages:
+        stages = {}
+        if trace or not loading.backend.measured:
+            sums = x.cpu().float() @ layer.weight.codes.float().T
+            scaled = sums if bias is None else sums + bias.cpu()
+            stages = {"accumulator": sums, "scaled": scaled, "y": scaled.to(loading.dtype)}
+        if loading.backend.measured:
+            stages["y"] = linear(x, weight, bias)
+        return stages | {"x_seen": x.cpu().double()} if trace else {"y": stages["y"]}
+
+    return forward
 
 
 def static(layer: QuantizedLinear, loading: Loading) -> Forward:
@@ -103,7 +121,7 @@ def _static(
         codes = run(Quantize(x, multipliers, offsets, torch.qint8, axis=-1, div_mode=False))["y"]
         stages = run(QuantMatmul(codes, x2, scale, bias=added, output_dtype=dtype), _kept(trace))
         if trace:
-            stages["x_codes"] = codes
+            stages |= {"x_codes": codes, "x_scale": step[:, None], "x_zero_point": zero[:, None]}
             stages["x_seen"] = codes.cpu().double().sub_(zero).mul_(step)
             stages["x_low"], stages["x_high"] = (-128.5 - zero) * step, (127.5 - zero) * step
         return stages
@@ -157,7 +175,7 @@ def _per_token(
         call = QuantMatmul(codes, x2, scale, pertoken_scale=token_scale, **options)
         stages = run(call, _kept(trace))
         if trace:
-            stages["x_seen"] = code_values(codes.cpu(), fmt).double() * token_scale.cpu()[:, None]
+            stages |= _x_stages(code_values(codes.cpu(), fmt), token_scale.cpu()[:, None])
         return stages
 
     return forward
@@ -170,7 +188,7 @@ def per_token_fused(layer: QuantizedLinear, loading: Loading) -> Forward:
     def forward(x: Tensor, trace: bool) -> Stages:
         stages = loading.backend.run(QuantMatmulDequant(x, codes, scale), _kept(trace))
         if trace:
-            stages["x_seen"] = stages["codes"].double() * stages["x_scale"]
+            stages |= _x_stages(stages["codes"], stages["x_scale"])
         return stages
 
     return _then_add(forward, layer, loading)
@@ -235,8 +253,8 @@ def microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
         stages = run(call, _kept(trace))
         if trace:
             steps = weight.spread(e8m0_value(x_scale.cpu().flatten(1))).double()
-            seen = code_values(codes.cpu(), fmt) * steps
-            stages |= {"x_seen": seen, "x_low": low * steps, "x_high": high * steps}
+            stages |= _x_stages(code_values(codes.cpu(), fmt), steps)
+            stages |= {"x_low": low * steps, "x_high": high * steps}
         return stages
 
     return forward
@@ -255,8 +273,10 @@ def blocks_as_microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
 def per_group(layer: QuantizedLinear, loading: Loading) -> Forward:
     """Chain npu_dynamic_block_quant, and the block form of npu_quant_matmul."""
     run, weight, fmt = loading.backend.run, layer.weight, layer.scheme.activation_format
-    size = weight.group_size
-    x2, scale = loading.place(weight.codes.T), loading.place(weight.scale[::size].contiguous().T)
+    size = FP8_BLOCK_SIZE
+    # The operator reads the layout from the strides, which `contiguous` leaves alone for one row.
+    by_block = weight.scale[::size].clone(memory_format=torch.contiguous_format)
+    x2, scale = loading.place(weight.codes.T), loading.place(by_block.T)
 
     def forward(x: Tensor, trace: bool) -> Stages:
         quantized = run(DynamicBlockQuant(x, dst_type=REQUESTS[fmt], col_block_size=size))
@@ -271,7 +291,7 @@ def per_group(layer: QuantizedLinear, loading: Loading) -> Forward:
         )
         stages = run(call, _kept(trace))
         if trace:
-            stages["x_seen"] = code_values(codes.cpu(), fmt).double() * weight.spread(x_scale.cpu())
+            stages |= _x_stages(code_values(codes.cpu(), fmt), weight.spread(x_scale.cpu()))
         return stages
 
     return _then_add(forward, layer, loading)
@@ -290,6 +310,10 @@ def _then_add(matmul: Forward, layer: QuantizedLinear, loading: Loading) -> Forw
         return stages | {"y": stages["y"] + placed}
 
     return forward
+
+
+def _x_stages(codes: Tensor, scale: Tensor) -> Stages:
+    return {"x_codes": codes, "x_scale": scale, "x_seen": codes.double() * scale}
 
 
 def _kept(trace: bool) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ from labkit.quant.weights import (
     map_pieces,
     needs_hessian,
     quantize_weight,
+    unquantized,
 )
 
 Cache = Callable[[str, Hashable, Callable[[], Any]], Any]  # (slot, key, make) gives make()'s value
@@ -150,6 +151,8 @@ def quantize_layer(
         transformed = weight.detach()
         if transform is not UNCHANGED:
             transformed = map_pieces(lambda rows: transform.weight(rows).float(), transformed)
+        if quantizer is None:
+            return unquantized(transformed, dtype)
         return quantize_weight(transformed, quantizer, method=config.method, hessian=hessian)
 
     stored = cached("weight", (replace(config, clip=1.0, asymmetric=False), backend.label), store)

@@ -16,7 +16,7 @@ from labkit.files.tensors import as_tensor, is_dense
 from labkit.quant import chains
 from labkit.quant.chains import Chain, Forward, Loading
 from labkit.quant.quantized_linear import QuantizedLinear
-from labkit.quant.recipes import Scheme
+from labkit.quant.recipes import UNQUANTIZED, Scheme
 from labkit.quant.server_rules import Placement, mx_scale_alg, objection, offered
 from labkit.quant.transforms.base import UNCHANGED, FittedTransform
 from labkit.torch_defaults import standard_defaults
@@ -96,6 +96,8 @@ def serving_fault(layer: QuantizedLinear, placement: Placement) -> str | None:
 
     Raises NotModelledError where labkit cannot tell. For a routed expert only the table is asked.
     """
+    if layer.scheme is UNQUANTIZED:
+        return None
     model = backend_named(placement.chip)
     try:
         if placement.kind == "routed expert":
@@ -134,13 +136,15 @@ def run_anyway(layer: QuantizedLinear, backend: Backend, dtype: torch.dtype) -> 
 
 def check_formats(scheme: Scheme, backend: Backend) -> None:
     """Refuse a chip that has no operators for the scheme's weights."""
-    if not scheme.weight_format.is_integer and backend.chip.family != "950":
+    if scheme.needs_950 and backend.chip.family != "950":
         name = scheme.weight_format.name
         raise ContractError(f"{backend.chip.name} has no operators for {name} weights. Use 950.")
 
 
 def _nearest_chain(layer: QuantizedLinear, backend: Backend) -> Chain:
     scheme = layer.scheme
+    if scheme is UNQUANTIZED:
+        return chains.unquantized
     if scheme.activations != "per-token":
         return {
             "float": chains.weight_only,

@@ -72,11 +72,11 @@ def prepare(
     return quantize_layer(weight, seen, config, backend, bias=bias, transform=transform)
 
 
-def checked_peak(value: Any, k: int) -> Tensor:
+def checked_peak(value: Any, k: int, name: str = "weight_peak") -> Tensor:
     """Return the peak of each input channel [K] that a user gave for smoothing."""
-    peak = _finite(value, "weight_peak", k).flatten()
+    peak = _finite(value, name, k).flatten()
     if len(peak) != k or (peak < 0).any():
-        raise LabError(f"weight_peak must be {k} values of 0 or more, one for each input channel.")
+        raise LabError(f"{name} must be {k} values of 0 or more, one for each input channel.")
     return peak
 
 

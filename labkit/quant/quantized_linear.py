@@ -48,13 +48,7 @@ class QuantizedLinear:
         def part(per_channel: Tensor | None) -> Any:
             return None if per_channel is None else per_channel[kept]
 
-        weight, static = self.weight, self.static
-        weight = replace(
-            weight,
-            codes=part(weight.codes),
-            scale=part(weight.scale),
-            zero_point=part(weight.zero_point),
-        )
+        weight, static = self.weight.rows(kept), self.static
         if static is not None:
             static = replace(
                 static, deq_scale=part(static.deq_scale), quant_bias=part(static.quant_bias)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.backends.base import Backend
-from labkit.ascend.formats.records import E2M1, E4M3, HIF8, INT4, INT8, Format, FormatName
+from labkit.ascend.formats.records import E2M1, E4M3, HIF8, INT4, INT8, PLAIN16, Format, FormatName
 from labkit.ascend.formats.rounding import grid
 from labkit.errors import LabError
 from labkit.quant.quantizer import MX_GROUP, Quantizer
@@ -67,18 +67,26 @@ class Scheme:
         return Quantizer(_FORMAT_NAMES[fmt], bits=fmt.bits, **settings[self.activations])
 
     @property
+    def needs_950(self) -> bool:
+        """Say whether its weights are narrow floats, which only 950 has operators for."""
+        return not self.weight_format.is_integer and self.weight_format is not PLAIN16
+
+    @property
     def home_chip(self) -> str:
         """Name the chip that is modelled when none is named."""
-        return "A2" if self.weight_format.is_integer else "950"
+        return "950" if self.needs_950 else "A2"
 
 
 def rounding_range(fmt: Format) -> tuple[float, float]:
     """Return the limits past which a value is clipped: half a step beyond the outermost codes."""
+    if fmt.is_integer or fmt is PLAIN16:
+        return fmt.min - 0.5, fmt.max + 0.5
     values = grid(fmt)
-    half_step = float(values[-1] - values[-2]) / 2
-    return float(values[0]) - half_step, float(values[-1]) + half_step
+    below, above = float(values[1] - values[0]), float(values[-1] - values[-2])
+    return float(values[0]) - below / 2, float(values[-1]) + above / 2
 
 
+UNQUANTIZED = Scheme("FLOAT", PLAIN16, "float")
 W8A8 = Scheme("W8A8", INT8, "static")
 W8A8S = Scheme("W8A8S", INT8, "static")  # with sparse codes
 W8A8_MIX = Scheme("W8A8_MIX", INT8, "static")  # on a decode node; elsewhere it is served per token
@@ -107,7 +115,7 @@ class Recipe:
 
     name: str
     scheme: Scheme  # holds x's quantizer, and picks the chain of calls
-    weight_quantizer: Quantizer
+    weight_quantizer: Quantizer | None  # None leaves the weight in the model's 16-bit type
     # In a model of one of these types, the weight's scales are held in that type, not in float32.
     narrow_scales: tuple[torch.dtype, ...] = ()
 
@@ -119,16 +127,18 @@ class Recipe:
     @property
     def grouped(self) -> bool:
         """Say whether it takes a group size."""
-        return self.weight_quantizer.granularity == "group"
+        return self.weight_quantizer is not None and self.weight_quantizer.granularity == "group"
 
     @property
     def takes_methods(self) -> bool:
         """Say whether its weight can be chosen by another method than min-max."""
-        return self.weight_quantizer.number_format.is_integer
+        return self.scheme.weight_format.is_integer
 
-    def weight_quantizer_in(self, dtype: torch.dtype, group_size: int) -> Quantizer:
+    def weight_quantizer_in(self, dtype: torch.dtype, group_size: int) -> Quantizer | None:
         """Return the weight's quantizer for a model of this type, with any group of this size."""
         quantizer = self.weight_quantizer
+        if quantizer is None:
+            return None
         if dtype in self.narrow_scales:
             quantizer = quantizer.changed(storage="fp16" if dtype == torch.float16 else "bf16")
         return quantizer.changed(group_size=group_size) if self.grouped else quantizer
@@ -153,8 +163,11 @@ RECIPES = {
         ),
         Recipe("mxfp4", W4A4_MXFP4, Quantizer("fp4", granularity="mx")),
         Recipe("mxfp8", W8A8_MXFP8, Quantizer("e4m3", granularity="mx")),
+        Recipe("fp8-block", FP8_BLOCK, Quantizer("e4m3", granularity="block")),
+        Recipe("w16a16", UNQUANTIZED, None),
     )
 }
+BASELINE = "w16a16"  # it quantizes nothing, so it is never the best recipe, nor a remedy
 
 
 def recipe_named(name: str) -> Recipe:

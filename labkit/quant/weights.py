@@ -5,18 +5,18 @@ core/quantizer/impl, revision 3de0a3c).
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from labkit.ascend.formats.records import INT4, INT8, Format
+from labkit.ascend.formats.records import PLAIN16, Format
 from labkit.ascend.formats.rounding import decode
 from labkit.ascend.formats.scales import SCALE_BITS
 from labkit.ascend.vector import to_codes
 from labkit.errors import LabError
-from labkit.quant.quantizer import Quantizer, tiled
+from labkit.quant.quantizer import Operand, Quantizer, tiled
 from labkit.quant.scales import onto_grid, stored_scale
 
 WeightMethod = Literal["min-max", "ssz", "gptq", "gptq-ordered"]
@@ -38,22 +38,41 @@ class Weight:
     group_size: int  # values along K that share a scale
     scale_bits: int
     zero_point: Tensor | None = None  # like scale
+    block_rows: int = 1  # rows that share a stored scale, which `scale` repeats for each
 
     @property
     def bits_per_value(self) -> float:
         """Count the bits of a code, and its share of the scales."""
-        return self.format.bits + self.scale_bits * self.scale.numel() / self.codes.numel()
+        scales = -(-len(self.scale) // self.block_rows) * self.scale.shape[1]
+        return self.format.bits + self.scale_bits * scales / self.codes.numel()
+
+    def rows(self, kept: slice | Tensor) -> "Weight":
+        """Return only these rows. A slice of them shares this one's memory."""
+        zero_point = None if self.zero_point is None else self.zero_point[kept]
+        return replace(self, codes=self.codes[kept], scale=self.scale[kept], zero_point=zero_point)
 
     def values(self) -> Tensor:
         """Return the real weight [N, K], in float64."""
+        return self.steps().mul_(self.spread(self.scale))
+
+    def steps(self) -> Tensor:
+        """Return what the scale multiplies [N, K], in float64: each code less its zero point."""
         codes = decode(self.codes, self.format).double()
+        return codes if self.zero_point is None else codes.sub_(self.spread(self.zero_point))
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """Return the codes' values, and the scale and any zero point that broadcast to them."""
+        found = {
+            f"{name}_codes": decode(self.codes, self.format),
+            f"{name}_scale": self.spread(self.scale),
+        }
         if self.zero_point is not None:
-            codes -= self.spread(self.zero_point)
-        return codes.mul_(self.spread(self.scale))
+            found[f"{name}_zero_point"] = self.spread(self.zero_point)
+        return found
 
     def spread(self, per_group: Tensor) -> Tensor:
         """Repeat values [N, groups] so that they broadcast to [N, K]."""
-        if per_group.shape[1] == 1:
+        if per_group.shape[1] == 1 or self.group_size == 1:
             return per_group
         return per_group.repeat_interleave(self.group_size, 1)[:, : self.codes.shape[1]]
 
@@ -95,6 +114,28 @@ def hessian_of(x: Tensor, earlier: Tensor | None = None) -> Tensor:
     return hessian if earlier is None else hessian + earlier
 
 
+def unquantized(weight: Tensor, dtype: torch.dtype) -> Weight:
+    """Hold weight [N, K] in a 16-bit float type, with scales of 1 that are not stored."""
+    return Weight(weight.to(dtype), PLAIN16, torch.ones(len(weight), 1), weight.shape[1], 0)
+
+
+def encode_rows(
+    rows: Tensor, quantizer: Quantizer, tensor: Operand, sample: Tensor | None = None
+) -> Weight:
+    """Quantize rows [R, K] as `Quantizer.encode` does, and give each row the scales it uses."""
+    encoded = quantizer.encode(rows, tensor=tensor, sample=sample)
+    tall, wide = encoded.block
+
+    def by_row(by_block: Tensor) -> Tensor:
+        if len(by_block) == 1:
+            return by_block.expand(len(rows), -1)
+        return by_block.repeat_interleave(tall, 0)[: len(rows)]
+
+    zero_point = None if encoded.zero_point is None else by_row(encoded.zero_point)
+    scale, scale_bits = by_row(encoded.scale), SCALE_BITS[quantizer.scale_type]
+    return Weight(encoded.codes, encoded.format, scale, wide, scale_bits, zero_point, tall)
+
+
 def quantize_weight(
     weight: Tensor,
     quantizer: Quantizer,
@@ -104,12 +145,14 @@ def quantize_weight(
 ) -> Weight:
     """Give weight [N, K] symmetric codes, chosen with the scale as it is stored.
 
-    The quantizer's blocks must lie within rows. Every method starts from its scales. GPTQ needs the
-    `hessian_of` the activations that this weight will multiply, after any transform.
+    Every method starts from the quantizer's scales, and only min-max takes square blocks. GPTQ
+    needs the `hessian_of` the activations that this weight will multiply, after any transform.
     """
     weight, quantizer = weight.detach(), quantizer.for_tensor("weight")
     fmt, depth = quantizer.number_format, weight.shape[1]
     _check_method(method, fmt, hessian, depth)
+    if quantizer.granularity == "block":
+        return encode_rows(weight, quantizer, "weight")
     if weight.numel() <= PIECE:
         weight = weight.float()  # once, where a larger one is widened again in each pass
     size = quantizer.block(weight.shape)[1]
@@ -231,9 +274,9 @@ def _error_shares(hessian: Tensor, order: Tensor) -> Tensor:
 def _check_method(method: WeightMethod, fmt: Format, hessian: Tensor | None, depth: int) -> None:
     if method not in get_args(WeightMethod):
         raise LabError(f"method is {method!r}. Choose from {', '.join(get_args(WeightMethod))}.")
-    if method != "min-max" and fmt not in (INT8, INT4):
+    if method != "min-max" and not fmt.is_integer:
         raise LabError(
-            f"method {method} is for int8 and int4 weights, but these are {fmt.name}. "
+            f"method {method} is for integer weights, but these are {fmt.name}. "
             "Use method min-max, or a recipe with integer weights."
         )
     if not needs_hessian(method):

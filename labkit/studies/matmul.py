@@ -4,58 +4,32 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 
-from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
-from labkit.errors import ContractError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, from_zero
 from labkit.explorer.drawing.style import BLUE, ORANGE, RED
 from labkit.explorer.result import Table, db_text, exported_as, measure
-from labkit.explorer.study import Preset, Remedy, Study, control
-from labkit.quant.layer_config import LayerConfig
-from labkit.quant.recipes import RECIPES
-from labkit.quant.weights import WeightMethod
-from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
+from labkit.explorer.study import Preset, Remedy, Study
+from labkit.studies.core.data import TENSORS
 from labkit.studies.core.layer import (
     SUM_BINS,
-    LayerAccuracy,
-    LayerSettings,
-    describe_config,
-    evaluate,
     gptq_cost,
-    method_control,
-    method_words,
     operands,
 )
+from labkit.studies.core.matmul import MatmulRun, layer_stages, run_layer
+from labkit.studies.core.matmul import MatmulSettings as Settings
 from labkit.studies.core.remedies import Changes, LayerOutcome, find_remedies
 from labkit.studies.core.tokens import Accuracy, Lines, draw_lines
 
-_STATIC = {"recipe": [name for name, recipe in RECIPES.items() if recipe.scheme.is_static]}
-_GROUPED = {"recipe": [name for name, recipe in RECIPES.items() if recipe.grouped]}
-_INTEGER = {"recipe": [name for name, recipe in RECIPES.items() if recipe.takes_methods]}
 _USUAL_TRIALS = 45  # in a search for remedies
 # Up to these sizes, the remedies that a preview suggests are then run on the whole layer.
 _CONFIRMED_OUTPUTS, _CONFIRMED_PRODUCTS = 2**22, 2**32
-
-
-class Settings(LayerSettings):
-    recipe: Literal[tuple(RECIPES)] = control("w8a8-static", "Recipe", "The chain of operators")  # type: ignore[valid-type]
-    clip: float = control(
-        1.0, "Clip", "The share of the calibrated range that the static scale covers",
-        between=(0.01, 1), step=0.01, when=_STATIC, axis="Clip (share of the range kept)",
-    )  # fmt: skip
-    asymmetric: bool = control(False, "Asymmetric", "Give x a zero point", when=_STATIC)
-    group_size: Literal[32, 64, 128, 256] = control(
-        128, "Group size", "Weights that share a scale", when=_GROUPED, axis="Group size (values)"
-    )
-    method: WeightMethod = method_control(when=_INTEGER)
-    chip: ChipChoice = chip_control()
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,36 +61,6 @@ class Matmul(Accuracy):
     sums: Sums = exported_as("accumulator")
 
 
-@dataclass(frozen=True, eq=False)
-class _Run:
-    found: LayerAccuracy
-    backend: Backend
-    config: LayerConfig
-    host_refusal: str = ""  # of the host's NPU, in whose place another chip was modelled
-
-    @property
-    def refusal(self) -> str:
-        return self.host_refusal or self.found.unservable
-
-
-def _run_layer(context: Context, settings: Settings) -> _Run:
-    """Run the recipe on the chip. If none was named, a model takes over what the NPU refuses."""
-    data, recipe = operands(context, settings), RECIPES[settings.recipe]
-
-    def run_on(backend: Backend, host_refusal: str = "") -> _Run:
-        config = data.config(settings, recipe, backend)
-        return _Run(evaluate(context, data, config, backend), backend, config, host_refusal)
-
-    home = recipe.scheme.home_chip
-    chosen = context.backend(settings.chip, home)
-    try:
-        return run_on(chosen)
-    except ContractError as error:
-        if settings.chip != "auto" or chosen.chip.family == home:
-            raise
-        return run_on(context.backend(home), f"This host's NPU refuses the recipe: {error}")
-
-
 def remedies(context: Context, settings: Settings) -> list[Remedy]:
     """Try other settings on the same data, and return those that gain and can be served."""
     tried = itertools.count()
@@ -124,10 +68,9 @@ def remedies(context: Context, settings: Settings) -> list[Remedy]:
     def attempt(where: Context, changes: Changes) -> LayerOutcome:
         context.progress(min(next(tried) / _USUAL_TRIALS, 1))
         chosen = settings.changed(changes)
-        ran = _run_layer(where, chosen)
-        assert ran.config.dtype is not None
-        found, dtype = ran.found, dtype_name(ran.config.dtype)
-        chip = where.backend(chosen.chip, RECIPES[chosen.recipe].scheme.home_chip).chip.name
+        ran = run_layer(where, chosen)
+        found, dtype = ran.found, dtype_name(ran.dtype or torch.float64)
+        chip = where.backend(chosen.chip, ran.home_chip).chip.name
         return LayerOutcome(
             found.sqnr_db,
             found.health,
@@ -144,27 +87,29 @@ def remedies(context: Context, settings: Settings) -> list[Remedy]:
     confirm = None
     if data.preview and outputs <= _CONFIRMED_OUTPUTS and outputs * depth <= _CONFIRMED_PRODUCTS:
         confirm = partial(attempt, whole.quiet())
-    return find_remedies(settings.model_dump(), depth, partial(attempt, sampled.quiet()), confirm)
+    return find_remedies(dict(settings), depth, partial(attempt, sampled.quiet()), confirm)
 
 
 def cost(context: Context, settings: Settings) -> str | None:
     """Say what a run costs, if it is too slow for a slider."""
-    return gptq_cost(context, settings, [RECIPES[settings.recipe]])
+    return gptq_cost(context, settings, fits=int(settings.takes_methods))
+
+
+def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
+    """Hide the dtype "own", which only a custom matmul tells from "auto"."""
+    return {} if settings.recipe == "custom" else {"dtype": {"own": "auto"}}
 
 
 def run(context: Context, settings: Settings) -> Matmul:
     """Run the recipe on the layer, and split its error by cause."""
-    ran = _run_layer(context, settings)
+    ran = run_layer(context, settings)
     found, data = ran.found, ran.found.data
     totals, shares = found.totals, found.shares
-    is_float, by_bits = totals.sums_are_float, totals.sums_by_bits.numpy()
-    origin = ran.backend.label + method_words(ran.config.method, data)
-    if ran.backend.measured:
-        origin += "; the budget's inner steps are modelled"
+    by_bits = totals.sums_by_bits.numpy()
     return Matmul(
-        title=f"Error of the {settings.recipe} matmul ({describe_config(ran.config)})",
+        title=f"Error of the {settings.recipe} matmul ({ran.description})",
         summary=_summary(ran),
-        origin=origin,
+        origin=ran.origin,
         refusal=ran.refusal,
         data=data.label,
         preview=data.preview,
@@ -173,10 +118,10 @@ def run(context: Context, settings: Settings) -> Matmul:
         ruined_share=found.health.ruined_share,
         largest_cause=found.largest_cause,
         bits_per_weight=found.bits_per_weight,
-        servable=not ran.refusal,
+        servable=ran.config is not None and not ran.refusal,
         shares={f"{name.replace(' ', '_')}_share": share for name, share in shares.items()},
-        accumulator="float32" if is_float else "int32",
-        headroom_bits=(128 if is_float else 31) - math.log2(totals.largest_sum),
+        accumulator=ran.accumulator.name,
+        headroom_bits=ran.accumulator.limit_bits - math.log2(totals.largest_sum),
         tokens=data.tokens.total,
         channels=data.channels.total,
         budget=Terms(
@@ -187,10 +132,11 @@ def run(context: Context, settings: Settings) -> Matmul:
         by_token=found.by_token,
         by_channel=found.by_channel,
         sums=Sums(np.arange(SUM_BINS), 100 * by_bits / by_bits.sum()),
+        make_tensors=lambda: layer_stages(context, settings),
     )
 
 
-def _summary(ran: _Run) -> str:
+def _summary(ran: MatmulRun) -> str:
     found = ran.found
     term = found.largest_term
     if term == "none":
@@ -201,14 +147,14 @@ def _summary(ran: _Run) -> str:
         if term in found.floors:
             cause = f"the scale floor: {found.floors[term]}, so {term} has {share}"
         lines = [f"{found.headline()} The largest cause is {cause}."]
-    if ran.host_refusal:
-        lines.append(ran.host_refusal)
+    if ran.note:
+        lines.append(ran.note)
     if found.unservable:
         lines.append(f"The server could not serve this layer: {found.unservable}")
     return "\n".join(lines)
 
 
-def budget_bars(result: Matmul, axes: Axes) -> Frame:
+def budget(result: Matmul, axes: Axes) -> Frame:
     terms = result.budget
     percents = 100 * np.array(terms.share)
     notes = [
@@ -224,22 +170,28 @@ def budget_bars(result: Matmul, axes: Axes) -> Frame:
 def headroom(result: Matmul, axes: Axes) -> Frame:
     sums = result.sums
     marks.histogram(axes, sums.magnitude_bits - 1, sums.percent, label="sums")
-    marks.rule(axes, 16, ORANGE, ":", "float16's limit")
-    if result.accumulator == "int32":
-        marks.rule(axes, 31, RED, "--", "int32's limit")
-    spare = [f"{result.headroom_bits:.1f} bits", "to spare"]
-    marks.corner_note(axes, ["at most", *spare] if result.preview else spare, 0.77)
+    name, spare = result.accumulator, result.headroom_bits
+    if name == "float16":
+        marks.rule(axes, 16, RED, "--", "float16's limit")
+    elif name in ("int32", "float32", "exact"):  # the cast of the sums may still overflow
+        marks.rule(axes, 16, ORANGE, ":", "float16's limit")
+    if name.startswith("int"):
+        marks.rule(axes, int(name.removeprefix("int")) - 1, RED, "--", f"{name}'s limit")
+    words = [f"{abs(spare):.1f} bits", "to spare" if spare >= 0 else "too few"]
+    if result.preview:
+        words.insert(0, "at most" if spare >= 0 else "at least")
+    marks.corner_note(axes, ["no limit"] if name == "exact" else words, 0.77)
     x = Scale("log₂ of the sum's magnitude", (-1, SUM_BINS - 1), whole=True)
     y = Scale("Outputs (%)", from_zero(sums.percent))
     return Frame(f"Headroom of the {result.accumulator} accumulator", x, y)
 
 
 def by_token(result: Matmul, axes: Axes) -> Frame:
-    return draw_lines(axes, result.by_token, result.tokens, "token")
+    return draw_lines(axes, result.by_token, result.tokens, "token", opens="token")
 
 
 def by_channel(result: Matmul, axes: Axes) -> Frame:
-    return draw_lines(axes, result.by_channel, result.channels, "output channel")
+    return draw_lines(axes, result.by_channel, result.channels, "output channel", opens="column")
 
 
 PRESETS = [
@@ -285,9 +237,29 @@ PRESETS = [
         {"dtype": "bfloat16"},
         against={"dtype": "float16"},
     ),
+    Preset(
+        "Longer tiles",
+        "A float16 accumulator that is rounded every 128 products, not every 16, gains 7 dB.",
+        {"recipe": "custom", "accumulator": "float16", "k_tile": 128},
+        against={"k_tile": 16},
+    ),
+    Preset(
+        "Wrap round",
+        "Sums of int8 codes overflow 16 bits. Wrapping then costs over 10 dB more than saturating.",
+        {"recipe": "w8a8-dynamic", "accumulator": "int", "accumulator_bits": 16},
+        against={"overflow": "saturate"},
+    ),
 ]
-PANELS = [[budget_bars, headroom], [by_token, by_channel]]
-INPUTS = (*TENSORS, "calibration", "bias", "weight_peak")
+PANELS = [[budget, headroom], [by_token, by_channel]]
+INPUTS = (*TENSORS, "calibration", "bias", "weight_peak", "x_peak")
 STUDY = Study(
-    "matmul", Settings, run, PANELS, INPUTS, presets=PRESETS, remedies=remedies, cost=cost
+    "matmul",
+    Settings,
+    run,
+    PANELS,
+    INPUTS,
+    presets=PRESETS,
+    remedies=remedies,
+    cost=cost,
+    twins=twins,
 )

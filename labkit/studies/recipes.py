@@ -16,7 +16,7 @@ from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study, control
 from labkit.quant.layer_config import LayerConfig, quantize_layer
-from labkit.quant.recipes import RECIPES, Recipe
+from labkit.quant.recipes import BASELINE, RECIPES, Recipe
 from labkit.quant.weights import WeightMethod
 from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (
@@ -97,7 +97,7 @@ class Recipes(Accuracy):
 
 def cost(context: Context, settings: Settings) -> str | None:
     """Say what a run costs, if it is too slow for a slider."""
-    return gptq_cost(context, settings, [*RECIPES.values()])
+    return gptq_cost(context, settings, sum(each.takes_methods for each in RECIPES.values()))
 
 
 def run(context: Context, settings: Settings) -> Recipes:
@@ -124,7 +124,13 @@ def run(context: Context, settings: Settings) -> Recipes:
         )
 
     def row_on(recipe: Recipe, backend: Backend) -> _Row:
-        key = data.whole_x.key, data.preview, configs[recipe.name], backend.label
+        key = (
+            data.whole_x.key,
+            data.whole_weight.key,
+            data.preview,
+            configs[recipe.name],
+            backend.label,
+        )
         return context.cached(("row", recipe.name), key, lambda: attempt(recipe, backend), keep=4)
 
     rows = []
@@ -137,7 +143,7 @@ def run(context: Context, settings: Settings) -> Recipes:
             )
         rows.append(row)
     usable = [row for row in rows if not row.refusal]
-    servable = [row for row in usable if not row.unservable]
+    servable = [row for row in usable if not row.unservable and row.recipe != BASELINE]
     best = max(servable, key=lambda row: row.health.median_db, default=_NONE)
     shown = next((row for row in rows if row.recipe == settings.headline), best)
     origin = chosen.label + method_words(settings.method, data)
@@ -204,8 +210,8 @@ def _summary(chip: str, rows: list[_Row], best: _Row, shown: _Row, *, is_sampled
         where = " in the sample" if is_sampled else ""
         figures = f": {best.accuracy}" if shown is best else ""
         sentences.append(
-            f"Of those that vllm-ascend serves on {chip}, the most accurate{where} is "
-            f"{best.recipe}{figures}."
+            f"Of the quantized ones that vllm-ascend serves on {chip}, the most accurate{where} "
+            f"is {best.recipe}{figures}."
         )
     ruinous = [
         f"{row.recipe} {percent_text(row.health.ruined_share)}"
@@ -294,7 +300,7 @@ STUDY = Study(
     Settings,
     run,
     [[error_against_bits, causes]],
-    TENSORS,
+    (*TENSORS, "calibration"),
     presets=PRESETS,
     cost=cost,
     more_panels=lambda result: [[error_against_time]] if result.times else [],

@@ -21,6 +21,8 @@ GRIDS = {
     "hif8": (HIF8, HIF8),
     "mxfp4": (FP4, FP4),
     "mxfp8": (E4M3, E4M3),
+    "fp8-block": (E4M3, E4M3),
+    "w16a16": (FLOAT16, FLOAT16),
 }
 
 

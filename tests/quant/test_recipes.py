@@ -10,7 +10,8 @@ from labkit.quant.recipes import RECIPES
 # (less under MX, which clips), and 3 dB less where both sides are rounded.
 EXPECTED_DB = {
     **{"w8a8-dynamic": 40, "w8a8-static": 38, "w8a16": 43, "w4a16": 19, "w4a8": 18},
-    **{"fp8": 29, "hif8": 28, "mxfp8": 27.5, "mxfp4": 16},
+    **{"fp8": 29, "hif8": 28, "mxfp8": 27.5, "mxfp4": 16, "fp8-block": 29},
+    "w16a16": 69,  # three roundings to float16, each of 73.7 dB
 }
 
 

@@ -21,7 +21,7 @@ OUTPUTS, NUMBERS = (
     Path(__file__).with_name(name) for name in ("outputs.safetensors", "numbers.json")
 )
 INTEGER_SUMS = ["w8a8-dynamic", "w8a8-static", "w4a8"]
-RECIPES = [*INTEGER_SUMS, "w8a16", "w4a16", "fp8", "hif8", "mxfp8", "mxfp4"]
+RECIPES = [*INTEGER_SUMS, "w8a16", "w4a16", "fp8", "hif8", "mxfp8", "mxfp4", "fp8-block", "w16a16"]
 STUDIES = [
     ("error", {"bits": 4, "clip": 0.5}),
     ("error", {"symmetric": False, "data": "mild"}),

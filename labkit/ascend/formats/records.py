@@ -36,7 +36,7 @@ class Format:
 
     @property
     def is_integer(self) -> bool:
-        return not self.values
+        return not self.values and not self.storage.is_floating_point
 
     @property
     def max_exponent(self) -> int:
@@ -159,6 +159,8 @@ E1M2 = _minifloat(name="e1m2", exponent_bits=1, mantissa_bits=2, bias=1, storage
 HIF8 = _hifloat8()
 
 NF4 = _normal_float4()
+# What is left unquantized, in float16 or bfloat16. As with an integer, its code is its value.
+PLAIN16 = Format("16-bit float", 16, -math.inf, math.inf, torch.bfloat16)
 
 FormatName = str | tuple[float, ...]  # as `read_format` returns it
 _NAMED = {"e4m3": E4M3, "e5m2": E5M2, "hif8": HIF8, "fp4": E2M1, "e2m1": E2M1, "nf4": NF4}

@@ -129,7 +129,7 @@ def _bfloat16_index(x: Tensor, rounding: Rounding, *, overwrite: bool) -> Tensor
 
 def decode(codes: Tensor, fmt: Format) -> Tensor:
     """Return the float32 value of each code."""
-    if fmt.is_integer:
+    if not fmt.values:
         return codes.float()
     return _look_up(_value_table(fmt), codes.view(torch.uint8) if fmt.bits <= 8 else codes)
 

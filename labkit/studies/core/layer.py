@@ -39,8 +39,17 @@ from labkit.quant.transforms import (
     transforms_from,
 )
 from labkit.quant.transforms.base import UNCHANGED, FittedTransform, channel_stats
-from labkit.quant.weights import PIECE, WeightMethod, map_pieces, needs_hessian
-from labkit.studies.core.data import TENSORS, DataSettings, Matrix, layer_tensors, matrix
+from labkit.quant.weights import PIECE, Weight, WeightMethod, map_pieces, needs_hessian
+from labkit.studies.core.data import (
+    TENSORS,
+    DataSettings,
+    Matrix,
+    layer_tensors,
+    matrix,
+    size_control,
+    sizes_of,
+)
+from labkit.studies.core.focus import Focus
 from labkit.studies.core.sampling import Sample, range_text, sample_rows
 from labkit.studies.core.tokens import RUINED_DB, Health, Lines, line_sqnr_db, token_health
 
@@ -59,6 +68,8 @@ _CALIBRATED_FACTOR = 16
 _PREVIEW_TOKENS, _PREVIEW_WEIGHTS = 72, 2**18
 _PROBES = 32  # random directions that size up the output
 _STAND_IN_ROWS, _DEEPEST_STAND_IN = 256, 2**17
+# What a run keeps: only its totals, all its tensors too, or one output in place of the totals.
+Keep = bool | Focus
 
 
 def transform_settings(fitted_with_inputs: Sequence[int] | None = None) -> Any:
@@ -79,6 +90,9 @@ def transform_settings(fitted_with_inputs: Sequence[int] | None = None) -> Any:
 
 
 class LayerSettings(transform_settings()):  # type: ignore[misc]
+    m: int = size_control("m", "tokens", 2**14)
+    k: int = size_control("k", "input channels", 2**16)
+    n: int = size_control("n", "output channels", 2**15)
     dtype: Literal["auto", "float16", "bfloat16"] = control(
         "auto", "Dtype", "Of x and of the output; auto is the data's own 16-bit type, or bfloat16"
     )
@@ -102,6 +116,7 @@ class Operands:
     calibration: Matrix | None = None
     whole_bias: Tensor | None = None  # [N]
     weight_peak: Tensor | None = None  # [K], for smoothing, if not the weight's own
+    x_peak: Tensor | None = None  # likewise
 
     @property
     def seen(self) -> Tensor:
@@ -134,17 +149,36 @@ class Operands:
     @cached_property
     def peaks(self) -> tuple[Tensor, Tensor]:
         """Return the peak of each input channel [K], in x and in the weight."""
+        x_peak = self.observed.stats.peak if self.x_peak is None else self.x_peak
         if self.weight_peak is not None:
-            return self.observed.stats.peak, self.weight_peak
-        return self.observed.stats.peak, channel_stats(self.whole_weight.values).peak
+            return x_peak, self.weight_peak
+        return x_peak, channel_stats(self.whole_weight.values).peak
+
+    @cached_property
+    def unsampled(self) -> "Operands":
+        """Return the layer with all of its tokens and output channels."""
+        if not self.preview:
+            return self
+        both = self.whole_x, self.whole_weight
+        tokens, channels = (sample_rows(row_peaks(each.values), None) for each in both)
+        return replace(self, tokens=tokens, channels=channels)
+
+    def reference(self, rows: slice, columns: slice) -> Tensor:
+        """Return a piece of the exact product, without the bias, in float64."""
+        return self.x[rows].double() @ self.weight[columns].double().T
+
+    def dtype(self, settings: LayerSettings, backend: Backend) -> torch.dtype:
+        """Return the 16-bit type that the settings name, or else the data's own."""
+        if settings.dtype in ("float16", "bfloat16"):
+            return read_dtype(settings.dtype)
+        return default_dtype(own_dtype(self.whole_x.values, self.whole_weight.values), backend)
 
     def config(self, settings: LayerSettings, recipe: Recipe, backend: Backend) -> LayerConfig:
         """Gather the settings that a study has, and that this recipe takes, into one record."""
-        dtype = default_dtype(own_dtype(self.whole_x.values, self.whole_weight.values), backend)
         return LayerConfig(
             recipe.name,
             settings.method if recipe.takes_methods else "min-max",
-            dtype=dtype if settings.dtype == "auto" else read_dtype(settings.dtype),
+            dtype=self.dtype(settings, backend),
             transforms=transforms_from(dict(settings)),
             **settings.model_dump(include={"asymmetric", "group_size", "clip"}),
         )
@@ -156,7 +190,10 @@ class Totals:
     Each computed output counts for as many as it stands for.
     """
 
-    def __init__(self, data: Operands) -> None:
+    def __init__(self, data: Operands, *, keep: Keep = False) -> None:
+        self.tensors: dict[str, Tensor] = {}  # filled only with `keep`
+        self._keeps = keep
+        self.focus = keep if isinstance(keep, Focus) else None
         self._data, shape = data, (len(data.x), len(data.weight))
         # The sums of squares of each token, and of each output channel.
         self.signal = [torch.zeros(size, dtype=torch.float64) for size in shape]
@@ -191,6 +228,38 @@ class Totals:
         self.sums_by_bits += bits.flatten().bincount(counts, minlength=SUM_BINS)
         self.largest_sum = max(self.largest_sum, float(sizes.amax()))
         self.sums_are_float = accumulator.is_floating_point()
+
+    def keep(
+        self,
+        rows: slice,
+        columns: slice,
+        budget: Budget,
+        trace: Stages,
+        weight_seen: Tensor,
+        stored: Weight | None,
+    ) -> None:
+        """Put a piece's tensors in their places, if they are wanted. The trace has the bias."""
+        if not self._keeps:
+            return
+        data = self._data
+        m, n = len(data.x), len(data.weight)
+        exact = budget.reference if data.bias is None else budget.reference + data.bias[columns]
+        outputs = {"exact": exact, "output": trace["y"].double(), "error": budget.error}
+        outputs |= {name: trace[name] for name in ("accumulator", "scaled")}
+        for name, piece in outputs.items():
+            self._whole(name, piece, (m, n))[rows, columns] = piece
+        for name in ("x_seen", "x_codes", "x_scale", "x_zero_point"):
+            if name in trace:
+                piece = trace[name].float() if name == "x_codes" else trace[name]
+                self._whole(name, piece, (m, piece.shape[1]))[rows] = piece
+        weights = {"weight_seen": weight_seen} | (stored.tensors("weight") if stored else {})
+        for name, piece in weights.items():
+            self._whole(name, piece, (n, piece.shape[1]))[columns] = piece
+
+    def _whole(self, name: str, piece: Tensor, shape: tuple[int, int]) -> Tensor:
+        if name not in self.tensors:
+            self.tensors[name] = piece.new_empty(shape)
+        return self.tensors[name]
 
 
 @dataclass(frozen=True, eq=False)
@@ -299,6 +368,9 @@ def check_output_size(m: int, n: int) -> None:
 
 def operands(context: Context, settings: DataSettings) -> Operands:
     """Gather a study's layer, and sample it if it is large and a preview will do."""
+    sizes = sizes_of(settings)
+    if context.whole and "m" in sizes and "n" in sizes:
+        check_output_size(sizes["m"], sizes["n"])
     x, weight, label = layer_tensors(_with_stand_in(context, settings), settings)
     (m, k), n = x.values.shape, len(weight.values)
     calibration, bias = _calibration(context, settings, k), _bias(context, settings, n)
@@ -320,15 +392,17 @@ def operands(context: Context, settings: DataSettings) -> Operands:
         else:
             tokens = sample_rows(_row_sizes(x.values, weight.values), _PREVIEW_TOKENS)
             rows = sample_rows(_row_sizes(weight.values, x.values, bias), channels)
-        peak = _weight_peak(context, k)
-        return Operands(x, weight, label, tokens, rows, calibration, bias, peak)
+        peaks = (_given_peak(context, settings, name, k) for name in ("weight_peak", "x_peak"))
+        return Operands(x, weight, label, tokens, rows, calibration, bias, *peaks)
 
     return context.cached("operands", (x.key, weight.key, whole), make)
 
 
-def _weight_peak(context: Context, k: int) -> Tensor | None:
-    given = context.inputs.get("weight_peak")
-    return None if given is None else checked_peak(given.value, k)
+def _given_peak(context: Context, settings: DataSettings, name: str, k: int) -> Tensor | None:
+    given = context.inputs.get(name)
+    if given is None:
+        return None
+    return checked_peak(given.value[..., : sizes_of(settings).get("k")], k, name)
 
 
 def _with_stand_in(context: Context, settings: DataSettings) -> Context:
@@ -337,7 +411,8 @@ def _with_stand_in(context: Context, settings: DataSettings) -> Context:
     if len(missing) != 1:
         return context
     name = missing[0]
-    given = matrix(context, settings, "weight" if name == "x" else "x").values
+    uncut = settings.model_copy(update=dict.fromkeys(sizes_of(settings), 0))
+    given = matrix(context, uncut, "weight" if name == "x" else "x").values
     depth = given.shape[1]
     if depth > _DEEPEST_STAND_IN:
         return context
@@ -384,7 +459,7 @@ def _calibration(context: Context, settings: DataSettings, depth: int) -> Matrix
 def _bias(context: Context, settings: DataSettings, channels: int) -> Tensor | None:
     if "bias" not in context.inputs:
         return None
-    bias = matrix(context, settings, "bias").values.flatten()
+    bias = matrix(context, settings, "bias").values.flatten()[: sizes_of(settings).get("n")]
     if len(bias) != channels:
         raise LabError(
             f"bias has {len(bias):,} values, but the weight has {channels:,} rows. Pass the "
@@ -394,11 +469,14 @@ def _bias(context: Context, settings: DataSettings, channels: int) -> Tensor | N
 
 
 def evaluate(
-    context: Context, data: Operands, config: LayerConfig, backend: Backend
+    context: Context, data: Operands, config: LayerConfig, backend: Backend, *, keep: Keep = False
 ) -> LayerAccuracy:
-    """Quantize and run the layer, or raise ContractError if the chip refuses it."""
+    """Quantize and run the layer, or raise ContractError if the chip refuses it.
+
+    With `keep`, the totals hold its tensors too.
+    """
     try:
-        return _evaluate(context, data, config, backend)
+        return _evaluate(context, data, config, backend, Totals(data, keep=keep))
     except ContractError as error:
         sampled, total = len(data.channels.index), data.channels.total
         if data.channels.is_whole or str(sampled) not in re.findall(r"\d+", str(error)):
@@ -409,17 +487,14 @@ def evaluate(
 
 
 def _evaluate(
-    context: Context, data: Operands, config: LayerConfig, backend: Backend
+    context: Context, data: Operands, config: LayerConfig, backend: Backend, totals: Totals
 ) -> LayerAccuracy:
-    transforms, totals = config.transforms, Totals(data)
-    transform = context.cached(
-        "transform", (data, transforms), lambda: _transform(data, transforms)
-    )
+    transform = fitted_transform(context, data, config.transforms)
 
     def cached(fold: int, slot: str, key: Hashable, make: Callable[[], Any]) -> Any:
         return context.cached((slot, fold), (data, key), make)
 
-    for fold, (rows, gptq_rows) in enumerate(_folds(data, config.method)):
+    for fold, (rows, gptq_rows) in enumerate(folds(data, config.method)):
         seen, cache = replace(data.observed, gptq_rows=gptq_rows), partial(cached, fold)
         loaded = quantize_layer(
             data.weight, seen, config, backend, bias=data.bias, transform=transform, cached=cache
@@ -432,8 +507,12 @@ def _evaluate(
     return LayerAccuracy(data, totals, stored.bits_per_value, unservable, floors)
 
 
-def _transform(data: Operands, transforms: Transforms) -> FittedTransform:
+def fitted_transform(context: Context, data: Operands, transforms: Transforms) -> FittedTransform:
     """Fit the transforms to the whole layer. The weight is transformed in float64."""
+    return context.cached("transform", (data, transforms), lambda: _transform(data, transforms))
+
+
+def _transform(data: Operands, transforms: Transforms) -> FittedTransform:
     if not transforms:
         return UNCHANGED
     fitted = fit_transforms(transforms, *data.peaks)
@@ -452,19 +531,15 @@ def _run_in_pieces(
 
     Each slot of the cache holds one piece, so a small layer reuses all that a move left alone.
     """
-    (n, k), transform, stored = loaded.layer.shape, loaded.transform, loaded.layer.weight
-    all_columns = _cut(slice(0, n), min(PIECE // k, _PIECE_OUTPUTS // _PIECE_UNIT))
-    all_rows = _cut(tokens, min(PIECE // k, _PIECE_OUTPUTS // all_columns[0].stop))
+    n, transform, stored = len(data.weight), loaded.transform, loaded.layer.weight
+    all_rows, all_columns = output_pieces(data, tokens)
 
     def x_of(rows: slice) -> Tensor:
         return transform.activations(data.x[rows].double())
 
-    def reference_of(rows: slice, columns: slice) -> Tensor:
-        return data.x[rows].double() @ data.weight[columns].double().T
-
     def weights_of(columns: slice) -> tuple[Tensor, Tensor, Tensor | None]:
         weight = transform.weight(data.weight[columns].double())
-        part = loaded.layer.channels(columns).weight
+        part = stored.rows(columns)
         values = part.values()
         return weight, values, weight_clipping(weight, part, values)
 
@@ -484,6 +559,8 @@ def _run_in_pieces(
     if whole.layer.scheme.x_quantizer is None and tokens.stop - tokens.start < _PIECE_UNIT:
         few_tokens = _finite_trace(whole, x_of(tokens), is_piece=False)
     for columns in all_columns:
+        if totals.focus and totals.focus.skips(tokens, columns):
+            continue
         context.progress_of_whole(columns.start / n)
         piece = whole
         if len(all_columns) > 1:
@@ -491,15 +568,31 @@ def _run_in_pieces(
         made = cached("weights", (stored, columns.start), partial(weights_of, columns))
         weight, values, clipped = made
         for rows in all_rows:
+            if totals.focus and totals.focus.skips(rows, columns):
+                continue
             x = cached("x", (transform, rows.start, rows.stop), partial(x_of, rows))
+            if totals.focus:
+                exact = x, weight, None if data.bias is None else data.bias[columns]
+                trace = trace_of(piece, x, columns)
+                totals.focus.take(rows, columns, exact, trace, values, stored.rows(columns))
+                totals.sums_are_float = trace["accumulator"].is_floating_point()
+                continue
             place = rows.start, rows.stop, columns.start
-            reference = cached("reference", place, partial(reference_of, rows, columns))
-            trace = trace_of(piece, x, columns)
+            reference = cached("reference", place, partial(data.reference, rows, columns))
+            trace = unbiased = trace_of(piece, x, columns)
             if data.bias is not None:  # the budget is of the product alone
                 bias = data.bias[columns]
-                trace |= {name: trace[name].double() - bias for name in ("scaled", "y")}
-            budget = error_budget(reference, x, weight, values, trace, clipped)
+                unbiased = trace | {name: trace[name].double() - bias for name in ("scaled", "y")}
+            budget = error_budget(reference, x, weight, values, unbiased, clipped)
             totals.add(rows, columns, budget, trace["accumulator"])
+            totals.keep(rows, columns, budget, trace, values, stored.rows(columns))
+
+
+def output_pieces(data: Operands, tokens: slice) -> tuple[list[slice], list[slice]]:
+    """Cut these tokens, and the output channels, into the runs that are worked on at a time."""
+    n, k = data.weight.shape
+    all_columns = _cut(slice(0, n), min(PIECE // k, _PIECE_OUTPUTS // _PIECE_UNIT))
+    return _cut(tokens, min(PIECE // k, _PIECE_OUTPUTS // all_columns[0].stop)), all_columns
 
 
 def _cut(span: slice, size: int) -> list[slice]:
@@ -533,7 +626,7 @@ def _floors(
     }
 
 
-def _folds(data: Operands, method: WeightMethod) -> list[tuple[slice, Tensor | None]]:
+def folds(data: Operands, method: WeightMethod) -> list[tuple[slice, Tensor | None]]:
     """List runs of the computed tokens, each with any other tokens that GPTQ is to be fitted to.
 
     GPTQ fits the rows that it is given. So without calibration rows, each half of x is judged with
@@ -551,8 +644,8 @@ def _folds(data: Operands, method: WeightMethod) -> list[tuple[slice, Tensor | N
         raise LabError("GPTQ is judged on tokens that it has not seen, so x needs two or more.")
     half = len(whole) // 2
     cut = int((data.tokens.index < half).sum())
-    folds = [(slice(0, cut), whole[half:]), (slice(cut, len(data.tokens.index)), whole[:half])]
-    return [(rows, other) for rows, other in folds if rows.stop > rows.start]
+    halves = [(slice(0, cut), whole[half:]), (slice(cut, len(data.tokens.index)), whole[:half])]
+    return [(rows, other) for rows, other in halves if rows.stop > rows.start]
 
 
 def _finite_trace(loaded: LoadedLinear, x: Tensor, *, is_piece: bool) -> dict[str, Tensor]:
@@ -575,13 +668,12 @@ def describe_config(config: LayerConfig) -> str:
     return ", ".join([f"in {dtype_name(config.dtype)}", *transform_words(config.transforms)])
 
 
-def gptq_cost(context: Context, settings: LayerSettings, recipes: Sequence[Recipe]) -> str | None:
-    """Say what running these recipes costs, if GPTQ makes that too slow for a slider."""
-    fits = sum(recipe.takes_methods for recipe in recipes)
+def gptq_cost(context: Context, settings: LayerSettings, fits: int) -> str | None:
+    """Say what fitting so many weights costs, if GPTQ makes that too slow for a slider."""
     if not fits or not needs_hessian(settings.method):
         return None
     data = operands(context, settings)
-    depth, fits = data.x.shape[1], fits * len(_folds(data, settings.method))
+    depth, fits = data.x.shape[1], fits * len(folds(data, settings.method))
     if depth <= QUICK_GPTQ:
         return None
     seconds = math.ceil(fits * _GPTQ_SECONDS_AT_8192 * (depth / 8192) ** 3)

@@ -8,7 +8,8 @@ from typing import Any
 from labkit.errors import LabError
 from labkit.explorer.result import db_text, percent_text
 from labkit.explorer.study import Remedy
-from labkit.quant.recipes import RECIPES
+from labkit.quant.custom import takes_methods
+from labkit.quant.recipes import BASELINE, RECIPES
 from labkit.quant.transforms import TRANSFORMS
 from labkit.studies.core.layer import QUICK_GPTQ
 from labkit.studies.core.tokens import Health
@@ -26,6 +27,9 @@ _WORDS: dict[str, Callable[[Any], str]] = {
     "asymmetric": lambda on: "a zero point for x" if on else "no zero point",
     "method": lambda method: f"{method} weights",
     "dtype": str,
+    "accumulator": lambda name: f"a {name} accumulator",
+    "accumulator_bits": lambda bits: f"an accumulator of {bits} bits",
+    "k_tile": lambda size: f"tiles of {size}",
     "chip": lambda chip: f"chip {chip}",
 }
 
@@ -115,22 +119,27 @@ def _search(
         found += [best(pairs, alone[0].outcome if alone else now), best([other_dtype])]
         found += map(best, _recipe_options(settings, depth))
     # Weight-only recipes nearly always gain, but they give up the speed of a quantized matmul.
-    is_weight_only = {name: each.scheme.activations == "float" for name, each in RECIPES.items()}
-    peers = [name for name in RECIPES if is_weight_only[name] == is_weight_only[settings["recipe"]]]
+    x_quantizers = {name: each.x_quantizer for name, each in RECIPES.items() if name != BASELINE}
+    is_weight_only = x_quantizers.get(settings["recipe"], settings["x_quantizer"]) is None
+    peers = [name for name, each in x_quantizers.items() if (each is None) == is_weight_only]
     found += [best([{"recipe": name}]) for name in peers]
     if not any(found):
-        found = [best([{"recipe": name}]) for name in RECIPES if name not in peers]
+        found = [best([{"recipe": name}]) for name in x_quantizers if name not in peers]
     return found
 
 
 def _recipe_options(settings: Changes, depth: int) -> list[list[Changes]]:
     """List the values to try, for each control that only some recipes have."""
-    recipe = RECIPES[settings["recipe"]]
+    recipe = RECIPES.get(settings["recipe"])  # None is a custom one
     options: list[list[Changes]] = []
-    if recipe.scheme.is_static:
+    if settings["accumulator"] == "int":
+        options.append([{"accumulator_bits": 32}])
+    elif settings["accumulator"] in ("float16", "bfloat16"):
+        options += [[{"accumulator": "float32"}], [{"k_tile": 4 * settings["k_tile"]}]]
+    if recipe and recipe.scheme.is_static:
         options.append([{"clip": share} for share in _CLIPS])
         options.append([{"asymmetric": not settings["asymmetric"]}])
-    if recipe.takes_methods:
+    if recipe.takes_methods if recipe else takes_methods(settings["weight_quantizer"]):
         methods = ["min-max", "ssz"]
         if depth <= QUICK_GPTQ:
             methods.append("gptq-ordered")

@@ -8,12 +8,16 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
+from labkit.errors import LabError
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted
+from labkit.explorer.drawing.spots import Opening, Spots
 from labkit.explorer.result import Measure, Result, Table, db_text, measure, percent_text
 from labkit.studies.core.sampling import Sample, range_text
 
 RUINED_DB = 6  # the error is then half the size of the signal: less than one bit is left
+UNCHOSEN = -1  # in place of the number of a token or a channel
+MAX_INDEX = 2**28  # of a token or a channel, as no input has more values
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -83,16 +87,41 @@ def health_sentence(sample: Sample, signal: Tensor, noise: Tensor, noun: str) ->
     return f"The median {noun}'s SQNR is {median}, and {ruined} ruined (under {RUINED_DB} dB)."
 
 
+def checked_index(noun: str, index: int, count: int) -> int:
+    """Return the number of one of `count` tokens or channels, or refuse it."""
+    if index >= count:
+        raise LabError(
+            f"{noun} is {index}, but this layer's are 0..{count - 1}. Choose one, or -1."
+        )
+    return index
+
+
+def index_menu(count: int) -> list[str]:
+    """Return the ends of a slider that picks one of `count`, and a few numbers between."""
+    spread = np.unique(np.linspace(0, count - 1, 5).round().astype(int))
+    return [str(index) for index in (UNCHOSEN, *spread)]
+
+
 def index_scale(noun: str, count: int) -> Scale:
     """Make an axis that numbers `count` tokens or channels."""
     return Scale(noun.capitalize(), (-0.03 * count - 0.5, 1.03 * count - 0.5), whole=True)
 
 
-def draw_lines(axes: Axes, lines: Lines, count: int, noun: str) -> Frame:
-    """Plot the SQNR of some of `count` tokens or channels. Exact ones are drawn at the top."""
+def draw_lines(axes: Axes, lines: Lines, count: int, noun: str, opens: str = "") -> Frame:
+    """Plot the SQNR of some of `count` tokens or channels. Exact ones are drawn at the top.
+
+    A click on one opens the study `output`, if `opens` names the setting that takes its number.
+    """
+    spots = Spots({noun.capitalize(): lines.index, "SQNR (dB)": lines.sqnr_db})
+    if opens:
+        spots = replace(
+            spots,
+            opens=lambda place: Opening("output", {opens: int(lines.index[place])}),
+            hint="open its worst output",
+        )
     limits = fitted(lines.sqnr_db, span=6, footroom=0.3)
     values, worst = lines.sqnr_db.clip(*limits), lines.sqnr_db.argmin()
-    marks.dots(axes, lines.index, values, label=f"each {noun}", clip_on=False)
+    marks.dots(axes, lines.index, values, label=f"each {noun}", clip_on=False, spots=spots)
     marks.ring(axes, lines.index[worst], values[worst], "the worst")
     text = f"{lines.index[worst]}: {db_text(lines.sqnr_db[worst])}"
     marks.point_values(axes, [(lines.index[worst], values[worst], text)], below=True)

@@ -22,7 +22,7 @@ from labkit.cli import main
 from labkit.errors import LabError
 from labkit.explorer.drawing import marks
 from labkit.explorer.figures import figure_in, figure_of
-from labkit.explorer.layout import Layout
+from labkit.explorer.layout import Layout, on_screen
 from labkit.studies import study_names
 from tests.support.figures import misplaced_words, smallest_points, words_of
 from tests.support.studies import inputs_of, small_layer, view
@@ -45,6 +45,8 @@ def looks_in_grey(axes):
 def test_every_panel_is_legible_in_a_column_and_draws_into_axes(name, tmp_path, monkeypatch):
     sheet = view(name, **inputs_of(name, tmp_path, monkeypatch)).sheet()
     assert len(sheet.panels) == sum(map(len, sheet.rows))
+    screen = on_screen(sheet)
+    assert misplaced_words(screen, None) == [] and "…" not in words_of(screen, None)
     whole = Layout(width=COLUMN)
     assert misplaced_words(sheet, whole) == [] and smallest_points(sheet, whole) >= 7
     for panel in sheet.panels:

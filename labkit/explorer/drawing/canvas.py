@@ -21,7 +21,7 @@ from PIL.PngImagePlugin import putchunk
 from labkit.explorer.drawing.frames import Box, Frame, add_ticks, furnish
 from labkit.explorer.drawing.labels import Label, Labels
 from labkit.explorer.drawing.marks import HeatMap
-from labkit.explorer.drawing.style import DPI, INK, RED, SMALL, styled
+from labkit.explorer.drawing.style import DPI, INK, LEAST_POINTS, RED, SMALL, styled
 from labkit.explorer.drawing.text import font, wrap
 from labkit.explorer.layout import WHOLE, Layout, arranged
 from labkit.explorer.sheet import Sheet, settings_text
@@ -37,7 +37,6 @@ _RGB = 2  # PNG's colour type
 _OVERHANG = 2  # pixels, for letters that reach past their advance
 
 
-_LEAST_POINTS = 7.05  # journals ask for letters of 7 points or more
 Lines = list[tuple[str, str]]  # each with its colour
 
 
@@ -200,7 +199,7 @@ def _page_for(sheet: Sheet, layout: Layout) -> _Page:
     """Shrink panels that are narrower than on screen, as far as their letters stay legible."""
     inches = layout.width or WIDTH
     share = inches / max(map(len, sheet.rows)) / (WIDTH / 2)
-    zoom = min(max(share, _LEAST_POINTS / SMALL), 1)
+    zoom = min(max(share, LEAST_POINTS / SMALL), 1)
     return _Page(inches, zoom=zoom, text=layout.text, is_usual=layout == WHOLE)
 
 

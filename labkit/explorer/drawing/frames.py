@@ -64,7 +64,7 @@ class Frame:
 
     def within(self, width: float, height: float) -> "Frame":
         """Break or shorten names that would leave the data of a panel too little room."""
-        room = width - (2.2 if self.colour else 1.9)
+        room = max(width - (2.2 if self.colour else 1.9), 1.3)
         if all(width_of(name) <= room for name in self.y.names):
             return self
         most = 2 if (height - 1) / len(self.y.names) >= 2 * _LINE else 1
@@ -156,7 +156,7 @@ def furnish(frame: Frame, axes: Axes, cell: Box, zoom: float = 1) -> None:
     legend_lines = math.ceil(len(labels) / per_line)
     left, right = frame.left_margin, 0.95 if frame.colour else 0.25
     size = FONT_SIZE + 0.5
-    title = wrap(frame.title, cell[2] - 0.22, size, 3, "bold") if frame.title else []
+    title = wrap(frame.title, cell[2] - 0.25, size, 3, "bold") if frame.title else []
     heading = 0.06 + _LINE * len(title)
     top = heading + 0.1 + 0.19 * legend_lines
     below = 0.44 if frame.x.names else 0.27  # names may take two lines

@@ -3,7 +3,7 @@
 They are placed as they are drawn, so they follow a scale that two panels came to share.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.artist import Artist
@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.font_manager import FontProperties
 from matplotlib.transforms import Bbox
 
-from labkit.explorer.drawing.style import FONT_SIZE, INK, SMALL
+from labkit.explorer.drawing.style import FONT_SIZE, INK, LEAST_POINTS, SMALL
 from labkit.explorer.drawing.text import shorten, width_of
 
 LEFT, CENTRE, RIGHT = 0.0, 0.5, 1.0
@@ -124,16 +124,45 @@ class SparseLabels(Labels):
 
 
 class Cells(Labels):
-    """Each is shortened to its share of the panel's width."""
+    """Rows of text in columns. In a narrow panel they close up, then shrink, and then are cut."""
 
-    def __init__(self, items: Iterable[Label], shares: list[float]) -> None:
-        super().__init__(items, SMALL)
-        self._shares = shares
+    _GAP, _MARGIN = 0.09, 0.2  # inches: between columns, and to the right of the panel
+
+    def __init__(self, rows: Sequence[Sequence[Label]]) -> None:
+        super().__init__((cell for row in rows for cell in row), SMALL)
+        self._spans = [len(row) == 1 for row in rows for cell in row if cell.text]
+        self._widths: dict[float, float] = {}  # of each column, by its start
+        for cell in (cell for row in rows if len(row) > 1 for cell in row):
+            width = width_of(cell.text, SMALL) + self._GAP
+            self._widths[cell.x] = max(width, self._widths.get(cell.x, 0))
+
+    def draw(self, renderer: Any) -> None:
+        if self._widths:
+            inches = self.room.width / renderer.points_to_pixels(72)
+            fitting = round(inches / max(sum(self._widths.values()) - self._MARGIN, 0.1) - 0.005, 2)
+            self.shrink(min(self._zoom, max(fitting, LEAST_POINTS / SMALL)))
+        super().draw(renderer)
 
     def arrange(self, items: list[Label], inch: float) -> Iterator[Label]:
-        for item, share in zip(items, self._shares, strict=True):
-            room = share * self.room.width / inch - 0.04
-            yield item._replace(text=shorten(item.text, room, SMALL))
+        whole = self.room.width / inch + self._MARGIN
+        columns = self._columns(self.room.width / inch, whole)
+        for item, given, spans in zip(items, self.items, self._spans, strict=True):
+            start, room = (0, whole) if spans else columns[given.x]
+            text = shorten(item.text, room - self._GAP / 2, SMALL)
+            yield item._replace(x=self.room.x0 + start * inch, text=text)
+
+    def _columns(self, panel: float, whole: float) -> dict[float, tuple[float, float]]:
+        """Return each column's start and room, in inches, as near its given start as fits."""
+        limit = max(self._widths.values(), default=0)
+        while sum(min(width, limit) for width in self._widths.values()) > whole:
+            limit *= 0.95  # the widest columns give way
+        rooms = {share: min(width, limit) for share, width in sorted(self._widths.items())}
+        columns, free, still_needed = {}, 0.0, sum(rooms.values())
+        for share, room in rooms.items():
+            start = max(free, min(share * panel, whole - still_needed))
+            columns[share] = start, room
+            free, still_needed = start + room, still_needed - room
+        return columns
 
 
 def add_labels(axes: Axes, labels: Labels, transform: Any = None) -> None:

@@ -219,11 +219,8 @@ def listing(
     axes: Axes, rows: Sequence[Sequence[str]], starts: Sequence[float], colours: Sequence[str]
 ) -> None:
     """Write rows of text, with columns that begin at `starts`, in shares of the width."""
-    pitch, ends = 1 / max(len(rows), 9), [*starts[1:], 1.06]
-    labels, shares = [], []
+    pitch, cells = 1 / max(len(rows), 9), []
     for place, (row, colour) in enumerate(zip(rows, colours, strict=False)):
-        for start, end, cell in zip(starts, ends, row, strict=False):
-            if cell:
-                labels.append(Label(start, 1 - pitch * (place + 0.5), cell, colour))
-                shares.append((end if len(row) > 1 else 1) - start)
-    add_labels(axes, Cells(labels, shares))
+        height = 1 - pitch * (place + 0.5)
+        cells.append([Label(x, height, text, colour) for x, text in zip(starts, row, strict=False)])
+    add_labels(axes, Cells(cells))

@@ -20,7 +20,7 @@ from labkit.explorer.drawing.frames import Frame, Scale
 from labkit.explorer.drawing.labels import CENTRE, LEFT, RIGHT, Labels
 from labkit.explorer.drawing.marks import HeatMap
 from labkit.explorer.drawing.spots import Note
-from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, PURPLE, RED
+from labkit.explorer.drawing.style import BLUE, GREEN, INK, LEAST_POINTS, ORANGE, PURPLE, RED
 from labkit.explorer.drawing.text import wrap
 from labkit.explorer.sheet import Sheet
 
@@ -116,7 +116,8 @@ def _recolour(artist: Artist, palette: Palette) -> None:
 
 def _to_texts(axes: Axes, labels: Labels, palette: Palette) -> None:
     transform = labels.get_transform()
-    size = FontProperties(size="small").get_size_in_points()
+    usual = matplotlib.rcParams["font.size"]
+    size = max(0.85 * usual, min(usual, LEAST_POINTS))
     for label in labels.placed(axes.figure.dpi * size / labels.size):
         x, y = transform.inverted().transform((label.x, label.y))
         axes.text(

@@ -18,6 +18,7 @@ BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#C4122F", "
 INK, GREY, PALE, GRID = "#222222", "#767676", "#C8C8C8", "#E8E8E8"
 HEAT = "viridis"
 FONT_SIZE, SMALL = 9, 8.5  # points; on screen, 12.5 and 11.8 pixels
+LEAST_POINTS = 7.05  # on paper: journals ask for letters of 7 points or more
 DPI = 100  # on screen
 
 # With JupyterLab's subshells, two widgets can draw at once, and matplotlib's settings are global.

@@ -13,10 +13,11 @@ from torch import Tensor
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
-from labkit.explorer.drawing.frames import Frame, Scale, decades, from_zero
-from labkit.explorer.drawing.style import BLUE, GREY, PALE, RED
+from labkit.explorer.drawing.frames import Frame, Scale, decades, from_zero, number
+from labkit.explorer.drawing.spots import Spots
+from labkit.explorer.drawing.style import BLUE, GREY, ORANGE, PALE, RED
 from labkit.explorer.result import Result, Table, measure
-from labkit.explorer.study import Preset, Study
+from labkit.explorer.study import Preset, Study, control
 from labkit.quant.transforms import (
     TRANSFORMS,
     Transforms,
@@ -25,17 +26,33 @@ from labkit.quant.transforms import (
     transforms_from,
 )
 from labkit.quant.transforms.base import FittedTransform
-from labkit.quant.weights import in_pieces
-from labkit.studies.core.data import TENSORS, Matrix, layer_tensors, matrix
-from labkit.studies.core.layer import transform_settings
-from labkit.studies.core.outliers import OUTLIER_RATIO, outliers, peak_ratio, times_text
-from labkit.studies.core.tokens import index_scale
+from labkit.quant.weights import in_pieces, map_pieces
+from labkit.studies.core.data import TENSORS, Matrix, layer_tensors, matrix, size_control
+from labkit.studies.core.layer import operands, transform_settings
+from labkit.studies.core.outliers import (
+    OUTLIER_RATIO,
+    median_peak,
+    outliers,
+    peak_ratio,
+    times_text,
+)
+from labkit.studies.core.tokens import MAX_INDEX, UNCHOSEN, checked_index, index_menu, index_scale
 
 _NAMED = 5  # outliers named in words and on the figure; the CSV marks them all
+_FITTED_TO = ("calibration", "weight_peak", "x_peak")  # inputs that decide smoothing, as in matmul
+_WITH_WEIGHT = [0, 2, 3, 4, 5]  # numbers of inputs
 
 
-class Settings(transform_settings(fitted_with_inputs=[0, 2])):  # type: ignore[misc]
-    """The data, and a control for each transform."""
+class Settings(transform_settings(fitted_with_inputs=_WITH_WEIGHT)):  # type: ignore[misc]
+    """The data, a control for each transform, and the channel to single out."""
+
+    m: int = size_control("m", "tokens", 2**14)
+    k: int = size_control("k", "input channels", 2**16)
+    n: int = size_control("n", "output channels", 2**15, with_inputs=_WITH_WEIGHT)
+    channel: int = control(
+        UNCHOSEN, "Channel", "The input channel to single out, from 0; −1 is none",
+        between=(UNCHOSEN, MAX_INDEX), role="view", axis="Input channel (number)",
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +72,15 @@ class Remedies(Table):
     weight_ratio: list[float]
 
 
+@dataclass(frozen=True, eq=False)
+class Chosen(Table):
+    """The channel that is singled out, in each token, after the chosen transforms."""
+
+    channel: np.ndarray
+    token: np.ndarray
+    magnitude: np.ndarray
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Channels(Result):
     # None has a best value: what x loses in range, the weight gains. `matmul` judges the output.
@@ -68,6 +94,7 @@ class Channels(Result):
     tokens: Peaks
     weight: Peaks | None
     remedies: Remedies
+    chosen: Chosen | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,26 +104,25 @@ class _Profile:
     channels: np.ndarray
     tokens: np.ndarray
     weight: np.ndarray | None  # by input channel
+    transform: FittedTransform
 
 
 def run(context: Context, settings: Settings) -> Channels:
     """Find each channel's and token's peak, as given and under each transform."""
-    weight: Matrix | None = None
-    if set(context.inputs) == {"x"}:
-        x = matrix(context, settings, "x")
-        label = x.label
-    else:
-        x, weight, label = layer_tensors(context, settings)
+    x, weight, label = _tensors(context, settings)
 
     def profile(transforms: Transforms) -> _Profile:
         def make() -> _Profile:
             x_peak = weight_peak = None
-            if transforms and weight is not None:
+            if transforms and context.inputs.keys() & set(_FITTED_TO):
+                x_peak, weight_peak = operands(context, settings).peaks
+            elif transforms and weight is not None:
                 given = profile(())
                 x_peak, weight_peak = torch.tensor(given.channels), torch.tensor(given.weight)
             return _profile(x, weight, fit_transforms(transforms, x_peak, weight_peak))
 
-        return context.cached(("profile", *map(type, transforms)), (x.key, transforms), make)
+        key = x.key, weight and weight.key, transforms
+        return context.cached(("profile", *map(type, transforms)), key, make)
 
     kinds = [kind for kind in TRANSFORMS if weight is not None or not kind.needs_peaks]
     chosen = tuple(each for each in transforms_from(dict(settings)) if type(each) in kinds)
@@ -114,10 +140,24 @@ def run(context: Context, settings: Settings) -> Channels:
             f"{times_text(peak_ratio(before.channels))} the median, and the largest token "
             f"{times_text(peak_ratio(before.tokens))}."
         )
+    singled_out = None
+    if settings.channel != UNCHOSEN:
+        channel = checked_index("channel", settings.channel, len(after.channels))
+        singled_out = _single_out(x, after, channel)
+        once = " after the transforms" if words else ""
+        summary = f"{_chosen_words(singled_out, after, once)} {summary}"
     for kind in TRANSFORMS:
         if kind not in kinds:
             summary += f" {kind.noun.capitalize()} is left out, since it needs the weight too."
+
+    def tensors() -> dict[str, Tensor]:
+        peaks = {"channel_peak": after.channels, "token_peak": after.tokens}
+        if after.weight is not None:
+            peaks["weight_peak"] = after.weight
+        return {name: torch.from_numpy(values) for name, values in peaks.items()}
+
     return Channels(
+        make_tensors=tensors,
         title="Magnitudes by input channel and by token",
         summary=summary,
         origin="modelled in plain arithmetic, on no chip: nothing is quantized here",
@@ -140,13 +180,46 @@ def run(context: Context, settings: Settings) -> Channels:
             token_ratio=[peak_ratio(found.tokens) for found in profiles.values()],
             weight_ratio=[_weight_ratio(found) for found in profiles.values()],
         ),
+        chosen=singled_out,
+    )
+
+
+def choices(context: Context, settings: Settings) -> dict[str, list[str]]:
+    return {"channel": index_menu(_tensors(context, settings)[0].values.shape[1])}
+
+
+def _tensors(context: Context, settings: Settings) -> tuple[Matrix, Matrix | None, str]:
+    """Return x, the weight if there is one, and their label. Only x can be studied alone."""
+    if set(context.inputs) == {"x"}:
+        x = matrix(context, settings, "x")
+        return x, None, x.label
+    if context.inputs.keys() >= set(TENSORS) or not context.inputs:
+        return layer_tensors(context, settings)
+    data = operands(context, settings)  # which has a stand-in for the other
+    return data.whole_x, data.whole_weight, data.label
+
+
+def _single_out(x: Matrix, profile: _Profile, channel: int) -> Chosen:
+    change = profile.transform.activations
+    sizes = map_pieces(lambda piece: change(piece.float())[:, channel].abs(), x.values).numpy()
+    return Chosen(np.full(len(sizes), channel), np.arange(len(sizes)), sizes)
+
+
+def _chosen_words(chosen: Chosen, profile: _Profile, once: str) -> str:
+    channel, sizes = chosen.channel[0], chosen.magnitude
+    ratio = times_text(float(sizes.max() / median_peak(profile.channels)))
+    loudest = int(((sizes == profile.tokens) & (sizes > 0)).sum())
+    return (
+        f"Channel {channel} peaks at {number(float(sizes.max()), 4)} in token {sizes.argmax()}"
+        f"{once}, which is {ratio} the median channel's peak. It holds the largest value "
+        f"of {loudest:,} of the {len(sizes):,} tokens."
     )
 
 
 def _profile(x: Matrix, weight: Matrix | None, transform: FittedTransform) -> _Profile:
     by_channel, by_token = _line_peaks(x.values, transform.activations)
     of_weight = None if weight is None else _line_peaks(weight.values, transform.weight)[0]
-    return _Profile(by_channel, by_token, of_weight)
+    return _Profile(by_channel, by_token, of_weight, transform)
 
 
 def _line_peaks(
@@ -192,12 +265,28 @@ def _named(noun: str, peaks: np.ndarray) -> str:
     return f"{noun.capitalize()}s {listed}{more} are outliers, at up to {ratio} the median."
 
 
-def _draw_peaks(axes: Axes, peaks: Peaks, transformed: bool, title: str, noun: str) -> Frame:
-    limits = decades([peaks.peak, peaks.peak_after])
+def _draw_peaks(axes: Axes, result: Channels, peaks: Peaks, title: str, noun: str) -> Frame:
+    transformed, chosen = result.transformed, result.chosen
+    own = chosen.magnitude if chosen and noun == "token" else []
+    limits = decades(np.concatenate([peaks.peak, peaks.peak_after, own]))
+    values = {noun.capitalize(): peaks.index, "Largest magnitude": peaks.peak_after}
+    spots = Spots(values | ({"As given": peaks.peak} if transformed else {}))
     before, after = peaks.peak.clip(*limits), peaks.peak_after.clip(*limits)
     if transformed:
-        marks.dots(axes, peaks.index, before, PALE, label="as given")
-    marks.dots(axes, peaks.index, after, BLUE, label="after" if transformed else "as given")
+        marks.dots(axes, peaks.index, before, PALE, label="as given", spots=None)
+    marks.dots(
+        axes, peaks.index, after, BLUE, label="after" if transformed else "as given", spots=spots
+    )
+    if chosen:
+        channel = int(chosen.channel[0])
+        label = f"channel {channel}"
+        if noun == "token":
+            spots = Spots({"Token": chosen.token, f"Magnitude in {label}": own})
+            marks.dots(
+                axes, chosen.token, np.clip(own, *limits), ORANGE, ms=1.8, label=label, spots=spots
+            )
+        else:
+            marks.rule(axes, channel, ORANGE, ":", label)
     largest = outliers(peaks.peak_after)[:_NAMED]
     if len(largest):
         marks.ring(axes, largest, after[largest], "largest outliers")
@@ -209,11 +298,11 @@ def _draw_peaks(axes: Axes, peaks: Peaks, transformed: bool, title: str, noun: s
 
 def by_channel(result: Channels, axes: Axes) -> Frame:
     title = "x by input channel"
-    return _draw_peaks(axes, result.channels, result.transformed, title, "input channel")
+    return _draw_peaks(axes, result, result.channels, title, "input channel")
 
 
 def by_token(result: Channels, axes: Axes) -> Frame:
-    return _draw_peaks(axes, result.tokens, result.transformed, "x by token", "token")
+    return _draw_peaks(axes, result, result.tokens, "x by token", "token")
 
 
 def weight_by_channel(result: Channels, axes: Axes) -> Frame:
@@ -221,7 +310,7 @@ def weight_by_channel(result: Channels, axes: Axes) -> Frame:
     if result.weight is None:
         marks.listing(axes, [("No weight was given.",)], (0,), [GREY])
         return Frame(title)
-    return _draw_peaks(axes, result.weight, result.transformed, title, "input channel")
+    return _draw_peaks(axes, result, result.weight, title, "input channel")
 
 
 def remedy_bars(result: Channels, axes: Axes) -> Frame:
@@ -255,4 +344,6 @@ PRESETS = [
     ),
 ]
 PANELS = [[by_channel, by_token], [weight_by_channel, remedy_bars]]
-STUDY = Study("channels", Settings, run, PANELS, TENSORS, presets=PRESETS)
+STUDY = Study(
+    "channels", Settings, run, PANELS, (*TENSORS, *_FITTED_TO), presets=PRESETS, choices=choices
+)

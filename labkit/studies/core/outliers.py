@@ -7,12 +7,12 @@ OUTLIER_RATIO = 5  # times the median peak; normal values reach about 2
 
 def peak_ratio(peaks: np.ndarray) -> float:
     """Divide the largest peak by the median. Lines of zeros, such as padding, do not count."""
-    return float(peaks.max() / _median(peaks)) or 1.0
+    return float(peaks.max() / median_peak(peaks)) or 1.0
 
 
 def outliers(peaks: np.ndarray) -> np.ndarray:
     """Return the numbers of the peaks that are outliers, largest first."""
-    found = np.flatnonzero(peaks > OUTLIER_RATIO * _median(peaks))
+    found = np.flatnonzero(peaks > OUTLIER_RATIO * median_peak(peaks))
     return found[np.argsort(-peaks[found], kind="stable")]
 
 
@@ -23,5 +23,6 @@ def times_text(ratio: float) -> str:
     return f"{ratio:,.0f}×" if ratio < 1e6 else f"{ratio:.2g}×"
 
 
-def _median(peaks: np.ndarray) -> np.float64:
+def median_peak(peaks: np.ndarray) -> np.float64:
+    """Return the median of the peaks that are not zero, or 1 if all are."""
     return np.float64(np.median(peaks[peaks > 0]) if peaks.any() else 1)

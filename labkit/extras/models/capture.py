@@ -124,12 +124,13 @@ def capture(model: nn.Module, /, *args: Any, max_rows: int | None = 512, **kwarg
     recorder = _Recorder(max_rows, padding, heads)
     with ExitStack() as stack:
         for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                enter = partial(heads.enter, name)
+                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                stack.enter_context(module.register_forward_hook(heads.leave, always_call=True))
             if is_linear(module) or isinstance(module, nn.MultiheadAttention):
                 hook = partial(recorder.before_call, name)
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                stack.enter_context(module.register_forward_pre_hook(partial(heads.enter, name)))
-                stack.enter_context(module.register_forward_hook(heads.leave, always_call=True))
         # Compiled code would not run hooks that were added after it was compiled.
         with evaluating(model), torch.no_grad(), torch.compiler.set_stance("force_eager"), recorder:
             model(*args, **kwargs)

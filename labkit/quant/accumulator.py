@@ -1,7 +1,6 @@
 """The accumulator of a matmul: the type that holds a running total, and how often it is rounded."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,48 +34,38 @@ class Accumulator:
             return math.inf
         return 16 if self.type == "float16" else 128
 
-    def running_totals(self, x: Tensor, weight: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the exact total of x [M, K] @ weight.T after each tile, and the total that is held.
-
-        All are float64. An integer accumulator is given whole numbers.
-        """
-        size = x.shape[1] if self.type == "exact" else self.k_tile
-        exact = held = x.new_zeros(len(x), len(weight))
-        for x_tile, weight_tile in zip(x.split(size, 1), weight.split(size, 1), strict=True):
-            tile = x_tile @ weight_tile.T
-            exact = exact + tile
-            held = self._hold(tile.add_(held))
-            yield exact, held
-
     def sum(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the last total that is held [M, N], and the largest that each had to hold."""
+        """Return the last total [M, N] of x [M, K] @ weight.T, and the largest that each needed.
+
+        All are float64. An integer accumulator is given whole numbers. A float one that overflows
+        gives inf.
+        """
         if self.type == "exact":
             total = x @ weight.T
             return total, total.abs()
-        peak = total = x.new_zeros(len(x), len(weight))
-        for exact, held in self.running_totals(x, weight):
-            peak, total = torch.maximum(peak, exact.abs()), held
-        return total, peak
-
-    def _hold(self, total: Tensor) -> Tensor:
-        """Round float64 totals to the accumulator's type, in place."""
-        if self.type == "exact":
-            return total
-        if self.type != "int":
-            return _round_float(total, torch.finfo(getattr(torch, self.type)))
+        total, peak, scratch = x.new_zeros(3, len(x), len(weight))
         half = 2 ** (self.bits - 1)
-        if self.overflow == "saturate":
-            return total.clamp_(-half, half - 1)
-        return total.add_(half).remainder_(2 * half).sub_(half)
+        saturates = self.type == "int" and self.overflow == "saturate"
+        saturated = torch.zeros_like(total)
+        limits = None if self.type == "int" else torch.finfo(getattr(torch, self.type))
+        tiles = zip(x.split(self.k_tile, 1), weight.T.split(self.k_tile), strict=True)
+        for x_tile, weight_tile in tiles:
+            total.add_(torch.mm(x_tile, weight_tile, out=scratch))
+            if saturates:
+                saturated.add_(scratch).clamp_(-half, half - 1)
+            elif limits:
+                _round_float(total, limits, scratch)
+            torch.maximum(peak, torch.abs(total, out=scratch), out=peak)
+        if limits:
+            return total.masked_fill_(peak > limits.max, torch.inf), peak
+        # Wrapping after each tile comes to the same as wrapping once.
+        return saturated if saturates else total.add_(half).remainder_(2 * half).sub_(half), peak
 
 
-def _round_float(values: Tensor, limits: torch.finfo) -> Tensor:
+def _round_float(values: Tensor, limits: torch.finfo, scratch: Tensor) -> None:
     """Round float64 values to a narrower float in place. torch's cast would round them twice."""
-    binade = (values.view(torch.int64) & _FLOAT64_EXPONENT).view(torch.float64)
-    # The last bit of this number is worth one step of the narrow type, so adding it rounds.
-    shifter = binade.clamp_(limits.tiny, limits.max).mul_(1.5 * 2**52 * limits.eps)
-    values.add_(shifter).sub_(shifter)
-    low, high = values.aminmax()
-    if not -limits.max <= low <= high <= limits.max:
-        values.copy_(values.where(values.abs() <= limits.max, values * torch.inf))
-    return values
+    torch.bitwise_and(values.view(torch.int64), _FLOAT64_EXPONENT, out=scratch.view(torch.int64))
+    binade = scratch.clamp_(min=limits.tiny)
+    # At this multiple of its binade, a float64's last bit is one step of the narrow type.
+    shift = 1.5 * 2**52 * limits.eps
+    values.add_(binade, alpha=shift).sub_(binade, alpha=shift)

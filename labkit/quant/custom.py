@@ -9,8 +9,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.ascend.operator import Stages
+from labkit.ascend.ops.quant_matmul import QuantMatmul
 from labkit.errors import LabError
 from labkit.quant.accumulator import Accumulator
 from labkit.quant.layer_config import LayerConfig
@@ -65,6 +67,7 @@ class CustomMatmul:
     accumulator: Accumulator = field(default_factory=Accumulator)
     dtype: torch.dtype | None = None  # of the output; None leaves it in float64
     method: WeightMethod = "min-max"  # any other needs a weight quantizer that `takes_methods`
+    backend: Backend | None = None  # whose npu_quant_matmul sums int8 codes in int32, if any
 
     def check(self, depth: int) -> None:
         """Refuse an accumulator that cannot sum the operands, whose K is `depth`."""
@@ -98,7 +101,7 @@ class CustomMatmul:
         They are the "accumulator", its "peak" on the way, the real "product" that it stands for,
         that with the bias as "scaled", and the output "y".
         """
-        total, peak = self.accumulator.sum(self.summands(x), self.summands(weight))
+        total, peak = self._sum(self.summands(x), self.summands(weight))
         _check_finite(total, f"The {self.accumulator.name} accumulator", "a wider accumulator")
         product = total
         if self.accumulator.type == "int":
@@ -110,6 +113,14 @@ class CustomMatmul:
             y = scaled.to(self.dtype).double()
             _check_finite(y, f"The {dtype_name(self.dtype)} output", "dtype bfloat16")
         return {"accumulator": total, "peak": peak, "product": product, "scaled": scaled, "y": y}
+
+    def _sum(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        if self.backend is None:
+            return self.accumulator.sum(x, weight)
+        unused_scale = torch.ones(1)
+        call = QuantMatmul(x.char(), weight.char().T, unused_scale, output_dtype=torch.int32)
+        total = self.backend.run(call)["y"].cpu().double()
+        return total, total.abs()
 
     def as_recipe(self) -> LayerConfig | None:
         """Return the recipe, with its options, that quantizes and sums in the same way, if any.

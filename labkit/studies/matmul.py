@@ -13,9 +13,10 @@ from labkit.ascend.formats.records import dtype_name
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, from_zero
-from labkit.explorer.drawing.style import BLUE, ORANGE, RED
-from labkit.explorer.result import Table, db_text, exported_as, measure
+from labkit.explorer.drawing.style import ORANGE, RED
+from labkit.explorer.result import Table, exported_as, measure
 from labkit.explorer.study import Preset, Remedy, Study
+from labkit.studies.core.budget import Terms, draw_budget
 from labkit.studies.core.data import TENSORS
 from labkit.studies.core.layer import (
     SUM_BINS,
@@ -27,16 +28,10 @@ from labkit.studies.core.matmul import MatmulSettings as Settings
 from labkit.studies.core.remedies import Changes, LayerOutcome, find_remedies
 from labkit.studies.core.tokens import Accuracy, Lines, draw_lines
 
+_QUICK_ROUNDINGS = 2**28  # of running totals, which take about two seconds
 _USUAL_TRIALS = 45  # in a search for remedies
 # Up to these sizes, the remedies that a preview suggests are then run on the whole layer.
 _CONFIRMED_OUTPUTS, _CONFIRMED_PRODUCTS = 2**22, 2**32
-
-
-@dataclass(frozen=True, eq=False)
-class Terms(Table):
-    term: list[str]
-    share: list[float]
-    sqnr_db: list[float]  # were it the only error
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +87,12 @@ def remedies(context: Context, settings: Settings) -> list[Remedy]:
 
 def cost(context: Context, settings: Settings) -> str | None:
     """Say what a run costs, if it is too slow for a slider."""
+    if settings.accumulator != "exact":
+        data = operands(context, settings)
+        tiles = math.ceil(data.x.shape[1] / settings.k_tile)
+        roundings = tiles * len(data.x) * len(data.weight)
+        if roundings > _QUICK_ROUNDINGS:
+            return f"Tiles of {settings.k_tile} round the running totals {roundings:,} times."
     return gptq_cost(context, settings, fits=int(settings.takes_methods))
 
 
@@ -143,7 +144,7 @@ def _summary(ran: MatmulRun) -> str:
         lines = ["The sampled outputs are exact." if found.data.preview else "The output is exact."]
     else:
         share = f"{'about ' if found.data.preview else ''}{found.shares[term]:.0%} of the error"
-        cause = f"{term}, with {share}"
+        cause = f"{'the ' if term == 'accumulator' else ''}{term}, with {share}"
         if term in found.floors:
             cause = f"the scale floor: {found.floors[term]}, so {term} has {share}"
         lines = [f"{found.headline()} The largest cause is {cause}."]
@@ -155,16 +156,7 @@ def _summary(ran: MatmulRun) -> str:
 
 
 def budget(result: Matmul, axes: Axes) -> Frame:
-    terms = result.budget
-    percents = 100 * np.array(terms.share)
-    notes = [
-        "none" if alone == math.inf else f"{round(percent)}%, {db_text(alone)}".replace("-", "−")
-        for percent, alone in zip(percents, terms.sqnr_db, strict=True)
-    ]
-    colours = [RED if percent == percents.max() > 0 else BLUE for percent in percents]
-    y = marks.bars(axes, terms.term, percents, notes, colours)
-    x = Scale("Share of the error (%)", from_zero(percents.round(), 100))
-    return Frame("Error budget, with each term's SQNR alone", x, y)
+    return draw_budget(axes, result.budget)
 
 
 def headroom(result: Matmul, axes: Axes) -> Frame:

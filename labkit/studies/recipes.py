@@ -260,7 +260,7 @@ def causes(result: Recipes, axes: Axes) -> Frame:
         for value, cause in zip(table.sqnr_db, table.largest_cause, strict=True)
     ]
     y = marks.bars(axes, table.recipe, table.sqnr_db, notes, table.colours)
-    x = Scale("SQNR (dB)", from_zero(table.sqnr_db))
+    x = Scale("SQNR (dB)", from_zero(np.multiply(table.sqnr_db, 1.5)))  # with room for the notes
     return Frame("The whole output, and its largest cause", x, y)
 
 

@@ -135,6 +135,26 @@ def test_plain_arithmetic_says_so_and_is_a_refusal_only_on_a_named_chip():
     assert "w8a8-dynamic" in view("matmul", **INT8, dtype="bfloat16").compute().origin
 
 
+def test_uncast_int8_is_summed_by_the_chips_operator():
+    found = view("matmul", **WORKED, chip="A2").compute()
+    assert found.origin.startswith("modelled on the CPU as Ascend A2; npu_quant_matmul sums")
+    assert (found.tensors["output"].item(), found.refusal) == (32258, "")
+
+
+def test_very_many_tiles_wait_for_run(monkeypatch):
+    monkeypatch.setattr("labkit.studies.matmul._QUICK_ROUNDINGS", 10**7)
+    assert f"{256 * 576 * 576:,} times" in view("matmul", accumulator="float16", k_tile=1).cost
+    assert view("matmul", accumulator="float16", k_tile=16).cost is None
+
+
+def test_a_click_on_a_token_opens_its_output():
+    explorer = labkit.explore("matmul", accumulator="float16")
+    Page(explorer).click(29, panel="Error by token")
+    assert explorer.code.startswith("labkit.explore('output'")
+    assert "token=29" in explorer.code
+    assert "accumulator='float16'" in explorer.code
+
+
 @pytest.mark.parametrize(
     "values",
     [

@@ -51,6 +51,16 @@ def where(table, column):
     return {name for name, value in zip(table.recipe, column, strict=True) if value}
 
 
+def one_channel_leads(result):
+    leaders = result.tensors["key_quantized"][0].abs().argmax(1)
+    return leaders.bincount().max() > len(leaders) / 2
+
+
+def mostly_zero(result):
+    codes = result.tensors["probability_codes"][0].numpy()
+    return (codes[np.tril_indices(len(codes))] == 0).mean() > 0.5
+
+
 # Each check gets the result and the pinned one.
 CHECKS = {
     "error": {
@@ -86,6 +96,8 @@ CHECKS = {
     },
     "matmul": {
         "Smooth": lambda r, p: gains(r, p, 11),
+        "Longer tiles": lambda r, p: gains(r, p, 7),
+        "Wrap round": lambda r, p: r.headroom_bits < 0 and r.sqnr_db < p.sqnr_db - 10,
         "Too smooth": lambda r, p: r.largest_cause == "weight rounding" and r.sqnr_db < p.sqnr_db,
         "Rotate": lambda r, p: gains(r, p, 13),
         "Clip hard": lambda r, p: r.largest_cause == "activation clipping",
@@ -146,6 +158,11 @@ CHECKS = {
             r.causes == "region" and not r.map.peaks[:32].any() and not r.map.peaks[:, :32].any()
         ),
         "Noise": lambda r, p: r.causes == "unexplained",
+    },
+    "attention": {
+        "Keys per channel": lambda r, p: gains(r, p, 8) and one_channel_leads(r),
+        "FP8 attention": lambda r, p: gains(r, p, -8) and sum(r.budget.share[:2]) > 0.9,
+        "Small probabilities": lambda r, p: gains(r, p, 3) and mostly_zero(p),
     },
     "checkpoint": {
         "Asymmetric W8A16": lambda r, p: r.largest_cause == "offset's sign" and r.sqnr_db < 6,

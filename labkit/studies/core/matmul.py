@@ -161,29 +161,26 @@ def run_layer(context: Context, settings: MatmulSettings, *, keep: Keep = False)
         return _run_recipe(context, data, settings, config, keep)
     matmul = custom_matmul(context, data, settings)
     matmul.check(data.x.shape[1])
-    transforms = transforms_from(dict(settings))
+    like = replace(matmul, dtype=matmul.dtype or torch.bfloat16).as_recipe()
     reason = "No chip's operators quantize and sum in this way."
-    if like := matmul.as_recipe():
-        try:
-            ran = _run_recipe(context, data, settings, replace(like, transforms=transforms), keep)
+    try:
+        if like and matmul.dtype:
+            config = replace(like, transforms=transforms_from(dict(settings)))
+            ran = _run_recipe(context, data, settings, config, keep)
             return replace(ran, origin=f"{ran.origin}; run by the operators of {like.recipe}")
-        except (ContractError, NotModelledError) as error:
-            reason = f"The operators of {like.recipe} refuse it: {error}"
-    elif like := replace(matmul, dtype=torch.bfloat16).as_recipe():
-        reason = f"With a dtype for the output, it would run by the operators of {like.recipe}."
-    found = evaluate_plain(context, data, matmul, transforms, keep=keep)
-    output = f"output in {dtype_name(matmul.dtype)}" if matmul.dtype else "output not cast"
+        if like:
+            reason = f"With a dtype for the output, it would run by the operators of {like.recipe}."
+        # The one output that an operator leaves uncast is the int32 sum of int8 codes.
+        if like and like.recipe in ("w8a8-dynamic", "w8a8-static") and not like.asymmetric:
+            backend = context.backend(settings.chip)
+            on_chip = replace(matmul, accumulator=Accumulator("int"), backend=backend)
+            origin = f"{backend.label}; npu_quant_matmul sums codes that the CPU makes and scales"
+            return _run_custom(context, data, settings, on_chip, origin, keep)
+    except (ContractError, NotModelledError) as error:
+        reason = f"The chip's operators refuse it: {error}"
     origin = "modelled on the CPU in plain arithmetic, with no chip's operators"
-    return MatmulRun(
-        found,
-        config=None,
-        dtype=matmul.dtype,
-        accumulator=matmul.accumulator,
-        description=", ".join([output, *transform_words(transforms)]),
-        origin=origin + method_words(matmul.method, data),
-        note=reason,
-        refusal="" if settings.chip == "auto" else reason,
-    )
+    ran = _run_custom(context, data, settings, matmul, origin, keep)
+    return replace(ran, note=reason, refusal="" if settings.chip == "auto" else reason)
 
 
 def custom_matmul(context: Context, data: Operands, settings: MatmulSettings) -> CustomMatmul:
@@ -207,6 +204,26 @@ def layer_stages(context: Context, settings: MatmulSettings) -> dict[str, Tensor
     are ("x_codes" - any "x_zero_point") * "x_scale", which broadcast; the weight's likewise.
     """
     return run_layer(context.for_whole(), settings, keep=True).found.totals.tensors
+
+
+def _run_custom(
+    context: Context,
+    data: Operands,
+    settings: MatmulSettings,
+    matmul: CustomMatmul,
+    origin: str,
+    keep: Keep,
+) -> MatmulRun:
+    transforms = transforms_from(dict(settings))
+    output = f"output in {dtype_name(matmul.dtype)}" if matmul.dtype else "output not cast"
+    return MatmulRun(
+        evaluate_plain(context, data, matmul, transforms, keep=keep),
+        config=None,
+        dtype=matmul.dtype,
+        accumulator=matmul.accumulator,
+        description=", ".join([output, *transform_words(transforms)]),
+        origin=origin + method_words(matmul.method, data),
+    )
 
 
 def _run_recipe(

@@ -26,6 +26,8 @@ def add_commands(subparsers: Any) -> None:
         "--sweep", action="append", default=[], metavar="KEY=V1,V2,...",
         help="run at each of these values; give it twice for two settings",
     )  # fmt: skip
+    add("--seeds", type=int, metavar="N", help="run each point of a sweep with so many seeds")
+    add("--y", metavar="NUMBER", help="the number that a sweep plots, such as sqnr_db")
     add("--out", type=Path, help=FIGURE_HELP)
     add("--panel", metavar="NAME", help="draw only this panel")
     add("--width", type=float, metavar="INCHES", help="the figure's width, such as 3.3")
@@ -59,7 +61,7 @@ def run(args: Namespace) -> Reply:
     if asked and not args.out:
         raise LabError("--panel, --width and --no-text shape a figure. Add --out FILE.")
     layout = replace(recorded_layout(args.study), **asked)
-    view = open_view(args.study, args.set, args.sweep)
+    view = open_view(args.study, args.set, args.sweep, args.seeds, args.y)
     with reporting_shares(view.study.name) as progress:
         view.context = replace(view.context, progress=progress)
         files = export(view, args.out, args.inputs, layout) if args.out else []

@@ -12,7 +12,14 @@ from labkit.files.documents import existing
 from labkit.studies import study_named, study_names
 
 
-def open_view(target: str, assignments: list[str], sweeps: list[str]) -> View:
+def open_view(
+    target: str,
+    assignments: list[str],
+    sweeps: list[str],
+    seeds: int | None = None,
+    y: str | None = None,
+) -> View:
+    """Open a study or a record. What the options leave out stays as it was recorded."""
     record = _record(target)
     study = study_named(record.study if record else target)
     values: dict[str, Any] = dict(_split(text, "--set", "KEY=VALUE") for text in assignments)
@@ -23,10 +30,15 @@ def open_view(target: str, assignments: list[str], sweeps: list[str]) -> View:
         elif given := [key for key in options if options[key]]:
             raise LabError(f"{name}.{given[0]} describes a file. Add --set {name}=FILE.")
     view = record.open(study, values) if record else View(study, **values)
-    if over := dict(_split(text, "--sweep", "KEY=V1,V2,...") for text in sweeps):
-        if len(over) < len(sweeps):
-            raise LabError("--sweep names one setting twice. Give all its values at once.")
-        view.sweep(over)
+    over = dict(_split(text, "--sweep", "KEY=V1,V2,...") for text in sweeps)
+    if len(over) < len(sweeps):
+        raise LabError("--sweep names one setting twice. Give all its values at once.")
+    if over or view.over:
+        view.sweep(
+            over or view.over, view.cases, view.seeds if seeds is None else seeds, y or view.y
+        )
+    elif seeds is not None or y:
+        raise LabError("--seeds and --y belong to a sweep. Add --sweep KEY=V1,V2,...")
     return view
 
 

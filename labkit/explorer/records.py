@@ -2,9 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from safetensors.torch import save
 
 from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, Given, fingerprint, given_path, given_tensor
+from labkit.explorer.layout import WHOLE, Layout
+from labkit.explorer.quantizer_setting import function_name, stored
 from labkit.explorer.study import Study
 from labkit.explorer.view import View
 from labkit.files.digits import digits_of, with_digits
@@ -21,6 +23,7 @@ from labkit.files.documents import dump_json, read_json, read_stored, stamp
 from labkit.files.places import find_place, place_of
 from labkit.files.readers.tables import vouched_for
 from labkit.files.writing import SEAL
+from labkit.quant.quantizer import Quantizer, UserFunction
 from labkit.torch_defaults import standard_defaults
 
 # Version 1 has no "pinned", "sweep", "contents", "transposed" or "copy". Versions 1 and 2 have
@@ -54,6 +57,9 @@ class StoredView(BaseModel):
     inputs: dict[str, StoredInput]
     contents: str | None = None
     sweep: dict[str, list[Any]] | None = None  # a pin of version 2 has the sweep of its partner
+    cases: dict[str, dict[str, Any]] | None = None
+    seeds: int | None = None
+    y: str | None = None
 
 
 class StoredRecord(StoredView):
@@ -62,6 +68,7 @@ class StoredRecord(StoredView):
     format_version: int = VERSION
     study: str
     pinned: StoredView | None = None
+    layout: Layout = WHOLE
 
 
 def versions() -> dict[str, str]:
@@ -78,7 +85,9 @@ def record_of(view: View, folder: Path) -> dict[str, Any]:
 
 
 @standard_defaults()
-def write_record(view: View, path: Path, inputs: bool = False) -> dict[str, bytes]:
+def write_record(
+    view: View, path: Path, inputs: bool = False, layout: Layout = WHOLE
+) -> dict[str, bytes]:
     """Return the record by its file's name, and with `inputs` a copy of each that has no file."""
     folder = path.resolve().parent
     document, copies = record_of(view, folder), {}
@@ -96,13 +105,36 @@ def write_record(view: View, path: Path, inputs: bool = False) -> dict[str, byte
             elif inputs and given.file is None:
                 file, data = _copy(name, given)
                 entry["paths"], copies[file] = [file], data
+    if layout != WHOLE:
+        document["layout"] = asdict(layout)
     document |= {"versions": versions(), "seal": SEAL}
     return copies | {path.name: dump_json(document).encode()}
 
 
 def _side(view: View, folder: Path) -> dict[str, Any]:
     inputs = {name: _entry(given, folder) for name, given in view.context.inputs.items()}
-    return {"settings": view.settings.model_dump(), "inputs": inputs, "sweep": view.over}
+    side = {"settings": view.settings.model_dump(), "inputs": inputs, "sweep": _stored(view.over)}
+    extras = {"cases": _stored(view.cases), "seeds": view.seeds, "y": view.y}
+    return side | {key: value for key, value in extras.items() if value}
+
+
+def _stored(value: Any) -> Any:
+    """Return a sweep's values or cases as JSON."""
+    if isinstance(value, dict):
+        return {key: _stored(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_stored, value))
+    return stored(value) if isinstance(value, Quantizer | UserFunction) else value
+
+
+def functions_of(views: Iterable[View]) -> list[UserFunction]:
+    """Return the user's functions in these views' settings, sweeps and cases."""
+    values: list[Any] = []
+    for view in views:
+        values += dict(view.settings).values()
+        values += [value for listed in view.over.values() for value in listed]
+        values += [value for case in view.cases.values() for value in case.values()]
+    return list(dict.fromkeys(value for value in values if isinstance(value, UserFunction)))
 
 
 def _entry(given: Given, folder: Path) -> dict[str, Any]:
@@ -138,6 +170,7 @@ class Record:
     path: Path
     document: StoredRecord
     offered: Sequence[Given] = ()  # inputs at hand, matched by their hashes or else labels
+    functions: Sequence[UserFunction] = ()  # at hand, matched by their names
 
     @property
     def study(self) -> str:
@@ -147,7 +180,8 @@ class Record:
     def open(self, study: Study, changes: dict[str, Any]) -> View:
         """Return the recorded view with these changes. An input among them is not looked for."""
         view, over = self._open_side(study, self.document, changes), self.document.sweep or {}
-        view.sweep({name: over[name] for name in over if name not in changes} or None)
+        kept = {name: over[name] for name in over if name not in changes}
+        self._sweep(view, self.document, kept)
         if pinned := self.document.pinned:
             shared = {
                 name: changes[name]
@@ -156,18 +190,48 @@ class Record:
             }
             view.pinned = self._open_side(study, pinned, shared)
             same = pinned.sweep is None or pinned.sweep == over
-            view.pinned.sweep((view.over if same else pinned.sweep) or None)
+            self._sweep(view.pinned, pinned, kept if same else pinned.sweep or {})
         return view
+
+    def _sweep(self, view: View, side: StoredView, over: dict[str, list[Any]]) -> None:
+        grid = {name: [self._value(name, value) for value in over[name]] for name in over}
+        cases = {name: self._settings(case) for name, case in (side.cases or {}).items()}
+        view.sweep(grid or None, cases, side.seeds, side.y)
+
+    def _settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self._value(name, value) for name, value in settings.items()}
+
+    def _value(self, name: str, value: Any) -> Any:
+        """Return a stored value, or the function at hand that it names."""
+        if (wanted := function_name(value)) is None:
+            return value
+        found = [function for function in self.functions if function.name == wanted]
+        if len(found) > 1:
+            raise LabError(f"Several functions are named {wanted}. Give each a name of its own.")
+        if not found:
+            raise LabError(
+                f"{self.path.name} needs the function {wanted} as {name}, and holds only its name. "
+                f"Pass {name}={wanted} to labkit.explore or labkit.sweep, or put a format in its "
+                f"place with --set {name}=FORMAT."
+            )
+        return found[0]
 
     def _open_side(self, study: Study, side: StoredView, changes: dict[str, Any]) -> View:
         entries = {name: entry for name, entry in side.inputs.items() if name not in changes}
         inputs = {name: self.find(name, entry) for name, entry in entries.items()}
-        view = View(study, **side.settings | inputs)
+        # A function that is replaced need not be found.
+        anew = {name.removesuffix(".format") for name in changes}
+        gone = {name: None for name in anew if function_name(side.settings.get(name))}
+        settings = self._settings(side.settings | gone)
+        view = View(study, **settings | inputs)
         files = [name for name in study.paths if name in inputs and inputs[name].file]
         replaced = changes.keys() & set(study.paths)
         if side.contents and files and not replaced and _contents(view) != side.contents:
             raise self._lost(files[0], f"{inputs[files[0]].file} has changed since")
-        view.update(**side.settings | changes)
+        # Other settings may follow from a change, so it comes after the recorded ones.
+        moves = {k: v for k, v in changes.items() if k not in (*study.tensors, *study.paths)}
+        view.update(**settings | {k: v for k, v in changes.items() if k not in moves})
+        view.update(**moves)
         for name, entry in side.inputs.items():
             given = view.context.inputs.get(name)
             if name in changes and given and entry.sha256 and given.sha256 == entry.sha256:

@@ -1,8 +1,10 @@
 """What a study is made of: settings, a `run` that knows no figures, and panels that draw."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -14,11 +16,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing.frames import Frame
+from labkit.explorer.quantizer_setting import QuantizerSetting as QuantizerSetting
+from labkit.explorer.quantizer_setting import (
+    changed_way,
+    checked_part,
+    describe_parts,
+    parts_with_effect,
+    read_way,
+)
 from labkit.explorer.result import Result
 from labkit.files.tensors import dtype_text
+from labkit.quant.quantizer import Operand
 
 Panel = Callable[[Any, Axes], Frame]  # draws the study's own kind of result
-Link = tuple[str, Callable[[], dict[str, Any]]]  # a study, and what makes its inputs and settings
 
 
 class IncompleteError(LabError):
@@ -34,26 +44,86 @@ class StudySettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    @classmethod
+    @cache
+    def described(cls) -> dict[str, dict[str, Any]]:
+        """Return each setting's JSON schema. A quantizer's has the type "object".
+
+        Its parts follow it, under dotted names such as "x_quantizer.bits".
+        """
+        found = {}
+        for name, whole in cls.model_json_schema()["properties"].items():
+            found[name] = whole
+            if "operand" in whole:
+                found |= {f"{name}.{key}": part for key, part in describe_parts(whole).items()}
+        return found
+
     def changed(self, changes: Mapping[str, Any]) -> Any:
         """Return a checked copy. Values may be text, torch's dtypes or NumPy's scalars."""
-        known = type(self).model_fields
-        plain = {name: _plain(value, known[name].annotation) for name, value in changes.items()}
+        new: dict[str, Any] = {}
+        parts: dict[str, dict[str, Any]] = defaultdict(dict)
+        for name, value in changes.items():
+            whole, dot, key = name.partition(".")
+            if dot:
+                parts[whole][key] = _plain(value, None)
+            elif operand := self.described()[name].get("operand"):
+                new[name] = read_way(name, value, getattr(self, name), operand)
+            else:
+                new[name] = _plain(value, type(self).model_fields[name].annotation)
+        found = self._with(new).completed(self, new)
+        if not parts:
+            return found
+        ways = {
+            name: changed_way(name, getattr(found, name), keys, self.described()[name]["operand"])
+            for name, keys in parts.items()
+        }
+        return found._with(ways).completed(found, new | ways)
+
+    def completed(self, before: Any, changes: Mapping[str, Any]) -> Any:
+        """Fill in what follows from `changes`, which made these settings from those `before`.
+
+        It sees whole values only. Dotted parts are applied to what it returns, and it is then
+        asked again.
+        """
+        return self
+
+    def checked(self, name: str, value: Any) -> Any:
+        """Return a value as the setting would hold it, or refuse it."""
+        if "." in name:
+            return checked_part(name, _plain(value, None))
+        return getattr(self.changed({name: value}), name)
+
+    def changes_from(self, start: "StudySettings") -> dict[str, Any]:
+        """Return the few changes that make these settings from `start`."""
+        changes = {name: value for name, value in self if value != getattr(start, name)}
+        made = start.changed(changes)  # in which `completed` may have filled in others
+        return {k: value for k, value in self if k in changes or value != getattr(made, k)}
+
+    def relevant(self, input_count: int) -> dict[str, Any]:
+        """Return the settings that have an effect, given how many inputs the user gave.
+
+        A quantizer is there as its parts.
+        """
+        found, described = {}, self.described()
+        for name, value in self:
+            hints = described[name]
+            if hints["inputs"] and input_count not in hints["inputs"]:
+                continue
+            if not all(getattr(self, other) in on for other, on in hints["when"].items()):
+                continue
+            if "operand" in hints:
+                parts = parts_with_effect(value, hints["operand"])
+                found |= {f"{name}.{key}": part for key, part in parts.items()}
+            else:
+                found[name] = value
+        return found
+
+    def _with(self, values: Mapping[str, Any]) -> Any:
         try:
-            return type(self)(**dict(self) | plain)
+            return type(self)(**dict(self) | dict(values))
         except ValidationError as error:
             problems = (f"{e['loc'][0]} is {e['input']!r}. {e['msg']}." for e in error.errors())
             raise LabError(" ".join(problems)) from None
-
-    def relevant(self, input_count: int) -> dict[str, Any]:
-        """Return the settings that have an effect, given how many inputs the user gave."""
-
-        def counts(hints: Any) -> bool:
-            if hints["inputs"] and input_count not in hints["inputs"]:
-                return False
-            return all(getattr(self, other) in on for other, on in hints["when"].items())
-
-        known = type(self).model_fields
-        return {name: value for name, value in self if counts(known[name].json_schema_extra)}
 
 
 def control(
@@ -84,6 +154,22 @@ def control(
     return Field(
         default, title=title, description=description, ge=low, le=high, json_schema_extra=hints
     )
+
+
+def quantizer_control(
+    title: str,
+    description: str,
+    *,
+    when: Mapping[str, Sequence[Any]] | None = None,
+    operand: Operand = "x",
+) -> Any:
+    """Declare a QuantizerSetting, which starts as None. Its title starts that of each part.
+
+    The channels of the `operand` "weight" are its rows.
+    """
+    declared = control(None, title, description, when=when)
+    declared.json_schema_extra["operand"] = operand
+    return declared
 
 
 @dataclass(frozen=True)
@@ -126,13 +212,11 @@ class Study:
     # Whether the inputs are those that the presets' claims were checked on.
     suits_presets: Callable[[Context], bool] = lambda context: not context.inputs
     # Menus that depend on the inputs, by setting. A slider runs from the first to the last.
-    choices: Callable[[Context], dict[str, list[str]]] | None = None
+    choices: Callable[[Context, Any], dict[str, list[str]]] | None = None
     # Menu entries that do the same as another on this data, by setting. A menu shows the other.
     twins: Callable[[Context, Any], dict[str, dict[str, str]]] = lambda context, settings: {}
     # For a form: the inputs that it takes now, each with a hint. Otherwise it takes all.
     slots: Callable[[Context, Any], dict[str, str]] | None = None
-    # What opens below this study. That may be slow, so it is made only when the link is a new one.
-    link: Callable[[Context, Any], Link | None] | None = None
     # What it read from its paths, as text and tensors. A replay checks that this is unchanged.
     contents: Callable[[Context, Any], Iterable[Any]] = lambda context, settings: ()
     # The JSON object that its one path holds, for a record in the given folder, which can then
@@ -147,17 +231,22 @@ class Study:
             if name not in known:
                 near = difflib.get_close_matches(str(name), known, 1)
                 guess = f" Did you mean {near[0]}?" if near else ""
-                takes = ", ".join(known) or "none"
+                whole = str(name).partition(".")[0]
+                parts = [each for each in known if each.startswith(f"{whole}.")]
+                takes = ", ".join(parts or [each for each in known if "." not in each]) or "none"
                 raise LabError(f"{self.name} has no {name!r}.{guess} It takes {takes}.")
+
+    def describe_setting(self, setting: str) -> dict[str, Any]:
+        """Return the JSON schema of a setting, or of a quantizer's part, with its hints."""
+        return self.settings.described()[setting]
 
     def role_of(self, setting: str) -> str:
         """Say whether a setting is a "choice", picks the "data", or only changes the "view"."""
-        hints: Any = self.settings.model_fields[setting].json_schema_extra
-        return str(hints["role"])
+        return str(self.describe_setting(setting)["role"])
 
     def title_of(self, setting: str) -> str:
         """Return the label of a setting's control."""
-        return str(self.settings.model_fields[setting].title)
+        return str(self.describe_setting(setting)["title"])
 
 
 def _plain(value: Any, annotation: Any) -> Any:

@@ -17,10 +17,21 @@ from labkit.explorer.inputs import (
     inputs_code,
     same_inputs,
 )
+from labkit.explorer.quantizer_setting import way_code
 from labkit.explorer.result import Result
 from labkit.explorer.sheet import Sheet, side_by_side, single
 from labkit.explorer.study import Preset, Remedy, Study
-from labkit.explorer.sweeps import Grid, read_grid, run_points, swept
+from labkit.explorer.sweep_sheet import case_text, swept
+from labkit.explorer.sweeps import (
+    Cases,
+    Grid,
+    Sweep,
+    plan_points,
+    plottable,
+    read_sweep,
+    run_points,
+)
+from labkit.quant.quantizer import Quantizer, UserFunction
 from labkit.torch_defaults import standard_defaults
 
 
@@ -29,7 +40,8 @@ class View:
 
     def __init__(self, study: Study, /, **values: Any) -> None:
         self.study, self.settings, self.context = study, study.settings(), Context({})
-        self.over: Grid = {}  # the settings that are swept, if any
+        self.plan = Sweep()
+        self.plottable: dict[str, str] = {}  # labels of the last result's numbers, for a sweep's y
         self.pinned: View | None = None
         self._sheets: dict[bool, Sheet] = {}  # by whether the whole data was asked for
         self._remedies: list[Remedy] | None = None
@@ -38,7 +50,7 @@ class View:
     @standard_defaults()
     def update(self, /, **values: Any) -> None:
         """Change settings and inputs, or nothing if any is bad. None removes an input."""
-        study, fields = self.study, self.study.settings.model_fields
+        study, fields = self.study, self.study.settings.described()
         study.check_names(values, [*study.tensors, *study.paths, *fields])
         settings = self.settings.changed({name: values[name] for name in fields if name in values})
         new = {name: self._given(name, v) for name, v in values.items() if name not in fields}
@@ -52,11 +64,48 @@ class View:
         if other_file:
             self._forget_file(kept=values)
 
-    def sweep(self, over: Mapping[str, Any] | None) -> None:
-        """Run over these values of one or two settings. None goes back to a single result."""
-        grid = {} if over is None else read_grid(self.study, self.settings, over)
-        if grid != self.over:
-            self.over, self._sheets, self._remedies = grid, {}, None
+    def sweep(
+        self,
+        over: Mapping[str, Any] | None,
+        cases: Mapping[str, Mapping[str, Any]] | None = None,
+        seeds: int | str | None = None,
+        y: str | None = None,
+    ) -> None:
+        """Run over these values of one or two settings, for each case and each of so many seeds.
+
+        With None for `over` it shows a single result, and keeps the rest for a later sweep.
+        """
+        plan = read_sweep(self.study, self.settings, over, cases, seeds, y)
+        if plan.over:
+            plan_points(self.settings, len(self.context.inputs), plan)  # refuses before any run
+        if plan != self.plan and (plan.over or self.over):
+            self._sheets, self._remedies = {}, None
+        self.plan = plan
+
+    @property
+    def over(self) -> Grid:
+        """The settings that are swept, if any."""
+        return self.plan.over
+
+    @property
+    def cases(self) -> Cases:
+        return self.plan.cases
+
+    @property
+    def seeds(self) -> int | None:
+        return self.plan.seeds
+
+    @property
+    def y(self) -> str | None:
+        return self.plan.y
+
+    def as_case(self) -> dict[str, Any]:
+        """Return every choice that is made now, as a case that later moves will not alter."""
+        return {name: v for name, v in self.settings if self.study.role_of(name) == "choice"}
+
+    def case_text(self, name: str) -> str:
+        """Say how a case differs from the present settings."""
+        return case_text(self.settings, self.cases[name])
 
     def pin(self) -> None:
         """Keep the present state beside the later ones."""
@@ -65,10 +114,11 @@ class View:
 
     def apply(self, preset: Preset) -> None:
         """Take a preset's settings and pin, and put every other setting at its default."""
-        chosen = self.study.settings().model_dump() | dict(preset.settings)
-        self.over, self.pinned = {}, None
+        chosen = dict(self.study.settings().changed(preset.settings))
+        self.plan, self.pinned = Sweep(), None
         if preset.against is not None:
-            self.update(**chosen | dict(preset.against))
+            against = dict(preset.settings) | dict(preset.against)
+            self.update(**dict(self.study.settings().changed(against)))
             self.pin()
         self.update(**chosen)
 
@@ -99,15 +149,19 @@ class View:
     def relevant(self) -> dict[str, Any]:
         """The settings that have an effect now, or at some point of the sweep."""
         states = [self.settings]
-        states += [self.settings.changed({k: v}) for k, values in self.over.items() for v in values]
-        found = {name for state in states for name in state.relevant(len(self.context.inputs))}
-        return {name: value for name, value in self.settings if name in found}
+        for name, values in self.over.items():
+            with suppress(LabError):  # running the sweep reports it, unless each case avoids it
+                states += [self.settings.changed({name: value}) for value in values]
+        found: dict[str, Any] = {}
+        for state in states:
+            found = state.relevant(len(self.context.inputs)) | found
+        return {name: found[name] for name in self.settings.described() if name in found}
 
     @property
     @standard_defaults()
     def menus(self) -> dict[str, list[str]]:
         with suppress(LabError):  # running the study reports the same fault
-            return self.study.choices(self.context) if self.study.choices else {}
+            return self.study.choices(self.context, self.settings) if self.study.choices else {}
         return {}
 
     @property
@@ -149,20 +203,37 @@ class View:
     def _code(self, *, folders: bool) -> str:
         parts = [repr(self.study.name)]
         if self.over:
-            parts.append(f"over={self.over!r}")
+            parts += [f"{name}={_python(value)}" for name, value in self._sweep_keywords().items()]
         parts += inputs_code(self.context.inputs, folders=folders)
-        changed = self.settings.model_dump(exclude_defaults=True, exclude=set(self.over))
-        parts += [f"{name}={value!r}" for name, value in changed.items()]
+        start = self.study.settings()
+        changed = self.settings.changes_from(start)
+        unswept = {name: value for name, value in changed.items() if name not in self.over}
+        if dict(start.changed(unswept)) | self.over == dict(self.settings) | self.over:
+            changed = unswept  # no other setting follows from those that are swept
+        parts += [f"{name}={_python(value)}" for name, value in changed.items()]
         line = f"labkit.{'sweep' if self.over else 'explore'}({', '.join(parts)})"
         if self.pinned is None:
             return line
         return f"{line.removesuffix(')')}, pinned={self.pinned._code(folders=folders)})"
 
+    def _sweep_keywords(self) -> dict[str, Any]:
+        cases = dict(self.cases)
+        for name, changes in self.cases.items():
+            with suppress(LabError):  # running the sweep reports the same fault
+                needed = self.settings.changed(changes).changes_from(self.settings)
+                cases[name] = min(changes, needed, key=len)
+        keywords = vars(self.plan) | {"cases": cases}
+        return {name: value for name, value in keywords.items() if value}
+
     def _make_sheet(self, whole: bool) -> Sheet:
         if self.over:
-            points = run_points(self.study, self._context(whole), self.settings, self.over)
-            return swept(self.study, self.over, points)
+            points = run_points(self.study, self._context(whole), self.settings, self.plan)
+            sheet = swept(self.study, self.settings, self.plan, points)
+            self.plottable = {name: measure.label for name, measure in sheet.plottable.items()}
+            return sheet
         result = self.compute(whole=whole)
+        measures = plottable(result.numbers, result.measures)
+        self.plottable = {name: measure.label for name, measure in measures.items()}
         if result.remember:
             self.settings = self.settings.changed(result.remember)
         return single(self.study, self.relevant, result)
@@ -176,8 +247,7 @@ class View:
         for name, field in self.study.settings.model_fields.items():
             hints: Any = field.json_schema_extra
             offered = getattr(self.settings, name) in menus.get(name, ())
-            stays = offered and not self.study.link  # which would open unasked
-            if hints["of_file"] and name not in kept and not stays:
+            if hints["of_file"] and name not in kept and not offered:
                 defaults[name] = field.default
         self.settings = self.settings.changed(defaults)
 
@@ -187,3 +257,12 @@ class View:
         if isinstance(value, str) and value.startswith(HELD):
             return held(value)
         return (given_tensor if name in self.study.tensors else given_path)(name, value)
+
+
+def _python(value: Any) -> str:
+    """Write a setting's value as Python, or a list or a dict of them."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_python(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_python, value)) + "]"
+    return way_code(value) if isinstance(value, Quantizer | UserFunction) else repr(value)

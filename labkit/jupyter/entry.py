@@ -35,15 +35,21 @@ def sweep(
     /,
     over: Mapping[str, Iterable[Any]],
     *,
+    cases: Mapping[str, Mapping[str, Any]] | None = None,
+    seeds: int | None = None,
+    y: str | None = None,
     pinned: Explorer | None = None,
     **values: Any,
 ) -> Explorer:
     """Run a study at each value of one or two settings, such as over={"smooth": [0, 0.5, 1]}.
 
-    Other keywords are as for `explore`, and the result shows and exports as an explorer does.
+    Each of `cases` is a name with its changes to the settings, and gets a curve. Each point is run
+    with so many `seeds`, whose mean and standard deviation make a band. `y` names the number to
+    plot. Other keywords are as for `explore`, and the result shows and exports as an explorer
+    does. Its `table` has a row for each run, of which there may be 1,000.
     """
     view = _open_view(study, values)
-    view.sweep(over or {})
+    view.sweep(over or {}, cases, seeds, y)
     return _open(view, pinned)
 
 

@@ -75,7 +75,7 @@ def test_the_starred_point_runs_and_none_that_runs_beats_it(name, tmp_path, monk
 
 @pytest.mark.parametrize("name", WITH_SETTINGS)
 def test_each_slider_has_a_quantity_and_a_unit_for_its_axis(name):
-    fields = study_named(name).settings.model_json_schema()["properties"]
+    fields = study_named(name).settings.described()
     assert [key for key, field in fields.items() if "minimum" in field and not field["axis"]] == []
 
 

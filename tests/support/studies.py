@@ -55,7 +55,7 @@ def inputs_of(name, folder, monkeypatch):
 
 def values_of(found, setting):
     """Return the values that the Sweep form offers for a setting."""
-    field = found.study.settings.model_json_schema()["properties"][setting]
+    field = found.study.describe_setting(setting)
     return found.menus.get(setting) or usual_values(field)
 
 

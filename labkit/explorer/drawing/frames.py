@@ -34,6 +34,7 @@ class Scale:
     whole: bool = False  # ticks at whole numbers only
     names: tuple[str, ...] = ()  # of the positions 0, 1, 2...
     hidden: bool = False
+    ticks: tuple[float, ...] = ()  # of a log scale, in place of round numbers
 
     @property
     def norm(self) -> Normalize:
@@ -250,6 +251,8 @@ def _ticks(scale: Scale, most: int) -> list[tuple[float, str]]:
     low, high = sorted((start, end))
     if scale.names:
         found = [(float(place), name) for place, name in enumerate(scale.names)]
+    elif scale.ticks:
+        found = [(math.log10(value), number(value)) for value in scale.ticks]
     elif scale.log:
         found = [(math.log10(value), number(value)) for value in _log_values(low, high, most)]
     else:

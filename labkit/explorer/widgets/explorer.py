@@ -22,9 +22,11 @@ from labkit.explorer.exports import export
 from labkit.explorer.figures import figure_in, figure_of
 from labkit.explorer.layout import Layout
 from labkit.explorer.study import Remedy
+from labkit.explorer.sweep_sheet import SweepSheet
 from labkit.explorer.view import View
 from labkit.explorer.widgets.channel import Channel
 from labkit.explorer.widgets.session import OpenView, Session
+from labkit.quant.quantizer import UserFunction
 from labkit.torch_defaults import standard_defaults
 
 if TYPE_CHECKING:
@@ -62,7 +64,11 @@ class Explorer(anywidget.AnyWidget):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._view.settings.model_dump()
+        """Each setting's value. A quantizer is the Quantizer, your function, or None."""
+        return {
+            name: value.function if isinstance(value, UserFunction) else value
+            for name, value in self._view.settings
+        }
 
     @property
     def numbers(self) -> dict[str, Any]:
@@ -100,10 +106,17 @@ class Explorer(anywidget.AnyWidget):
 
     @property
     def table(self) -> "pandas.DataFrame":
-        """A sweep's table, with a row for each point."""
+        """A sweep's runs on the whole data: case, the swept settings, seed, and each number."""
+        import pandas
+
         if not self._view.over:
             raise LabError("Only a sweep has one table. Use .tables, which has them by name.")
-        return self.tables["sweep"]
+        with self._session.working():
+            sheet = self._view.own_sheet(whole=True)
+        assert isinstance(sheet, SweepSheet)
+        table = pandas.DataFrame(sheet.points)
+        table.attrs["origin"] = sheet.origin
+        return table
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from labkit.explorer.drawing.style import DRAWING, styled
 from labkit.explorer.exports import KINDS, download_name, files_of
 from labkit.explorer.inputs import Given
 from labkit.explorer.layout import on_screen, screen_count
-from labkit.explorer.records import VERSION, Record, StoredRecord, record_of
+from labkit.explorer.records import VERSION, Record, StoredRecord, functions_of, record_of
 from labkit.explorer.sheet import Sheet
 from labkit.explorer.study import IncompleteError, Preset, Study, UnmetError
 from labkit.explorer.view import View
@@ -63,7 +63,7 @@ class SavedView:
                 f"The saved view needs {' and '.join(dict.fromkeys(missing))}, with the values "
                 "that it had then. Give that under Your own files, and press Restore again."
             )
-        return Record(record.path, document, self._found).open(study, {})
+        return Record(record.path, document, self._found, functions_of(sides)).open(study, {})
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ Operand = Literal["x", "weight"]
 
 MX_GROUP = 32
 LARGEST_SEED = 2**32 - 1
-_STRIP_VALUES = 2**17  # worked on at a time, so that every pass over them stays in the cache
+_STRIP_VALUES = 2**18  # worked on at a time, so that every pass over them stays in the cache
 # The fractions of a block's peak that MSE calibration tries.
 _MSE_CANDIDATES = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 _FIXED_BY_MX = ("calibration", "clip", "symmetric", "storage", "top")
@@ -202,7 +202,7 @@ class Quantizer(BaseModel):
         """Return x after a round trip, on its device and in its float type. See `encode`."""
         given, rows = _as_rows(x, tensor)
         is_wide = given.dtype == torch.float64
-        copy = torch.empty_like(rows, dtype=torch.float64 if is_wide else rows.dtype)
+        copy = _blank(rows.shape, torch.float64 if is_wide else rows.dtype)
         for strip in self._strips(rows, tensor, sample, first_row):
             real = strip.as_rows(strip.scaling.real(strip.on_grid))
             copy[strip.rows] = (
@@ -521,6 +521,11 @@ def _as_rows(x: Any, tensor: str) -> tuple[Tensor, Tensor]:
     check_size(given.shape, 8 * given.itemsize, tensor)  # a view can be far larger than its memory
     is_kernel = tensor == "weight" and is_convolution(given)
     return given, finite_rows(given.flatten(1) if is_kernel else given, tensor)
+
+
+def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Allocate through NumPy, which asks for huge pages, and so saves most of the page faults."""
+    return torch.from_numpy(np.empty(shape, f"i{dtype.itemsize}")).view(dtype)
 
 
 def _problem(error: Any) -> str:

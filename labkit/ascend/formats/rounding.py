@@ -69,7 +69,9 @@ def round_to_values(x: Tensor, fmt: Format, rounding: Rounding | Tensor) -> Tens
         inside = x.clamp(fmt.min, fmt.max).nan_to_num_(0.0)
         binade = (inside.view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32)
         step = binade.mul_(2.0**-fmt.mantissa_bits).clamp_(min=fmt.values[1])
-        return whole(inside.div_(step)).copysign_(inside).mul_(step)
+        steps = inside.div_(step)
+        # Some other rules lose the sign of a zero.
+        return (steps.round_() if rounding == "even" else whole(steps).copysign_(steps)).mul_(step)
     if isinstance(rounding, str):
         return decode(encode(x, fmt, rounding), fmt)
     levels, inside = grid(fmt).float(), x.nan_to_num(0.0).contiguous()

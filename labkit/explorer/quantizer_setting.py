@@ -27,6 +27,13 @@ Parts = dict[str, Any]
 _FORMATS = ["none", "int", "e4m3", "e5m2", "e3m4", "hif8", "fp4", "nf4", "levels"]
 _MINIFLOAT = re.compile(r"e(\d+)m(\d+)")
 _FIRST_LEVELS = "-1 -0.5 -0.25 0 0.25 0.5 1"  # what picking "levels" starts from
+_USUAL = {
+    ("calibration", "min-max"),
+    ("clip", "1"),
+    ("symmetric", "True"),
+    ("rounding", "chip"),
+    ("storage", "fp32"),
+}
 
 
 @dataclass(frozen=True)
@@ -169,6 +176,18 @@ def parts_with_effect(way: Way, operand: str) -> Parts:
         return {"format": "none" if way is None else f"{way.name}()"}
     parts = _parts(way, operand)
     return {key: value for key, value in parts.items() if PARTS[key].has_effect(parts)}
+
+
+def without_usual_parts(settings: Mapping[str, Any]) -> Parts:
+    """Leave out the parts that go without saying, so that a footer has room for four quantizers.
+
+    A pinned pair holds its values as text.
+    """
+    return {
+        name: value
+        for name, value in settings.items()
+        if (name.partition(".")[2], str(value).removesuffix(".0")) not in _USUAL
+    }
 
 
 def checked_part(name: str, value: Any) -> Any:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -54,6 +55,7 @@ class Sheet:
     files: dict[str, Attachment] = field(default_factory=dict)
     openings: Mapping[str, Opening] = field(default_factory=dict)  # by setting
     swept: tuple[str, ...] = ()  # the settings that a sweep runs over
+    cases: dict[str, dict[str, Any]] = field(default_factory=dict)  # a sweep's, with settings
     paired: bool = False  # each two drawings in turn share their scales
 
     @property
@@ -100,8 +102,13 @@ def value_text(value: Any) -> str:
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
-    """Write settings as "name=value, name=value"."""
-    return ", ".join(f"{name}={value_text(value)}" for name, value in settings.items())
+    """Write settings as "name=value, name=value", and a quantizer as "name(part=value, ...)"."""
+    found = []
+    for whole, names in groupby(settings, key=lambda name: name.partition(".")[0]):
+        pairs = [f"{name}={value_text(settings[name])}" for name in names]
+        parts = ", ".join(pair.removeprefix(f"{whole}.") for pair in pairs)
+        found.append(f"{whole}({parts})" if len(pairs) > 1 else pairs[0])
+    return ", ".join(found)
 
 
 def _listed(values: Mapping[str, Any]) -> Columns:
@@ -118,6 +125,8 @@ def side_by_side(study: Study, pinned: Sheet, now: Sheet, *, inputs_agree: bool)
     }
     of_data = [text for name, text in changes.items() if study.role_of(name) == "data"]
     chosen = [text for text in changes.values() if text not in of_data]
+    if not chosen and pinned.cases and now.cases and pinned.cases != now.cases:
+        chosen.append("the cases differ")
     headline, lead = ", ".join([*_sweep_notes(pinned, now), *chosen]) or "the same settings", []
     if of_data or not inputs_agree:
         headline = f"the data differ ({', '.join(of_data)})" if of_data else "the data differ"

@@ -3,6 +3,7 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -88,10 +89,13 @@ class StudySettings(BaseModel):
         return self
 
     def checked(self, name: str, value: Any) -> Any:
-        """Return a value as the setting would hold it, or refuse it."""
+        """Return a value in the setting's own type, or refuse it."""
         if "." in name:
             return checked_part(name, _plain(value, None))
-        return getattr(self.changed({name: value}), name)
+        self.changed({name: value})
+        with suppress(LabError):
+            return getattr(StudySettings.changed(self, {name: value}), name)
+        return _plain(value, None)  # a study's own shorthand for several settings
 
     def changes_from(self, start: "StudySettings") -> dict[str, Any]:
         """Return the few changes that make these settings from `start`."""

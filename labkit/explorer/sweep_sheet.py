@@ -20,9 +20,10 @@ from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted
 from labkit.explorer.drawing.spots import Opening, Spots
 from labkit.explorer.drawing.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
+from labkit.explorer.quantizer_setting import without_usual_parts
 from labkit.explorer.result import Columns, Measure
 from labkit.explorer.sheet import NamedDrawing, Sheet, settings_text, value_text
-from labkit.explorer.study import Study, StudySettings
+from labkit.explorer.study import Study
 from labkit.explorer.sweeps import MAX_CURVES, Sweep, SweepPoint, is_seed, plottable
 
 Points = list[SweepPoint]
@@ -155,26 +156,21 @@ def _grouped(points: Points, varying: str | None) -> dict[str, Points]:
     return {settings_text(dict(shared)): group for shared, group in found.items()}
 
 
-def case_text(settings: StudySettings, changes: Mapping[str, Any]) -> str:
-    """Say how a case differs from the view's own settings."""
-    return settings_text(settings.changed(changes).changes_from(settings)) or "the view's settings"
-
-
-def swept(study: Study, settings: StudySettings, sweep: Sweep, points: Points) -> SweepSheet:
+def swept(study: Study, sweep: Sweep, points: Points) -> SweepSheet:
     """Make the sheet of a sweep: a panel for each plotted number, and a row for each point."""
     runs = _Runs(study, sweep, points)
-    best, fixed = runs.best(next(iter(runs.plotted))), _fixed(runs)
+    best, cases = runs.best(next(iter(runs.plotted))), _case_settings(runs)
+    fixed = _shared(cases.values()) if sweep.cases else _fixed(points, sweep)
     paragraphs = [" ".join([*(_verdict(runs, name) for name in runs.plotted), *_cautions(runs)])]
     if sweep.cases:
-        cases = (f"{name}: {case_text(settings, case)}." for name, case in sweep.cases.items())
-        paragraphs.append(" ".join(cases))
-    varied = list(sweep.over)
-    if sweep.cases:
-        varied.append(_counted(len(sweep.cases), "case"))
-    if sweep.seeds:
-        varied.append(_counted(sweep.seeds, "seed"))
+        own = {name: without_usual_parts(_without(case, *fixed)) for name, case in cases.items()}
+        texts = (f"{name}: {settings_text(own[name]) or 'no other setting'}." for name in own)
+        paragraphs.append(" ".join(texts))
+    counts = {"case": len(sweep.cases), "seed": sweep.seeds}
+    counted = [_counted(count, noun) for noun, count in counts.items() if count]
+    beside = f", with {' and '.join(counted)}" if counted else ""
     return SweepSheet(
-        title=f"The {study.name} study, swept over {' and '.join(varied)}",
+        title=f"The {study.name} study, swept over {' and '.join(sweep.over)}{beside}",
         summary="\n".join(paragraphs),
         origin=" | ".join(dict.fromkeys(point.origin for point in runs.computed)),
         data=_distinct(point.data for point in runs.computed),
@@ -186,7 +182,8 @@ def swept(study: Study, settings: StudySettings, sweep: Sweep, points: Points) -
         measures=runs.computed[0].measures,
         tables=[("sweep", _table(runs, fixed, best))],
         overview=_overview(runs),
-        swept=tuple(varied),
+        swept=(*sweep.over, *counted),
+        cases=cases,
         points=_points_table(runs),
         plottable=runs.plottable,
     )
@@ -196,18 +193,28 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def _fixed(runs: _Runs) -> dict[str, Any]:
-    """Return the settings that have one value throughout. What only some cases use is theirs."""
-    found: dict[str, list[Any]] = {}
-    for point in runs.points:
-        for name, value in _without(point.relevant, *runs.sweep.over).items():
-            found.setdefault(name, []).append(value)
+def _fixed(points: Points, sweep: Sweep) -> dict[str, Any]:
+    """Return the settings that have one value at all of these points where they have an effect."""
+    found: dict[str, set[Any]] = {}
+    for point in points:
+        for name, value in _without(point.relevant, *sweep.over).items():
+            found.setdefault(name, set()).add(value)
+    return {name: values.pop() for name, values in found.items() if len(values) == 1}
+
+
+def _case_settings(runs: _Runs) -> dict[str, dict[str, Any]]:
     return {
-        name: values[0]
-        for name, values in found.items()
-        if len(set(values)) == 1
-        and (len(values) == len(runs.points) or "." not in name or not runs.sweep.cases)
+        name: _fixed([point for point in runs.points if point.values["case"] == name], runs.sweep)
+        for name in runs.sweep.cases
     }
+
+
+def _shared(cases: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Return the settings in which all cases agree. A quantizer's parts stay together."""
+    first, *others = cases
+    unequal = {name for case in others for name, _ in case.items() ^ first.items()}
+    wholes = {name.partition(".")[0] for name in unequal}
+    return {name: value for name, value in first.items() if name.partition(".")[0] not in wholes}
 
 
 def _cautions(runs: _Runs) -> list[str]:

@@ -105,7 +105,7 @@ def _read_cases(study: Study, settings: StudySettings, cases: Any) -> Cases:
         is_text = isinstance(name, str) and name.isprintable() and name.strip()
         if not is_text or len(name) > LONGEST_NAME:
             raise LabError(
-                f"A case is named {name!r}. Name it with one line of 1 to {LONGEST_NAME} characters."
+                f"A case is named {name!r}. Give one line of 1 to {LONGEST_NAME} characters."
             )
         try:
             study.check_names(changes, list(settings.described()))
@@ -142,6 +142,8 @@ def usual_values(field: Mapping[str, Any]) -> list[Any]:
         return [2**power for power in range(int(high).bit_length()) if 2**power >= low]
     if field["log"]:
         return [float(f"{low * (high / low) ** share:.2g}") for share in shares]
+    if field["type"] == "integer" and high - low <= 16:
+        return list(range(int(low), int(high) + 1))
     step = field["step"] or 1
     values = (low + step * round(share * (high - low) / step) for share in shares)
     return list(dict.fromkeys(round(value, 6) for value in values))

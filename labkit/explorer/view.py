@@ -19,9 +19,9 @@ from labkit.explorer.inputs import (
 )
 from labkit.explorer.quantizer_setting import way_code
 from labkit.explorer.result import Result
-from labkit.explorer.sheet import Sheet, side_by_side, single
+from labkit.explorer.sheet import Sheet, settings_text, side_by_side, single
 from labkit.explorer.study import Preset, Remedy, Study
-from labkit.explorer.sweep_sheet import case_text, swept
+from labkit.explorer.sweep_sheet import swept
 from labkit.explorer.sweeps import (
     Cases,
     Grid,
@@ -105,7 +105,8 @@ class View:
 
     def case_text(self, name: str) -> str:
         """Say how a case differs from the present settings."""
-        return case_text(self.settings, self.cases[name])
+        changes = self.settings.changed(self.cases[name]).changes_from(self.settings)
+        return settings_text(changes) or "the settings on screen"
 
     def pin(self) -> None:
         """Keep the present state beside the later ones."""
@@ -228,7 +229,7 @@ class View:
     def _make_sheet(self, whole: bool) -> Sheet:
         if self.over:
             points = run_points(self.study, self._context(whole), self.settings, self.plan)
-            sheet = swept(self.study, self.settings, self.plan, points)
+            sheet = swept(self.study, self.plan, points)
             self.plottable = {name: measure.label for name, measure in sheet.plottable.items()}
             return sheet
         result = self.compute(whole=whole)

@@ -93,7 +93,8 @@ def test_the_command_the_form_and_the_function_sweep_alike(tmp_path, capsys):
     assert main(["run", "a.json", "--out", "c.png"]) == 0
     page = Page(explorer := labkit.explore("scales", granularity="group"))
     usual = {setting["name"]: setting["values"] for setting in page.state["sweep"]["settings"]}
-    assert (usual["bits"], usual["group_size"]) == ("2, 3, 4, 5, 6, 7, 8", "16, 32, 64, 128, 256")
+    assert usual["bits"] == ", ".join(map(str, range(2, 17)))
+    assert usual["group_size"] == "16, 32, 64, 128, 256"
     page.ask("sweep", over={"bits": "4, 6", "group_size": "32, 64"})
     explorer.export("d.png")
     assert len({(tmp_path / f"{stem}.png").read_bytes() for stem in "abcd"}) == 1

@@ -53,6 +53,20 @@ def test_a_version_3_record_of_a_result_pinned_beside_a_sweep(capsys):
     assert "A: " in found["summary"] and found["numbers"]["best_point_clip"] == 1
 
 
+def test_a_version_3_record_with_quantizers_cases_and_seeds(capsys):
+    found = output(capsys, "run", HERE / "record-v3-cases" / "figure.json")
+    noise = {
+        (p["case"], p["x_quantizer.clip"], p["seed"]): 202.3125 / 10 ** (p["sqnr_db"] / 10)
+        for p in found["points"]
+    }
+    # x is as above, and the weight is the identity. The levels give back 14, 0, 0 and 0.
+    assert len(noise) == 3 * 2 * 2 and noise["levels", 1, 1] == pytest.approx(0.0625 + 6.25)
+    assert [noise["int4", clip, 0] for clip in (0.5, 1)] == pytest.approx([49.3125, 0.3125])
+    # 0.25 goes to 0 or 2, and 2.5 to 2 or 4.
+    assert round(noise["random", 1, 8] - 0.3125, 3) in (0, 2, 3, 5)
+    assert found["summary"].startswith("SQNR, as mean") and "Median" not in found["summary"]
+
+
 def test_a_version_1_plan():
     plan = read_plan(HERE / "plan-v1" / "plan.yaml")
     assert plan.steps == (

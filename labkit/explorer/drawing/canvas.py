@@ -24,6 +24,7 @@ from labkit.explorer.drawing.marks import HeatMap
 from labkit.explorer.drawing.style import DPI, INK, LEAST_POINTS, RED, SMALL, styled
 from labkit.explorer.drawing.text import font, wrap
 from labkit.explorer.layout import WHOLE, Layout, arranged
+from labkit.explorer.quantizer_setting import without_usual_parts
 from labkit.explorer.sheet import Sheet, settings_text
 
 # Inches, of an export that is given no width.
@@ -208,7 +209,8 @@ def _words(sheet: Sheet, room: float, brief: bool) -> tuple[Lines, Lines, Lines]
     most = 1 if brief else 4  # times the lines that the screen gives each
     title = wrap(sheet.title, room, _TITLE_SIZE, most, "bold")
     head = [line for text in sheet.summary.split("\n") for line in wrap(text, room, most=8 * most)]
-    notes = [f"Settings: {settings_text(sheet.settings)}."] if sheet.settings else []
+    settings = without_usual_parts(sheet.settings)
+    notes = [f"Settings: {settings_text(settings)}."] if settings else []
     notes += [f"{sheet.origin[:1].upper()}{sheet.origin[1:]}.", f"Data: {sheet.data}."]
     foot = [(line, _FOOT_COLOUR) for note in notes for line in wrap(note, room, SMALL, 4 * most)]
     if sheet.preview:

@@ -65,7 +65,8 @@ def _set_apart(curve: Line2D, taken: set[tuple[Any, ...]]) -> None:
 
 def dots(axes: Axes, x: Any, y: Any, colour: str = BLUE, **look: Any) -> None:
     """Draw a marker at each point."""
-    line(axes, x, y, colour, **{"ls": "", "marker": "o", "ms": 2.5, "mew": 0} | look)
+    usual: dict[str, Any] = {"ls": "", "marker": "o", "ms": 2.5, "mew": 0}
+    line(axes, x, y, colour, **usual | look)
 
 
 def ring(axes: Axes, x: Any, y: Any, label: str = "", spots: Spots | None = None) -> None:
@@ -100,7 +101,7 @@ def rule(axes: Axes, x: Any, colour: str, style: str = "--", label: str = "") ->
     """Draw vertical lines of the panel's full height."""
     places, transform = np.atleast_1d(x), axes.get_xaxis_transform()
     heights = np.tile([0, 1, np.nan], len(places))
-    look = {"ls": style, "lw": 1, "label": label, "transform": transform}
+    look: dict[str, Any] = {"ls": style, "lw": 1, "label": label, "transform": transform}
     line(axes, places.repeat(3), heights, colour, spots=None, **look)
 
 

@@ -1,6 +1,6 @@
 """A Quantizer's round trip beside the libraries that round to any small float.
 
-pychop brings dask and scikit-learn with it, so it is in no extra: `pip install pychop`.
+pychop brings dask and scikit-learn with it, so it is in the `bench` extra alone.
 """
 
 import importlib

@@ -56,3 +56,17 @@ def test_a_run_that_fails_keeps_the_earlier_result(stem, function, name, failure
     names = {"labkit": failing, "Path": Path, name: "earlier"}
     exec(source, names)
     assert names[name] == "earlier" and "EARLIER result" in capsys.readouterr().out
+
+
+def test_the_paper_notebook_makes_one_column_that_shows_its_answer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in nbformat.read(ROOT / "notebooks" / "07-a-figure-for-your-paper.ipynb", 4).cells:
+        if cell.cell_type == "code":
+            exec(cell.source, names)
+    table = names["sweep"].table
+    assert len(table) == 3 * 4 * 5
+    mean = table.pivot_table("sqnr_db", index="k", columns="case")
+    loss = mean.loc[64] - mean.loc[4096]
+    assert abs(loss["int5, by 32"]) < 0.3 < loss["squares, by row"] < 0.6 * loss["int5, by row"]
+    assert b"/MediaBox [ 0 0 237.6 " in (tmp_path / "out" / "error-against-k.pdf").read_bytes()

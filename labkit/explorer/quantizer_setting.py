@@ -153,7 +153,8 @@ def function_name(value: Any) -> str | None:
 
 def describe_parts(whole: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Return each part's schema, in the form of a plain setting's, from that of the whole."""
-    found, defaults = {}, _parts(_first(whole["operand"]), whole["operand"]) | {"format": "none"}
+    found: dict[str, dict[str, Any]] = {}
+    defaults = _parts(_first(whole["operand"]), whole["operand"]) | {"format": "none"}
     for key, part in PARTS.items():
         field = dict(whole) | {"title": f"{whole['title']} {part.title}", "default": defaults[key]}
         field |= {"description": part.description, "type": _JSON_TYPES[part.kind]}
@@ -166,7 +167,8 @@ def describe_parts(whole: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         found[key] = field
     found["format"]["description"] = f"{whole['description']}. {PARTS['format'].description}"
     if whole["operand"] == "weight":
-        found["granularity"]["enum"].remove("token")  # a weight's rows are its channels
+        # A weight's rows are its channels.
+        found["granularity"]["enum"] = [name for name in get_args(Granularity) if name != "token"]
     return found
 
 
@@ -183,11 +185,13 @@ def without_usual_parts(settings: Mapping[str, Any]) -> Parts:
 
     A pinned pair holds its values as text.
     """
-    return {
-        name: value
-        for name, value in settings.items()
-        if (name.partition(".")[2], str(value).removesuffix(".0")) not in _USUAL
-    }
+    found = {}
+    for name, value in settings.items():
+        whole, _, key = name.partition(".")
+        is_in_format = key in ("exponent_bits", "mantissa_bits") and f"{whole}.format" in settings
+        if not is_in_format and (key, str(value).removesuffix(".0")) not in _USUAL:
+            found[name] = value
+    return found
 
 
 def checked_part(name: str, value: Any) -> Any:
@@ -243,7 +247,7 @@ def changed_way(name: str, way: Way, changes: Parts, operand: str) -> Way:
         changes |= {"format": "levels", "levels": changes["format"]}
     elif "levels" in changes and way is None:
         changes = {"format": "levels"} | changes
-    parts |= _widths(changes.get("format", parts["format"])) | changes
+    parts |= _widths(changes.get("format") or parts["format"]) | changes
     if _is_minifloat(parts):
         parts["format"] = f"e{parts['exponent_bits']}m{parts['mantissa_bits']}"
     try:

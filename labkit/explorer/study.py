@@ -108,7 +108,8 @@ class StudySettings(BaseModel):
 
         A quantizer is there as its parts.
         """
-        found, described = {}, self.described()
+        found: dict[str, Any] = {}
+        described = self.described()
         for name, value in self:
             hints = described[name]
             if hints["inputs"] and input_count not in hints["inputs"]:

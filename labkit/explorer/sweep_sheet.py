@@ -406,6 +406,7 @@ class _Plot:
     axes: Axes
     places: dict[Any, float]  # of each value on the x axis
     limits: tuple[float, float]  # of the y axis
+    shifts: dict[SweepPoint, float]  # from its name on the x axis, so that no mark hides another
 
     @property
     def measure(self) -> Measure:
@@ -416,7 +417,8 @@ class _Plot:
         height = self.limits[0]
         if points[0].numbers:
             height = self.measure.shown(_spread(points, self.name)[0])
-        return self.places[points[0].values[self.runs.across]], float(np.clip(height, *self.limits))
+        across = self.places[points[0].values[self.runs.across]] + self.shifts.get(points[0], 0)
+        return across, float(np.clip(height, *self.limits))
 
     def words(self, points: Points) -> str:
         return _spread_text(self.measure, points, self.name)
@@ -449,7 +451,7 @@ def _draw(runs: _Runs, name: str, axes: Axes) -> Frame:
         heights += [mean + side * deviation for mean, deviation in spreads for side in (-1, 1)]
     is_labelled = len(runs.curves) == 1 or runs.best(name)
     limits = fitted(list(map(measure.shown, heights)), headroom=0.18 if is_labelled else 0.05)
-    plot = _Plot(runs, name, axes, places, limits)
+    plot = _Plot(runs, name, axes, places, limits, _shifts(runs) if x.names else {})
     if across == runs.seed:
         _draw_seeds(plot)
     else:
@@ -459,6 +461,16 @@ def _draw(runs: _Runs, name: str, axes: Axes) -> Frame:
         marks.crosses(axes, across_at, up, INK, "refused", spots=plot.spots(refused))
     label = f"{measure.label} ({measure.unit})" if measure.unit else measure.label
     return Frame(f"{measure.label} against {across}", x, Scale(label, limits))
+
+
+def _shifts(runs: _Runs) -> dict[SweepPoint, float]:
+    """Spread the curves' marks evenly over half of the room that a name has."""
+    return {
+        point: (at + 0.5) / len(runs.curves) / 2 - 0.25
+        for at, curve in enumerate(runs.curves.values())
+        for points in curve
+        for point in points
+    }
 
 
 def _draw_curves(plot: _Plot, *, joined: bool) -> None:
@@ -483,10 +495,9 @@ def _draw_curves(plot: _Plot, *, joined: bool) -> None:
     if best and not (runs.is_flat(plot.name) and len(runs.runnable) == len(runs.points)):
         marks.star(axes, *plot.place([best]), RED, f"best ({plot.measure.best})")
         labelled.append([best])
-    if len(runs.curves) == 1:  # the words of several would lie across each other's lines
-        labelled += [
-            points for points in next(iter(runs.curves.values())) if points not in labelled
-        ]
+    if len(runs.curves) == 1:  # words elsewhere would lie across the lines
+        worded = [curve[0], curve[-1]] if joined and len(curve) > _LISTED else curve
+        labelled += [points for points in worded if points not in labelled]
     means = (plot.measure.text(_spread(points, plot.name)[0]) for points in labelled)
     marks.point_values(axes, ((*plot.place(p), m) for p, m in zip(labelled, means, strict=True)))
 

@@ -39,7 +39,7 @@ def runnable(found, setting, values):
             continue
         said = {name: result.numbers.get(name, True) for name in ("fits", "servable")}
         if not result.refusal and all(said.values()):
-            results[getattr(found.settings, setting)] = result
+            results[found.settings.checked(setting, value)] = result
     found.update(**{setting: start})
     return results
 

@@ -83,6 +83,7 @@ def _open(view: View, pinned: Explorer | None) -> Explorer:
         # IPython keeps the last traceback, whose frames would keep the tensors.
         traceback.clear_frames(interrupt.__traceback__)
         view.context, view.pinned = Context({}), None
+        view.update()  # which drops its sheets, as a result may keep its inputs
         raise
     tie_to_cell(explorer)
     return explorer

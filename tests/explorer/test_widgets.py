@@ -74,8 +74,8 @@ def test_set_draws_once_and_moves_the_controls():
 
 def test_bad_settings_raise_and_change_nothing():
     explorer = labkit.explore("error")
-    with pytest.raises(labkit.LabError, match="bits is 9"):
-        explorer.set(clip=0.5, bits=9)
+    with pytest.raises(labkit.LabError, match="bits is 17"):
+        explorer.set(clip=0.5, bits=17)
     with pytest.raises(labkit.LabError, match="Did you mean bits"):
         explorer.set(bit=4)
     assert explorer.code == "labkit.explore('error')"

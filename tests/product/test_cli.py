@@ -25,7 +25,7 @@ from tests.support.needs import ROOT
         ("run error --set x=missing.npy", "no file"),
         ("run error --out fig.jpg", ".png, .svg or .pdf"),
         ("run error --sweep bits", "KEY=V1,V2"),
-        ("run error --sweep bits=4,9", "bits is '9'"),
+        ("run error --sweep bits=4,17", "bits is '17'"),
         ("run error --sweep bit=4", "Did you mean bits"),
         ("run compare", "Give observed"),
         ("profile .", "kernel_details.csv"),

@@ -13,7 +13,7 @@ from labkit.ascend.formats.records import dtype_name
 from labkit.errors import ContractError, NotModelledError
 from labkit.explorer.context import Context
 from labkit.explorer.quantizer_setting import QuantizerSetting
-from labkit.explorer.study import control
+from labkit.explorer.study import control, quantizer_control
 from labkit.quant.accumulator import Accumulator, AccumulatorType, Overflow
 from labkit.quant.custom import CustomMatmul, quantizers_of, takes_methods
 from labkit.quant.layer_config import LayerConfig
@@ -41,10 +41,6 @@ _TILED = _CUSTOM | {"accumulator": ["float32", "float16", "bfloat16", "int"]}
 _INTEGER_SUMS = _CUSTOM | {"accumulator": ["int"]}
 # Any of these makes the recipe custom. Under another recipe, they have these values.
 _NOT_CUSTOM = {"x_quantizer": None, "weight_quantizer": None, "accumulator": "exact"}
-
-
-def quantizer_control(title, description, when, operand="x"):
-    return control(None, title, description, when=when)
 
 
 class MatmulSettings(LayerSettings):

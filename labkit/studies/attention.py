@@ -203,7 +203,7 @@ def _as_heads(name: str, shape: torch.Size) -> list[int]:
 
 
 def _check_shapes(query: list[int], key: list[int], value: list[int]) -> None:
-    (heads, queries, depth), (key_heads, keys, key_depth) = query, key
+    (heads, _, depth), (key_heads, _, key_depth) = query, key
     shapes = f"As [heads, T, D], query is {query}, key is {key} and value is {value}"
     if depth != key_depth:
         raise LabError(f"{shapes}, but query and key must have the same D.")

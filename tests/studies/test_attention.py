@@ -121,7 +121,7 @@ def test_a_functions_fault_names_it_and_its_operand():
     def halve(x):
         return x[::2]
 
-    with pytest.raises(LabError, match="value_quantizer.*halve.*same shape"):
+    with pytest.raises(LabError, match=r"value_quantizer.*halve.*same shape"):
         labkit.explore("attention", value_quantizer=halve)
 
 

@@ -91,7 +91,7 @@ def test_a_users_own_module_and_names_that_are_missing():
     model, x = nn.Sequential(Own(8, 24)), IDS.reshape(1, 6, 8) / 256
     attention = labkit.capture(model, x).attention
     assert_reproduces(attention["0"], model(x)[0].detach().transpose(0, 1).flatten(1))
-    with pytest.raises(labkit.LabError, match="No attention is named 'attn'. Try '0'"):
+    with pytest.raises(labkit.LabError, match=r"No attention is named 'attn'. Try '0'"):
         attention["attn"]
     with pytest.raises(labkit.LabError, match="No attention was captured"):
         labkit.capture(nn.Linear(8, 8), x).attention["0"]

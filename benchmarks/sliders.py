@@ -17,7 +17,9 @@ SLIDERS = {
     "error": ("clip", [n / 100 for n in range(95, 60, -2)]),
     "scales": ("bits", [7, 6, 5, 4, 3, 2, 8] * 2 + [7, 6, 5, 4]),
     "matmul": ("smooth", [n / 20 for n in range(1, 19)]),
+    "custom matmul": ("smooth", [n / 20 for n in range(1, 19)]),
 }
+CUSTOM = {"recipe": "custom", "x_quantizer.bits": 6, "weight_quantizer.bits": 5}
 # It waits on events: polling would keep the browser busy on a core that the kernel needs.
 _MOVE = """async ([cell, selector, value]) => {
   const root = document.querySelectorAll('.jp-CodeCell')[cell];
@@ -36,6 +38,15 @@ _MOVE = """async ([cell, selector, value]) => {
 }"""
 
 
+def _opening(name: str) -> tuple[str, dict[str, Any]]:
+    return ("matmul", CUSTOM) if name == "custom matmul" else (name, {})
+
+
+def with_labkit(name: str, **inputs: Any) -> Any:
+    study, settings = _opening(name)
+    return labkit.explore(study, **settings, **inputs)
+
+
 def with_interact(name: str) -> None:
     """The same study the usual way: a function of the slider that computes and plots."""
     import ipywidgets
@@ -48,7 +59,8 @@ def with_interact(name: str) -> None:
 
     setting, values = SLIDERS[name]
     # It keeps labkit's caches, so the ratio credits the drawing alone.
-    view = View(study_named(name))
+    study, settings = _opening(name)
+    view = View(study_named(study), **settings)
 
     def plot(value: float) -> None:
         view.update(**{setting: value})
@@ -71,8 +83,8 @@ def on_large_layer(name: str) -> Any:
     x, weight = torch.randn(512, 4096), torch.randn(4096, 4096) / 64
     x[:, ::500] *= 30
     # The one-tensor studies get the larger of the two.
-    own = {"x": x.bfloat16()} if name == "matmul" else {}
-    return labkit.explore(name, weight=weight.bfloat16(), **own)
+    own = {"x": x.bfloat16()} if name.endswith("matmul") else {}
+    return with_labkit(name, weight=weight.bfloat16(), **own)
 
 
 def rows() -> Iterator[Row]:
@@ -81,11 +93,11 @@ def rows() -> Iterator[Row]:
     with TemporaryDirectory() as folder, jupyter_lab(Path(folder)) as (page, visit):
         for name, (setting, values) in SLIDERS.items():
             cells = [
-                f"{call}({name!r})"
-                for call in ("labkit.explore", "with_interact", "on_large_layer")
+                f"{call}({name!r})" for call in ("with_labkit", "with_interact", "on_large_layer")
             ]
-            write_notebook(Path(folder, f"{name}.ipynb"), start, *cells)
-            visit(f"lab/tree/{name}.ipynb")
+            notebook = f"{name.replace(' ', '-')}.ipynb"
+            write_notebook(Path(folder, notebook), start, *cells)
+            visit(f"lab/tree/{notebook}")
             command(page, "notebook:run-all-cells")
             page.locator(".jp-OutputArea img:visible").nth(2).wait_for()
             page.wait_for_timeout(2000)
@@ -97,7 +109,7 @@ def rows() -> Iterator[Row]:
                 statistics.median(times[2:]) for times in zip(*moves, strict=True)
             )
             command(page, "docmanager:save")
-            yield faster(f"`{name}` explorer, {setting} slider", ours, "`interact`", usual, 4)
+            yield faster(f"`{name}` explorer, {setting} slider", ours, "`interact`", usual, 5)
             beside = f"default data, {ours:.0f} ms"
             yield Row(
                 "The same on a 512×4096×4096 layer",

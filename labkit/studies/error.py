@@ -14,6 +14,7 @@ from labkit.ascend.formats.rounding import grid
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, next_round_number
+from labkit.explorer.drawing.spots import Spots, X, Y
 from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study, control
@@ -270,7 +271,8 @@ def values_and_grid(result: Error, axes: Axes) -> Frame:
     marks.histogram(axes, values.from_value, values.count, 0.2, label="values")
     every = math.ceil(len(level) / _MOST_TICKS)
     ticks, label = level[::every], "grid" if every == 1 else f"grid (1 level in {every})"
-    marks.dots(axes, ticks, np.full_like(ticks, 0.33), INK, marker="|", mew=0.7, ms=8, label=label)
+    heights, spots = np.full_like(ticks, 0.33), Spots({X: ticks})
+    marks.dots(axes, ticks, heights, INK, marker="|", mew=0.7, ms=8, label=label, spots=spots)
     marks.rule(axes, level[[0, -1]], RED, label="clip")
     x, y = Scale("Value", (-reach, reach)), Scale("Values in bin", (0.2, top), log=True)
     return Frame("The values against the grid", x, y)
@@ -280,7 +282,7 @@ def error_distribution(result: Error, axes: Axes) -> Frame:
     errors, floor, even = result.errors, 1e-4, 100 * _STEP_WIDTH
     marks.histogram(axes, errors.from_steps, errors.percent, floor, label="errors (ends: beyond)")
     box = [-0.5, -0.5, 0.5, 0.5], [floor, even, even, floor]
-    marks.line(axes, *box, ORANGE, ls="--", label="even spread")
+    marks.line(axes, *box, ORANGE, ls="--", label="even spread", spots=None)
     x = Scale("Error (grid steps)", (-_STEP_RANGE, _STEP_RANGE))
     return Frame("The error's distribution", x, Scale("Values in bin (%)", (floor, 100), log=True))
 
@@ -304,7 +306,8 @@ def clipping_curve(result: Error, axes: Axes) -> Frame:
     marks.line(axes, sweep.clip, sweep.sqnr_db, BLUE, label="actual")
     marks.line(axes, sweep.clip, sweep.theory_db, ORANGE, ls="--", label="noise theory")
     marks.star(axes, result.best_clip, best, GREEN, "best")
-    marks.dots(axes, result.clip, now, RED, ms=6, label="now", clip_on=False)
+    spots = Spots({X: result.clip, Y: result.sqnr_db})
+    marks.dots(axes, result.clip, now, RED, ms=6, label="now", clip_on=False, spots=spots)
     points = [(result.clip, now, db_text(result.sqnr_db))]
     if result.clip != result.best_clip:
         points.insert(0, (result.best_clip, best, db_text(result.best_sqnr_db)))

@@ -258,7 +258,13 @@ def packed_word(result: Fixpipe, axes: Axes) -> Frame:
     for name, first, end, colour in _FIELDS:
         (left, y), (right, _) = place(end - 1), place(first)
         marks.line(
-            axes, [left - 0.35, right + 0.35], [y - 0.3] * 2, colour, lw=3, solid_capstyle="butt"
+            axes,
+            [left - 0.35, right + 0.35],
+            [y - 0.3] * 2,
+            colour,
+            lw=3,
+            solid_capstyle="butt",
+            spots=None,
         )
         anchors = {"sign": (left - 0.9, LEFT), "int8 flag": (right + 0.35, RIGHT)}
         x, anchor = anchors.get(name, ((left + right) / 2 + 0.5, CENTRE))

@@ -12,6 +12,7 @@ from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
+from labkit.explorer.drawing.spots import Spots, X, Y
 from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.result import Table, db_text, measure, percent_text
 from labkit.explorer.study import Preset, Study, control
@@ -235,7 +236,10 @@ def error_against_bits(result: Recipes, axes: Axes) -> Frame:
         for recipe, value in zip(table.recipe, table.median_token_sqnr_db, strict=True)
     ]
     values = np.clip(table.median_token_sqnr_db, *limits)
-    marks.labelled_points(axes, table.bits_per_weight, values, names, table.colours, _NAMES_AT)
+    spots = Spots({"": table.recipe, X: table.bits_per_weight, Y: table.median_token_sqnr_db})
+    marks.labelled_points(
+        axes, table.bits_per_weight, values, names, table.colours, _NAMES_AT, spots
+    )
     most = np.nanmax([*table.bits_per_weight, 8])
     x = Scale("Bits per weight, scales included", (3.5, 3.5 + (most - 3.5) / (_NAMES_AT - 0.08)))
     return Frame("The median token against bits per weight", x, Scale("SQNR (dB)", limits))
@@ -248,7 +252,10 @@ def error_against_time(result: Recipes, axes: Axes) -> Frame:
     median_db = [table.median_token_sqnr_db[place] for place in places]
     names = [f"{name}: {us:,.0f} µs" for name, us in zip(times.recipe, times.time_us, strict=True)]
     limits, colours = fitted(median_db, span=2), [table.colours[place] for place in places]
-    marks.labelled_points(axes, times.time_us, np.clip(median_db, *limits), names, colours, 0.75)
+    spots = Spots({"": times.recipe, X: times.time_us, Y: median_db})
+    marks.labelled_points(
+        axes, times.time_us, np.clip(median_db, *limits), names, colours, 0.75, spots
+    )
     x = Scale("Measured time of one call (µs)", (0, 1.5 * max(times.time_us)))
     return Frame("The median token against time", x, Scale("SQNR (dB)", limits))
 

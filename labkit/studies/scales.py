@@ -14,6 +14,7 @@ from labkit.ascend.backends.base import Backend
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
+from labkit.explorer.drawing.spots import Spots, X, Y
 from labkit.explorer.drawing.style import BLUE, RED
 from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Preset, Study, control
@@ -362,7 +363,10 @@ def error_against_bits(result: Scales, axes: Axes) -> Frame:
         for choice, value in zip(table.choice, table.sqnr_db, strict=True)
     ]
     values = np.clip(table.sqnr_db, *limits)
-    marks.labelled_points(axes, table.bits_per_value, values, names, table.colours, _NAMES_AT)
+    spots = Spots({"": table.choice, X: table.bits_per_value, Y: table.sqnr_db})
+    marks.labelled_points(
+        axes, table.bits_per_value, values, names, table.colours, _NAMES_AT, spots
+    )
     reach = (max(table.bits_per_value) - result.code_bits) / (_NAMES_AT - 0.12)
     x = Scale(
         "Bits per value, scales included", (result.code_bits - reach / 20, result.code_bits + reach)

@@ -7,14 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.path import Path
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from labkit.explorer.drawing.labels import CENTRE, RIGHT, Label, Labels, add_labels
+from labkit.explorer.drawing.labels import CENTRE, RIGHT, Label, Labels, Unclipped, add_labels
 from labkit.explorer.drawing.style import FONT_SIZE, GREY, GRID, HEAT, INK, SMALL
 from labkit.explorer.drawing.text import shorten, width_of, wrap
 
@@ -269,7 +268,7 @@ def _log_values(low: float, high: float, most: int) -> list[float]:
     return [digit * 10.0**power for power in powers for digit in digits]
 
 
-class _Strokes(Artist):
+class _Strokes(Unclipped):
     """Thin lines in axes coordinates. A Line2D takes half a millisecond to make."""
 
     zorder = 0.5

@@ -25,7 +25,14 @@ class Label(NamedTuple):
     anchor: float = LEFT
 
 
-class Labels(Artist):
+class Unclipped(Artist):
+    """An artist that takes no clip path. Making one for each would slow every slider move."""
+
+    def set_clip_path(self, path: Any, transform: Any = None) -> None:
+        """Do nothing, as it never draws within one."""
+
+
+class Labels(Unclipped):
     zorder = 3
 
     def __init__(

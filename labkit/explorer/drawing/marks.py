@@ -75,8 +75,8 @@ def ring(axes: Axes, x: Any, y: Any, label: str = "", spots: Spots | None = None
 
 
 def star(axes: Axes, x: float, y: float, colour: str, label: str) -> None:
-    """Mark the best point."""
-    dots(axes, x, y, colour, marker="*", ms=14, clip_on=False, label=label)
+    """Mark the best point of a curve, which has its spot."""
+    dots(axes, x, y, colour, marker="*", ms=14, clip_on=False, label=label, spots=None)
 
 
 def crosses(axes: Axes, x: Any, y: Any, colour: str, label: str = "", spots: Spots = PLAIN) -> None:

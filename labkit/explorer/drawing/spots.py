@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+
+from labkit.explorer.drawing.labels import Unclipped
 
 Values = Mapping[str, Any]
 Shape = Literal["points", "curve", "bars", "bins", "boxes", "cells"]
@@ -46,7 +47,7 @@ class Spots:
 PLAIN = Spots()
 
 
-class Note(Artist):
+class Note(Unclipped):
     """Where a mark's spots are. It draws nothing, and leaves the axes with the mark.
 
     `x` and `y` are in data coordinates: the places of points, the rows of bars, the two ends of

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import yaml
 
+import labkit
 from tests.support.browser import (
     CHROMIUM,
     command,
@@ -39,6 +40,27 @@ SHOWN = """explorer => Object.fromEntries([...explorer.querySelectorAll(".labkit
     ),
   ]
 ))"""
+
+LAB_STUDIES = sorted(
+    file.stem for file in Path(labkit.__file__).with_name("studies").glob("[a-z]*.py")
+)
+# Scrolls the notebook to the figure, and names what of it and its controls is then out of view.
+OUT_OF_VIEW = """explorer => {
+  const [side, picture] = [".labkit-side", ".labkit-picture"].map(s => explorer.querySelector(s));
+  side.scrollIntoView({ block: "start" });
+  const room = explorer.closest(".jp-WindowedPanel-outer").getBoundingClientRect();
+  const outside = node => {
+    const { top, bottom, right } = node.getBoundingClientRect();
+    return top < room.top - 1 || bottom > room.bottom + 1 || right > room.right;
+  };
+  const faults = [side, picture].filter(outside).map(node => node.className);
+  if (side.scrollWidth > side.clientWidth) faults.push("the controls are cut at the side");
+  if (picture.width < 0.97 * picture.naturalWidth) faults.push("the picture is shrunk");
+  return faults;
+}"""
+WITHOUT_TOOLTIP = """explorer => [...explorer.querySelectorAll(
+  "input:not([type=file]), select, textarea, button, summary"
+)].filter(node => ["", "undefined"].includes(node.title)).map(node => node.outerHTML)"""
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +115,7 @@ def test_drag_pin_download_upload_and_paste(run, tab, tmp_path):
     middle = track["y"] + track["height"] / 2
     tab.mouse.move(track["x"] + track["width"] - 5, middle)
     tab.mouse.down()
-    tab.mouse.move(track["x"] + track["width"] / 2, middle, steps=50)
+    tab.mouse.move(track["x"] + 8 + (track["width"] - 16) * 3 / 14, middle, steps=50)  # 2 to 16
     tab.get_by_text("labkit.explore('error', bits=5, clip=0.875)").wait_for()
     assert picture.screenshot() != before  # while the button is still down
     tab.mouse.up()
@@ -178,7 +200,8 @@ def test_no_control_shows_a_value_that_the_figure_does_not_use(run, tab):
         for name, (value, *handle) in shown.items():
             assert type(settings[name])(value) == settings[name], name
             for at in map(float, handle):
-                assert pytest.approx(settings[name]) in (at, 10 ** min(at, 99)), name
+                doubled = round(2 ** min(at, 99))
+                assert pytest.approx(settings[name]) in (at, 10 ** min(at, 99), doubled), name
         return settings
 
     type_into(bits := error.get_by_label("Bits, typed"), "6")
@@ -187,7 +210,7 @@ def test_no_control_shows_a_value_that_the_figure_does_not_use(run, tab):
     type_into(bits, "5")
     error.locator(".labkit-picture").click()
     assert used(error)["bits"] == 5
-    for refused in ("9", "4.5", "many"):
+    for refused in ("17", "4.5", "many"):
         type_into(bits, refused)
         bits.press("Enter")
         error.get_by_role("alert").get_by_text(f"bits is '{refused}'").wait_for()
@@ -210,6 +233,89 @@ def test_no_control_shows_a_value_that_the_figure_does_not_use(run, tab):
 
     matmul.locator(".labkit-advice").get_by_role("button", name="Use rotation: +").click()
     assert used(matmul)["rotate"]
+
+
+def test_a_laptop_shows_each_figure_beside_its_controls_and_each_has_a_tooltip(run, tab):
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    calls = [f"explore({study!r})" for study in LAB_STUDIES] + [
+        "explore('matmul', x_quantizer=q, weight_quantizer=lambda weight: weight.half().float())",
+        "sweep('error', over={'bits': [4, 6, 8]})",
+        "explore('matmul', rotate=True, pinned=labkit.explore('matmul'))",
+    ]
+    lines = ["q = labkit.Quantizer('e3m4')", *(f"display(labkit.{call})" for call in calls)]
+    explorers = run("\n".join(lines))
+    for place, call in enumerate(calls):
+        settle(explorer := explorers.nth(place))
+        assert explorer.evaluate(OUT_OF_VIEW) == [], call
+        assert explorer.evaluate(WITHOUT_TOOLTIP) == [], call
+    assert explorers.nth(len(LAB_STUDIES)).get_by_text("<lambda>()").count() == 1
+
+    picture = explorer.locator(".labkit-picture")
+    before = picture.screenshot()
+    press(explorer, "More panels (1/2)")
+    explorer.get_by_text("More panels (2/2)").wait_for()
+    assert picture.screenshot() != before and explorer.evaluate(OUT_OF_VIEW) == []
+
+
+def test_the_controls_alone_make_the_figure_for_a_paper(run, tab, tmp_path):
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    explorer = run("labkit.explore('matmul')")
+
+    def field(label):
+        settle(explorer)
+        return explorer.get_by_label(label, exact=True)
+
+    def enter(label, text):
+        type_into(field(label), text)
+        field(label).press("Enter")
+
+    def setting(name):
+        settle(explorer)
+        return explorer.locator(f'[data-place="control:{name}"]')
+
+    setting("data").locator("select").select_option("normal")
+    enter("M, typed", "16")
+    enter("N, typed", "32")
+    explorer.get_by_text("Sweep", exact=True).click()
+    setting("recipe").locator("select").select_option("w8a8-dynamic")
+    enter("Case", "int8")
+    setting("recipe").locator("select").select_option("custom")
+    for operand in ("x_quantizer", "weight_quantizer"):
+        type_into(bits := setting(f"{operand}.bits").get_by_role("textbox"), "6")
+        bits.press("Enter")
+    enter("Case", "int6")
+    enter("Case", "a slip")
+    press(explorer, "Remove a slip")
+    for operand in ("x_quantizer", "weight_quantizer"):
+        type_into(typed := setting(f"{operand}.format").get_by_role("textbox"), "e3m4")
+        typed.press("Enter")
+    enter("Case", "e3m4")
+    field("Setting").select_option("k")
+    field("Values").first.fill("64, 256, 1024")
+    field("Y axis").select_option("median_token_sqnr_db")
+    field("Seeds").fill("5")
+    press(explorer, "Run sweep")
+    field("Width (in)").fill("3.3")
+    field("With text").uncheck()
+    assert explorer.get_by_role("alert").all_inner_texts() == []
+    with tab.expect_download() as waiting:
+        press(explorer, "PDF")
+
+    def both(format, **more):
+        return {
+            "x_quantizer": labkit.Quantizer(format, granularity="token", **more),
+            "weight_quantizer": labkit.Quantizer(format, granularity="channel", **more),
+            "dtype": "float16",
+        }
+
+    cases = {"int8": {"recipe": "w8a8-dynamic"}, "int6": both("int", bits=6), "e3m4": both("e3m4")}
+    sweep = labkit.sweep(
+        "matmul", over={"k": [64, 256, 1024]}, data="normal", m=16, n=32, cases=cases, seeds=5,
+        y="median_token_sqnr_db",
+    )  # fmt: skip
+    sweep.export(tmp_path / "paper.pdf", width=3.3, text=False)
+    sweep.close()
+    assert waiting.value.path().read_bytes() == (tmp_path / "paper.pdf").read_bytes()
 
 
 def test_many_explorers_appear_and_say_why_they_have_stopped(run, tab, lab, request):

@@ -5,7 +5,6 @@ The page builds them from the descriptions that are made here.
 
 import os
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -16,7 +15,6 @@ from labkit.errors import LabError
 from labkit.explorer.inputs import FILE_OPTIONS, Given, given_path, given_tensor
 from labkit.explorer.layout import Layout
 from labkit.explorer.sheet import value_text
-from labkit.explorer.study import StudySettings
 from labkit.explorer.sweeps import usual_values
 from labkit.explorer.view import View
 from labkit.files.tensors import describe
@@ -27,25 +25,55 @@ _DESCRIBED = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".json", ".csv", ".
 
 
 def describe_controls(view: View) -> list[dict[str, Any]]:
-    """Describe a control for each setting that has an effect."""
-    schema, menus, twins = _schema(view.study.settings), view.menus, view.twins
-    return [
-        {"name": name, "title": schema[name]["title"], "help": schema[name]["description"]}
-        | {"swept": name in view.over, "group": "", "heads": False}
-        | _control(schema[name], value, menus.get(name), twins.get(name, {}))
-        for name, value in view.relevant.items()
-    ]
+    """Describe a control for each setting that has an effect. A quantizer's stand together."""
+    schema, menus, twins = view.study.settings.described(), view.menus, view.twins
+    controls: list[dict[str, Any]] = []
+    for name, value in view.relevant.items():
+        field, (whole, _, part) = schema[name], name.partition(".")
+        group = schema[whole]["title"] if part else ""
+        control = {
+            "name": name,
+            "title": field["title"].removeprefix(f"{group} "),
+            "help": field["description"],
+            "group": group,
+            "heads": bool(group) and not any(each["group"] == group for each in controls),
+            "swept": name in view.over,
+        }
+        control |= _control(field, value, menus.get(name), twins.get(name, {}))
+        if part == "format":
+            control["kind"] = "openMenu"
+        controls.append(control)
+    return controls
 
 
 def describe_sweep(view: View) -> dict[str, Any]:
-    """Describe the settings that can be swept, with values to suggest, and those that are."""
+    """Describe what can be swept and plotted, with values to suggest, and the sweep at hand."""
     menus, twins, settings = view.menus, view.twins, []
-    for name, field in _schema(view.study.settings).items():
-        values = menus.get(name) or usual_values(field)
-        values = [value for value in values if value not in twins.get(name, {})]
-        settings.append({"name": name, "title": field["title"], "values": _listed(values)})
-    over = [{"name": name, "values": _listed(values)} for name, values in view.over.items()]
-    return {"settings": settings, "over": over, "numbers": [], "y": "", "seeds": "", "cases": []}
+    for name, field in view.study.settings.described().items():
+        if field["type"] != "object":  # a quantizer is swept by its parts
+            values = menus.get(name) or usual_values(field)
+            values = [value for value in values if value not in twins.get(name, {})]
+            settings.append({"name": name, "title": field["title"], "values": _listed(values)})
+    return {
+        "settings": settings,
+        "numbers": [{"name": name, "title": label} for name, label in view.plottable.items()],
+        "over": [{"name": name, "values": _listed(values)} for name, values in view.over.items()],
+        "y": view.y or "",
+        "seeds": str(view.seeds or ""),
+        "cases": [{"name": name, "settings": view.case_text(name)} for name in view.cases],
+    }
+
+
+def change_case(view: View, name: str, *, add: bool) -> None:
+    """Keep the view's choices as a case of its sweeps, or remove the case of that name."""
+    cases = dict(view.cases)
+    if not add:
+        cases.pop(name, None)
+    elif name.strip():
+        cases[name.strip()] = view.as_case()
+    else:
+        raise LabError("A case needs a name, which labels its curve. Type one, and add it again.")
+    view.sweep(view.over or None, cases, view.seeds, view.y)
 
 
 def read_layout(panel: str = "", width: str = "", text: bool = True) -> Layout:
@@ -63,7 +91,7 @@ def _control(
     if field["type"] == "boolean":
         return {"kind": "checkbox", "value": value}
     if "enum" in field:
-        entries = [entry for entry in field["enum"] if entry not in twins]
+        entries = [entry for entry in dict.fromkeys([*field["enum"], value]) if entry not in twins]
         return {"kind": "menu", "value": twins.get(value, value), "entries": entries}
     if field["type"] == "string" and field["of_file"]:
         entries = list(dict.fromkeys(["", *(menu or ()), value]))
@@ -72,16 +100,11 @@ def _control(
         return {"kind": "text", "value": value}
     low, high = (int(menu[0]), int(menu[-1])) if menu else (field["minimum"], field["maximum"])
     scale = {"low": low, "high": high, "step": field["step"] or 1, "log": field["log"]}
-    return {"kind": "slider", "value": value, **scale}
+    return {"kind": "slider", "value": value, "whole": field["type"] == "integer", **scale}
 
 
 def _listed(values: list[Any]) -> str:
     return ", ".join(map(value_text, values))
-
-
-@cache
-def _schema(settings: type[StudySettings]) -> dict[str, dict[str, Any]]:
-    return settings.model_json_schema()["properties"]
 
 
 class Slot:

@@ -25,7 +25,13 @@ from labkit.explorer.study import IncompleteError, Preset, Study, UnmetError
 from labkit.explorer.view import View
 from labkit.explorer.widgets.advice import Advice
 from labkit.explorer.widgets.channel import Channel
-from labkit.explorer.widgets.controls import Slot, describe_controls, describe_sweep, read_layout
+from labkit.explorer.widgets.controls import (
+    Slot,
+    change_case,
+    describe_controls,
+    describe_sweep,
+    read_layout,
+)
 from labkit.files.documents import read_stored
 from labkit.torch_defaults import standard_defaults
 
@@ -208,7 +214,12 @@ class Session:
             case {"action": "preset", "name": name}:
                 self._try_preset(name)
             case {"action": "sweep", "over": over}:
-                self.view.sweep(over)
+                self.view.sweep(
+                    over, self.view.cases, request.get("seeds"), request.get("y") or None
+                )
+                self._draw()
+            case {"action": "add case" | "remove case" as action, "name": name}:
+                change_case(self.view, name, add=action == "add case")
                 self._draw()
             case {"action": "advise"} if self._advice:
                 self._advice.start(self.view, self._show_advice)

@@ -65,15 +65,20 @@ function slider(move) {
   const range = element("input", { type: "range" });
   const readout = textField(move, { className: "labkit-readout labkit-typed" });
   let scale = null;
-  const position = (value) => (scale.log ? Math.log10(value) : value);
-  const onStep = (value) => {
-    const steps = Math.round((value - scale.low) / scale.step);
+  // A logarithmic slider of whole numbers goes by powers of two, with 0 one step below 1.
+  const doubles = () => scale.log && scale.whole;
+  const position = (value) => {
+    if (doubles()) return Math.max(-1, Math.log2(value));
+    return scale.log ? Math.log10(value) : value;
+  };
+  const valueAt = (at) => {
+    if (doubles()) return Math.floor(2 ** Math.round(at));
+    if (scale.log) return Number((10 ** at).toPrecision(3));
+    const steps = Math.round((at - scale.low) / scale.step);
     return Number((scale.low + steps * scale.step).toFixed(10));
   };
   range.oninput = () => {
-    const at = range.valueAsNumber;
-    const near = scale.log ? Number((10 ** at).toPrecision(3)) : onStep(at);
-    const value = Math.min(scale.high, Math.max(scale.low, near));
+    const value = Math.min(scale.high, Math.max(scale.low, valueAt(range.valueAsNumber)));
     readout.show(String(value));
     move(value);
   };
@@ -83,7 +88,8 @@ function slider(move) {
       scale = control;
       const { low, high, step, log, value } = control;
       // With a step, the browser would put the handle on the nearest one.
-      const steps = log || onStep(value) !== value ? "any" : step;
+      const onStep = (!log || doubles()) && valueAt(position(value)) === value;
+      const steps = onStep ? step : "any";
       const wanted = { step: steps, min: position(low), max: position(high) };
       // Each write lays the slider out again, even of the same value.
       for (const [key, to] of Object.entries({ ...wanted, value: position(value) })) {

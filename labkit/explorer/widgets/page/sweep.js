@@ -2,6 +2,7 @@
 
 function sweepForm(connection) {
   let settings = [];
+  let described = "";
   let shown = "";
   const ask = (action, values) => connection.request("sweep", action, values);
   const run = () => {
@@ -42,6 +43,8 @@ function sweepForm(connection) {
   return {
     node: placed("sweep", node),
     show({ sweep }) {
+      if (described === JSON.stringify(sweep)) return; // as at each move of a slider
+      described = JSON.stringify(sweep);
       const entries = (items) => items.map(({ name, title }) => [name, title]);
       settings = sweep.settings;
       node.hidden = !settings.length;

@@ -37,7 +37,7 @@ def test_three_clicks_lead_to_the_planted_channel_and_each_line_restores_its_lev
     explorer, found = labkit.explore("survey", survey=survey), as_survey(survey)
     page = Page(explorer)
     top = first(page, "most harmful groups")
-    assert top.values[""] == PLANTED_LAYER
+    assert top.values["Layer"] == PLANTED_LAYER
     page.ask("open", "figure", **top.place)
     assert explorer.numbers["sqnr_db"] == pytest.approx(found.sqnr_db[PLANTED_LAYER], abs=0.1)
     assert rerun(explorer).numbers == explorer.numbers

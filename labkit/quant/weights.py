@@ -73,7 +73,7 @@ class Weight:
     def spread(self, per_group: Tensor) -> Tensor:
         """Repeat values [N, groups] so that they broadcast to [N, K]."""
         if per_group.shape[1] == 1 or self.group_size == 1:
-            return per_group
+            return per_group[:, : self.codes.shape[1]]  # MX pads its scales to pairs
         return per_group.repeat_interleave(self.group_size, 1)[:, : self.codes.shape[1]]
 
 

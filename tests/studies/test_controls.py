@@ -14,6 +14,9 @@ from tests.support.studies import inputs_of, small_layer, values_of, view
 TYPED = {"custom_format": ["-1 0 1"], "beside": ["32x32x32"], "arguments": ["dst_type=quint4x2"]}
 # A rule on m shows only where m breaks it.
 STARTS = {"tiles": {"m": 48}}
+QUANTIZERS = [labkit.Quantizer(bits=3), labkit.Quantizer(bits=4)]
+# Setting one of these picks the recipe custom, which shows its control.
+MAKE_CUSTOM = ("x_quantizer", "weight_quantizer", "accumulator")
 
 
 def numbers_of(found, setting):
@@ -54,12 +57,18 @@ def faults_of(found):
     start, faults = found.settings.model_dump(), []
     states = [{gate: value} for gate in sorted(gates) for value in values_of(found, gate)]
     for state in states or [{}]:
-        found.update(**start | state)
+        found.update(**start)
+        found.update(**state)
         for setting in fields:
-            offered = values_of(found, setting) or TYPED[setting]
+            is_quantizer = fields[setting]["type"] == "object"
+            offered = QUANTIZERS if is_quantizer else values_of(found, setting) or TYPED[setting]
             values = [value for value in offered if value != getattr(found.settings, setting)]
-            shown = setting in found.relevant
+            shown = setting in {name.partition(".")[0] for name in found.relevant}
+            if setting in MAKE_CUSTOM and not shown:
+                continue
             tried = values if shown else values[-1:]
+            found.update(**start)
+            found.update(**state)
             if has_effect(found, setting, tried, on_panels=shown) != shown:
                 faults.append(f"{setting} {'does nothing' if shown else 'is hidden'} at {state}")
     return faults

@@ -96,8 +96,6 @@ CHECKS = {
     },
     "matmul": {
         "Smooth": lambda r, p: gains(r, p, 11),
-        "Longer tiles": lambda r, p: gains(r, p, 7),
-        "Wrap round": lambda r, p: r.headroom_bits < 0 and r.sqnr_db < p.sqnr_db - 10,
         "Too smooth": lambda r, p: r.largest_cause == "weight rounding" and r.sqnr_db < p.sqnr_db,
         "Rotate": lambda r, p: gains(r, p, 13),
         "Clip hard": lambda r, p: r.largest_cause == "activation clipping",
@@ -110,6 +108,8 @@ CHECKS = {
             round(alone_db(p, "output cast") - alone_db(r, "output cast")) == 18
             and r.shares["output_cast_share"] < 0.01
         ),
+        "Longer tiles": lambda r, p: gains(r, p, 7),
+        "Wrap round": lambda r, p: r.headroom_bits < 0 and r.sqnr_db < p.sqnr_db - 10,
     },
     "recipes": {
         "950": lambda r, p: where(r.recipes, r.recipes.refusal) == {"w4a8"},

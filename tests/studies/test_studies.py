@@ -26,12 +26,20 @@ def compute(name, whole=False, **values):
 def limits(study):
     for name, field in study.settings.model_json_schema()["properties"].items():
         needed = {other: options[0] for other, options in field["when"].items()}
-        values = field.get("enum") or (
-            [True, False] if field["type"] == "boolean" else [field["minimum"], field["maximum"]]
-        )
-        yield from (
-            needed | {name: value} for value in values if value not in (field["default"], "npu")
-        )
+        if field["type"] == "object":
+            values = [labkit.Quantizer(bits=2), labkit.Quantizer(bits=16)]
+        elif name in ("m", "k", "n") and field["role"] == "data" and field["default"] == 0:
+            values = [1]  # the default is all of the layer, and more is refused
+        elif field["type"] == "boolean":
+            values = [True, False]
+        else:
+            values = field.get("enum") or [field["minimum"], field["maximum"]]
+        for value in values:
+            settings = needed | {name: value}
+            if settings.get("accumulator") == "int":
+                settings |= {"x_quantizer": "int", "weight_quantizer": "int"}
+            if value not in (field["default"], "npu"):
+                yield settings
 
 
 @pytest.mark.parametrize("name", [*WITH_TENSORS, "tiles"])
@@ -186,7 +194,8 @@ def test_recipes_that_the_chip_refuses_are_grey_but_placed():
     usable = {
         name for name, refusal in zip(table["recipe"], table["refusal"], strict=True) if not refusal
     }
-    assert usable == {"w8a8-static", "w8a8-dynamic", "w8a16"} and min(table["sqnr_db"]) > 10
+    assert usable == {"w8a8-static", "w8a8-dynamic", "w8a16", "w16a16"}
+    assert min(table["sqnr_db"]) > 10
 
 
 def test_upstreams_golden_is_right_only_on_its_own_inputs():

@@ -267,7 +267,7 @@ def _named(noun: str, peaks: np.ndarray) -> str:
 
 def _draw_peaks(axes: Axes, result: Channels, peaks: Peaks, title: str, noun: str) -> Frame:
     transformed, chosen = result.transformed, result.chosen
-    own = chosen.magnitude if chosen and noun == "token" else []
+    own = chosen.magnitude if chosen and noun == "token" else np.empty(0)
     limits = decades(np.concatenate([peaks.peak, peaks.peak_after, own]))
     values = {noun.capitalize(): peaks.index, "Largest magnitude": peaks.peak_after}
     spots = Spots(values | ({"As given": peaks.peak} if transformed else {}))

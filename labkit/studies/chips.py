@@ -37,8 +37,7 @@ _SMALLEST_SCALE = torch.finfo(torch.float16).tiny
 
 
 class Settings(TensorSettings):
-    operator: Literal[(*_QUANTIZERS, "npu_quant_matmul")] = control(
-        # type: ignore[valid-type]
+    operator: Literal[(*_QUANTIZERS, "npu_quant_matmul")] = control(  # type: ignore[valid-type]
         "npu_dynamic_quant",
         "Operator",
         "A static quantizer gets a scale for each channel; the matmul gets int8 x and weight",

@@ -97,7 +97,8 @@ def run(context: Context, settings: Settings) -> Output:
     assert cell is not None
     x, weight, error = cell.x, cell.weight, cell.error
     parts = x.quantized * weight.quantized - x.values * weight.values
-    products = Products(np.arange(len(parts)), *_columns(x), *_columns(weight), parts)
+    columns = [*_columns(x), *_columns(weight), parts]
+    products = Products(np.arange(len(parts)), *columns)
     worst = int(np.abs(parts).argmax())
     cause = _cause(context, settings, ran, cell) or _Cause("none", UNCHOSEN, "")
     # A weight's scale is seldom the cause where one large value of x multiplies its error.

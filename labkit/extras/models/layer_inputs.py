@@ -43,7 +43,7 @@ def with_maker(
     keywords = () if point is None else (f"point={point}",)
     maker = Maker("labkit.layer_inputs", source, repr(layer), keywords) if source.file else None
     return dict(values) | {
-        name: replace(given_tensor(name, value), made=maker and (maker, name))
+        name: replace(given_tensor(name, value), made=(maker, name) if maker else None)
         for name, value in values.items()
         if isinstance(value, Tensor)
     }

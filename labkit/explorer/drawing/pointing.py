@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from labkit.explorer.drawing.frames import Frame, Scale, number
+from labkit.explorer.drawing.frames import Frame, Limits, Scale, number
 from labkit.explorer.drawing.spots import COLOUR, NOTE, Note, Opening, X, Y, notes_on
 
 Panels = Sequence[tuple[Axes, Frame]]
@@ -103,7 +103,7 @@ def _lines(frame: Frame, note: Note) -> list[tuple[str, Any]]:
 def _of_axes(note: Note) -> dict[str, Any]:
     if note.shape == "cells":
         rows, columns = note.sizes.shape
-        across, down = _middles(*note.x, columns), _middles(*note.y, rows)[::-1]
+        across, down = _middles(note.x, columns), _middles(note.y, rows)[::-1]
         return {X: across, Y: down[:, None], COLOUR: note.sizes}
     if note.shape == "bins":
         spans = [f"{number(start)} to {number(end)}" for start, end in zip(*note.x, strict=True)]
@@ -113,7 +113,8 @@ def _of_axes(note: Note) -> dict[str, Any]:
     return {X: note.x, Y: note.y}
 
 
-def _middles(start: float, end: float, count: int) -> np.ndarray:
+def _middles(limits: Limits, count: int) -> np.ndarray:
+    start, end = limits
     return start + (end - start) * (np.arange(count) + 0.5) / count
 
 

@@ -43,7 +43,8 @@ def tensors(**values):
 def test_pairs_of_quantizers_meet_the_reference(x, weight, expected):
     numbers = labkit.explore("matmul", x_quantizer=x, weight_quantizer=weight).numbers
     assert numbers["sqnr_db"] == pytest.approx(expected, abs=0.05)
-    assert numbers["output_cast_share"] == numbers["accumulator_share"] == 0
+    assert numbers["output_cast_share"] == 0
+    assert abs(numbers["accumulator_share"]) < 1e-12  # float64 rounds integer sums' scaling
 
 
 @pytest.mark.parametrize(
@@ -245,5 +246,5 @@ def test_a_failing_function_is_named_and_the_last_figure_is_out_of_date():
     assert explorer.numbers["sqnr_db"] == pytest.approx(10 * math.log10(48), abs=0.1)
     page = Page(explorer)
     page.move("data", "uniform")
-    assert "halves raised ValueError" in page.errors["figure"]
+    assert "halves raised ValueError" in page.errors["control:data"]
     assert not page.state["current"]

@@ -15,8 +15,6 @@ TYPED = {"custom_format": ["-1 0 1"], "beside": ["32x32x32"], "arguments": ["dst
 # A rule on m shows only where m breaks it.
 STARTS = {"tiles": {"m": 48}}
 QUANTIZERS = [labkit.Quantizer(bits=3), labkit.Quantizer(bits=4)]
-# Setting one of these picks the recipe custom, which shows its control.
-MAKE_CUSTOM = ("x_quantizer", "weight_quantizer", "accumulator")
 
 
 def numbers_of(found, setting):
@@ -64,8 +62,8 @@ def faults_of(found):
             offered = QUANTIZERS if is_quantizer else values_of(found, setting) or TYPED[setting]
             values = [value for value in offered if value != getattr(found.settings, setting)]
             shown = setting in {name.partition(".")[0] for name in found.relevant}
-            if setting in MAKE_CUSTOM and not shown:
-                continue
+            if (is_quantizer or setting == "accumulator") and not shown:
+                continue  # setting it picks the recipe custom, which shows its control
             tried = values if shown else values[-1:]
             found.update(**start)
             found.update(**state)

@@ -30,6 +30,8 @@ def limits(study):
             values = [labkit.Quantizer(bits=2), labkit.Quantizer(bits=16)]
         elif name in ("m", "k", "n") and field["role"] == "data" and field["default"] == 0:
             values = [1]  # the default is all of the layer, and more is refused
+        elif name == "channel":
+            values = [0, 575]  # the default layer's first and last
         elif field["type"] == "boolean":
             values = [True, False]
         else:

@@ -53,7 +53,8 @@ OUT_OF_VIEW = """explorer => {
     const { top, bottom, right } = node.getBoundingClientRect();
     return top < room.top - 1 || bottom > room.bottom + 1 || right > room.right;
   };
-  const faults = [side, picture].filter(outside).map(node => node.className);
+  const shown = [side, picture].filter(node => !node.hidden);  // timing has no figure here
+  const faults = shown.filter(outside).map(node => node.className);
   if (side.scrollWidth > side.clientWidth) faults.push("the controls are cut at the side");
   if (picture.width < 0.97 * picture.naturalWidth) faults.push("the picture is shrunk");
   return faults;
@@ -248,7 +249,8 @@ def test_a_laptop_shows_each_figure_beside_its_controls_and_each_has_a_tooltip(r
         settle(explorer := explorers.nth(place))
         assert explorer.evaluate(OUT_OF_VIEW) == [], call
         assert explorer.evaluate(WITHOUT_TOOLTIP) == [], call
-    assert explorers.nth(len(LAB_STUDIES)).get_by_text("<lambda>()").count() == 1
+    formats = explorers.nth(len(LAB_STUDIES)).get_by_label("Weight: format, typed")
+    assert formats.input_value() == "<lambda>()"
 
     picture = explorer.locator(".labkit-picture")
     before = picture.screenshot()
@@ -305,7 +307,7 @@ def test_the_controls_alone_make_the_figure_for_a_paper(run, tab, tmp_path):
         return {
             "x_quantizer": labkit.Quantizer(format, granularity="token", **more),
             "weight_quantizer": labkit.Quantizer(format, granularity="channel", **more),
-            "dtype": "float16",
+            "dtype": "own",  # picking custom keeps the cast of the recipe on screen
         }
 
     cases = {"int8": {"recipe": "w8a8-dynamic"}, "int6": both("int", bits=6), "e3m4": both("e3m4")}

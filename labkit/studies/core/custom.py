@@ -91,8 +91,10 @@ def evaluate_plain(
                     seen = weight_seen.values, weight_seen.stored
                     totals.focus.take(rows, columns, (x, weight, bias), trace, *seen)
                     continue
-                make = partial(data.reference, rows, columns)
-                reference = context.cached(("reference", fold), (data, place, columns.start), make)
+                product = partial(data.reference, rows, columns)
+                reference = context.cached(
+                    ("reference", fold), (data, place, columns.start), product
+                )
                 exact = trace["product"] if matmul.accumulator.type == "exact" else None
                 unbiased = {"scaled": trace["product"], "y": trace["product"]}
                 if matmul.dtype is not None:

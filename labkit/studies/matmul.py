@@ -17,18 +17,15 @@ from labkit.explorer.drawing.style import ORANGE, RED
 from labkit.explorer.result import Table, exported_as, measure
 from labkit.explorer.study import Preset, Remedy, Study
 from labkit.studies.core.budget import Terms, draw_budget
-from labkit.studies.core.data import TENSORS
 from labkit.studies.core.layer import (
     SUM_BINS,
-    gptq_cost,
     operands,
 )
-from labkit.studies.core.matmul import MatmulRun, layer_stages, run_layer
+from labkit.studies.core.matmul import INPUTS, MatmulRun, cost, layer_stages, run_layer
 from labkit.studies.core.matmul import MatmulSettings as Settings
 from labkit.studies.core.remedies import Changes, LayerOutcome, find_remedies
 from labkit.studies.core.tokens import Accuracy, Lines, draw_lines
 
-_QUICK_ROUNDINGS = 2**28  # of running totals, which take about two seconds
 _USUAL_TRIALS = 45  # in a search for remedies
 # Up to these sizes, the remedies that a preview suggests are then run on the whole layer.
 _CONFIRMED_OUTPUTS, _CONFIRMED_PRODUCTS = 2**22, 2**32
@@ -83,17 +80,6 @@ def remedies(context: Context, settings: Settings) -> list[Remedy]:
     if data.preview and outputs <= _CONFIRMED_OUTPUTS and outputs * depth <= _CONFIRMED_PRODUCTS:
         confirm = partial(attempt, whole.quiet())
     return find_remedies(dict(settings), depth, partial(attempt, sampled.quiet()), confirm)
-
-
-def cost(context: Context, settings: Settings) -> str | None:
-    """Say what a run costs, if it is too slow for a slider."""
-    if settings.accumulator != "exact":
-        data = operands(context, settings)
-        tiles = math.ceil(data.x.shape[1] / settings.k_tile)
-        roundings = tiles * len(data.x) * len(data.weight)
-        if roundings > _QUICK_ROUNDINGS:
-            return f"Tiles of {settings.k_tile} round the running totals {roundings:,} times."
-    return gptq_cost(context, settings, fits=int(settings.takes_methods))
 
 
 def twins(context: Context, settings: Settings) -> dict[str, dict[str, str]]:
@@ -243,7 +229,6 @@ PRESETS = [
     ),
 ]
 PANELS = [[budget, headroom], [by_token, by_channel]]
-INPUTS = (*TENSORS, "calibration", "bias", "weight_peak", "x_peak")
 STUDY = Study(
     "matmul",
     Settings,

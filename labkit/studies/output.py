@@ -18,10 +18,9 @@ from labkit.quant.custom import quantizers_of
 from labkit.quant.quantizer import Operand, Quantizer
 from labkit.quant.transforms import transforms_from
 from labkit.quant.weights import in_pieces
-from labkit.studies import matmul
 from labkit.studies.core.focus import Cell, Factor, Focus
 from labkit.studies.core.layer import fitted_transform, operands
-from labkit.studies.core.matmul import MatmulRun, MatmulSettings, run_layer
+from labkit.studies.core.matmul import INPUTS, MatmulRun, MatmulSettings, cost, run_layer
 from labkit.studies.core.outliers import median_peak, times_text
 from labkit.studies.core.tokens import MAX_INDEX, UNCHOSEN, checked_index, index_menu, index_scale
 
@@ -326,4 +325,4 @@ def by_channel(result: Output, axes: Axes) -> Frame:
 
 
 PANELS = [[steps, damage], [by_channel, codes]]
-STUDY = Study("output", Settings, run, PANELS, matmul.INPUTS, choices=choices, cost=matmul.cost)
+STUDY = Study("output", Settings, run, PANELS, INPUTS, choices=choices, cost=cost)

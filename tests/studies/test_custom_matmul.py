@@ -143,7 +143,7 @@ def test_uncast_int8_is_summed_by_the_chips_operator():
 
 
 def test_very_many_tiles_wait_for_run(monkeypatch):
-    monkeypatch.setattr("labkit.studies.matmul._QUICK_ROUNDINGS", 10**7)
+    monkeypatch.setattr("labkit.studies.core.matmul._QUICK_ROUNDINGS", 10**7)
     assert f"{256 * 576 * 576:,} times" in view("matmul", accumulator="float16", k_tile=1).cost
     assert view("matmul", accumulator="float16", k_tile=16).cost is None
 

@@ -1,5 +1,6 @@
 """The settings of one matmul, a recipe's or a custom one, and where it runs."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ from labkit.quant.recipes import RECIPES
 from labkit.quant.transforms import transform_words, transforms_from
 from labkit.quant.weights import WeightMethod
 from labkit.studies.core.custom import evaluate_plain
-from labkit.studies.core.data import ChipChoice, chip_control
+from labkit.studies.core.data import TENSORS, ChipChoice, chip_control
 from labkit.studies.core.layer import (
     Keep,
     LayerAccuracy,
@@ -29,11 +30,14 @@ from labkit.studies.core.layer import (
     Operands,
     describe_config,
     evaluate,
+    gptq_cost,
     method_control,
     method_words,
     operands,
 )
 
+INPUTS = (*TENSORS, "calibration", "bias", "weight_peak", "x_peak")
+_QUICK_ROUNDINGS = 2**28  # of running totals, which take about two seconds
 _CUSTOM = {"recipe": ["custom"]}
 _STATIC = {"recipe": [name for name, recipe in RECIPES.items() if recipe.scheme.is_static]}
 _GROUPED = {"recipe": [name for name, recipe in RECIPES.items() if recipe.grouped]}
@@ -142,6 +146,17 @@ class MatmulRun:
     @property
     def home_chip(self) -> str:
         return "A2" if self.config is None else self.config.definition.scheme.home_chip
+
+
+def cost(context: Context, settings: MatmulSettings) -> str | None:
+    """Say what a run costs, if it is too slow for a slider."""
+    if settings.accumulator != "exact":
+        data = operands(context, settings)
+        tiles = math.ceil(data.x.shape[1] / settings.k_tile)
+        roundings = tiles * len(data.x) * len(data.weight)
+        if roundings > _QUICK_ROUNDINGS:
+            return f"Tiles of {settings.k_tile} round the running totals {roundings:,} times."
+    return gptq_cost(context, settings, fits=int(settings.takes_methods))
 
 
 def run_layer(context: Context, settings: MatmulSettings, *, keep: Keep = False) -> MatmulRun:

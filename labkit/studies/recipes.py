@@ -241,7 +241,8 @@ def error_against_bits(result: Recipes, axes: Axes) -> Frame:
         axes, table.bits_per_weight, values, names, table.colours, _NAMES_AT, spots
     )
     most = np.nanmax([*table.bits_per_weight, 8])
-    x = Scale("Bits per weight, scales included", (3.5, 3.5 + (most - 3.5) / (_NAMES_AT - 0.08)))
+    filled = _NAMES_AT - 0.08
+    x = Scale("Bits per weight, scales included", (3.5, 3.5 + (most - 3.5) / filled), filled=filled)
     return Frame("The median token against bits per weight", x, Scale("SQNR (dB)", limits))
 
 

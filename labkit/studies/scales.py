@@ -369,7 +369,9 @@ def error_against_bits(result: Scales, axes: Axes) -> Frame:
     )
     reach = (max(table.bits_per_value) - result.code_bits) / (_NAMES_AT - 0.12)
     x = Scale(
-        "Bits per value, scales included", (result.code_bits - reach / 20, result.code_bits + reach)
+        "Bits per value, scales included",
+        (result.code_bits - reach / 20, result.code_bits + reach),
+        filled=_NAMES_AT - 0.08,
     )
     return Frame("Granularity: error against bits", x, Scale("SQNR (dB)", limits))
 

@@ -239,6 +239,14 @@ def test_the_view_in_a_stored_notebook_is_restored(in_cell):
     )
 
 
+def test_a_stored_view_of_a_lower_level_is_restored(in_cell):
+    stored = Path(__file__).parents[1] / "stored" / "saved-level-v3.json"
+    in_cell("f", json.loads(stored.read_text()))
+    explorer = labkit.explore("matmul", data="mild")
+    Page(explorer).ask("restore", "offer")
+    assert explorer.code == "labkit.explore('output', data='mild', token=0)"
+
+
 def test_a_damaged_saved_view_is_named_and_can_be_forgotten(in_cell):
     in_cell("e", {"study": "error"})
     page = Page(labkit.explore("error"))

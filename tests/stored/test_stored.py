@@ -67,6 +67,12 @@ def test_a_version_3_record_with_quantizers_cases_and_seeds(capsys):
     assert found["summary"].startswith("SQNR, as mean") and "Median" not in found["summary"]
 
 
+def test_a_version_3_record_of_one_panel_replays_at_its_width(tmp_path):
+    record, out = HERE / "record-v3-layout.json", tmp_path / "a.pdf"
+    assert main(["run", str(record), "--out", str(out)]) == 0
+    assert b"/MediaBox [ 0 0 237.6 " in out.read_bytes()  # 3.3 inches of 72 points
+
+
 def test_a_version_1_plan():
     plan = read_plan(HERE / "plan-v1" / "plan.yaml")
     assert plan.steps == (

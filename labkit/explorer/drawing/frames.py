@@ -34,6 +34,7 @@ class Scale:
     names: tuple[str, ...] = ()  # of the positions 0, 1, 2...
     hidden: bool = False
     ticks: tuple[float, ...] = ()  # of a log scale, in place of round numbers
+    filled: float = 1.0  # the share of it that the data may take, where names stand after them
 
     @property
     def norm(self) -> Normalize:
@@ -44,6 +45,11 @@ class Scale:
         if self.names or (self.label, self.log) != (other.label, other.log):
             return self
         ends = [*self.limits, *other.limits]
+        if self.filled < 1:
+            last = max(
+                low + (high - low) * self.filled for low, high in (self.limits, other.limits)
+            )
+            return replace(self, limits=(min(ends), min(ends) + (last - min(ends)) / self.filled))
         falling = self.limits[0] > self.limits[1]
         return replace(self, limits=(max(ends), min(ends)) if falling else (min(ends), max(ends)))
 

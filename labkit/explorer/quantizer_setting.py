@@ -189,7 +189,8 @@ def without_usual_parts(settings: Mapping[str, Any]) -> Parts:
     for name, value in settings.items():
         whole, _, key = name.partition(".")
         is_in_format = key in ("exponent_bits", "mantissa_bits") and f"{whole}.format" in settings
-        if not is_in_format and (key, str(value).removesuffix(".0")) not in _USUAL:
+        is_uncut = name in ("m", "k", "n") and value in (0, "0")  # the data's line has the sizes
+        if not (is_in_format or is_uncut) and (key, str(value).removesuffix(".0")) not in _USUAL:
             found[name] = value
     return found
 

@@ -261,7 +261,7 @@ def _ticks(scale: Scale, most: int) -> list[tuple[float, str]]:
     elif scale.log:
         found = [(math.log10(value), number(value)) for value in _log_values(low, high, most)]
     else:
-        locator = MaxNLocator(min(most, 6), steps=[1, 2, 5, 10], integer=scale.whole, min_n_ticks=1)
+        locator = MaxNLocator(min(most, 6), steps=[1, 2, 5, 10], integer=scale.whole, min_n_ticks=2)
         found = [(value, number(value, 6)) for value in map(float, locator.tick_values(low, high))]
     shares = [((value - start) / (end - start), text) for value, text in found]
     return [(share, text) for share, text in shares if -1e-9 <= share <= 1 + 1e-9]

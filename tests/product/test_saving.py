@@ -88,10 +88,11 @@ def test_move_save_shut_down_reopen_run_and_restore(lab):
     kernel(page, "shutdown")
     explorer.get_by_text("has stopped or restarted").wait_for()
     notebook = saved(page, file)
-    assert stills(notebook) == [last, f"{code}\n{RUN}"] and "widget" not in json.dumps(notebook)
+    words = f"{code}\nThis figure has more panels than the picture shows.\n{RUN}"
+    assert stills(notebook) == [last, words] and "widget" not in json.dumps(notebook)
     visit("lab/tree/try.ipynb")
     assert figure_of(page.locator(".jp-OutputArea img")) == last
-    assert page.locator(".jp-OutputArea").inner_text().strip() == f"{code}\n{RUN}"
+    assert page.locator(".jp-OutputArea").inner_text().strip() == words
     assert saved(page, file).cells == notebook.cells
 
     command(page, "notebook:run-all-cells")

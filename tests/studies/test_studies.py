@@ -32,6 +32,8 @@ def limits(study):
             values = [1]  # the default is all of the layer, and more is refused
         elif name == "channel":
             values = [0, 575]  # the default layer's first and last
+        elif name == "custom_format":
+            values = ["e1m0", "e7m8", "-1, 0, 1"]
         elif field["type"] == "boolean":
             values = [True, False]
         else:

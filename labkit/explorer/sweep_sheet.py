@@ -459,7 +459,8 @@ def _draw(runs: _Runs, name: str, axes: Axes) -> Frame:
     if refused := [[point] for point in runs.points if point.refusal]:
         across_at, up = np.transpose([plot.place(points) for points in refused])
         marks.crosses(axes, across_at, up, INK, "refused", spots=plot.spots(refused))
-    label = f"{measure.label} ({measure.unit})" if measure.unit else measure.label
+    short = measure.label.removeprefix("The ")  # a low panel has room for two short lines
+    label = short[0].upper() + short[1:] + (f" ({measure.unit})" if measure.unit else "")
     return Frame(f"{measure.label} against {across}", x, Scale(label, limits))
 
 

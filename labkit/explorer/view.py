@@ -159,6 +159,17 @@ class View:
         return {name: found[name] for name in self.settings.described() if name in found}
 
     @property
+    def swept(self) -> set[str]:
+        """The settings whose own values no point uses: those swept, or replaced in every case."""
+        if not (self.over and self.cases):
+            return set(self.over)
+        count = len(self.context.inputs)
+        used = [self.settings.changed(case).relevant(count) for case in self.cases.values()]
+        own = self.settings.relevant(count)
+        replaced = {name for name in own if all(case.get(name) != own[name] for case in used)}
+        return replaced | set(self.over)
+
+    @property
     @standard_defaults()
     def menus(self) -> dict[str, list[str]]:
         with suppress(LabError):  # running the study reports the same fault

@@ -69,3 +69,11 @@ def test_no_words_collide_in_the_screens_narrower_picture(study):
     sheet = view(study).sheet()
     for screen in range(screen_count(sheet)):
         assert misplaced_words(on_screen(sheet, screen), None) == []
+
+
+def test_a_control_that_every_case_replaces_shows_no_value():
+    cases = {"int6": {"x_quantizer": labkit.Quantizer(bits=6)}, "fp8": {"recipe": "fp8"}}
+    sweep = labkit.sweep("matmul", over={"smooth": [0, 0.5]}, cases=cases, **small_layer())
+    controls = Page(sweep).controls
+    swept = {name for name in controls if controls[name]["swept"]}
+    assert {"smooth", "recipe", "clip"} <= swept and "rotate" not in swept

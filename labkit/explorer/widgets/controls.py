@@ -28,6 +28,7 @@ def describe_controls(view: View) -> list[dict[str, Any]]:
     """Describe a control for each setting that has an effect. A quantizer's stand together."""
     schema, menus, twins = view.study.settings.described(), view.menus, view.twins
     controls: list[dict[str, Any]] = []
+    swept = view.swept
     for name, value in view.relevant.items():
         field, (whole, _, part) = schema[name], name.partition(".")
         group = schema[whole]["title"] if part else ""
@@ -37,7 +38,7 @@ def describe_controls(view: View) -> list[dict[str, Any]]:
             "help": field["description"],
             "group": group,
             "heads": bool(group) and not any(each["group"] == group for each in controls),
-            "swept": name in view.over,
+            "swept": name in swept,
         }
         control |= _control(field, value, menus.get(name), twins.get(name, {}))
         if part == "format":

@@ -63,6 +63,9 @@ def lab_command(folder: Path, options: list[str]) -> tuple[list[str], dict[str, 
     environment = _KEEP_FREED | dict(os.environ)
     programs = [str(Path(sys.executable).parent), os.environ.get("PATH")]
     environment["PATH"] = os.pathsep.join(filter(None, programs))
+    # This makes the manual's pages open rendered, unless the user's own settings say otherwise.
+    settings = [os.environ.get("JUPYTER_CONFIG_PATH"), str(_HERE / "config")]
+    environment["JUPYTER_CONFIG_PATH"] = os.pathsep.join(filter(None, settings))
     return command + options, environment
 
 

@@ -338,3 +338,11 @@ def test_many_explorers_appear_and_say_why_they_have_stopped(run, tab, lab, requ
     assert second.get_by_role("button", name="Reset").is_disabled()
     assert second.locator(".labkit-stale").count() == 1
     other.close()
+
+
+def test_a_notebooks_link_opens_the_glossary_rendered(lab, tab):
+    _, _, visit = lab
+    visit("lab/tree/01-start-here.ipynb", tab)
+    tab.get_by_role("link", name="glossary").first.click()
+    row = tab.locator(".jp-MarkdownViewer tr", has_text="矩阵计算单元")
+    assert row.locator("td").first.inner_text() == "Cube unit"

@@ -6,6 +6,7 @@ import labkit
 from labkit.errors import LabError
 from labkit.explorer.drawing.canvas import Canvas
 from tests.support.page import Page
+from tests.support.studies import inputs_of
 
 SWEPT = "labkit.sweep('error', over={'bits': [4, 8]})"
 
@@ -67,3 +68,11 @@ def test_a_lower_level_of_another_study_is_saved_and_restored():
     assert again.code == explorer.code and again.code.startswith("labkit.explore('output'")
     again.reset()
     assert again.code == "labkit.explore('matmul')"
+
+
+def test_a_simulated_task_gives_its_core_and_time(tmp_path, monkeypatch):
+    inputs_of("simulation", tmp_path, monkeypatch)
+    spots = Page(labkit.explore("simulation", size=512, m=128, k=128, n=128, beside="")).spots()
+    # The stand-in takes 512 x 512 values over the tiles' volume of 128 cubed.
+    tasks = [spot.values for spot in spots if "tasks" in spot.panel]
+    assert tasks == [{"Core": "AIC_0", "Start (µs)": 0, "Time (µs)": 0.125}]

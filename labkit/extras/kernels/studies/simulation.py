@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from matplotlib.axes import Axes
 
@@ -14,6 +15,7 @@ from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, from_zero
+from labkit.explorer.drawing.spots import Spots, note
 from labkit.explorer.drawing.style import BLUE, ORANGE, RED
 from labkit.explorer.result import Result, Table, measure
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
@@ -143,6 +145,10 @@ def core_timeline(result: Simulated, axes: Axes) -> Frame:
     for row, core in enumerate(cores):
         spans = sorted((start - origin, time) for name, start, time in tasks if name == core)
         axes.broken_barh(spans, (row - 0.4, 0.8), facecolors=(BLUE, ORANGE))
+        starts, times = np.transpose(spans)
+        spots = Spots({"Core": core, "Start (µs)": starts, "Time (µs)": times})
+        rows = np.full(len(spans), row)
+        note(axes, "boxes", (starts, starts + times), (rows - 0.4, rows + 0.4), spots)
     end = max((start - origin + time for _, start, time in tasks), default=1)
     y = Scale("Core", (len(cores) - 0.5, -0.5), whole=True)
     return Frame(

@@ -246,3 +246,23 @@ def test_chips_sets_the_devices_matmul_beside_the_models(as_real, monkeypatch):
     found = View(study_named("chips"), operator="npu_quant_matmul", **layer).compute()
     assert (found.numbers["device mismatches"], found.numbers["A3 model mismatches"]) == (1, 0)
     assert (3, 5) in zip(found.differences.row, found.differences.column, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+def test_a_custom_matmul_runs_on_the_device_only_where_its_operators_can(launched, dtype):
+    def origin(bits):
+        x, weight = (labkit.Quantizer(bits=bits, granularity=g) for g in ("token", "channel"))
+        custom = {"x_quantizer": x, "weight_quantizer": weight, "dtype": dtype}
+        return View(study_named("matmul"), data="normal", **custom).compute().origin
+
+    assert "plain arithmetic" in origin(6) and not launched
+    assert "virtual Ascend910B4" in origin(8)
+    assert "npu_quant_matmul" in [call.name for call in launched]
+
+
+@pytest.mark.parametrize(("recipe", "chip"), [("w16a16", "A2"), ("fp8-block", "950")])
+def test_the_baseline_and_fp8_in_blocks_give_the_models_bits_on_the_device(recipe, chip):
+    labkit.emulate(chip)
+    weight, x = torch.randn(256, 256), torch.randn(4, 256).bfloat16()
+    on_device, modelled = (labkit.prepare(weight, recipe, chip=each) for each in ("npu", chip))
+    assert on_device(x.npu()).cpu().equal(modelled(x))

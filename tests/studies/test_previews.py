@@ -104,3 +104,13 @@ def test_remedies_say_when_only_a_sample_judged_them(monkeypatch):
     monkeypatch.setattr("labkit.studies.matmul._CONFIRMED_PRODUCTS", 1)
     remedies = View(study_named("matmul"), **layer("uneven rows")).remedies()
     assert {remedy.label.endswith("judged on a sample") for remedy in remedies} == {True}
+
+
+def test_a_preview_of_fp8_in_blocks_keeps_the_layers_own_blocks():
+    given = layer("normal")
+    # Each block has one large weight, which its scale makes exact. A sample would gather them.
+    given["weight"][::128, ::128] = torch.linspace(20, 40, 12).view(6, 2)
+    given["x"][:, ::128] *= 30
+    view = View(study_named("matmul"), **given, recipe="fp8-block")
+    (low, high), _ = intervals(view.compute().summary)
+    assert low <= view.compute(whole=True).sqnr_db <= high

@@ -155,6 +155,13 @@ class Operands:
         return x_peak, channel_stats(self.whole_weight.values).peak
 
     @cached_property
+    def with_all_channels(self) -> "Operands":
+        """Return the layer with all of its output channels, and the same tokens."""
+        if self.channels.is_whole:
+            return self
+        return replace(self, channels=sample_rows(row_peaks(self.whole_weight.values), None))
+
+    @cached_property
     def unsampled(self) -> "Operands":
         """Return the layer with all of its tokens and output channels."""
         if not self.preview:
@@ -475,6 +482,9 @@ def evaluate(
 
     With `keep`, the totals hold its tensors too.
     """
+    quantizer = config.definition.weight_quantizer
+    if quantizer and quantizer.granularity == "block":  # sampled rows would form other blocks
+        data = data.with_all_channels
     try:
         return _evaluate(context, data, config, backend, Totals(data, keep=keep))
     except ContractError as error:

@@ -11,6 +11,7 @@ import torch
 
 import labkit
 from benchmarks.measure import Row, faster, interleaved
+from tests.support.formats import finite_format
 
 SIZE = 4096
 WIDTHS = ((4, 3), (3, 4), (5, 10), (4, 0))
@@ -22,18 +23,7 @@ def rivals(x: torch.Tensor, exponent: int, mantissa: int) -> dict[str, Callable[
         pychop = importlib.import_module("pychop")
     except ImportError as error:
         raise SystemExit(f"This benchmark needs pychop ({error}): pip install pychop") from None
-    info = gfloat.FormatInfo(
-        f"e{exponent}m{mantissa}",
-        k=1 + exponent + mantissa,
-        precision=mantissa + 1,
-        bias=2 ** (exponent - 1) - 1,
-        is_signed=True,
-        domain=gfloat.Domain.Finite,
-        has_nz=True,
-        num_high_nans=0,
-        has_subnormals=True,
-        is_twos_complement=False,
-    )
+    info = finite_format(exponent, mantissa)
     array, chop = x.numpy(), pychop.Chop(exponent, mantissa)
     return {
         "gfloat": lambda: gfloat.round_ndarray(info, array, sat=True),

@@ -76,9 +76,8 @@ def download_name(view: View, kind: str, layout: Layout = WHOLE) -> str:
     """Name a download by its study and changed settings, and a hash that tells views apart."""
     changed = view.settings.model_dump(exclude_defaults=True)
     words = [f"{name}-{changed[name]}" for name in view.relevant if name in changed]
-    label = re.sub(r"[^\w.-]", "", "_".join(filter(None, [view.study.name, layout.panel, *words])))[
-        :60
-    ]
+    described = "_".join(filter(None, [view.study.name, layout.panel, *words]))
+    label = re.sub(r"[^\w.-]", "", described)[:60]
     record = record_of(view, Path.cwd()) | asdict(layout)
     digest = hashlib.sha256(dump_json(record).encode()).hexdigest()
     return f"{label}_{digest[:6]}.{kind}"

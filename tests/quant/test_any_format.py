@@ -14,6 +14,7 @@ from labkit.ascend.formats.rounding import decode, encode, round_to_values
 from labkit.files.samples import bundled_layer
 from labkit.quant.distribution import distribution, flushed_share
 from labkit.quant.quantizer import UserFunction
+from tests.support.formats import finite_format
 from tests.support.studies import view
 
 MODES = {
@@ -35,18 +36,7 @@ def decibels(exact, found):
 
 
 def gfloat_format(exponent, mantissa):
-    return OCP.get((exponent, mantissa)) or gfloat.FormatInfo(
-        f"e{exponent}m{mantissa}",
-        k=1 + exponent + mantissa,
-        precision=mantissa + 1,
-        bias=2 ** (exponent - 1) - 1,
-        is_signed=True,
-        domain=gfloat.Domain.Finite,
-        has_nz=True,
-        num_high_nans=0,
-        has_subnormals=True,
-        is_twos_complement=False,
-    )
+    return OCP.get((exponent, mantissa)) or finite_format(exponent, mantissa)
 
 
 def gfloat_round(info, x, rule):

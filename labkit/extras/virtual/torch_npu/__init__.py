@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,10 +13,13 @@ from labkit.ascend.layouts import PLAIN, AclFormat, format_of, tagged
 from labkit.ascend.ops import operators
 from labkit.errors import NoSuchModelError, NotModelledError
 from labkit.extras.virtual.machine import machine
+from labkit.extras.virtual.references import references
 from labkit.extras.virtual.tensor import common_device, launch, on_host
-from labkit.extras.virtual.torch_npu import npu, profiler
+from labkit.extras.virtual.torch_npu import _C, npu, profiler
+from labkit.extras.virtual.torch_npu.names import ATB_OPERATORS, NPU_OPERATORS
 
 __all__ = [
+    "_C",
     "get_npu_format",
     "npu",
     "npu_dtype_cast",
@@ -27,13 +29,15 @@ __all__ = [
 ]
 __version__ = "2.14.0+labkit.virtual"  # the release whose schemas the operators have
 labkit_virtual = True
+# The wheel's dtypes are numbers: 256 plus CANN's.
+float32, float16, int8, int32, uint8, int64, bfloat16 = 256, 257, 258, 259, 260, 265, 283
+float8_e5m2, float8_e4m3fn = 291, 292
 int4 = dtypes.NPU_INT4
 hifloat8 = dtypes.HIFLOAT8
 float8_e8m0fnu = dtypes.FLOAT8_E8M0
 float4_e2m1fn_x2 = dtypes.FLOAT4_E2M1
 float4_e1m2fn_x2 = dtypes.FLOAT4_E1M2
 Format = AclFormat
-_C = SimpleNamespace(_npu_getOption=npu.get_option)
 
 
 class _PassGradient(torch.autograd.Function):
@@ -89,10 +93,14 @@ def labkit_launcher() -> list[str]:
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
-    """Any operator can be imported, as on a device. One without a model says so when called."""
-    if not name.startswith(("npu_", "_npu_")):
+    """Give any of the wheel's operators, as on a device. One without a model says so if called."""
+    if name not in NPU_OPERATORS | ATB_OPERATORS:
         raise NoSuchModelError(f"torch_npu.{name}")
+    globals()[name] = function = references().get(name) or _launcher(name)
+    return function
 
+
+def _launcher(name: str) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         if name not in operators():
             raise NotModelledError(f"torch_npu.{name}")

@@ -1,38 +1,62 @@
-"""torch.npu and torch_npu.npu: devices, streams and graphs."""
+"""torch.npu and torch_npu.npu: devices, memory, streams and graphs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+# The imports are this module's public names, as in torch_npu.
+# ruff: noqa: F401, F811
+
+from enum import IntEnum
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from labkit.errors import NoSuchModelError
 from labkit.extras.virtual.machine import machine
-from labkit.extras.virtual.torch_npu.npu.graphs import NPUGraph, graph, is_current_stream_capturing
+from labkit.extras.virtual.torch_npu.npu import amp, memory
+from labkit.extras.virtual.torch_npu.npu.devices import (
+    Device,
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_device_name,
+    get_device_properties,
+    get_soc_version,
+    set_device,
+    synchronize,
+)
+from labkit.extras.virtual.torch_npu.npu.graphs import (
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    is_current_stream_capturing,
+)
+from labkit.extras.virtual.torch_npu.npu.memory import (
+    MemPool,
+    NPUPluggableAllocator,
+    empty_cache,
+    host_empty_cache,
+    max_memory_allocated,
+    max_memory_cached,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_cached,
+    memory_reserved,
+    memory_stats,
+    reset_max_memory_allocated,
+    reset_max_memory_cached,
+    reset_peak_memory_stats,
+)
 from labkit.extras.virtual.torch_npu.npu.streams import (
     Event,
+    ExternalEvent,
     Stream,
     current_stream,
     default_stream,
     set_stream,
     stream,
 )
-
-__all__ = [
-    "Event",
-    "NPUGraph",
-    "Stream",
-    "current_stream",
-    "default_stream",
-    "graph",
-    "is_current_stream_capturing",
-    "set_stream",
-    "stream",
-]
-
-_NAMES = {"310P": "Ascend310P3", "A2": "Ascend910B4", "A3": "Ascend910_9391", "950": "Ascend950PR"}
-
-Device = torch.device | str | int | None
 
 
 class _Config:
@@ -51,6 +75,13 @@ class _Config:
 
 config = _Config()
 
+# Kept for scripts to set and read. torch's own products have the CPU's arithmetic either way.
+CubeMathType = IntEnum(
+    "CubeMathType", "KEEP_DTYPE ALLOW_FP32_DOWN_PRECISION USE_FP16 USE_HF32 USE_FP32_ADD", start=0
+)
+matmul = SimpleNamespace(allow_hf32=False, cube_math_type=None)
+conv = SimpleNamespace(allow_hf32=True)
+
 
 def get_option(name: str) -> bytes | None:
     if name != "ALLOW_INTERNAL_FORMAT":
@@ -60,6 +91,13 @@ def get_option(name: str) -> bytes | None:
 
 def is_available() -> bool:
     return True
+
+
+def init() -> None:
+    """Do nothing: the virtual device is always ready."""
+
+
+_lazy_init = init
 
 
 def is_initialized() -> bool:
@@ -75,44 +113,14 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [*dtypes, torch.bfloat16] if is_bf16_supported() else dtypes
 
 
-def device_count() -> int:
-    return machine.devices
-
-
-def current_device() -> int:
-    return machine.device
-
-
-def get_device_name(device_name: Device = None) -> str:
-    _index(device_name)
-    return _NAMES[machine.chip.name]
-
-
-def set_device(device: Device) -> None:
-    machine.device = _index(device)
-
-
-@contextmanager
-def device(device: Device) -> Iterator[None]:
-    before = machine.device
-    set_device(device)
-    try:
-        yield
-    finally:
-        machine.device = before
-
-
-def synchronize(device: Device = None) -> None:
-    _index(device)
-    machine.wait("synchronize")
+is_autocast_enabled = partial(torch.is_autocast_enabled, "npu")
+set_autocast_enabled = partial(torch.set_autocast_enabled, "npu")
+get_autocast_dtype = partial(torch.get_autocast_dtype, "npu")
+set_autocast_dtype = partial(torch.set_autocast_dtype, "npu")
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
     """The model has only the prebuilt kernels, so the mode changes nothing."""
-
-
-def empty_cache() -> None:
-    """The virtual device keeps no freed memory."""
 
 
 # Random numbers come from the CPU's generator, so they differ from a device's.
@@ -121,6 +129,10 @@ def manual_seed(seed: int) -> None:
 
 
 manual_seed_all = manual_seed
+
+
+def initial_seed() -> int:
+    return torch.initial_seed()
 
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
@@ -133,12 +145,6 @@ def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
 
 def _is_in_bad_fork() -> bool:
     return False
-
-
-def _index(device: Device) -> int:
-    if isinstance(device, str):
-        device = torch.device(device)
-    return machine.index(device.index if isinstance(device, torch.device) else device)
 
 
 def __getattr__(name: str) -> Any:

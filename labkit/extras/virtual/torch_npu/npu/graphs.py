@@ -1,5 +1,6 @@
 """NPUGraph, with the refusals of torch_npu/csrc/core/npu/NPUGraph.cpp."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from typing import Any
 
 from labkit.extras.virtual.machine import Recording, RefusalError, machine
 from labkit.extras.virtual.torch_npu.npu import streams
+
+_pools = itertools.count(1)
 
 
 class NPUGraph:
@@ -62,6 +65,11 @@ def graph(
             yield
         finally:
             npu_graph.capture_end()
+
+
+def graph_pool_handle() -> tuple[int, int]:
+    """Return a new token for `pool=`. Graphs share no memory here."""
+    return 0, next(_pools)
 
 
 def is_current_stream_capturing() -> bool:

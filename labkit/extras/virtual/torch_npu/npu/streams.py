@@ -1,11 +1,12 @@
 """Streams and events. Every launch finishes at once, so they only keep the rules."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from labkit.errors import NotModelledError
 from labkit.extras.virtual.machine import machine
+from labkit.extras.virtual.torch_npu.npu.devices import Device, device_index
 
 
 class Event:
@@ -27,9 +28,31 @@ class Event:
         raise NotModelledError("Time on the device (Event.elapsed_time)")
 
 
+class ExternalEvent(Event):
+    def reset(self, stream: "Stream | None" = None) -> None:
+        """Nothing waits, so there is nothing to reset."""
+
+
 class Stream:
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
+    def __init__(self, device: Device = None, priority: int = 0) -> None:
+        self._index = device_index(device)
         self.priority = priority
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("npu", self.device_index)
+
+    @property
+    def device_index(self) -> int:
+        """One object stands for the default stream of whichever device is current."""
+        return machine.device if self is _default else self._index
+
+    def __enter__(self) -> "Stream":
+        _current.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.pop()
 
     def synchronize(self) -> None:
         machine.wait("Stream.synchronize")
@@ -51,11 +74,11 @@ _default = Stream()
 _current = [_default]
 
 
-def default_stream(device: Any = None) -> Stream:
+def default_stream(device: Device = None) -> Stream:
     return _default
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: Device = None) -> Stream:
     return _current[-1]
 
 
@@ -63,10 +86,5 @@ def set_stream(stream: Stream) -> None:
     _current[-1] = stream
 
 
-@contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    _current.append(stream or current_stream())
-    try:
-        yield
-    finally:
-        _current.pop()
+def stream(stream: Stream | None) -> Stream:
+    return stream or current_stream()

@@ -1,0 +1,1 @@
+"""Libraries import this to register inductor kernels. The virtual NPU compiles nothing."""

@@ -1,0 +1,1 @@
+"""torch_npu.op_plugin, which libraries import to load ATB."""

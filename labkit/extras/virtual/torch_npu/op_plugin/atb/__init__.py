@@ -1,0 +1,1 @@
+"""The operators of ATB are attributes of torch_npu itself."""

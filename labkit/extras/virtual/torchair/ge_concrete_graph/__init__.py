@@ -1,0 +1,1 @@
+"""The graph engine, which the documented examples import and do not call."""

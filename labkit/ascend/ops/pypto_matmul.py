@@ -1,6 +1,7 @@
 """A matmul written in PyPTO: its tiles and the buffers they fill, its kernel, and its model."""
 
 import itertools
+import math
 import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -8,20 +9,21 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, bfloat16, float16, float32, int8, int32
+from torch import Tensor, bfloat16, float8_e4m3fn, float8_e5m2, float16, float32, int8, int32, uint8
 
-from labkit.ascend.chips import Chip, Habits
-from labkit.ascend.contract import dtype_in, need, product_shape, rank_in, shape_in
+from labkit.ascend.chips import Chip, Family, Habits
+from labkit.ascend.contract import dtype_in, is_nz, nd_only, need, product_shape, rank_in, shape_in
 from labkit.ascend.cube import SUM_ORDER, CubeOperand, in_batch, in_tile, product, tile_shape
 from labkit.ascend.fixpipe import FIXPIPE_HABITS, fixpipe, fixpipe_freedom
 from labkit.ascend.formats.packing import round_up
-from labkit.ascend.formats.records import INT8, dtype_name
-from labkit.ascend.formats.scales import WORD_DTYPES, word_offset, word_scale
+from labkit.ascend.formats.records import E2M1, E4M3, E5M2, INT8, dtype_name
+from labkit.ascend.formats.scales import WORD_DTYPES, e8m0_value, word_offset, word_scale
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages, Vendor
 from labkit.ascend.tiling import Index, by_tiles
 from labkit.errors import ContractError, LabError
 
 KIB = 1024
+MX_BLOCK = 32  # values along K that share an E8M0 scale; the scales are stored in pairs
 
 
 class _Dtypes(NamedTuple):
@@ -39,6 +41,10 @@ _TYPES = {
     torch.bfloat16: "DT_BF16",
     torch.float32: "DT_FP32",
 }
+_FORMATS = {int8: INT8, float8_e4m3fn: E4M3, float8_e5m2: E5M2, uint8: E2M1}
+_FLOAT8 = (float8_e4m3fn, float8_e5m2)
+_FLOATS = (float16, bfloat16, float32)
+_NARROW_ROWS = dict.fromkeys((*_FLOAT8, uint8), _Dtypes(_FLOATS, scaled=(int8,), biases=_FLOATS))
 _ROWS = {
     float16: _Dtypes(plain=(float16, float32), scaled=(int8,), biases=(float16, float32)),
     bfloat16: _Dtypes(plain=(bfloat16, float32), scaled=(int8,), biases=(float32,)),
@@ -76,24 +82,34 @@ def read_tiles(tiles: Any) -> Tiles:
     return Tiles(m, k, n)
 
 
-def buffers(tiles: Tiles, element_bytes: int, *, bias: bool, scales: bool) -> list[Buffer]:
-    """Return how many bytes of each on-chip buffer the tiles fill."""
-    unit = 32 if element_bytes == 1 else 16
+def buffers(
+    tiles: Tiles, element_bytes: float, *, bias: bool, scales: bool, family: Family = "A2"
+) -> list[Buffer]:
+    """Return how many bytes of each on-chip buffer the tiles fill. An FP4 value is 0.5 bytes."""
+    # pypto: platform_config/A2A3.ini and 950*.ini
+    l0c_kib, bias_kib, scale_kib = (256, 4, 4) if family == "950" else (128, 1, 2)
+    unit = 32 if element_bytes <= 1 else 16
     m0, m1 = (round_up(size, unit) for size in tiles.m)
     k0, k1 = (round_up(size, unit) for size in tiles.k)
     n0, n1 = (round_up(size, unit) for size in tiles.n)
     return [
-        Buffer("L0A", m0 * k0 * element_bytes, 64 * KIB, "mL0 x kL0"),
-        Buffer("L0B", n0 * k0 * element_bytes, 64 * KIB, "nL0 x kL0"),
-        Buffer("L0C", m0 * n0 * 4, 128 * KIB, "mL0 x nL0"),
-        Buffer("L1", (m1 + n1) * k1 * element_bytes, 512 * KIB, "(mL1 + nL1) x kL1"),
-        Buffer("bias", tiles.n[0] * 4 if bias else 0, KIB, "nL0"),
-        Buffer("scale", tiles.n[0] * 8 if scales else 0, 2 * KIB, "nL0"),
+        Buffer("L0A", int(m0 * k0 * element_bytes), 64 * KIB, "mL0 x kL0"),
+        Buffer("L0B", int(n0 * k0 * element_bytes), 64 * KIB, "nL0 x kL0"),
+        Buffer("L0C", m0 * n0 * 4, l0c_kib * KIB, "mL0 x nL0"),
+        Buffer("L1", int((m1 + n1) * k1 * element_bytes), 512 * KIB, "(mL1 + nL1) x kL1"),
+        Buffer("bias", tiles.n[0] * 4 if bias else 0, bias_kib * KIB, "nL0"),
+        Buffer("scale", tiles.n[0] * 8 if scales else 0, scale_kib * KIB, "nL0"),
     ]
 
 
 def check_tiles(
-    tiles: Tiles, element_bytes: int, *, a_trans: bool, bias: bool, scales: bool
+    tiles: Tiles,
+    element_bytes: float,
+    *,
+    a_trans: bool,
+    bias: bool,
+    scales: bool,
+    family: Family = "A2",
 ) -> None:
     """Refuse tiles that are misaligned, or that overflow a buffer."""
     for axis, (inner, outer) in zip("mkn", tiles, strict=True):
@@ -102,7 +118,7 @@ def check_tiles(
             outer > 0 and outer % inner == 0,
             f"tile {axis}L1 is {outer}, but must be a positive multiple of {axis}L0 = {inner}.",
         )
-        row = 32 // element_bytes
+        row = 32 // math.ceil(element_bytes)
         unit = max(16, row)
         if axis == "m":
             unit = row if a_trans else 1
@@ -111,7 +127,7 @@ def check_tiles(
             f"tile {axis}L0 is {inner}, but must be a multiple of {unit} elements, since the "
             "cube unit moves whole 32-byte rows.",
         )
-    for buffer in buffers(tiles, element_bytes, bias=bias, scales=scales):
+    for buffer in buffers(tiles, element_bytes, bias=bias, scales=scales, family=family):
         need(
             buffer.used <= buffer.capacity,
             f"the tiles need {buffer.used / KIB:g} KiB of the {buffer.name} buffer, which holds "
@@ -170,6 +186,17 @@ def build_kernel(
     return kernel
 
 
+def _operand(stored: Tensor, transposed: bool) -> CubeOperand:
+    if stored.dtype == uint8:  # the cube unit tells the packed axis by the strides
+        stored = stored.contiguous()
+    return CubeOperand(stored.mT if transposed else stored, _FORMATS.get(stored.dtype))
+
+
+def _block_scales(pairs: Tensor, depth: int) -> Tensor:
+    """Spread E8M0 scales [R, K / 64, 2] to a float32 for each value, [R, K]."""
+    return e8m0_value(pairs.view(uint8).flatten(1)).repeat_interleave(MX_BLOCK, 1)[:, :depth]
+
+
 @dataclass(frozen=True, eq=False)
 class PyptoMatmul(Operator):
     """a [..., M, K] @ b [..., K, N] through PyPTO, then bias, ReLU, a 19-bit scale, and the cast.
@@ -177,6 +204,9 @@ class PyptoMatmul(Operator):
     Both have the same rank, 2 to 4, and their batches broadcast. scale is a float (one within
     1e-6 of zero counts as absent) or packed int64 words [..., 1, N]. bias is [1, N] or
     [B, 1, N]. tiles is {"m": [L0, L1], "k": ..., "n": ...}; the default is 128 throughout.
+
+    950 also takes FP8 operands. With E8M0 scale_a [M, K / 64, 2] and scale_b [K / 64, N, 2] it is
+    PyPTO's scaled_mm, whose operands are FP8, or FP4 as uint8 with two values along the last axis.
     """
 
     a: Tensor
@@ -189,17 +219,17 @@ class PyptoMatmul(Operator):
     scale: float | Tensor | None = None
     relu: bool = False
     tiles: dict | list | tuple | None = None
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
 
     name = "pypto_matmul"
     # pypto: cube_operation_impl.cpp, and its interpreter in calculator/calc_torch.cpp
     evidence = {"A2": Evidence.VENDOR_TEST, "950": Evidence.VENDOR_TEST}
-    roles = Roles(rows=("a",), scales=("scale",), bias="bias", weight="b")
+    roles = Roles(rows=("a", "scale_a"), scales=("scale",), bias="bias", weight="b")
 
     @property
     def operands(self) -> tuple[CubeOperand, CubeOperand]:
-        fmt = INT8 if self.a.dtype == int8 else None
-        a, b = self.a.mT if self.a_trans else self.a, self.b.mT if self.b_trans else self.b
-        return CubeOperand(a, fmt), CubeOperand(b, fmt)
+        return _operand(self.a, self.a_trans), _operand(self.b, self.b_trans)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -223,10 +253,11 @@ class PyptoMatmul(Operator):
         a, words = self.a, self.words
         rank_in("a", a, 2, 4)
         rank_in("b, like a,", self.b, a.dim(), a.dim())
-        dtype_in("a", a, *_ROWS)
-        dtype_in("b", self.b, a.dtype, when="like a")
+        rows = _ROWS | _NARROW_ROWS if chip.family == "950" else _ROWS
+        dtype_in("a", a, *rows)
+        dtype_in("b", self.b, *(_FLOAT8 if a.dtype in _FLOAT8 else [a.dtype]), when="like a")
         *batch, _, n = self.shape
-        plain, scaled, biases = _ROWS[a.dtype]
+        plain, scaled, biases = rows[a.dtype]
         need(
             self.out_dtype in (scaled if self.is_scaled else plain),
             f"out_dtype is {dtype_name(self.out_dtype)}, but {dtype_name(a.dtype)} inputs give "
@@ -241,12 +272,42 @@ class PyptoMatmul(Operator):
         dtype_in("a scale tensor", words, *WORD_DTYPES, when=when)
         spreads = itertools.product(*([size, 1] for size in batch))
         shape_in("scale", words, *([*spread, 1, n] for spread in spreads), [1, n])
+        tiles = read_tiles(self.tiles)
+        self._check_layouts(tiles)
+        if a.dtype == uint8 or self.scale_a is not None or self.scale_b is not None:
+            self._check_block_scales(tiles)
         check_tiles(
-            read_tiles(self.tiles),
-            a.itemsize,
+            tiles,
+            0.5 if a.dtype == uint8 else a.itemsize,
             a_trans=self.a_trans,
             bias=self.bias is not None,
             scales=words is not None,
+            family=chip.family,
+        )
+
+    def _check_layouts(self, tiles: Tiles) -> None:
+        nd_only(self.tensors(), but=() if self.a.dtype == float32 else ("a", "b"))
+        nd_only({name: t for name, t in self.tensors().items() if t.dtype == float8_e5m2})
+        need(
+            not is_nz(self.a) or tiles.m[0] % 16 == 0,
+            f"tile mL0 is {tiles.m[0]}, but must be a multiple of 16 when a is in NZ layout.",
+        )
+
+    def _check_block_scales(self, tiles: Tiles) -> None:
+        dtype_in("a", self.a, *_NARROW_ROWS, when="with MX scales, on 950")
+        need(
+            self.scale_a is not None and self.scale_b is not None,
+            "MX needs both scale_a and scale_b, and FP4 (uint8) operands are always MX.",
+        )
+        *_, m, n = self.shape
+        pairs = math.ceil(self.operands[0].shape[-1] / (2 * MX_BLOCK))
+        for name, shape in (("scale_a", [m, pairs, 2]), ("scale_b", [pairs, n, 2])):
+            dtype_in(name, getattr(self, name), torch.float8_e8m0fnu)
+            shape_in(name, getattr(self, name), shape)
+        shape_in("with MX, scale", self.words, [1, n])
+        need(
+            tiles.k[0] % (2 * MX_BLOCK) == 0,
+            f"tile kL0 is {tiles.k[0]}, but must be a multiple of 64 with MX scales.",
         )
 
     def habits(self, chip: Chip) -> Habits:
@@ -265,8 +326,13 @@ class PyptoMatmul(Operator):
             if self.words is not None:
                 words = in_tile(self.words, index)
                 scale, offset = word_scale(words), word_offset(words)
+            rows, columns = left.rows(index), right.columns(index)
+            if self.scale_a is not None and self.scale_b is not None:
+                depth = len(columns)
+                rows = rows * _block_scales(self.scale_a[index[-2]], depth)
+                columns = columns * _block_scales(self.scale_b.transpose(0, 1)[index[-1]], depth).T
             return fixpipe(
-                product(left.rows(index), right.columns(index), run.habits),
+                product(rows, columns, run.habits),
                 self.out_dtype,
                 run.habits,
                 bias=None if self.bias is None else in_tile(self.bias, index),
@@ -291,6 +357,11 @@ class PyptoMatmul(Operator):
 
     def run_kernel(self, pypto: Any, *, simulate: bool = False) -> Tensor:
         """Launch the 2-D kernel once per batch entry. A simulation leaves the output at zero."""
+        if self.a.dtype in _NARROW_ROWS:
+            raise LabError(
+                "labkit's own PyPTO kernel takes no FP8 or FP4 operands. Run your kernel on the "
+                'device, or call the model: labkit.backend("950").'
+            )
         *batch, m, n = self.shape
         bias = self.a.new_zeros(1, n, dtype=int32) if self.bias is None else self.bias
         words = self.a.new_zeros(1, n, dtype=torch.int64) if self.words is None else self.words

@@ -167,7 +167,9 @@ def run_worker(call: Operator, target: str, folder: Path, limit_s: float) -> Chi
     """Run one call in a child that works in `folder`, where the vendor's tools will write."""
     row = Row(name="", call=call, status="", detail="", outputs={})
     write_capture(folder / _FILE, ProbeCapture(chip="", origin="", machine={}, rows=[row]))
-    arguments = [*virtual_launcher(), "-m", "labkit.extras.kernels.conform", target, _FILE]
+    # The virtual NPU has a pypto of its own, and only the real one has a timing model.
+    launcher = [] if target == "simulate" else virtual_launcher()
+    arguments = [*launcher, "-m", "labkit.extras.kernels.conform", target, _FILE]
     return run_python(arguments, limit_s, folder=folder)
 
 

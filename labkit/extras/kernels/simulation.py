@@ -3,7 +3,7 @@
 import re
 import shutil
 from dataclasses import dataclass
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -55,7 +55,7 @@ class _Span(BaseModel):
 
 def missing_tool() -> str | None:
     """Say which tool a simulation lacks and how to install it, or return None."""
-    if find_spec("pypto") is None:
+    if PathFinder.find_spec("pypto") is None:  # on disk, since the virtual NPU offers one too
         return "Simulation needs the pypto extra. Run: LABKIT_EXTRAS=pypto ./lab setup"
     if shutil.which("g++") is None:
         return "PyPTO compiles with g++, which is not on the PATH. Install it."

@@ -6,32 +6,33 @@ import os
 import pkgutil
 import sys
 import warnings
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_map_only
 
 from labkit.ascend.chips import chip_named
 from labkit.ascend.operator import Operator, Stages
-from labkit.ascend.ops import operators
 from labkit.errors import LabError
 from labkit.extras.kernels.diagnosis.cases import write_case
 from labkit.extras.kernels.diagnosis.trial import Trial
-from labkit.extras.virtual import torch_atb, torch_npu
+from labkit.extras.virtual import torch_npu, torchair
+from labkit.extras.virtual.accelerator import register_accelerator
 from labkit.extras.virtual.autocast import register_autocast
 from labkit.extras.virtual.machine import machine
+from labkit.extras.virtual.recurrent import register_recurrent_cells
 from labkit.extras.virtual.tensor import DeviceTensor, on_host
 from labkit.extras.virtual.torch_npu import npu
+from labkit.extras.virtual.torch_npu.names import NPU_OPERATORS
 from labkit.files.writing import destination, is_unused
 
 MAX_DEVICES = 16
 _SET_UP = "_setup_privateuseone_for_python_backend"
 MAX_CASES = 1000
+_PACKAGES = ("torch_npu", "torch_atb", "torchair")
 
 
 def emulate(
@@ -71,13 +72,17 @@ def _check_for_a_real_one() -> None:
 
 
 def _offer_modules() -> None:
+    """Let scripts import the vendor's packages by their own names."""
     prefix = f"{__package__}."
-    inner = pkgutil.walk_packages(torch_npu.__path__, f"{torch_npu.__name__}.")
-    for name in (torch_npu.__name__, torch_atb.__name__, *(module.name for module in inner)):
-        sys.modules[name.removeprefix(prefix)] = importlib.import_module(name)
-    for name in operators():
-        if name.startswith("npu_"):
-            setattr(torch.ops.npu, name, getattr(torch_npu, name))
+    for package in _PACKAGES:
+        module = importlib.import_module(prefix + package)
+        inner = pkgutil.walk_packages(getattr(module, "__path__", []), f"{module.__name__}.")
+        for name in (module.__name__, *(each.name for each in inner)):
+            if not name.endswith("transfer_to_npu"):  # importing that one changes torch
+                sys.modules[name.removeprefix(prefix)] = importlib.import_module(name)
+    for name in NPU_OPERATORS:
+        setattr(torch.ops.npu, name, getattr(torch_npu, name))
+    torchair.register_back_ends()
 
 
 @cache
@@ -89,15 +94,22 @@ def _register_device() -> list[torch.library.Library]:
             "from Python. Install torch 2.13. In a clone that uses the host's torch, delete .venv "
             "and run `LABKIT_ROUTE=venv ./lab`. Or call the operators on labkit.backend()."
         )
-    getattr(backend_registration, _SET_UP)("npu", backend_module=npu)
+    # These read parts of torch that an older one lacks.
+    from labkit.extras.virtual.backward import DeviceGuard, register_backward
+    from labkit.extras.virtual.host import register_host_objects
+    from labkit.extras.virtual.parameters import register_parameters
+
+    getattr(backend_registration, _SET_UP)("npu", backend_module=npu, device_guard=DeviceGuard())
     # Every other operation starts from a tensor that one of these has made.
     library = torch.library.Library("aten", "IMPL")
     library.impl("empty.memory_format", _empty, "PrivateUse1")
     library.impl("empty_strided", _empty_strided, "PrivateUse1")
     library.impl("_copy_from", _copy_from, "PrivateUse1")
-    torch.load = _load_through_the_host(torch.load)
-    Module._apply = _keeping_parameters(Module._apply)  # type: ignore[method-assign]
-    return [library, *register_autocast()]
+    register_parameters()
+    register_host_objects()
+    register_backward()
+    register_accelerator()
+    return [library, register_recurrent_cells(), *register_autocast()]
 
 
 def _empty(size: Any, *, device: torch.device, **options: Any) -> Tensor:
@@ -114,47 +126,6 @@ def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Te
     machine.wait("A copy to or from the host")
     on_host(target).copy_(on_host(source))
     return target
-
-
-def _load_through_the_host(load: Any) -> Any:
-    """torch.load moves bare storages, and the virtual device has none."""
-
-    @wraps(load)
-    def load_to(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not str(map_location).startswith("npu"):
-            return load(f, map_location, *args, **kwargs)
-        loaded = load(f, "cpu", *args, **kwargs)
-        return tree_map_only(Tensor, lambda tensor: tensor.to(map_location), loaded)
-
-    return load_to
-
-
-def _keeping_parameters(apply: Any) -> Any:
-    """On a device a parameter stays the same object, which ties and optimizers rely on.
-
-    torch makes a new one when the type changes, as it does between Tensor and DeviceTensor.
-    """
-
-    @wraps(apply)
-    def apply_in_place(module: Module, *args: Any, **kwargs: Any) -> Module:
-        before: dict[str, Any] = dict(module._parameters)
-        apply(module, *args, **kwargs)
-        for name, old in before.items():
-            new: Any = module._parameters[name]
-            if new is not old and {old.device.type, new.device.type} == {"cpu", "npu"}:
-                _exchange(old, new)
-                module._parameters[name] = old
-        return module
-
-    return apply_in_place
-
-
-def _exchange(old: Tensor, new: Tensor) -> None:
-    """Swap their contents. torch.utils.swap_tensors refuses while an earlier output is alive."""
-    own = {name: value for name, value in vars(old).items() if name not in ("host", "_is_param")}
-    old.__class__, new.__class__ = new.__class__, old.__class__
-    old.__dict__, new.__dict__ = own | vars(new), vars(old)
-    torch._C._swap_tensor_impl(old, new)
 
 
 class Tracer:

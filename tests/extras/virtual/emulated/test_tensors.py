@@ -62,7 +62,7 @@ def test_a_deep_copy_of_a_module_has_its_own_parameters_and_keeps_ties():
     (weight,) = twin.parameters()
     assert isinstance(weight, torch.nn.Parameter)
     assert (weight.item(), weight.grad.item(), layers[0].weight.grad) == (3, 6, None)
-    assert copy.deepcopy(weight).grad.item() == 6
+    assert copy.deepcopy(weight).grad is None  # as with any nn.Parameter
     with pytest.raises(RuntimeError, match="graph leaves"):
         copy.deepcopy(weight * 2)
 
@@ -137,8 +137,8 @@ def test_numpy_needs_the_host_but_a_host_scalar_mixes():
 
 def test_an_operator_without_a_model_says_so_by_name():
     for owner in (torch_npu, labkit.backend(), labkit.backend("A2")):
-        with pytest.raises(labkit.LabError, match="npu_rotary_mul is not modelled") as raised:
-            owner.npu_rotary_mul(torch.ones(1).npu())
+        with pytest.raises(labkit.LabError, match="npu_nms_v4 is not modelled") as raised:
+            owner.npu_nms_v4(torch.ones(1).npu())
         assert not isinstance(raised.value, RuntimeError)
 
 
@@ -162,7 +162,8 @@ def test_nz_is_a_tag_that_views_and_parameters_keep():
     torch.npu.config.allow_internal_format = True
     weight = torch_npu.npu_format_cast(torch.ones(32, 32).char().npu(), 29)
     kept = (weight.T, torch.nn.Parameter(weight, requires_grad=False), copy.deepcopy(weight))
-    assert [torch_npu.get_npu_format(t) for t in kept] == [torch_npu.Format.FRACTAL_NZ] * 3
+    kept += (copy.deepcopy(kept[1]),)
+    assert [torch_npu.get_npu_format(t) for t in kept] == [torch_npu.Format.FRACTAL_NZ] * 4
     assert torch_npu.get_npu_format(weight.cpu().npu()) == 2
     assert torch_npu.get_npu_format(torch_npu.npu_format_cast_(weight, 2)) == 2
 
@@ -171,3 +172,30 @@ def test_a_gradient_passes_through_a_cast():
     x = torch.ones(2, device="npu", requires_grad=True)
     (torch_npu.npu_dtype_cast(x, torch.half) * 3).sum().backward()
     assert (x.grad.dtype, x.grad.tolist()) == (torch.float32, [3, 3])
+
+
+def test_a_view_under_inference_mode_is_of_its_bases_kind():
+    layer = torch.nn.Linear(2, 2).npu()
+    with torch.inference_mode():
+        made = torch.zeros(2, 2, device="npu")
+        layer.weight[0].fill_(3)
+        views = [layer.weight.T, layer.weight.data.view(4), *layer.weight.split(1), made[0]]
+    views.append(made.T)
+    assert [view.is_inference() for view in views] == [False] * 4 + [True] * 2
+    assert views[0][:, 0].tolist() == [3, 3]
+
+
+def test_a_conjugate_or_negative_view_counts():
+    z = torch.tensor([[1 + 2j]]).npu().conj()
+    assert [(z * 1).item(), (z @ z).item(), (z.imag + 0).item()] == [1 - 2j, -3 - 4j, -2]
+
+
+def test_a_product_of_halves_can_keep_its_float32_sum():
+    x, ones = torch.tensor([[2048.0, 1]]).half().npu(), torch.ones(2, 1).half().npu()
+    x.record_stream(torch.npu.current_stream())
+    wide = {"out_dtype": torch.float32}
+    assert torch.mm(x, ones, **wide).item() == torch.bmm(x[None], ones[None], **wide).item() == 2049
+    assert torch.addmm(ones[:1], x, ones, **wide, beta=2).item() == 2051
+    assert torch.mm(x, ones, out=x.new_empty(0)).tolist() == [[2048]]
+    with pytest.raises(RuntimeError, match="out_dtype must be"):
+        torch.mm(x, ones, out_dtype=torch.int8)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ _LEFT_OUT = (
 
 @dataclass(frozen=True)
 class Suspect:
-    """A layer that does not fit the float model's, and how."""
+    """A layer that does not fit the float model's, or that the server misloads, and how."""
 
     name: str
     message: str
@@ -220,9 +220,13 @@ def evaluate(
     run = _run(export, exact, judged)
     generated = continuation(export, start, count_tokens(judged))
     mismatch = source_check.mismatch(exact, model, run.faults) if exact else None
-    worst_first = sorted(run.faults.items(), key=lambda item: -item[1].error)
+    faults = _joined({} if mismatch else run.faults, export.misloaded)
+    worst_first = sorted(faults.items(), key=lambda item: -item[1].error)
     perplexity = run.score.perplexity
     notes = [*sorted(export.notes | export.in_float), *(exact.notes if exact else ()), _LEFT_OUT]
+    if exact and not export.misloaded.keys().isdisjoint(model.layers):
+        meant = _run(replace(export, as_meant=True), exact, judged).score.kl
+        notes.insert(0, f"With every bias and input scale as stored, the KL would be {meant:.2g}.")
     if mismatch:
         notes.insert(0, f"Layers were not compared, since {mismatch}.")
     return Evaluation(
@@ -237,13 +241,23 @@ def evaluate(
         quantized_share=weight_share(model, export.quantized),
         prompt=prompt,
         generated=generated,
-        suspects=[] if mismatch else [Suspect(name, f.message) for name, f in worst_first],
+        suspects=[Suspect(name, f.message) for name, f in worst_first],
         mismatch=mismatch or "",
         partly_float=bool(export.in_float),
         drift={} if mismatch else run.drift,
         audit_errors=[f"{error.layer}: {error.message}" for error in errors],
         notes=notes,
     )
+
+
+def _joined(compared: dict[str, Fault], misloaded: dict[str, Fault]) -> dict[str, Fault]:
+    """Merge both kinds of fault. A layer that has both is ranked by the comparison."""
+    both = {
+        name: replace(compared[name], message=f"{compared[name].message} {fault.message}")
+        for name, fault in misloaded.items()
+        if name in compared
+    }
+    return compared | misloaded | both
 
 
 def _open(

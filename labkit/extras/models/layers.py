@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from labkit.extras.fused.experts import Grouped
+from labkit.extras.checkpoints.experts import PROJECTIONS, Mlp
 
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 Watcher = Callable[[str, Tensor, Tensor], None]  # (name, input, output)
 
 
@@ -86,7 +85,7 @@ class Experts(nn.Module):
         super().__init__()
         self.count, hidden, inner = fused.down_proj.shape
         self.activate = fused._apply_gate
-        self.grouped: dict[str, Grouped] = {}  # projections that run as one call
+        self.served: Mlp | None = None  # the server's calls, which run in place of the layers
         sizes = dict(zip(PROJECTIONS, [(hidden, inner)] * 2 + [(inner, hidden)], strict=True))
         for number in range(self.count):
             layers = {
@@ -98,15 +97,15 @@ class Experts(nn.Module):
         owners = top_k_index.flatten()
         order, counts = owners.argsort(stable=True), owners.bincount(minlength=self.count)
         tokens = order // top_k_index.shape[-1]
-        x = hidden_states[tokens]
-        gate_up = torch.cat([self._project(name, x, counts) for name in PROJECTIONS[:2]], -1)
-        y = self._project("down_proj", self.activate(gate_up), counts)
+        y = (self.served or self._by_layers)(hidden_states[tokens], counts)
         weighted = y * top_k_weights.flatten()[order, None]
         return torch.zeros_like(hidden_states).index_add(0, tokens, weighted)
 
+    def _by_layers(self, x: Tensor, counts: Tensor) -> Tensor:
+        gate_up = torch.cat([self._project(name, x, counts) for name in PROJECTIONS[:2]], -1)
+        return self._project("down_proj", self.activate(gate_up), counts)
+
     def _project(self, name: str, x: Tensor, counts: Tensor) -> Tensor:
-        if name in self.grouped:
-            return self.grouped[name](x, counts)
         parts = enumerate(x.split(counts.tolist()))
         return torch.cat(
             [self.get_submodule(f"{n}.{name}")(rows) for n, rows in parts if len(rows)]

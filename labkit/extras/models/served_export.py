@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from labkit.ascend.backends.base import Backend
 from labkit.errors import LabError, NotModelledError
+from labkit.extras.checkpoints.faults import Fault
 from labkit.extras.checkpoints.folder import Folder
-from labkit.extras.checkpoints.reader import Checkpoint
-from labkit.extras.models.layers import is_linear, shape_of
+from labkit.extras.checkpoints.reader import Checkpoint, natural_order
+from labkit.extras.models.layers import is_linear, shape_of, swapped
 from labkit.extras.models.loading import bind, loading, skeleton_of, spellings, tokenizer_of
 from labkit.extras.models.model import Model
 from labkit.extras.models.serving import CACHE_NOTE, Int8Cache, has_cache, serving
@@ -22,13 +24,24 @@ from labkit.files.readers import Shelf
 from labkit.progress import progress_bar
 from labkit.quant.loaded_linear import LoadedLinear, run_anyway, serve, serving_fault
 from labkit.quant.quantized_linear import QuantizedLinear
+from labkit.quant.recipes import W8A8_MIX
 
+ROUTER_BIAS = ".e_score_correction_bias"  # transformers holds it as a buffer
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 # vllm-ascend's ops/layernorm.py gives RMSNorm a bias. Linear layers have one only by the config.
 _BIAS_NOTE = (
-    "Biases that the config does not call for, as m4 smoothing adds, ran as stored. vllm-ascend "
-    "adds those of plain RMS norms, and a static layer's within quant_bias. A per-token or float "
-    "layer gets its own only if the server's model gives that layer a bias."
+    "Biases that the config does not call for, as m4 smoothing adds, ran as vllm-ascend runs them: "
+    "it adds a norm's, and a static layer's within quant_bias, and drops any other layer's."
+)
+_DROPPED_BIAS = Fault(
+    "The server drops its bias, since the config builds this layer without one, and so it ran "
+    "without. Export with a smoothing that adds no bias, such as iter_smooth with symmetric: true.",
+    1.0,
+)
+_NO_ROUTER_BIAS = Fault(
+    "It is missing, so the router ran with zeros in its place, and may pick other experts. "
+    "Copy it from the float model into the export.",
+    1.0,
 )
 
 _PROMPT_TOKENS = 256
@@ -55,6 +68,10 @@ class Export:
     dtype: torch.dtype
     notes: set[str] = field(default_factory=set)  # grows as it runs
     in_float: set[str] = field(default_factory=set)  # notes on what is stored quantized, but ran so
+    # What the server loads otherwise than it was meant, whatever the float model holds.
+    misloaded: dict[str, Fault] = field(default_factory=dict)
+    unbuilt_biases: frozenset[str] = frozenset()  # layers whose config gives them none
+    as_meant: bool = False  # keep the biases and input scales that the server loses
     _faults: dict[object, str | None] = field(default_factory=dict)
 
     @contextmanager
@@ -62,10 +79,72 @@ class Export:
         """Make `model.step` run the stage as the server would, while this lasts."""
         names = [name for name in self.model.layers_of(stage) if name in self.quantized]
         block = ServedBlock({name: self._decoded(name) for name in names}, self._cache(stage))
-        loaded = {name: self._loaded(name, layer) for name, layer in block.layers.items()}
-        with self.model.loaded(stage), serving(self.model, stage, loaded, block.cache) as notes:
+        held = block.layers if self.as_meant else self._as_loaded(block.layers)
+        loaded = {name: self._loaded(name, layer) for name, layer in held.items()}
+        stored = {name: self.folder.layers[self.quantized[name]] for name in names}
+        sums = {
+            n: parts["scale_bias"].load() for n, parts in stored.items() if "scale_bias" in parts
+        }
+        unbiased = {} if self.as_meant else self._floats_without_bias(stage)
+        with (
+            self.model.loaded(stage),
+            swapped(unbiased, {n: partial(_without_bias, m) for n, m in unbiased.items()}),
+            serving(self.model, stage, loaded, block.cache, sums) as notes,
+        ):
             self.notes.update(notes)
             yield block
+
+    def _floats_without_bias(self, stage: str) -> dict[str, nn.Module]:
+        """Return the stage's float layers whose stored bias the server drops."""
+        modules = self.model.module.get_submodule(stage).named_modules(prefix=stage)
+        names = self.unbuilt_biases.difference(self.quantized)
+        return {name: module for name, module in modules if name in names and is_linear(module)}
+
+    def _as_loaded(self, layers: dict[str, QuantizedLinear]) -> dict[str, QuantizedLinear]:
+        """Return the layers as the server holds them, and note each that it changes."""
+        held = {name: self._with_built_bias(name, layer) for name, layer in layers.items()}
+        for group in self.model.architecture.fused_groups(layers).values():
+            held |= self._with_one_input_scale({name: held[name] for name in group})
+        return held
+
+    def _with_built_bias(self, name: str, layer: QuantizedLinear) -> QuantizedLinear:
+        """Drop a bias that the server has no parameter for, unless quant_bias holds it too."""
+        is_folded = layer.static is not None and layer.static.quant_bias is not None
+        if name not in self.unbuilt_biases or (is_folded and layer.scheme is not W8A8_MIX):
+            return layer
+        if layer.bias is not None and layer.bias.any():
+            self.misloaded[name] = _DROPPED_BIAS
+        return replace(layer, bias=None)
+
+    def _with_one_input_scale(
+        self, fused: dict[str, QuantizedLinear]
+    ) -> dict[str, QuantizedLinear]:
+        """Give the static parts of one matmul the input scale and offset that are loaded last."""
+        statics = {name: layer.static for name, layer in fused.items() if layer.static}
+        if len(statics) < 2:
+            return {}
+        last = max(statics, key=self._loading_order)
+        scale, offset = statics[last].input_scale, statics[last].input_offset
+        changed = {}
+        for name, own in statics.items():
+            if (own.input_scale, own.input_offset) == (scale, offset):
+                continue
+            shared = replace(own, input_scale=scale, input_offset=offset)
+            changed[name] = replace(fused[name], static=shared)
+            message = (
+                f"Its input_scale and input_offset are {float(own.input_scale):.4g} and "
+                f"{float(own.input_offset):g}, but the server loads one pair for the fused layer, "
+                f"and so it ran with {last.rpartition('.')[2]}'s: {float(scale):.4g} and "
+                f"{float(offset):g}. Calibrate the fused layers together, and export again."
+            )
+            error = (own.input_scale / scale - 1).abs() + (own.input_offset - offset).abs() / 128
+            self.misloaded[name] = Fault(message, float(error))
+        return changed
+
+    def _loading_order(self, name: str) -> tuple[str, str]:
+        """vLLM reads the shards by number, and each shard's tensors by name."""
+        stored = self.quantized[name]
+        return natural_order(self.folder.layers[stored]["input_scale"].file.name), stored
 
     def _decoded(self, name: str) -> QuantizedLinear:
         layer = Checkpoint(self.folder).layer(self.quantized[name]).quantized
@@ -150,24 +229,44 @@ def open_export(folder: Folder, backend: Backend, dtype: torch.dtype, tokenizer:
     if unused := sorted(folder.layers.keys() - known):
         notes.add(f"{len(unused):,} stored module(s), such as {unused[0]}, were not run.")
     in_float = set(_in_float(folder, known.difference(quantized.values())))
-    return Export(folder, model, quantized, backend, dtype, notes, in_float)
+    misloaded = dict.fromkeys(_missing_router_biases(model, folder), _NO_ROUTER_BIAS)
+    for layer in sorted(biased.difference(quantized)):
+        if is_linear(module.get_submodule(layer)) and weights[f"{layer}.bias"]().any():
+            misloaded[layer] = _DROPPED_BIAS
+    return Export(folder, model, quantized, backend, dtype, notes, in_float, misloaded, biased)
 
 
-def _add_biases(model: Any, folder: Folder) -> bool:
-    """Make room for stored biases that the config does not imply, and say if there are any."""
-    added = False
+def _missing_router_biases(model: Model, folder: Folder) -> Iterator[str]:
+    """Yield the routers' biases that are not stored, and so would stay at zero unnoticed."""
+    stored = {f"{layer}.{part}" for layer, parts in folder.layers.items() for part in parts}
+    for key, _ in model.module.named_buffers():
+        if key.endswith(ROUTER_BIAS) and stored.isdisjoint(spellings(key, model.module)):
+            yield key
+
+
+def _add_biases(model: Any, folder: Folder) -> frozenset[str]:
+    """Make room for stored biases that the config does not imply, and return their modules.
+
+    A norm then adds its bias. So does a linear layer, except while it is served.
+    """
+    added = set()
     for name, module in model.named_modules():
         weight = getattr(module, "weight", None)
         if not isinstance(weight, Tensor) or getattr(module, "bias", None) is not None:
             continue
         is_stored = any("bias" in folder.layers.get(key, {}) for key in spellings(name, model))
-        if not is_stored or not (weight.dim() == 1 or is_linear(module)):
+        is_head = module is model.get_output_embeddings()  # which is in no stage, and gets none
+        if not is_stored or is_head or not (weight.dim() == 1 or is_linear(module)):
             continue
         module.bias = nn.Parameter(torch.empty(len(weight), device="meta"), requires_grad=False)
         if weight.dim() == 1:
             module.register_forward_hook(lambda norm, _, output: output + norm.bias)
-        added = True
-    return added
+        added.add(name)
+    return frozenset(added)
+
+
+def _without_bias(layer: Any, x: Tensor) -> Tensor:
+    return linear(x, layer.weight)
 
 
 def _float_tensors(folder: Folder) -> Shelf:

@@ -1,4 +1,4 @@
-"""Run a stage as the server would: with quantized layers, grouped experts and an int8 KV cache."""
+"""Run a stage as the server would: with quantized layers, fused experts and an int8 KV cache."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,18 +12,23 @@ from torch.overrides import TorchFunctionMode
 
 from labkit.ascend.formats.records import INT8
 from labkit.ascend.formats.rounding import encode
-from labkit.errors import LabError
-from labkit.extras.fused.experts import grouped
-from labkit.extras.models.layers import PROJECTIONS, experts_of, swapped
+from labkit.errors import ContractError, LabError, NotModelledError
+from labkit.extras.checkpoints.experts import PROJECTIONS, Expert, Mlp, is_swiglu, load_experts
+from labkit.extras.models.layers import Experts, experts_of, shape_of, swapped
 from labkit.extras.models.model import Model
 from labkit.quant.loaded_linear import LoadedLinear
+from labkit.quant.transforms.base import UNCHANGED
 
 CACHE_NOTE = "Every token reads the int8 KV cache, as in decoding. A prefill reads floats."
 # Takes "k" or "v" and states [1, heads, T, size], and returns what attention is to read.
 Change = Callable[[str, Tensor], Tensor]
 UNGROUPED = (
-    "Routed experts ran as separate matmuls, since no npu_grouped_matmul is modelled for their "
-    "scheme, shape or module on this chip."
+    "Routed experts ran as separate matmuls: for their scheme, shape, transform or module, the "
+    "server's fused calls are refused or not modelled on this chip."
+)
+UNFUSED = (
+    "The routed experts' activation is no plain SwiGLU, so it ran between two grouped matmuls. "
+    "The server fuses some such activations, which is not modelled."
 )
 
 
@@ -53,24 +58,54 @@ class Int8Cache:
 
 @contextmanager
 def serving(
-    model: Model, stage: str, layers: Mapping[str, LoadedLinear], cache: Int8Cache | None
+    model: Model,
+    stage: str,
+    layers: Mapping[str, LoadedLinear],
+    cache: Int8Cache | None,
+    scale_biases: Mapping[str, Tensor] | None = None,
 ) -> Iterator[list[str]]:
-    """Run the stage with these layers and cache. Yield notes on where the server differs."""
-    modules = experts_of(model.module, stage)
+    """Run the stage with these layers and cache. Yield notes on where the server differs.
+
+    `scale_biases` are those that an export stores for its W4A8 experts, by layer.
+    """
+    modules, notes = experts_of(model.module, stage), []
     separate = {name for name in layers if model.architecture.kind_of(name) == "routed expert"}
     try:
         for prefix, experts in modules.items():
-            for projection in PROJECTIONS:
-                names = [f"{prefix}.{number}.{projection}" for number in range(experts.count)]
-                if separate.issuperset(names) and (call := grouped([layers[n] for n in names])):
-                    experts.grouped[projection] = call
-                    separate -= set(names)
+            names = [[f"{prefix}.{n}.{p}" for p in PROJECTIONS] for n in range(experts.count)]
+            experts.served = _served(experts, names, layers, scale_biases or {})
+            if experts.served:
+                separate.difference_update(*names)
+                if not is_swiglu(experts.activate, 2 * shape_of(model.layers[names[0][0]])[0]):
+                    notes.append(UNFUSED)
+        if separate:
+            notes.append(UNGROUPED)
         calls = {name: partial(_call, layer) for name, layer in layers.items()}
         with swapped(model.layers, calls), changing_cache(cache):
-            yield [UNGROUPED] if separate else []
+            yield notes
     finally:
         for experts in modules.values():
-            experts.grouped.clear()
+            experts.served = None
+
+
+def _served(
+    module: Experts,
+    names: list[list[str]],
+    layers: Mapping[str, LoadedLinear],
+    scale_biases: Mapping[str, Tensor],
+) -> Mlp | None:
+    """Return the server's calls for the experts of these names, or None if none can run."""
+    if not all(n in layers and layers[n].transform is UNCHANGED for own in names for n in own):
+        return None
+    experts = [
+        Expert([layers[name].layer for name in own], [scale_biases.get(name) for name in own])
+        for own in names
+    ]
+    first = layers[names[0][0]]
+    try:
+        return load_experts(experts, first.backend, first.placement, module.activate)
+    except (ContractError, NotModelledError):
+        return None
 
 
 def _call(layer: LoadedLinear, x: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ from labkit.extras.checkpoints.faults import (
 )
 from labkit.extras.models.layers import watching, weight_of
 from labkit.extras.models.model import Model
-from labkit.extras.models.served_export import ServedBlock
+from labkit.extras.models.served_export import ROUTER_BIAS, ServedBlock
 from labkit.extras.models.serving import changing_cache
 
 _FEW = 4  # faults that are still worth a look each
@@ -300,6 +300,10 @@ class BlockComparison:
             if key.rpartition(".")[0] not in done and key in self.exact.weights:
                 expected = self.exact.module.get_parameter(key)
                 self._note(key.removesuffix(".weight"), faults.of_tensor(values, expected))
+        theirs = dict(self.exact.module.get_submodule(self.stage).named_buffers(self.stage))
+        for key, buffer in self.export.module.get_submodule(self.stage).named_buffers(self.stage):
+            if key.endswith(ROUTER_BIAS) and key in theirs:
+                self._note(key, faults.of_tensor(buffer, theirs[key]))
 
     def _compare_cache(self) -> None:
         if self.block.cache is None:

@@ -12,6 +12,7 @@ import labkit
 from labkit.cli import main
 from labkit.extras.models.measure import Score
 from tests.support.exports import ascend, export_of
+from tests.support.faulty_exports import MODELS, Export
 from tests.support.models import byte_tokenizer, saved, tiny_model
 from tests.support.needs import reference
 
@@ -117,10 +118,10 @@ def test_a_sound_smoothed_export_follows_transformers_and_points_to_the_engine(r
     assert "modelled" in repr(found)
 
 
-def shifted(parts, source):
+def shifted(parts, source, norms="layernorm"):
     """Move the output of each block's norms by up to 1, and undo that in their readers' biases."""
     for name, norm in source.named_modules():
-        if not name.endswith("layernorm"):
+        if not name.endswith(norms):
             continue
         shift = parts[name]["bias"] = (torch.rand(32) * 2 - 1) * norm.weight
         is_first = name.endswith("input_layernorm")
@@ -135,21 +136,43 @@ def shifted(parts, source):
                 layer["quant_bias"] = (layer["bias"] / layer["deq_scale"]).round().int()
 
 
-def test_norm_biases_run_as_stored_and_raise_no_suspect(run):
+def kl_as_meant(found):
+    (note,) = [note for note in found.notes if "as stored, the KL" in note]
+    return float(note.split()[-1].removesuffix("."))
+
+
+def test_a_shift_that_quant_bias_undoes_raises_no_suspect(run):
+    source = smoothed(llama())
+    found = run(lambda parts: shifted(parts, source, "input_layernorm"), source)
+    assert found.kl < 0.02 and not found.suspects and not found.faulty
+
+
+def test_the_biases_of_per_token_layers_are_dropped_as_by_the_server(run):
     source = smoothed(llama())
     found = run(lambda parts: shifted(parts, source), source)
-    assert found.kl < 0.02 and not found.suspects and not found.faulty
-    assert any("ran as stored" in note for note in found.notes)
+    dropped = {f"{b}.mlp.{kind}_proj" for b in (FIRST, LAST) for kind in ("gate", "up")}
+    assert {suspect.name for suspect in found.suspects} == dropped
+    assert all("drops its bias" in suspect.message for suspect in found.suspects)
+    assert found.kl > 0.1 and kl_as_meant(found) < 0.02
 
 
 def test_a_shift_that_a_layer_does_not_undo_is_a_suspect(run):
     source = smoothed(llama())
     found = run(lambda parts: (shifted(parts, source), parts[GATE].pop("bias")), source)
-    assert [suspect.name for suspect in found.suspects] == [GATE]
-    assert "bias" in found.suspects[0].message
+    (message,) = [suspect.message for suspect in found.suspects if suspect.name == GATE]
+    assert "bias" in message and "drops" not in message
 
 
-def test_msmodelslims_export_with_norm_biases_is_cleared():
+def test_a_float_layers_dropped_bias_changes_nothing(tmp_path, tokenizer):
+    export, found = Export().quantize("up_proj|gate_proj", "FLOAT"), []
+    for bias in (torch.zeros(256), torch.ones(256)):
+        export.add(f"{UP}.bias", bias).write(tmp_path)
+        found.append(labkit.evaluate(tmp_path, text=TEXT, tokenizer=tokenizer))
+    assert found[0].perplexity == found[1].perplexity
+    assert [[suspect.name for suspect in each.suspects] for each in found] == [[], [UP]]
+
+
+def test_msmodelslims_export_with_norm_biases_is_sound_only_as_it_was_meant():
     found = labkit.evaluate(
         reference("samples/ascendv1_qwen3_m4"),
         reference("samples/float_qwen3_fp32"),
@@ -158,7 +181,36 @@ def test_msmodelslims_export_with_norm_biases_is_cleared():
         window=256,
     )
     # A separate float32 decoder gives 0.00026 per token, and 0.0006 with static scales.
-    assert 0.0002 < found.kl < 0.0006 and not found.faulty
+    assert 0.0002 < kl_as_meant(found) < 0.0006
+    assert found.kl > 0.1 and "drops its bias" in found.suspects[0].message
+
+
+def test_fused_static_layers_run_with_the_input_scale_that_is_loaded_last(run):
+    """Each is sound alone. With v's scale, q's and k's outputs are halved."""
+    found = run(recalibrated(V, 2))
+    halved = run(
+        lambda parts: (
+            [recalibrated(name, 2)(parts) for name in (Q, K, V)],
+            [scaled(name, "deq_scale", 0.5)(parts) for name in (Q, K)],
+        )
+    )
+    assert found.kl == halved.kl > 0.05 and kl_as_meant(found) < 0.02
+    assert {suspect.name for suspect in found.suspects} == {Q, K}
+    assert "ran with v_proj's" in found.suspects[0].message
+
+
+@pytest.mark.parametrize("is_missing", [True, False])
+def test_a_routers_missing_or_wrong_correction_bias_is_a_suspect(tmp_path, tokenizer, is_missing):
+    name = f"{LAST}.mlp.gate.e_score_correction_bias"
+    source = tiny_model("deepseek_v3", **MODELS["deepseek_v3"]).bfloat16()
+    export, options = Export("deepseek_v3"), {"text": "the fox", "tokenizer": tokenizer}
+    if is_missing:
+        export.remove("e_score")
+    else:
+        source.get_buffer(name).copy_(torch.tensor([0.5, 0, -0.5, 0]))
+    found = labkit.evaluate(export.write(tmp_path), None if is_missing else source, **options)
+    assert [suspect.name for suspect in found.suspects] == [name]
+    assert ("missing" in found.suspects[0].message) == is_missing
 
 
 def scaled(name, part, factor):

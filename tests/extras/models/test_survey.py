@@ -236,8 +236,9 @@ def test_routed_experts_run_as_grouped_matmuls(monkeypatch):
     monkeypatch.setattr(
         GroupedMatmul, "model", lambda call, run: calls.append(call) or original(call, run)
     )
-    found = run(model, exclude="*self_attn*", dtype="float16")
+    found = run(model, exclude="*self_attn*")
     assert {(call.form, len(call.weight[0])) for call in calls} == {("w8a8", 4)}
+    assert "separate matmuls" not in repr(found)
     assert max(len(call.x[0]) for call in calls) == 2 * len(TEXT)
     # Four experts of three 64 x 64 layers, beside as many weights as three in attention.
     assert found.quantized_share == 12 / 15 and found.routing_changes == 0

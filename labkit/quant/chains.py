@@ -16,7 +16,7 @@ from labkit.ascend.backends.base import Backend
 from labkit.ascend.dtypes import FLOAT8_E8M0, REQUESTS
 from labkit.ascend.formats.records import E2M1, HIF8, INT4, Format
 from labkit.ascend.formats.rounding import code_values
-from labkit.ascend.formats.scales import e8m0_value, to_e8m0
+from labkit.ascend.formats.scales import e8m0_value, scale_value, to_e8m0
 from labkit.ascend.operator import Stages
 from labkit.ascend.ops.dynamic_block_quant import DynamicBlockQuant
 from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
@@ -134,6 +134,14 @@ def per_token(layer: QuantizedLinear, loading: Loading) -> Forward:
     x2 = _packed(layer.weight.codes, layer.weight.format, "K").T
     bias = loading.place(layer.bias, loading.bias_dtype)
     return _per_token(layer, loading, x2, loading.channel_scale(layer), bias=bias)
+
+
+def per_token_from_static(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """Chain as `per_token` does, with deq_scale / input_scale for the weight's scale."""
+    assert layer.static is not None and layer.static.deq_scale is not None
+    input_scale = layer.static.input_scale.to(loading.dtype).float()
+    scale = scale_value(layer.static.deq_scale) / input_scale
+    return per_token(replace(layer, weight=replace(layer.weight, scale=scale[:, None])), loading)
 
 
 def per_token_then_bias(layer: QuantizedLinear, loading: Loading) -> Forward:
@@ -268,6 +276,19 @@ def blocks_as_microscaled(layer: QuantizedLinear, loading: Loading) -> Forward:
     scale = weight.scale.repeat_interleave(weight.group_size // MX_GROUP, 1)
     regrouped = replace(weight, scale=scale, group_size=MX_GROUP)
     return microscaled(replace(layer, weight=regrouped), loading)
+
+
+def blocks_requantized(layer: QuantizedLinear, loading: Loading) -> Forward:
+    """Widen FP8 blocks to the model's dtype, and quantize them again as MXFP8 if K allows."""
+    widened = layer.weight.values().to(loading.dtype)
+    if layer.shape[1] % MX_GROUP:
+        return unquantized(replace(layer, weight=replace(layer.weight, codes=widened)), loading)
+    request = REQUESTS[layer.weight.format]
+    call = DynamicMxQuant(loading.place(widened), dst_type=request, scale_alg=loading.mx_scale_alg)
+    quantized = loading.backend.run(call)
+    scale = e8m0_value(quantized["mxscale"].cpu().flatten(1))[:, : layer.shape[1] // MX_GROUP]
+    weight = replace(layer.weight, codes=quantized["y"].cpu(), scale=scale, group_size=MX_GROUP)
+    return microscaled(replace(layer, weight=weight), loading)
 
 
 def per_group(layer: QuantizedLinear, loading: Loading) -> Forward:

@@ -78,7 +78,7 @@ def serve(layer: QuantizedLinear, backend: Backend, placement: Placement) -> Loa
     scheme, dtype = layer.scheme, placement.dtype
     _check_dtype(backend, dtype)
     refusal = objection(scheme.tag, placement, scheme.source)
-    if problem := refusal or _deq_scale_problem(layer, placement):
+    if problem := refusal or deq_scale_problem(layer, placement):
         raise ContractError(problem)
     if placement.kind == "routed expert":
         return replace(run_anyway(layer, backend, dtype), placement=placement)
@@ -164,7 +164,8 @@ def _check_dtype(backend: Backend, dtype: torch.dtype) -> None:
         raise ContractError(f"{backend.chip.name} has no bfloat16. Use float16.")
 
 
-def _deq_scale_problem(layer: QuantizedLinear, placement: Placement) -> str | None:
+def deq_scale_problem(layer: QuantizedLinear, placement: Placement) -> str | None:
+    """Say why the server would destroy a static layer's deq_scale on loading, if it would."""
     stored, dtype = layer.static.deq_scale if layer.static else None, placement.dtype
     wanted = torch.int64 if dtype == torch.float16 else torch.float32
     if stored is None or stored.dtype == wanted:

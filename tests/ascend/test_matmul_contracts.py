@@ -77,6 +77,7 @@ REFUSED = [
     ("310P", QUANT, (A, B[:, :1], ONE), HALF, "above 1"),
     ("310P", QUANT, (A[:, :2], WIDE, torch.ones(65536)), TOKEN, "65535"),
     ("310P", QUANT, (nz(A), B, EACH), HALF, "x1 is in NZ layout"),
+    ("310P", QUANT, (A, nz(B), EACH), HALF, "an NZ x2 must be a transposed view"),
     ("A2", QUANT, (nz(A), B, EACH), TOKEN, "x1 is in NZ layout"),
     ("A2", QUANT, (A4, nz(B4), EACH), TOKEN, "int4 x2 can be NZ only"),
     ("A2", QUANT, (A, nz(B4), WORDS), W4A8, "must be uint64"),

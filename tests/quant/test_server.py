@@ -1,4 +1,4 @@
-"""The server's rules and calls, as read in vllm-ascend 182b75e."""
+"""The server's rules and calls, as read in vllm-ascend 0.35.0rc1."""
 
 from dataclasses import replace
 
@@ -21,9 +21,9 @@ HALF, BFLOAT = torch.float16, torch.bfloat16
     ("chip", "dtype", "served"),
     [
         ("310P", HALF, "w8a8-dynamic w8a8-static"),
-        ("A2", HALF, "w8a8-static w8a16"),
-        ("A3", BFLOAT, "w8a8-dynamic w8a8-static w8a16"),
-        ("950", BFLOAT, "w8a8-dynamic w8a8-static w8a16 fp8 mxfp4 mxfp8"),
+        ("A2", HALF, "w8a8-static w8a16 w4a8"),
+        ("A3", BFLOAT, "w8a8-dynamic w8a8-static w8a16 w4a8"),
+        ("950", BFLOAT, "w8a8-dynamic w8a8-static w8a16 fp8 mxfp4 mxfp8 fp8-block"),
     ],
 )
 def test_prepare_and_the_explorers_say_what_the_server_could_not_serve(chip, dtype, served):
@@ -49,7 +49,13 @@ def test_prepare_and_the_explorers_say_what_the_server_could_not_serve(chip, dty
     ("tag", "place", "problem"),
     [
         ("W4A8_DYNAMIC", {"kind": "routed expert"}, ""),
-        ("W4A8_DYNAMIC", {"kind": "shared expert"}, "no W4A8_DYNAMIC method for shared experts"),
+        ("W4A8_DYNAMIC", {}, ""),
+        (
+            "W4A8_DYNAMIC",
+            {"kind": "shared expert", "routed_tag": "W4A8_DYNAMIC"},
+            "for shared experts",
+        ),
+        ("W4A16", {}, "no W4A16 method for dense layers"),
         ("W8A8", {"kind": "routed expert"}, "routed experts on A2"),
         ("W8A8", {"kind": "shared expert"}, ""),
         ("W8A8", {"kind": "shared expert", "routed_tag": "W8A8_DYNAMIC"}, "beside W8A8_DYNAMIC"),

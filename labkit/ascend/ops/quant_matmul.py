@@ -375,6 +375,12 @@ def _check_nz(call: MatmulArguments, chip: Chip) -> None:
     if chip.family == "950":
         _check_nz_on_950(call)
         return
+    if chip.family == "310P":
+        # The tiling's own refusal, as printed in vllm-ascend's issue 1736.
+        need(
+            is_transposed(call.x2),
+            "an NZ x2 must be a transposed view. Cast the [N, K] weight to NZ, then transpose it.",
+        )
     need(not any(call.group_sizes or ()), f"with group_sizes, x2 cannot be NZ. {TO_ND}")
     if call.form == "w4a8":
         dtype_in("scale", call.scale, torch.uint64, when="with an NZ int4 x2")

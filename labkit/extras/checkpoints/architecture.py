@@ -4,9 +4,9 @@ A row gives only what differs from `Architecture`'s defaults, which serve every 
 Shapes and the modules themselves come from transformers, and what a server has methods for is in
 `quant.server_rules`.
 
-Fusions are those of `packed_modules_model_mapping` in vllm-ascend's modelslim_config.py, at the
-revision that `server_rules` names. Adapters are those of msModelSlim 26.1.0's config.ini; only the
-ones that smooth have been run.
+Fusions are those of `packed_modules_mapping` in vLLM's models, with the changes in vllm-ascend's
+modelslim_config.py. Adapters are those of msModelSlim 26.1.0's config.ini; only the ones that
+smooth have been run.
 """
 
 import re
@@ -27,7 +27,6 @@ GATE_UP = {"gate_up_proj": ("gate_proj", "up_proj")}
 W13 = {"w13": ("w1", "w3")}  # the same pair, as Mixtral, MiniMax and DeepSeek V4 store it
 LATENT = {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa")}
 DELTA = {"in_proj_qkvz": ("in_proj_qkv", "in_proj_z"), "in_proj_ba": ("in_proj_b", "in_proj_a")}
-NEXT_DELTA = {"in_proj": ("in_proj_qkvz", "in_proj_ba")}
 OMNI = {"attn_qkv_proj": ("attn_q_proj", "attn_k_proj", "attn_v_proj")}
 
 
@@ -73,6 +72,25 @@ class Adapter:
     caches: bool = False  # its dynamic_cache works
 
 
+@dataclass(frozen=True)
+class Sharding:
+    """How the server splits a family's layers among the cards."""
+
+    by_output: Names = (
+        *("q_proj", "k_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj"),
+        *("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "conv1d"),
+        *("in_proj_qkvz", "in_proj_ba", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    )
+    by_input: Names = ("o_proj", "out_proj", "down_proj", "w2")
+    by_token: Names = ("embed_tokens", "lm_head")
+    whole: Names = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk", "weights_proj")  # and routers
+    repacked: Names = ("kv_b_proj", "conv1d")  # kept a second time, in an operator's layout
+    prolog: Names = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj")  # npu_mla_prolog_v3's weights
+    indexer: str = "indexer"  # the module that makes latent attention sparse
+    drafts: Names = ("mtp",)  # modules that only speculative decoding loads
+    needs_expert_per_card: bool = False  # even where each expert is split among all the cards
+
+
 @dataclass(frozen=True, eq=False)
 class Architecture:
     """The roles of a family's layers. Its methods take whole names, such as "model.norm"."""
@@ -87,11 +105,14 @@ class Architecture:
     embeddings: Names = ("wte", "wpe")  # beside all that have "embed" in their names
     keys: str = "k_proj"  # these two layers hold the scales of a quantized KV cache
     values: str = "v_proj"
+    absorbed: str = "kv_b_proj"  # latent attention multiplies by its weight, and never calls it
+    offset_norms: bool = False  # its norms scale by 1 + weight, and the server gives them no bias
     feeds: tuple[Feed, ...] = (ATTENTION_FEED, MLP_FEED, *LATENT_FEEDS)
     # For a layer that reads another's output with no norm between, what that other may be called.
     producers: Mapping[str, Names] = field(default_factory=PRODUCERS.copy)
     # The words that a checkpoint may have in place of transformers'.
     stored_as: Mapping[str, str] = field(default_factory=MIXTRAL_NAMES.copy)
+    sharding: Sharding = field(default_factory=Sharding)
 
     def kind_of(self, layer: str) -> LayerKind:
         """Say whether a layer is dense, or part of a routed or a shared expert."""
@@ -104,6 +125,10 @@ class Architecture:
         """Return the module that holds an expert's layer, and the other experts beside it."""
         holders = (self.experts, *self.shared_experts)
         return ".".join(takewhile(lambda word: word not in holders, layer.split(".")))
+
+    def speaks_for_experts(self, layer: str) -> bool:
+        """Say whether a layer is of the first routed expert, whose tags the server goes by."""
+        return f".{self.experts}.0." in f".{layer}"
 
     def is_router(self, layer: str) -> bool:
         """Say whether a module is a router, or part of one."""
@@ -168,6 +193,7 @@ class Architecture:
 
 DEFAULT = Architecture()
 _LLAMA = Architecture(adapter=Adapter("Qwen3-8B", smooths=True, caches=True))
+_EXPERT_EACH = Sharding(needs_expert_per_card=True)
 # By the model_type in config.json.
 ARCHITECTURES = {
     "bailing_hybrid": Architecture(GATE_UP | LATENT),
@@ -176,6 +202,9 @@ ARCHITECTURES = {
     "deepseek_v3": Architecture(GATE_UP | LATENT, Adapter("DeepSeek-V3")),
     "deepseek_v32": Architecture(GATE_UP | LATENT, Adapter("DeepSeek-V3.2")),
     "deepseek_v4": Architecture(GATE_UP | W13, Adapter("DeepSeek-V4-Flash")),
+    "gemma": Architecture(offset_norms=True),
+    "gemma2": Architecture(offset_norms=True),
+    "gemma3": Architecture(offset_norms=True),
     "gemma4": Architecture(QKV | GATE_UP | W13),
     "glm4_moe": Architecture(QKV | GATE_UP | W13, Adapter("GLM-4.5")),
     "glm4_moe_lite": Architecture(GATE_UP | LATENT),
@@ -184,7 +213,7 @@ ARCHITECTURES = {
     "kimi_k2": Architecture(GATE_UP | LATENT, Adapter("Kimi-K2-Instruct-0905")),
     "llama": _LLAMA,
     "longcat_flash": Architecture(GATE_UP | LATENT, Adapter("LongCat-Flash-Chat")),
-    "minimax_m2": Architecture(QKV | W13, Adapter("MiniMax-M2.7")),
+    "minimax_m2": Architecture(QKV | W13, Adapter("MiniMax-M2.7"), sharding=_EXPERT_EACH),
     "minimax_m3": Architecture(QKV | GATE_UP | W13),
     "minimax_m3_vl": Architecture(QKV | GATE_UP | W13),
     "mistral": _LLAMA,
@@ -194,13 +223,22 @@ ARCHITECTURES = {
     "qwen2_5_omni": Architecture(QKV | GATE_UP | OMNI | {"qkv": ("q", "k", "v")}),
     "qwen2_5_vl": Architecture(QKV | GATE_UP | W13),
     "qwen3": _LLAMA,
-    "qwen3_5": Architecture(QKV | GATE_UP | DELTA, Adapter("Qwen3.5-27B")),
-    "qwen3_5_moe": Architecture(QKV | GATE_UP | DELTA, Adapter("Qwen3.5-35B-A3B")),
-    "qwen3_moe": Architecture(QKV | GATE_UP | W13, Adapter("Qwen3-30B", smooths=True, caches=True)),
-    "qwen3_next": Architecture(QKV | GATE_UP | NEXT_DELTA, Adapter("Qwen3-Next-80B-A3B-Instruct")),
+    "qwen3_5": Architecture(QKV | GATE_UP | DELTA, Adapter("Qwen3.5-27B"), offset_norms=True),
+    "qwen3_5_moe": Architecture(
+        QKV | GATE_UP | DELTA, Adapter("Qwen3.5-35B-A3B"), sharding=_EXPERT_EACH, offset_norms=True
+    ),
+    "qwen3_moe": Architecture(
+        QKV | GATE_UP | W13, Adapter("Qwen3-30B", smooths=True, caches=True), sharding=_EXPERT_EACH
+    ),
+    "qwen3_next": Architecture(
+        QKV | GATE_UP,
+        Adapter("Qwen3-Next-80B-A3B-Instruct"),
+        sharding=_EXPERT_EACH,
+        offset_norms=True,
+    ),
     "qwen3_omni_moe": Architecture(QKV | GATE_UP | OMNI),
-    "qwen3_vl_moe": Architecture(QKV | GATE_UP | W13),
-    "step3p5": Architecture(QKV | GATE_UP | W13, Adapter("Step-3.5-Flash")),
+    "qwen3_vl_moe": Architecture(QKV | GATE_UP | W13, sharding=_EXPERT_EACH),
+    "step3p5": Architecture(QKV | GATE_UP | W13, Adapter("Step-3.5-Flash"), sharding=_EXPERT_EACH),
     "step3p5_mtp": Architecture(QKV | GATE_UP | W13),
 }
 

@@ -1,13 +1,14 @@
 """Check a checkpoint for what would make a served model fail to load, or talk nonsense.
 
-The headers are checked in `structure`. One pass then reads the values: each tensor alone, a
-layer's tensors against each other, and the layer against what the server can run.
+The headers are checked in `structure`, `loader` and `cards`. One pass then reads the values: each
+tensor alone, a layer's tensors against each other, and the layer against what the server can run.
 """
 
 import os
 import re
 from collections import Counter
 from collections.abc import Generator, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,47 +18,56 @@ from torch import Tensor
 
 from labkit.ascend.backends import choose_backend
 from labkit.ascend.backends.base import CpuBackend
+from labkit.ascend.chips import CHIPS
 from labkit.ascend.formats.records import INT4, INT32, dtype_name
 from labkit.ascend.formats.scales import e8m0_value, is_word, scale_value
 from labkit.errors import LabError, NotModelledError
+from labkit.extras.checkpoints.cards import check_cards, split
+from labkit.extras.checkpoints.experts import check_experts
 from labkit.extras.checkpoints.folder import ConfigError, Folder, read_folder
 from labkit.extras.checkpoints.layouts import Layout, MisfitError, decode_layer
+from labkit.extras.checkpoints.loader import check_input_scales, check_loader, check_parameters
 from labkit.extras.checkpoints.reader import natural_order
-from labkit.extras.checkpoints.report import AuditReport, Coverage, Finding
+from labkit.extras.checkpoints.report import AuditReport, Coverage, Effect, Finding, with_effect
 from labkit.extras.checkpoints.structure import check_completeness, check_structure
 from labkit.files.readers.safetensors import Shards
 from labkit.files.tensors import read_dtype
 from labkit.progress import progress_bar
-from labkit.quant.loaded_linear import serving_fault
-from labkit.quant.quantized_linear import QuantizedLinear
+from labkit.quant.loaded_linear import deq_scale_problem, serving_fault
+from labkit.quant.quantized_linear import QuantizedLinear, StaticScales
 from labkit.quant.recipes import FP8_BLOCK, W4A8_DYNAMIC
-from labkit.quant.server_rules import METHODS, REVISION, Placement, objection
+from labkit.quant.server_rules import KEEP_EXPONENTS, RELEASE, Placement, objection
 from labkit.torch_defaults import standard_defaults
-
-_EXPERTS = "the contracts of npu_grouped_matmul for {} layer(s) of routed experts"
 
 _PIECE = 2**22  # values widened at a time
 _SCALE = re.compile(r"\.((weight|input|deq|kv_cache|k|v)_scale|weight_scale_inv|fa_[qkv]\.scale)$")
-_SLICES = 16  # of K, in the scale_bias of a layer that the server splits along K
 
 
 @standard_defaults()
 def audit(
-    folder: str | os.PathLike[str], *, chip: str | None = None, dtype: Any = None
+    folder: str | os.PathLike[str],
+    *,
+    chip: str | None = None,
+    dtype: Any = None,
+    tp: int = 1,
+    ep: bool = False,
 ) -> AuditReport:
     """Check every tensor of a checkpoint, and return the findings, errors first.
 
-    Each has a severity, a layer and a message, and `checked` and `not_checked` say how far the
-    audit went. `dtype` is what it will be served in; the default is the config's. All layers are
-    judged for one `chip`: by default this host's NPU, or else A2 unless a layer needs another.
+    Each has a severity, a layer and a message, and an error has an `effect`. The report has `loads`
+    and `bytes_per_card`, and `checked` and `not_checked` say how far the audit went. `dtype` is
+    what it will be served in; the default is the config's. All layers are judged for one `chip`:
+    by default this host's NPU, or else A2 unless a layer needs another. `tp` cards share each
+    layer, but with `ep` each card holds whole routed experts.
     """
+    check_cards(tp, ep)
     coverage = Coverage()
     try:
         index = read_folder(folder)
     except ConfigError as error:
         coverage.checked.append(f"the types of the keys in {error.file.name}, to the first fault")
         coverage.not_checked.append(f"anything else, until {error.file.name} is corrected")
-        finding = Finding("error", error.file.name, str(error))
+        finding = Finding("error", error.file.name, str(error), effect="load")
         return AuditReport([_without_folder(finding, error.file.parent)], coverage)
     serving = index.dtype if dtype is None else read_dtype(dtype)
     if serving not in (torch.float16, torch.bfloat16):
@@ -66,14 +76,23 @@ def audit(
     is_inferred = chip in (None, "auto") and isinstance(backend, CpuBackend)
     walk = _Walk(index, backend.chip.name, is_inferred, serving)
     coverage.checked.append("the shards, and the tags against the tensors and within fused layers")
-    findings = [*check_structure(index), *check_completeness(index, coverage), *walk.findings()]
+    findings = [
+        *check_structure(index),
+        *check_loader(index),
+        *with_effect("numbers", check_completeness(index, coverage)),
+        *with_effect("numbers", walk.findings()),
+    ]
+    experts = check_experts(index, walk.chip, serving, coverage, tp=tp, ep=ep)
+    cards = split(index, walk.chip, serving, tp, ep, coverage)
+    findings += [*with_effect("call", experts), *with_effect("load", cards.findings)]
     walk.describe(coverage)
     if is_inferred:
         coverage.not_checked.append(
             f"the chip that will serve it: the operators were {backend.label}"
         )
     findings.sort(key=lambda finding: natural_order(finding.layer))
-    return AuditReport([_without_folder(finding, index.path) for finding in findings], coverage)
+    findings = [_without_folder(finding, index.path) for finding in findings]
+    return AuditReport(findings, coverage, cards.bytes_per_card)
 
 
 def _without_folder(finding: Finding, folder: Path) -> Finding:
@@ -97,6 +116,7 @@ class _Walk:
     refusals: dict[object, str | None] = field(default_factory=dict)
     unmodelled: set[object] = field(default_factory=set)
     noted: set[str] = field(default_factory=set)
+    static: dict[str, StaticScales] = field(default_factory=dict)
 
     def findings(self) -> Iterator[Finding]:
         layers = self.folder.layers
@@ -107,10 +127,11 @@ class _Walk:
                     yield from self._layer(name, {p: shards.view(e) for p, e in parts.items()})
                 except LabError as error:
                     self.skipped["{} layer(s) that could not be read"] += 1
-                    yield Finding("error", name, str(error))
+                    yield Finding("error", name, str(error), effect="load")
                 for file in {entry.file for entry in parts.values()}:
                     if last_user[file] == name:
                         shards.close(file)
+        yield from check_input_scales(self.folder, self.static)
 
     def describe(self, coverage: Coverage) -> None:
         dtype = dtype_name(self.dtype)
@@ -118,7 +139,7 @@ class _Walk:
         if self.asked:
             coverage.checked.append(
                 f"{self.asked:,} quantized layer(s) against the methods that vllm-ascend "
-                f"{REVISION} has on {self.chip}"
+                f"{RELEASE} has on {self.chip}"
             )
         if self.contracts:
             coverage.checked.append(
@@ -130,9 +151,7 @@ class _Walk:
             coverage.not_checked.append("the tensors of the missing or damaged shards")
         if any(self.folder.description.attention.model_dump().values()):
             coverage.not_checked.append("the operators that run the quantized attention or cache")
-        coverage.not_checked.append(
-            "the model's accuracy, and splitting it across devices; no server or device was run"
-        )
+        coverage.not_checked.append("the model's accuracy; no server or device was run")
 
     def _layer(self, name: str, tensors: dict[str, Tensor]) -> Iterator[Finding]:
         layout = self.folder.layouts.get(name)
@@ -144,29 +163,49 @@ class _Walk:
         yield from bad_values
         decoded: set[str] = set()
         if layout is not None:
-            placement = self.folder.placement(name, self.chip, self.dtype)
-            refusal = objection(layout.method, placement, self.folder.source)
-            self.asked += 1
             used = {part: tensors[part] for part in layout.used_parts.intersection(tensors)}
             layer = yield from self._decode(name, layout, used)
+            placement = self.folder.placement(name, self.chip, self.dtype)
             if layer is not None:
                 decoded = set(used)
-                if not bad_values:
-                    yield from _check_layer(name, layer, used.get("scale_bias"), placement)
-                refusal = refusal or self._refusal(layer, placement, used)
-            if refusal:
-                # Layers refused in the same words share a fault, whatever their sizes.
-                fault = layout.tag + re.sub(r"\d+", "", refusal)
-                yield Finding("error", name, self._conflict(name, layout) + refusal, fault)
-            elif self._own_chip(name, layout) not in (None, "A2") and layout.tag not in self.noted:
-                self.noted.add(layout.tag)
-                message = f"{layout.tag} layers need {self.chip}, so all were checked for it."
-                yield Finding("note", name, message)
+            if layer is not None and not bad_values:
+                yield from _check_layer(name, layer, used.get("scale_bias"), placement)
+                if layer.static:  # copied, so that the shard can be closed
+                    self.static[name] = deepcopy(layer.static)
+            yield from self._serving(name, layer, placement, used)
         for part, tensor in tensors.items():
             if part in decoded or _is_readable(tensor):
                 self.tensors_read += 1
             else:
                 self.skipped["the values of {} integer tensor(s) outside any decoded layer"] += 1
+
+    def _serving(
+        self,
+        name: str,
+        layer: QuantizedLinear | None,
+        placement: Placement,
+        tensors: dict[str, Tensor],
+    ) -> Iterator[Finding]:
+        """Check that the server has a method for a layer, which loads it and runs it."""
+        layout, source = self.folder.layouts[name], self.folder.source
+        self.asked += 1
+        refusal = objection(layout.method, placement, source)
+        # A shared expert is loaded as any dense layer, whatever the routed ones are.
+        lacks_method = objection(layout.method, replace(placement, routed_tag=""), source)
+        effect: Effect = "load" if lacks_method else "call"
+        if layer is not None and not lacks_method:
+            yield from check_parameters(self.folder, name, layout, tensors, layer.shape[0])
+        if layer is not None and not refusal:
+            refusal = self._refusal(layer, placement, tensors)
+            effect = _effect_of_refusal(layer, placement)
+        if refusal:
+            # Layers refused in the same words share a fault, whatever their sizes.
+            fault = layout.tag + re.sub(r"\d+", "", refusal)
+            yield Finding("error", name, self._conflict(name, layout) + refusal, fault, effect)
+        elif self._own_chip(name, layout) not in (None, "A2") and layout.tag not in self.noted:
+            self.noted.add(layout.tag)
+            message = f"{layout.tag} layers need {self.chip}, so all were checked for it."
+            yield Finding("note", name, message)
 
     def _own_chip(self, name: str, layout: Layout) -> str | None:
         """Return the first chip with a method for this layer, if the layers are to choose."""
@@ -187,7 +226,8 @@ class _Walk:
             if tensors.keys() >= set(layout.required):  # or else check_structure has reported it
                 return decode_layer(name, layout, tensors)
         except MisfitError as error:
-            yield Finding("error", name, str(error), f"misfit {error.part}")
+            effect: Effect = "numbers" if error.is_cast else "load"
+            yield Finding("error", name, str(error), f"misfit {error.part}", effect)
         except NotModelledError:
             message = f"This form of {layout.tag} is not modelled, so its codes were not checked."
             yield Finding("warning", name, message)
@@ -201,18 +241,36 @@ class _Walk:
         kind = layer.scheme, placement, forms
         if kind not in self.refusals:
             try:
-                self.refusals[kind] = serving_fault(layer, placement)
+                self.refusals[kind] = _refusal_with_fix(layer, placement)
             except NotModelledError:
                 self.refusals[kind] = None
                 self.unmodelled.add(kind)
         refusal = self.refusals[kind]
-        if placement.kind == "routed expert":
-            self.skipped[_EXPERTS] += 1
-        elif kind in self.unmodelled:
+        if kind in self.unmodelled:
             self.skipped[f"the operators of {{}} {layer.scheme.tag} layer(s): not modelled"] += 1
-        else:
+        elif placement.kind != "routed expert":  # those are put to their operators together
             self.contracts += 1
         return f"It cannot be served on {placement.chip}. {refusal}" if refusal else None
+
+
+def _effect_of_refusal(layer: QuantizedLinear, placement: Placement) -> Effect:
+    is_by_channel = layer.scheme.group_size is None
+    if placement.dtype not in CHIPS[placement.chip].floats:
+        return "load"
+    if is_by_channel and layer.weight.scale.shape[1] > 1:
+        return "load"
+    return "numbers" if deq_scale_problem(layer, placement) else "call"
+
+
+def _refusal_with_fix(layer: QuantizedLinear, placement: Placement) -> str | None:
+    """Say why a layer cannot be served. An operator's own advice is of no use to an exporter."""
+    refusal = serving_fault(layer, placement)
+    if refusal is None or _effect_of_refusal(layer, placement) != "call":
+        return refusal
+    other = torch.bfloat16 if placement.dtype == torch.float16 else torch.float16
+    if serving_fault(layer, replace(placement, dtype=other)):
+        return f"{refusal} Exclude the layer in the recipe, or give it another scheme."
+    return f"{refusal} Set dtype in config.json to {dtype_name(other)}, or use another scheme."
 
 
 def _is_readable(tensor: Tensor) -> bool:
@@ -279,20 +337,24 @@ def _check_layer(
         "quant_bias": _quant_bias(layer),
         "input_offset": _input_offset(layer),
         "block scales": _block_scales(layer, placement),
-        "scale_bias": _scale_bias(layer, scale_bias, placement),
-        "expert groups": _expert_groups(layer, placement),
+        "scale_bias": _scale_bias(layer, scale_bias),
     }
     for fault, message in problems.items():
         if message:
             yield Finding("error", name, message, fault)
+    if message := _expert_groups(layer, placement):
+        yield Finding("error", name, message, "expert groups", "load")
     if layer.weight.zero_point is not None:
+        effect: Effect = "numbers"
         cause = "vllm-ascend ignores this layer's weight_offset, which is not zero."
-        if layer.scheme.activations == "float":
+        if layer.scheme is W4A8_DYNAMIC and placement.kind != "routed expert":
+            cause, effect = "vllm-ascend refuses a weight_offset that is not zero here.", "load"
+        elif layer.scheme.activations == "float":
             cause = (
                 "The file subtracts weight_offset, but the operator adds it, and vllm-ascend "
                 "does not change its sign."
             )
-        yield Finding("error", name, f"{cause} Export symmetric weights.")
+        yield Finding("error", name, f"{cause} Export symmetric weights.", effect=effect)
 
 
 def _code_range(layer: QuantizedLinear) -> str | None:
@@ -340,25 +402,22 @@ def _input_offset(layer: QuantizedLinear) -> str | None:
 
 
 def _block_scales(layer: QuantizedLinear, placement: Placement) -> str | None:
-    families = {method.model_type for method in METHODS if method.source == "fp8"}
-    if layer.scheme is not FP8_BLOCK or placement.model_type not in families:
+    if layer.scheme is not FP8_BLOCK or placement.model_type not in KEEP_EXPONENTS:
         return None
     if (layer.weight.scale.frexp().mantissa == 0.5).all():
         return None
     return "vllm-ascend keeps only the exponent of each block's scale. Export powers of two."
 
 
-def _scale_bias(layer: QuantizedLinear, stored: Tensor | None, placement: Placement) -> str | None:
+def _scale_bias(layer: QuantizedLinear, stored: Tensor | None) -> str | None:
     """Check that it is 8 times the sum of the real weight, over all of K or over each slice."""
     weight, (n, k) = layer.weight, layer.shape
     if layer.scheme is not W4A8_DYNAMIC or weight.scale.shape[1] > 1:
         return None
     if stored is None:
-        is_needed = placement.kind == "routed expert"
-        return "It lacks scale_bias, which the server adds. Export it again." if is_needed else None
-    if stored.shape not in ((n, 1), (n, _SLICES)) or k % stored.shape[1]:
-        cause = f"scale_bias is {list(stored.shape)}, but must be [{n}, 1] or [{n}, {_SLICES}]."
-        return f"{cause} Export the layer again."
+        return "It lacks scale_bias, which the server adds. Export it again."
+    if stored.dim() != 2 or len(stored) != n or not stored.numel() or k % stored.shape[1]:
+        return None  # its shape is reported with the other parameters'
     codes = weight.codes.unflatten(1, (stored.shape[1], -1))
     expected = 8 * weight.scale * codes.sum(-1, dtype=torch.int32)
     # The exporter may round each real weight, and their sum, to bfloat16.

@@ -60,6 +60,7 @@ class ModelSettings(_Strict):
     quantization_config: Quantization | None = None
     num_hidden_layers: int | None = None
     tie_word_embeddings: bool | None = None
+    topk_method: str | None = None
     num_nextn_predict_layers: int | None = None
     num_mtp_modules: int | None = None
     mtp_num_layers: int | None = None
@@ -99,6 +100,10 @@ class AttentionTypes(_Strict):
     indexer_quant_type: str | None = None
 
 
+class _Settings(_Strict):
+    group_size: int | None = None
+
+
 class _Tags(RootModel[dict[str, StrictStr]]):
     pass
 
@@ -110,6 +115,7 @@ class Description:
     file: Path | None = None
     tags: dict[str, str] = field(default_factory=dict)  # by the name of each tensor
     attention: AttentionTypes = field(default_factory=AttentionTypes)
+    group_size: int | None = None
 
 
 def read_config(folder: Path) -> Config:
@@ -132,7 +138,8 @@ def read_config(folder: Path) -> Config:
 def _description_of(document: dict[str, Any], file: Path) -> Description:
     """Split a description into tags, whose keys have a dot in them, and settings."""
     tags = _checked(_Tags, {key: tag for key, tag in document.items() if "." in key}, file)
-    return Description(file, tags.root, _checked(AttentionTypes, document, file))
+    attention = _checked(AttentionTypes, document, file)
+    return Description(file, tags.root, attention, _checked(_Settings, document, file).group_size)
 
 
 def _checked(shape: type[Shape], document: dict[str, Any], file: Path) -> Shape:
@@ -191,6 +198,10 @@ class Folder:
             return self.layouts[layer].tag
         is_listed = self.source != "msmodelslim" or f"{layer}.weight" in self.description.tags
         return FLOAT if is_listed else None
+
+    def folds_bias(self, layer: str) -> bool:
+        """Say whether the server adds a layer's quant_bias in place of its bias."""
+        return "quant_bias" in self.layers.get(layer, {}) and self.tag(layer) != "W8A8_MIX"
 
     def placement(self, layer: str, chip: str | None, dtype: torch.dtype) -> Placement:
         """Return where a layer is served: on `chip`, or else the first with a method for it."""

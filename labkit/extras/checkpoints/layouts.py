@@ -22,6 +22,7 @@ from labkit.files.documents import validated
 from labkit.files.tensors import describe
 from labkit.quant import recipes
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales
+from labkit.quant.quantizer import MX_GROUP
 from labkit.quant.recipes import FP8_BLOCK, FP8_BLOCK_SIZE, Activations, Scheme
 from labkit.quant.weights import Weight
 
@@ -31,6 +32,12 @@ FLOAT_TYPES = ("F16", "BF16", "F32", "F64")  # as safetensors names them
 # A target may name a class of module. These are the ones that hold routed experts.
 _EXPERT_CLASSES = {"MoE", "FusedMoE", "RoutedExperts"}
 _TOKEN_TOP = 127.5  # llm-compressor's symmetric int8 scale is the peak over this
+_MX_METHODS = {
+    "W8A8": "W8A8_MXFP8",
+    "W4A16": "W4A8_MXFP",
+    "W4A8": "W4A8_MXFP",
+    "W4A4": "W4A4_MXFP4",
+}
 _TAG_ENDINGS = {"float": "", "static": " static", "per-token": " dynamic"}
 
 
@@ -77,7 +84,7 @@ ASCEND_V1 = {
     for layout in (
         _ascend(recipes.W8A8, _STATIC, ("weight_scale", *_OFFSET)),
         _ascend(recipes.W8A8S, _STATIC, ("weight_scale", *_OFFSET)),
-        _ascend(recipes.W8A8_MIX, (*_STATIC, "weight_scale"), _OFFSET),
+        _ascend(recipes.W8A8_MIX, _STATIC, ("weight_scale", *_OFFSET)),
         _ascend(recipes.W8A8_DYNAMIC, _SCALED, _OFFSET),
         _ascend(recipes.W8A16, _SCALED, _OFFSET),
         _ascend(recipes.W4A4_DYNAMIC, _SCALED, _OFFSET),
@@ -214,13 +221,17 @@ def _server_method(widths: str, weights: QuantizationArgs, inputs: QuantizationA
 
     What that does not match is named for the reason, and the server's table has no such method.
     """
+    if (weights.type, weights.strategy, weights.group_size) == ("float", "group", MX_GROUP):
+        is_matched = inputs is None or (inputs.type, inputs.group_size) == ("float", MX_GROUP)
+        if is_matched and widths in _MX_METHODS:
+            return _MX_METHODS[widths]
     if inputs is None:
         if weights.type != "int":
             return f"{weights.type} {widths}"
         return widths if weights.strategy == "group" else f"per-{weights.strategy} {widths}"
     if not (weights.symmetric and inputs.symmetric):
         return f"asymmetric {widths}"
-    if weights.strategy != "channel" and (widths, weights.strategy) != ("W4A8", "group"):
+    if weights.strategy != "channel":
         return f"per-{weights.strategy} {widths}"
     if inputs.strategy != ("token" if inputs.dynamic else "tensor"):
         return f"{widths} with activations per {inputs.strategy}"
@@ -248,11 +259,14 @@ def _is_plain_integer(
 class MisfitError(LabError):
     """A tensor whose shape or dtype does not fit its layer."""
 
-    def __init__(self, name: str, part: str, tensor: Tensor, expectation: str) -> None:
+    def __init__(
+        self, name: str, part: str, tensor: Tensor, expectation: str, is_cast: bool
+    ) -> None:
         super().__init__(
             f"{name}.{part} is {describe(tensor)}, but {expectation}. Export the layer again."
         )
         self.part = part
+        self.is_cast = is_cast  # only its dtype is wrong, so a loader converts it without a word
 
 
 def decode_layer(name: str, layout: Layout, tensors: dict[str, Tensor]) -> QuantizedLinear:
@@ -287,7 +301,7 @@ class _Decoder:
         wanted = torch.int32 if part == "weight_packed" else fmt.storage
         if stored.dtype != wanted or stored.dim() != 2 or stored.numel() == 0:
             expectation = f"a {self.layout.tag} weight is a matrix of {dtype_name(wanted)}"
-            raise self.misfit(part, expectation)
+            raise self.misfit(part, expectation, is_cast=stored.dim() == 2 and stored.numel() > 0)
         if part == "weight_packed":  # each nibble holds the code plus 8
             codes = unpack_nibbles(stored, UINT8).view(torch.int8) - 8
             if "weight_shape" not in self.tensors:
@@ -309,9 +323,9 @@ class _Decoder:
             return StaticScales(scale, offset)
         deq_scale, quant_bias = self.vector("deq_scale", n), self.vector("quant_bias", n)
         if not (is_word(deq_scale) or deq_scale.is_floating_point()):
-            raise self.misfit("deq_scale", "it should be float32 or int64")
+            raise self.misfit("deq_scale", "it should be float32 or int64", is_cast=True)
         if quant_bias.dtype != torch.int32:
-            raise self.misfit("quant_bias", "it should be int32")
+            raise self.misfit("quant_bias", "it should be int32", is_cast=True)
         return StaticScales(scale, offset, deq_scale, quant_bias)
 
     def weight(self, codes: Tensor, static: StaticScales | None) -> Weight:
@@ -325,7 +339,7 @@ class _Decoder:
             scale = (scale_value(static.deq_scale) / static.input_scale)[:, None]
         if self.scheme.is_mx:
             if scale.itemsize != 1:
-                raise self.misfit("weight_scale", "MX scales are bytes")
+                raise self.misfit("weight_scale", "MX scales are bytes", is_cast=True)
             scale = e8m0_value(scale.view(torch.uint8))
         groups = scale.shape[1]
         fits = math.ceil(k / group) == groups if group else k % groups == 0
@@ -362,5 +376,5 @@ class _Decoder:
             raise self.misfit(part, f"the weight has N = {n} rows")
         return tensor.reshape(n, -1)
 
-    def misfit(self, part: str, expectation: str) -> MisfitError:
-        return MisfitError(self.name, part, self.tensors[part], expectation)
+    def misfit(self, part: str, expectation: str, *, is_cast: bool = False) -> MisfitError:
+        return MisfitError(self.name, part, self.tensors[part], expectation, is_cast)

@@ -1,12 +1,20 @@
 """What an audit found, what it checked, and what it could not."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from jinja2 import Template
 
 Severity = Literal["error", "warning", "note"]
+# What an error does to the server: it stops the load, an operator's call, or nothing at all.
+Effect = Literal["load", "call", "numbers"]
+_EFFECTS = {
+    "load": "The server cannot load it.",
+    "call": "The server loads it, but an operator refuses to run it.",
+    "numbers": "The server loads it, and computes wrong numbers.",
+}
+_BRIEFLY = {"load": "fails to load", "call": "fails to run", "numbers": "wrong numbers"}
 _COLOURS = {"error": "#d03b3b", "warning": "#b07400", "note": "inherit"}
 _NAMED = 5  # layers on the line of a fault that they share
 # The classes keep Jupyter from reading a name with dollar signs as mathematics.
@@ -20,7 +28,7 @@ _HTML = """\
   </tr>
   {% for first, count, layers in faults %}<tr>
     <td style="{{ cell }}"><b style="color: {{ colours[first.severity] }}">
-      {{- first.severity }}</b></td>
+      {{- first.label }}</b></td>
     <td style="{{ cell }}">{{ "{:,}".format(count) }}</td>
     <td style="{{ cell }}"><code>{{ layers }}</code></td>
     <td style="{{ cell }}">{{ first.message }}</td>
@@ -40,9 +48,22 @@ class Finding:
     message: str  # the cause, then the fix
     # Names a fault whose message differs from layer to layer, so that it can be shown once.
     fault: str | None = field(default=None, compare=False)
+    effect: Effect | None = None  # every error in a report has one
+
+    @property
+    def label(self) -> str:
+        """Return the severity, and an error's effect in words."""
+        return f"{self.severity} ({_BRIEFLY[self.effect]})" if self.effect else self.severity
 
     def __repr__(self) -> str:
-        return f"{self.severity}: {self.layer}: {self.message}"
+        return f"{self.label}: {self.layer}: {self.message}"
+
+
+def with_effect(effect: Effect, findings: Iterable[Finding]) -> Iterator[Finding]:
+    """Give this effect to each error that names none."""
+    for finding in findings:
+        is_open = finding.severity == "error" and finding.effect is None
+        yield replace(finding, effect=effect) if is_open else finding
 
 
 @dataclass
@@ -56,28 +77,45 @@ class Coverage:
 class AuditReport(list[Finding]):
     """A finding for each layer, errors first. It shows a shared fault once, with a count."""
 
-    def __init__(self, findings: Iterable[Finding], coverage: Coverage) -> None:
+    def __init__(
+        self, findings: Iterable[Finding], coverage: Coverage, bytes_per_card: int | None = None
+    ) -> None:
         order = get_args(Severity)
         super().__init__(sorted(findings, key=lambda finding: order.index(finding.severity)))
         self.checked, self.not_checked = coverage.checked, coverage.not_checked
+        self.bytes_per_card = bytes_per_card
 
     @property
     def errors(self) -> list[Finding]:
         """Return the findings that would stop or mislead a server."""
         return [finding for finding in self if finding.severity == "error"]
 
+    @property
+    def effect(self) -> Effect | None:
+        """Return the effect of the errors that a server would meet first, if there are any."""
+        found = {finding.effect for finding in self}
+        return next((effect for effect in get_args(Effect) if effect in found), None)
+
+    @property
+    def loads(self) -> bool:
+        """Say whether the server would load the export, rightly or not."""
+        return self.effect != "load"
+
     def to_dict(self) -> dict[str, Any]:
-        """Return the findings and the coverage, for JSON."""
-        findings = [
-            {"severity": finding.severity, "layer": finding.layer, "message": finding.message}
-            for finding in self
-        ]
-        return {"findings": findings, "checked": self.checked, "not_checked": self.not_checked}
+        """Return the findings, the verdict and the coverage, for JSON."""
+        keys = "severity", "effect", "layer", "message"
+        return {
+            "findings": [{key: getattr(finding, key) for key in keys} for finding in self],
+            "loads": self.loads,
+            "bytes_per_card": self.bytes_per_card,
+            "checked": self.checked,
+            "not_checked": self.not_checked,
+        }
 
     def __repr__(self) -> str:
         lines = []
         for first, layers in self._faults():
-            lines.append(f"{first.severity}: {_named(layers)}: {first.message}")
+            lines.append(f"{first.label}: {_named(layers)}: {first.message}")
         lines.append(self._verdict())
         for title, phrases in self._ending():
             lines += [f"{title}:", *(f"  - {phrase}" for phrase in phrases)]
@@ -96,13 +134,19 @@ class AuditReport(list[Finding]):
         """Return the first finding of each fault, and the layers that have it."""
         groups: dict[tuple[str, str], list[Finding]] = {}
         for finding in self:
-            key = finding.severity, finding.fault or finding.message
+            key = finding.label, finding.fault or finding.message
             groups.setdefault(key, []).append(finding)
         return [(group[0], [each.layer for each in group]) for group in groups.values()]
 
     def _verdict(self) -> str:
         errors = len(self.errors)
-        return f"{errors:,} error(s), {len(self) - errors:,} other finding(s) in what was checked."
+        others = len(self) - errors
+        sentences = [f"{errors:,} error(s), {others:,} other finding(s) in what was checked."]
+        if self.effect:
+            sentences.append(_EFFECTS[self.effect])
+        if (size := self.bytes_per_card) is not None:
+            sentences.append(f"Weights on each card: {size / 2**30:.2f} GiB ({size:,} bytes).")
+        return " ".join(sentences)
 
     def _ending(self) -> list[tuple[str, list[str]]]:
         return [("Checked", self.checked), ("Not checked", self.not_checked)]

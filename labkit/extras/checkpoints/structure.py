@@ -11,19 +11,11 @@ from typing import Any
 import torch
 
 from labkit.errors import LabError
-from labkit.extras.checkpoints.folder import DESCRIPTION, Config, Folder, plain_config, weight_of
-from labkit.extras.checkpoints.layouts import FLOAT_TYPES, PARAMETERS
-from labkit.extras.checkpoints.report import Coverage, Finding
-from labkit.files.readers.safetensors import Entry, shard_map
-from labkit.quant.server_rules import ATTENTION_TYPES
-
-# The server looks these up in the description, and stops if one is not there.
-_LOOKED_UP = re.compile(r"model\.(layers\.\d+\..*_proj|embed_tokens)$")
-# The setting without which the server has nowhere to load each of these tensors.
-_ATTENTION_TENSORS = {
-    "kv_cache_type": re.compile(r"\.kv_cache_scale$"),
-    "fa_quant_type": re.compile(r"\.fa_[qkv]\.scale$"),
-}
+from labkit.extras.checkpoints.folder import Config, Folder, plain_config, weight_of
+from labkit.extras.checkpoints.layouts import FLOAT, FLOAT_TYPES, PARAMETERS
+from labkit.extras.checkpoints.loader import dropped_bias
+from labkit.extras.checkpoints.report import Coverage, Effect, Finding, with_effect
+from labkit.files.readers.safetensors import Entry, Shards, shard_map
 
 Shapes = dict[str, tuple[int, ...]]
 MAX_BLOCKS = 1000
@@ -35,13 +27,11 @@ _ABSENT = "config.json implies {}, but no shard holds it. Export it again."
 
 def check_structure(folder: Folder) -> Iterator[Finding]:
     """Check the shards, and the tags against the tensors and within fused layers."""
-    yield from _files(folder)
+    yield from with_effect("load", _files(folder))
     for layer in folder.layers:
-        yield from _tags(folder, layer)
+        yield from with_effect("numbers", _tags(folder, layer))
     yield from _fused(folder)
     if folder.source == "msmodelslim":
-        yield from _description(folder)
-        yield from _attention_types(folder)
         yield from _kv_cache(folder)
 
 
@@ -58,7 +48,8 @@ def _files(folder: Folder) -> Iterator[Finding]:
         yield Finding("error", "config.json", "It is missing. Copy it from the float model.")
     for name in sorted(_listed_but_absent(folder)):
         layer, _, part = name.rpartition(".")
-        yield Finding("error", layer, f"{part} is listed, but no shard holds it. Export it again.")
+        message = f"{part} is listed, but no shard holds it. Export it again."
+        yield Finding("error", layer, message, effect="numbers")
 
 
 def _stale_indexes(folder: Folder) -> Iterator[Finding]:
@@ -110,14 +101,14 @@ def _tags(folder: Folder, layer: str) -> Iterator[Finding]:
             yield Finding("error", layer, f"Its weight is {tag} but {others[0]}. Use one tag.")
     elif weight and weight.dtype not in FLOAT_TYPES:
         cause = f"Its weight is {weight.dtype}, but {state}, so codes would load as values."
-        yield Finding("error", layer, f"{cause} Tag it with its scheme, or export it again.")
+        fix = "Tag it with its scheme, or export it again."
+        yield Finding("error", layer, f"{cause} {fix}", effect="load" if stray else "numbers")
         return
-    elif weight and len(weight.shape) == 2 and tag is None and not stray:
-        message = f"It is float, but {state}. Add it there as FLOAT."
-        yield Finding("error" if _LOOKED_UP.search(layer) else "warning", layer, message)
     if stray and (weight_of(parts) or not folder.damage):
         cause = f"Nothing uses its {', '.join(sorted(stray))}, since {state}."
-        yield Finding("error", layer, f"{cause} Correct the tag, or export it again.")
+        yield Finding(
+            "error", layer, f"{cause} Correct the tag, or export it again.", effect="load"
+        )
 
 
 def _fused(folder: Folder) -> Iterator[Finding]:
@@ -133,36 +124,17 @@ def _fused(folder: Folder) -> Iterator[Finding]:
         whole = fused.rpartition(".")[2]
         message = (
             f"The fused {whole} has mixed tags ({odd} is {folder.tag(odd)}, {other} is "
-            f"{folder.tag(other)}), so loading fails. Quantize or exclude them together."
+            f"{folder.tag(other)}), but gets one scheme. Quantize or exclude them together."
         )
-        yield Finding("error", odd, message, f"mixed {whole}")
+        yield Finding("error", odd, message, f"mixed {whole}", _mixed_effect(folder, members))
 
 
-def _description(folder: Folder) -> Iterator[Finding]:
-    method, file = folder.config.quantization.quant_method, folder.description.file
-    if method not in (None, "ascend"):
-        cause = f"Its quant_method is {method}, but the tags are msModelSlim's."
-        yield Finding("warning", "config.json", f"{cause} Remove its quantization_config.")
-    elif file not in (folder.path / "config.json", folder.path / DESCRIPTION):
-        yield Finding(
-            "warning", DESCRIPTION, "vllm-ascend reads the description by this name. Rename it."
-        )
-
-
-def _attention_types(folder: Folder) -> Iterator[Finding]:
-    types = folder.description.attention.model_dump()
-    for key, known in ATTENTION_TYPES.items():
-        if (value := types[key]) and value not in known:
-            cause = f"{key} is {value}, but vllm-ascend has only {', '.join(known)}."
-            yield Finding("error", DESCRIPTION, f"{cause} Export it with that, or without.")
-    for key, pattern in _ATTENTION_TENSORS.items():
-        if types[key]:
-            continue
-        for layer, parts in folder.layers.items():
-            for part in (part for part, entry in parts.items() if pattern.search(entry.name)):
-                cause = f"It has a {part}, but the description has no {key}, so loading fails."
-                fix = f'Add "{key}": "{ATTENTION_TYPES[key][0]}", or export it again.'
-                yield Finding("error", layer, f"{cause} {fix}")
+def _mixed_effect(folder: Folder, members: list[str]) -> Effect:
+    """Tell a refused mixture from float experts that are cast to the first expert's codes."""
+    first = {folder.tag(name) for name in members if folder.architecture.speaks_for_experts(name)}
+    tags = {folder.tag(name) for name in members}
+    is_cast = first == {"W8A8_DYNAMIC"} and tags == {"W8A8_DYNAMIC", FLOAT}
+    return "numbers" if is_cast else "load"
 
 
 def _kv_cache(folder: Folder) -> Iterator[Finding]:
@@ -178,14 +150,18 @@ def _kv_cache(folder: Folder) -> Iterator[Finding]:
         channels = weight.shape[0] * 2 if layout and layout.packed_along == "N" else weight.shape[0]
         if scale is None and f"{layer}.kv_cache_scale" not in folder.description.tags:
             cause = "It lacks kv_cache_scale, which keys and values both need."
-            yield Finding("error", layer, f"{cause} Export it again.")
+            yield Finding("error", layer, f"{cause} Export it again.", effect="numbers")
         elif scale is not None and scale.count not in (1, channels):
             cause = f"kv_cache_scale holds {scale.count} values, for {channels} channels."
-            yield Finding("error", layer, f"{cause} Export it again.")
+            yield Finding("error", layer, f"{cause} Export it again.", effect="call")
 
 
 def check_completeness(folder: Folder, coverage: Coverage) -> Iterator[Finding]:
-    """Check that the stored tensors are the whole model that config.json describes."""
+    """Check that the stored tensors are the whole model that config.json describes.
+
+    The server does not notice what a quantized checkpoint lacks, so an error that names no effect
+    gives wrong numbers.
+    """
     stored = {
         _key(entry.name): entry for parts in folder.layers.values() for entry in parts.values()
     }
@@ -195,7 +171,9 @@ def check_completeness(folder: Folder, coverage: Coverage) -> Iterator[Finding]:
         return
     if count is not None and not 0 < count <= MAX_BLOCKS:
         cause = f"num_hidden_layers is {count}, but must lie in 1..{MAX_BLOCKS}."
-        yield Finding("error", "config.json", f"{cause} Copy it from the float model.")
+        yield Finding(
+            "error", "config.json", f"{cause} Copy it from the float model.", effect="load"
+        )
         return
     blocks = {block for key in stored if (block := _block(key)) is not None}
     is_counted = count is not None and bool(blocks)
@@ -204,13 +182,17 @@ def check_completeness(folder: Folder, coverage: Coverage) -> Iterator[Finding]:
     try:
         spellings = _implied_parameters(folder.config)
     except LabError as reason:
-        coverage.not_checked.append(f"shapes, and whether every layer is there: {reason}")
+        coverage.not_checked.append(
+            f"shapes, stray biases and whether every layer is there: {reason}"
+        )
         if is_counted:
             coverage.checked.append("the number of blocks, the embeddings and the final norm")
             yield from _ends(stored)
+        yield from _correction_biases(folder)
         return
     implied = max(spellings, key=lambda shapes: sum(_key(name) in stored for name in shapes))
     yield from _shapes(folder, stored, implied)
+    yield from _added_biases(folder, stored, implied)
     if is_counted:  # a whole block that is absent has been reported
         implied = {n: shape for n, shape in implied.items() if _block(_key(n)) in (None, *blocks)}
     yield from _absent(folder, stored, implied, coverage)
@@ -233,7 +215,7 @@ def _blocks(folder: Folder, stored: set[int], count: int) -> Iterator[Finding]:
     for block in sorted(block for block in stored if block >= limit):
         cause = f"This block is stored, but num_hidden_layers in config.json is {count}."
         fix = "Use the config that it was exported with."
-        yield Finding("error", f"model.layers.{block}", f"{cause} {fix}")
+        yield Finding("error", f"model.layers.{block}", f"{cause} {fix}", effect="load")
 
 
 def _ends(stored: dict[str, Entry]) -> Iterator[Finding]:
@@ -244,6 +226,36 @@ def _ends(stored: dict[str, Entry]) -> Iterator[Finding]:
     has_norms = any("norm" in key for key in stored)
     if has_norms and not any(re.search("norm|ln_f", key) for key in outside):
         yield Finding("error", "model.norm", _ABSENT.format("a final norm"))
+
+
+def _correction_biases(folder: Folder) -> Iterator[Finding]:
+    """Check the routers of a model that transformers cannot build, by the server's own rule."""
+    if folder.config.settings.topk_method != "noaux_tc":
+        return
+    part = "e_score_correction_bias"
+    for layer, parts in folder.layers.items():
+        is_listed = f"{layer}.{part}" in folder.description.tags
+        if layer.endswith(".mlp.gate") and part not in parts and not is_listed:
+            yield Finding("error", layer, _absence([part]))
+
+
+def _absence(parts: list[str]) -> str:
+    if parts == ["e_score_correction_bias"]:
+        return f"It routes by its {parts[0]}, but no shard holds it. Copy it from the float model."
+    return _ABSENT.format(f"its {' and '.join(parts)}")
+
+
+def _added_biases(folder: Folder, stored: dict[str, Entry], implied: Shapes) -> Iterator[Finding]:
+    shapes = {_key(name): shape for name, shape in implied.items()}
+    with Shards() as shards:
+        for key, entry in stored.items():
+            module, _, part = key.rpartition(".")
+            if part != "bias" or key in shapes or f"{module}.weight" not in shapes:
+                continue
+            is_matrix = len(shapes[f"{module}.weight"]) > 1
+            finding = dropped_bias(folder, entry.name.removesuffix(".bias"), is_matrix)
+            if finding and entry.dtype in FLOAT_TYPES and shards.view(entry).any():
+                yield finding
 
 
 def _shapes(folder: Folder, stored: dict[str, Entry], implied: Shapes) -> Iterator[Finding]:
@@ -262,7 +274,18 @@ def _shapes(folder: Folder, stored: dict[str, Entry], implied: Shapes) -> Iterat
         if not fits:
             cause = f"Its {part} is {list(entry.shape)}, but config.json implies {list(shape)}."
             fix = "Use the config that it was exported with."
-            yield Finding("error", layer, f"{cause} {fix}", "shape")
+            effect: Effect = "numbers" if _is_cut(folder, layer, entry.shape, shape) else "load"
+            yield Finding("error", layer, f"{cause} {fix}", "shape", effect)
+
+
+def _is_cut(folder: Folder, layer: str, stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Say whether a matrix is too long only where a card takes its share, ignoring the rest."""
+    sharding, last = folder.architecture.sharding, layer.rpartition(".")[2]
+    if len(stored) != 2 or len(shape) != 2 or folder.architecture.kind_of(layer) == "routed expert":
+        return False
+    if last in sharding.by_output:
+        return stored[0] > shape[0] and stored[1] == shape[1]
+    return last in sharding.by_input and stored[0] == shape[0] and stored[1] > shape[1]
 
 
 def _absent(
@@ -279,11 +302,12 @@ def _absent(
     doubtful_blocks = {_block(key) for key in unknown if "mtp" not in key}
     roles = {_role(key) for key in stored}
     reported = {_key(name) for name in _listed_but_absent(folder)}
+    folding = {_key(layer) for layer in folder.layouts if folder.folds_bias(layer)}
     absent: dict[str, list[str]] = {}
     unmatched = []
     for name in implied:
         key, (layer, _, part) = _key(name), name.rpartition(".")
-        is_folded = part == "bias" and _key(f"{layer}.quant_bias") in stored
+        is_folded = part == "bias" and _key(layer) in folding
         is_tied = key == head and folder.config.settings.tie_word_embeddings
         if key in stored or key in reported or is_folded or is_tied:
             continue
@@ -292,7 +316,7 @@ def _absent(
         else:
             absent.setdefault(layer, []).append(part)
     for layer, parts in absent.items():
-        yield Finding("error", layer, _ABSENT.format(f"its {' and '.join(parts)}"))
+        yield Finding("error", layer, _absence(parts))
     coverage.checked.append(f"shapes and completeness, against transformers' {folder.model_type}")
     if unmatched:
         coverage.not_checked.append(
@@ -312,7 +336,7 @@ def _role(key: str) -> str:
 
 
 def _implied_parameters(config: Config) -> list[Shapes]:
-    """Return the parameters' shapes by name, in each spelling that a checkpoint may use.
+    """Return the shapes of parameters and saved buffers, in each spelling of their names.
 
     They come from transformers' own model on the meta device, and a tied one comes once.
     Raises LabError with the reason, if transformers cannot tell.
@@ -329,7 +353,9 @@ def _implied_parameters(config: Config) -> list[Shapes]:
         raise LabError(f"{library} does not know {model_type}")
     try:
         model = _build(transformers, plain_config(config.document))
-        spellings = [dict(model.named_parameters())]
+        saved = model.state_dict().keys()
+        buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+        spellings = [dict(model.named_parameters()) | buffers]
         # transformers 5 fuses experts and renames keys on loading, and undoes that on saving.
         if importlib.util.find_spec("transformers.core_model_loading"):
             from transformers.core_model_loading import revert_weight_conversion

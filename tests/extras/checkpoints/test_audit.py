@@ -39,6 +39,11 @@ def static(**changes):
     } | changes
 
 
+def w8a16(**changes):
+    parts = int8_parts(**changes)
+    return {"weight_offset": torch.zeros_like(parts["weight_scale"])} | parts
+
+
 def w4a8(**changes):
     """Each byte 0x11 holds two codes of 1, so 8 times a row's sum is 256."""
     return int8_parts(weight=full(0x11, 8, 32).char(), **changes)
@@ -52,17 +57,17 @@ WORDS = torch.ones(16).view(torch.int32).long()
 MX_NAN = {"weight": full(NAN, 16, 32).to(FP8), "weight_scale": full(127).byte()}
 # layer, tag, tensors, config, settings in the description, and words of the one error
 FAULTS = [
-    ("p", "W8A16", int8_parts(bias=torch.ones(16)), {}, {}, "bias is bfloat16"),
-    ("p", "W8A16", int8_parts(weight_scale=full(1, 16, 2)), {}, {}, "per channel"),
-    ("p", "W8A16", int8_parts(weight_offset=full(3)), {}, {}, "the operator adds it"),
-    ("p", "W8A16", int8_parts(weight_scale=full(1e6)), HALF, {}, "overflows float16"),
-    ("p", "W8A16", int8_parts(weight_scale=full(1e-9)), HALF, {}, "too small for float16"),
+    ("p", "W8A16", w8a16(bias=torch.ones(16)), {}, {}, "bias is bfloat16"),
+    ("p", "W8A16", w8a16(weight_scale=full(1, 16, 2)), {}, {}, "per channel"),
+    ("p", "W8A16", w8a16(weight_offset=full(3)), {}, {}, "the operator adds it"),
+    ("p", "W8A16", w8a16(weight_scale=full(1e6)), HALF, {}, "overflows float16"),
+    ("p", "W8A16", w8a16(weight_scale=full(1e-9)), HALF, {}, "too small for float16"),
     ("p", "W8A8_DYNAMIC", int8_parts(), HALF, {}, "cannot be served"),
     ("p", "W8A8_DYNAMIC", int8_parts(weight_offset=full(3)), {}, {}, "ignores"),
     ("p", "W8A8_DYNAMIC", int8_parts(weight_scale=full(0)), {}, {}, "16 zero value"),
     ("p", "W8A8_DYNAMIC", int8_parts(input_scale=torch.ones(1)), {}, {}, "Nothing uses"),
     ("p", "W8A8_DYNAMC", int8_parts(), {}, {}, "nearest is W8A8_DYNAMIC"),
-    ("p", "W8A8_MIX", static(deq_scale=WORDS, weight_scale=full(1)), HALF, {}, "cannot be served"),
+    ("p", "W8A8_MIX", static(), HALF, {}, "loads it as int64"),
     ("p", "W8A8", static(deq_scale=WORDS), {"dtype": "float32"}, {}, "Serve in float16"),
     ("p", "W8A8", static(), HALF, {}, "loads it as int64"),
     ("p", "W8A8", static(deq_scale=torch.ones(15)), {}, {}, "should hold 16"),
@@ -106,7 +111,6 @@ def test_sound_layers_give_no_finding(tmp_path, config):
     }
     report = labkit.audit(ascend(tmp_path, layers, config, C8))
     assert report == []
-    assert "npu_grouped_matmul for 1 layer(s) of routed experts" in " ".join(report.not_checked)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +118,7 @@ def test_sound_layers_give_no_finding(tmp_path, config):
     [("W8A16", "float16", "no W8A16 method"), ("W8A8_DYNAMIC", None, "310P has no bfloat16")],
 )
 def test_what_310p_lacks_is_an_error(tmp_path, tag, dtype, words):
-    folder = ascend(tmp_path, {"p": (tag, int8_parts())})
+    folder = ascend(tmp_path, {"p": (tag, w8a16())})
     assert errors(folder, dtype=dtype) == []
     assert [words in error.message for error in errors(folder, chip="310P", dtype=dtype)] == [True]
 
@@ -176,7 +180,7 @@ def test_what_is_not_read_is_named(tmp_path):
 
 
 def test_a_shared_fault_is_shown_once_and_kept_for_each_layer(tmp_path, capsys):
-    layers = {f"<b>{n}": ("W8A16", int8_parts(weight_scale=full(-1 - n))) for n in range(3)}
+    layers = {f"<b>{n}": ("W8A16", w8a16(weight_scale=full(-1 - n))) for n in range(3)}
     folder = ascend(tmp_path, layers)
     html = labkit.audit(folder)._repr_html_()
     assert html.count("Calibrate again") == 1 and ">3</td>" in html and "&lt;b&gt;0" in html
@@ -187,7 +191,7 @@ def test_a_shared_fault_is_shown_once_and_kept_for_each_layer(tmp_path, capsys):
     assert main(["audit", str(folder), "--json"]) == 1
     document = json.loads(capsys.readouterr().out)
     assert [finding["layer"] for finding in document["findings"]] == list(layers)
-    assert "the values of 6 tensor(s), for bfloat16" in document["checked"]
+    assert "the values of 9 tensor(s), for bfloat16" in document["checked"]
 
 
 def test_a_missing_shard_is_an_error_that_spares_the_other_layers(tmp_path):
@@ -212,7 +216,7 @@ def test_a_single_file_wins_over_a_stale_index_and_its_shards(tmp_path):
 
 
 def test_layers_that_need_different_chips_are_an_error(tmp_path):
-    layers = {"sparse": ("W8A8S", static(deq_scale=WORDS)), "plain": ("W8A16", int8_parts())}
+    layers = {"sparse": ("W8A8S", static(deq_scale=WORDS)), "plain": ("W8A16", w8a16())}
     for name, layer in layers.items():
         assert errors(ascend(tmp_path / name, {name: layer}, HALF)) == []
     (error,) = errors(ascend(tmp_path / "both", layers, HALF))
@@ -229,10 +233,10 @@ def test_the_report_says_why_the_hosts_npu_did_not_choose_the_chip(tmp_path, mon
 
 def test_different_bad_scales_each_get_a_line(tmp_path):
     values = {"first": 0, "second": NAN, "third": -1}
-    layers = {name: ("W8A16", int8_parts(weight_scale=full(v))) for name, v in values.items()}
+    layers = {name: ("W8A16", w8a16(weight_scale=full(v))) for name, v in values.items()}
     text = repr(labkit.audit(ascend(tmp_path, layers)))
     for name, kind in zip(values, ("zero", "NaN", "negative"), strict=True):
-        assert f"error: {name}: weight_scale has 16 {kind} value(s)" in text
+        assert f"error (wrong numbers): {name}: weight_scale has 16 {kind} value(s)" in text
 
 
 @pytest.mark.parametrize(
@@ -261,10 +265,10 @@ def test_a_shard_is_not_opened_for_each_tensor_and_a_layer_is_read_alone(tmp_pat
 
 
 def test_the_explorer_first_says_that_a_layer_cannot_be_served(tmp_path):
-    folder = ascend(tmp_path, {"p": ("W4A8_DYNAMIC", w4a8())})
+    folder = ascend(tmp_path, {"p": ("W8A16", w8a16(bias=torch.ones(16)))})
     result = labkit.explore("checkpoint", folder=folder)._view.compute()
     assert result.summary.startswith("vllm-ascend could not serve this layer")
-    assert "no W4A8_DYNAMIC method for dense layers" in result.summary and result.sqnr_db > 40
+    assert "bias is bfloat16" in result.summary and result.sqnr_db > 40
 
 
 @pytest.mark.parametrize("stored", [-(2**20), -(2**31)])  # with the second, the sums wrap round

@@ -37,7 +37,7 @@ def saved(folder, model_type):
     layers = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         layer, _, part = name.rpartition(".")
-        is_quantized = re.search(r"_proj$|_with_mqa$|\.w\d$", layer)
+        is_quantized = re.search(r"(?<!kv_b)_proj$|_with_mqa$|\.w\d$", layer)
         parts = layers.setdefault(layer, ("W8A8_DYNAMIC" if is_quantized else "FLOAT", {}))[1]
         parts |= int8_parts(*tensor.shape) if is_quantized and part == "weight" else {part: tensor}
     return layers, json.loads((folder / "config.json").read_text())

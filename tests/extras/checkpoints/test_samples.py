@@ -26,7 +26,6 @@ SAMPLES = {
 # Words of the error, for those that the server cannot serve as meant.
 FAULTY = {
     OVERFLOW: "overflowed",
-    "ascendv1_w4a8_dynamic_bf16": "no W4A8_DYNAMIC method for dense layers",
     "ascendv1_w8a16_fp32_bias_asym": "the operator adds it",
     "ascendv1_w8a16_fp32_bias_asym_group": "Export it per channel",
     "compressed_tensors_msmodelslim_static_bf16": "no asymmetric W8A8 method",

@@ -46,6 +46,7 @@ def scaled(weight, scale=SCALE):
 
 
 REAL, MX_SCALE = CODES * SCALE, (EXPONENTS + 127).byte()
+NO_OFFSET, SCALE_BIAS = {"weight_offset": 0 * SCALE}, {"scale_bias": 8 * REAL.sum(1, keepdim=True)}
 ALONG_N = (CODES[0::2] % 16 + CODES[1::2] % 16 * 16).byte().view(torch.int8)
 ALONG_K = (FP4_BITS[:, 0::2] + FP4_BITS[:, 1::2] * 16).byte()
 # tag: the stored tensors, the real weight, x's peak, and what `served` raises
@@ -54,8 +55,8 @@ ASCEND = {
     "W8A8S": (static_parts(half=True), REAL, 7, None),
     "W8A8_MIX": (static_parts() | {"weight_scale": SCALE}, REAL, 127, None),
     "W8A8_DYNAMIC": (scaled(CODES.char()), REAL, 127, None),
-    "W8A16": (scaled(CODES.char()), REAL, 7, None),
-    "W4A8_DYNAMIC": (scaled(ALONG_N), REAL, 127, ContractError),
+    "W8A16": (scaled(CODES.char()) | NO_OFFSET, REAL, 7, None),
+    "W4A8_DYNAMIC": (scaled(ALONG_N) | NO_OFFSET | SCALE_BIAS, REAL, 127, None),
     "W4A4_DYNAMIC": (scaled(CODES.char()), REAL, 7, None),
     "W8A8FP8_DYNAMIC": (scaled(CODES.to(FP8)), REAL, 448, None),
     "WFP8AFP8_DYNAMIC": (scaled(CODES.to(FP8)), REAL, 448, ContractError),
@@ -162,17 +163,31 @@ def test_compressed_tokens_are_meant_to_peak_at_127_and_a_half(tmp_path, bits, r
     check(folder, x, x @ REAL.T, refusal, meant_x=x.where(x < 127, 127.5))
 
 
-@pytest.mark.parametrize(
-    ("model_type", "refusal"), [("other", ContractError), ("deepseek_v4", None)]
-)
-def test_fp8_in_blocks_of_128(tmp_path, monkeypatch, model_type, refusal):
+@pytest.mark.parametrize("model_type", ["other", "deepseek_v4"])
+def test_fp8_in_blocks_of_128(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)  # this is no whole model
     codes, scale = torch.randint(-7, 8, (256, 256)), torch.tensor([[1, 2], [0.5, 0.25]])
     declared = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     tensors = {"p.weight": codes.to(FP8), "p.weight_scale_inv": scale}
     folder = write(tmp_path, tensors, {"quantization_config": declared, "model_type": model_type})
     x = activations(448).repeat(1, 4)
-    check(folder, x, x @ (codes * scale.kron(torch.ones(128, 128))).T, refusal)
+    check(folder, x, x @ (codes * scale.kron(torch.ones(128, 128))).T, None)
+
+
+@pytest.mark.parametrize(("model_type", "served"), [("other", 384), ("deepseek_v4", 256)])
+def test_only_deepseek_v4_cuts_a_blocks_scale_to_its_exponent(tmp_path, model_type, served):
+    declared = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    parts = {"weight": torch.ones(128, 128).to(FP8), "weight_scale_inv": torch.tensor([[3.0]])}
+    config = {"quantization_config": declared, "model_type": model_type}
+    layer = labkit.open_checkpoint(write(tmp_path, named("p", parts), config)).layer("p")
+    assert layer.served(torch.ones(1, 128)).tolist() == [[served] * 128]
+
+
+def test_w8a8_mix_takes_its_scale_from_deq_scale_and_so_runs_in_float16(tmp_path):
+    parts = static_parts(half=True) | {"weight_scale": 5 * SCALE}
+    folder, x = ascend(tmp_path, {"p": ("W8A8_MIX", parts)}, {"dtype": "float16"}), activations(127)
+    served = labkit.open_checkpoint(folder).layer("p").served(x)
+    torch.testing.assert_close(served, x @ REAL.T, rtol=2**-10, atol=0)
 
 
 def test_a_float_layer_runs_as_meant_only(tmp_path):

@@ -1,0 +1,182 @@
+"""What vllm-ascend's loader makes of an export: the settings it reads, and the shapes it takes.
+
+An exporter may mean something sound that the loader refuses, or loads as something else.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from labkit.extras.checkpoints.folder import DESCRIPTION, Folder, weight_of
+from labkit.extras.checkpoints.layouts import FLOAT_TYPES, Layout
+from labkit.extras.checkpoints.report import Effect, Finding
+from labkit.quant.quantized_linear import StaticScales
+from labkit.quant.server_rules import ATTENTION_TYPES, GROUP_SIZES, SCALE_BIAS_SLICES
+
+# With any other key, quantization_config itself is taken for the description.
+_FORMAT_KEYS = {"quant_method", "model_quant_type"}
+# The setting without which the server has nowhere to load each of these tensors.
+_ATTENTION_TENSORS = {
+    "kv_cache_type": (".kv_cache_scale",),
+    "fa_quant_type": (".fa_q.scale", ".fa_k.scale", ".fa_v.scale"),
+}
+_SAME_SCALE = 0.01  # a little over one step of bfloat16
+
+
+def check_loader(folder: Folder) -> Iterator[Finding]:
+    """Check the settings and the headers against what the server's loader expects."""
+    if folder.source == "msmodelslim":
+        yield from _description(folder)
+        yield from _group_size(folder)
+        yield from _attention_types(folder)
+        yield from _untagged(folder)
+    yield from _absorbed(folder)
+
+
+def _description(folder: Folder) -> Iterator[Finding]:
+    config, file = folder.config, folder.description.file
+    if file is None or file.name == "config.json":
+        return
+    method = config.quantization.quant_method
+    if config.declared and (method != "ascend" or config.declared.keys() - _FORMAT_KEYS):
+        reading = f"takes the export for {method}"
+        if method in (None, "ascend"):
+            reading = "reads that in place of the description"
+        cause = f"It has a quantization_config, so vllm-ascend {reading}."
+        fix = "Remove quantization_config from it."
+        yield Finding("error", "config.json", f"{cause} {fix}", effect="load")
+    if file.name != DESCRIPTION:
+        message = f"vllm-ascend looks only for {DESCRIPTION}. Rename it so."
+        yield Finding("error", file.name, message, effect="load")
+
+
+def _group_size(folder: Folder) -> Iterator[Finding]:
+    size, file = folder.description.group_size, folder.description.file
+    if size is None or file is None:
+        return
+    for tag in sorted(GROUP_SIZES.keys() & {layout.tag for layout in folder.layouts.values()}):
+        if max(size, 0) != GROUP_SIZES[tag]:
+            scales = f"groups of {GROUP_SIZES[tag]}" if GROUP_SIZES[tag] else "whole channels"
+            cause = f"group_size is {size}, but vllm-ascend loads {tag} layers only with {scales}."
+            fix = f"Quantize them in {scales}, and delete group_size here."
+            yield Finding("error", file.name, f"{cause} {fix}", effect="load")
+
+
+def _attention_types(folder: Folder) -> Iterator[Finding]:
+    types = folder.description.attention.model_dump()
+    for key, known in ATTENTION_TYPES.items():
+        if (value := types[key]) and value not in known:
+            cause = f"{key} is {value}, but vllm-ascend has only {', '.join(known)}."
+            fix = "Export it with that, or without."
+            yield Finding("error", DESCRIPTION, f"{cause} {fix}", effect="load")
+    for key, endings in _ATTENTION_TENSORS.items():
+        if types[key]:
+            continue
+        for layer, parts in folder.layers.items():
+            for part in (part for part, entry in parts.items() if entry.name.endswith(endings)):
+                cause = f"It has a {part}, but the description has no {key}, so loading fails."
+                fix = f'Add "{key}": "{ATTENTION_TYPES[key][0]}", or export it again.'
+                yield Finding("error", layer, f"{cause} {fix}", effect="load")
+
+
+def _untagged(folder: Folder) -> Iterator[Finding]:
+    """Check float matrices with no tag. The server looks up each part of a fused layer."""
+    architecture = folder.architecture
+    fused = {part for parts in architecture.fused.values() for part in parts}
+    for layer, parts in folder.layers.items():
+        weight, last = parts.get("weight"), layer.rpartition(".")[2]
+        if folder.tag(layer) or not weight or weight.dtype not in FLOAT_TYPES:
+            continue
+        is_looked_up = last in fused
+        if architecture.kind_of(layer) == "routed expert":
+            is_looked_up = architecture.speaks_for_experts(layer)
+        fix = f'Add "{layer}.weight" there as FLOAT.'
+        if is_looked_up:
+            cause = "It is part of a fused layer, but the description does not list it."
+            yield Finding("error", layer, f"{cause} {fix}", "untagged", "load")
+        elif last == architecture.head or last.endswith("_proj"):
+            cause = "The description does not list it, which earlier vllm-ascend releases refuse."
+            yield Finding("warning", layer, f"{cause} {fix}", "untagged")
+
+
+def _absorbed(folder: Folder) -> Iterator[Finding]:
+    """Check the layer that latent attention multiplies into its queries and outputs."""
+    if folder.source == "fp8" and "index_topk" in folder.config.document:
+        return  # sparse attention takes it once the loader has widened its blocks
+    for layer in folder.layouts:
+        if layer.endswith(folder.architecture.absorbed) and weight_of(folder.layers[layer]):
+            cause = "vllm-ascend folds this layer into its attention, and needs it in float."
+            fix = f'Exclude "*.{folder.architecture.absorbed}" in the recipe.'
+            yield Finding("error", layer, f"{cause} {fix}", effect="load")
+
+
+def check_parameters(
+    folder: Folder, layer: str, layout: Layout, tensors: dict[str, Tensor], rows: int
+) -> Iterator[Finding]:
+    """Check a decoded layer's tensors against the parameters that the server makes for them."""
+    shapes: dict[str, tuple[int, ...]] = {"deq_scale": (rows,), "quant_bias": (rows,)}
+    shapes |= {"bias": (rows,), "input_scale": (1,), "input_offset": (1,)}
+    for part in tensors.keys() & {"weight_scale", "weight_offset"}:
+        if tensors[part].dim() < 2 or len(tensors[part]) != rows:
+            shapes[part] = rows, 1
+    is_row_parallel = layer.rpartition(".")[2] in folder.architecture.sharding.by_input
+    shapes["scale_bias"] = rows, SCALE_BIAS_SLICES if is_row_parallel else 1
+    for part in sorted(shapes.keys() & tensors.keys()):
+        stored, wanted = tensors[part].shape, shapes[part]
+        if stored != wanted:
+            cause = f"{part} is {list(stored)}, but vllm-ascend loads it as {list(wanted)}."
+            is_reshaped = stored.numel() == torch.Size(wanted).numel()
+            fix = "Store it in that shape." if is_reshaped else "Export the layer again."
+            yield Finding("error", layer, f"{cause} {fix}", f"shape of {part}", "load")
+    listed = f"{layer}.weight_offset" in folder.description.tags  # then it is reported as lost
+    if _reads_offset(folder, layer, layout) and "weight_offset" not in tensors and not listed:
+        cause = "It lacks weight_offset, so vllm-ascend uses whatever its memory held."
+        fix = "Store zeros in the shape of weight_scale."
+        yield Finding("error", layer, f"{cause} {fix}", effect="numbers")
+
+
+def _reads_offset(folder: Folder, layer: str, layout: Layout) -> bool:
+    is_dense = folder.architecture.kind_of(layer) != "routed expert"
+    return is_dense and folder.source == "msmodelslim" and layout.tag in ("W8A16", "W4A8_DYNAMIC")
+
+
+def check_input_scales(folder: Folder, static: dict[str, StaticScales]) -> Iterator[Finding]:
+    """Check that the parts of a fused static layer agree. The server keeps the last one's."""
+    dense = sorted(name for name in static if folder.architecture.kind_of(name) != "routed expert")
+    for fused, (first, *others) in folder.architecture.fused_groups(dense).items():
+        odd = next((name for name in others if _differ(static[first], static[name])), None)
+        if odd is None:
+            continue
+        whole = fused.rpartition(".")[2]
+        message = (
+            f"vllm-ascend keeps one input_scale and offset for the fused {whole}, but "
+            f"{_input(first, static[first])} and {_input(odd, static[odd])}. Calibrate and smooth "
+            "its parts together, with the same settings, or quantize them per token."
+        )
+        # Without a stored deq_scale the server makes one to suit, so x is at worst clipped.
+        effect: Effect | None = None if static[odd].deq_scale is None else "numbers"
+        yield Finding("error" if effect else "warning", odd, message, f"inputs of {whole}", effect)
+
+
+def _differ(one: StaticScales, other: StaticScales) -> bool:
+    ratio = one.input_scale / other.input_scale
+    return bool((ratio - 1).abs() > _SAME_SCALE or one.input_offset != other.input_offset)
+
+
+def _input(layer: str, static: StaticScales) -> str:
+    scale, offset = float(static.input_scale), float(static.input_offset)
+    return f"{layer.rpartition('.')[2]} has {scale:.4g} (offset {offset:g})"
+
+
+def dropped_bias(folder: Folder, layer: str, is_matrix: bool) -> Finding | None:
+    """Say what becomes of a bias that is not zero, on a module that the config builds without."""
+    if is_matrix and folder.folds_bias(layer):
+        return None
+    # Its plain RMS norms get a bias if the description names one.
+    is_named = any("norm.bias" in name for name in folder.description.tags)
+    if not is_matrix and is_named and not folder.architecture.offset_norms:
+        return None
+    cause = "config.json builds it without a bias, so vllm-ascend drops the one that is stored."
+    fix = "Export again with symmetric smoothing, which adds no bias."
+    return Finding("error", layer, f"{cause} {fix}", effect="numbers")

@@ -12,17 +12,12 @@ import torch
 from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import Folder
 from labkit.extras.checkpoints.footprint import MX_GROUP, Card, Loaded, Matrix
-from labkit.extras.checkpoints.report import Coverage, Finding
+from labkit.extras.checkpoints.report import Coverage, Effect, Finding
 from labkit.quant.recipes import FP8_BLOCK_SIZE
 
 MAX_CARDS = 1024
 _SUGGESTED = 64  # a fix names counts of cards up to this, or up to the count that was asked for
 _SLICES = 16  # of K, in the scale_bias of a layer that is split along K
-_HEADS = {
-    "num_attention_heads": "attention heads",
-    "linear_num_key_heads": "key heads of linear attention",
-    "linear_num_value_heads": "value heads of linear attention",
-}
 
 # By method: what a card's share of the channels must be a multiple of, and why.
 Steps = dict[str, tuple[int, str]]
@@ -52,7 +47,7 @@ class Split:
     """How an export fares on a number of cards."""
 
     findings: list[Finding]
-    bytes_per_card: int | None  # None if it does not divide, or a shard is damaged
+    bytes_per_card: int | None  # None if the split stops the load, or a shard is damaged
 
 
 def _evenly(size: int, cards: int) -> bool:
@@ -65,6 +60,10 @@ def _evenly_or_copied(size: int, cards: int) -> bool:
 
 def _one_each(size: int, cards: int) -> bool:
     return size >= cards
+
+
+def _evenly_or_too_few(size: int, cards: int) -> bool:
+    return size % cards == 0 or size < cards
 
 
 def _within_scales(size: int, cards: int) -> bool:
@@ -85,6 +84,7 @@ class _Rule:
     reason: str = ""  # for the step
     is_routed: bool = False  # expert parallelism leaves it whole
     is_quantized: bool = False  # it would not apply in float
+    effect: Effect = "load"
 
     def cause(self, tp: int, ep: bool) -> str | None:
         """Say why it is broken on so many cards, unless it holds."""
@@ -126,22 +126,20 @@ def split(
         coverage.checked.append(f"that sizes, groups and codes divide among {tp} cards{experts}")
         if not model.size("num_attention_heads"):
             coverage.not_checked.append("the heads: config.json has no num_attention_heads")
-    if any(finding.severity == "error" for finding in findings):
+    if any(finding.effect == "load" for finding in findings):
         return Split(findings, None)
-    card = Card(model, dtype, tp, ep)
+    card = Card(model, chip, dtype, tp, ep)
     card.describe(coverage)
-    if chip == "310P":
-        coverage.not_checked.append("the copies of scales that 310P keeps: the bytes count A2's")
     return Split(findings, card.bytes())
 
 
 def _broken(rules: dict[_Rule, list[str]], model: Loaded, tp: int, ep: bool) -> Iterator[Finding]:
     causes = {rule: cause for rule in rules if (cause := rule.cause(tp, ep))}
-    # Where the heads do not divide, the sizes that follow from them say nothing new.
-    of_model = {rule: cause for rule, cause in causes.items() if rules[rule] == ["config.json"]}
-    for rule, cause in (of_model or causes).items():
-        message = f"{cause} {_fix(rule, list(rules), model, tp, ep)}"
-        yield from (Finding("error", layer, message) for layer in rules[rule])
+    # Where the heads stop the load, the sizes that follow from them say nothing new.
+    of_model = [rule for rule in causes if rules[rule] == ["config.json"] and rule.effect == "load"]
+    for rule in of_model or causes:
+        message = f"{causes[rule]} {_fix(rule, list(rules), model, tp, ep)}"
+        yield from (Finding("error", layer, message, effect=rule.effect) for layer in rules[rule])
 
 
 def _fix(broken: _Rule, rules: list[_Rule], model: Loaded, tp: int, ep: bool) -> str:
@@ -155,7 +153,7 @@ def _fix(broken: _Rule, rules: list[_Rule], model: Loaded, tp: int, ep: bool) ->
     if working := counts(ep):
         *others, last = map(str, working)
         listed = f"{', '.join(others)} or {last}" if others else last
-        ways.append(f"serve it on {listed} card(s)")
+        ways.append("serve it on 1 card" if working == [1] else f"serve it on {listed} cards")
     if broken.is_routed and not ep and tp in counts(True):
         ways.append("keep each expert whole with --enable-expert-parallel (here, --ep)")
     if not ways or (broken.is_quantized and (broken.step == 1 or broken.size % tp == 0)):
@@ -168,7 +166,7 @@ def _expert_parallelism(model: Loaded, tp: int, ep: bool) -> Iterator[Finding]:
     if ep and not model.experts:
         cause = "It has no routed experts, so the server refuses expert parallelism."
         fix = "Leave out --enable-expert-parallel (here, --ep)."
-        yield Finding("error", "config.json", f"{cause} {fix}")
+        yield Finding("error", "config.json", f"{cause} {fix}", effect="load")
     elif ep and model.experts % tp:
         cause = (
             f"Its {model.experts:,} experts do not divide among {tp} cards: some cards hold more "
@@ -190,14 +188,17 @@ def _rules(model: Loaded) -> Iterator[tuple[str, _Rule]]:
 
 
 def _model_rules(model: Loaded) -> Iterator[_Rule]:
-    for key, what in _HEADS.items():
-        if heads := model.size(key):
-            yield _Rule(heads, what)
+    if heads := model.size("num_attention_heads"):
+        yield _Rule(heads, "attention heads")
     kv_heads = model.size("num_key_value_heads")
     is_latent = bool(model.size("kv_lora_rank"))
-    if kv_heads not in (0, model.size("num_attention_heads")) and not is_latent:
+    if kv_heads not in (0, heads) and not is_latent:
         fault = "neither divide among {} cards nor can be copied evenly to them"
         yield _Rule(kv_heads, "KV heads", _evenly_or_copied, fault)
+    if values := model.size("linear_num_value_heads"):
+        yield _Rule(values, "value heads of linear attention")
+    if keys := model.size("linear_num_key_heads"):  # the server loads parts of heads
+        yield _Rule(keys, "key heads of linear attention", effect="call")
     if model.experts and model.folder.architecture.sharding.needs_expert_per_card:
         yield _Rule(model.experts, "experts", _one_each, "are too few for {} cards")
 
@@ -208,7 +209,8 @@ def _dense_rules(model: Loaded, matrix: Matrix) -> Iterator[_Rule]:
         yield _channels(matrix.columns, "input", _BY_INPUT.get(method))
         if method in ("W8A8_MXFP8", "W4A4_MXFP4"):
             fault = "leave one of {} cards more MX blocks than the server gives it scales for"
-            yield _Rule(matrix.columns, "input channels", _within_scales, fault, is_quantized=True)
+            rule = _Rule(matrix.columns, "input channels", _within_scales, fault)
+            yield replace(rule, is_quantized=True, effect="numbers")
         elif method == "W4A8_DYNAMIC":
             yield _Rule(_SLICES, "columns of scale_bias", is_quantized=True)
     elif matrix.role in architecture.sharding.by_output:
@@ -227,7 +229,10 @@ def _expert_rules(model: Loaded, matrix: Matrix) -> Iterator[_Rule]:
     if matrix.method == "W4A16" and scale and scale.count > matrix.rows:
         step = max(matrix.rows * matrix.columns // scale.count, 1), "a group has one scale"
     elif matrix.method == "W4A8_DYNAMIC" and model.folder.source == "msmodelslim":
-        yield _Rule(_SLICES, "columns of scale_bias", is_routed=True, is_quantized=True)
+        rule = _Rule(_SLICES, "columns of scale_bias", is_routed=True, is_quantized=True)
+        yield replace(rule, allows=_one_each, fault="are too few for {} cards")
+        # With fewer cards the server loads them, but not those of each card's channels.
+        yield replace(rule, allows=_evenly_or_too_few, effect="numbers")
     yield _channels(matrix.columns, "input", step, is_routed=True)
 
 

@@ -13,11 +13,13 @@ def add_commands(subparsers: Any) -> None:
     add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
     add("--chip", help=f"{CHIP_HELP}; default: this host's, or one that serves every layer")
     add("--dtype", help="what it will be served in; default: the config's")
+    add("--tp", type=int, default=1, metavar="N", help="the cards that share it; default: 1")
+    add("--ep", action="store_true", help="give each card whole experts (expert parallelism)")
 
 
 def audit(args: Namespace) -> Reply:
     """Check a quantized checkpoint for what would break or mislead a server."""
     from labkit.extras.checkpoints.audit import audit
 
-    report = audit(args.folder, chip=args.chip, dtype=args.dtype)
+    report = audit(args.folder, chip=args.chip, dtype=args.dtype, tp=args.tp, ep=args.ep)
     return Reply(repr(report), report.to_dict(), 1 if report.errors else 0)

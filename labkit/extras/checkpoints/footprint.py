@@ -149,9 +149,10 @@ class Loaded:
 
 @dataclass(frozen=True, eq=False)
 class Card:
-    """The first of `tp` cards, which no other is fuller than. The sizes must divide among them."""
+    """The first of `tp` cards, which no other is fuller than. The export must load on them."""
 
     model: Loaded
+    chip: str
     dtype: torch.dtype
     tp: int
     ep: bool
@@ -180,6 +181,8 @@ class Card:
             "memory beyond the weights: the KV cache, activations, rotary tables, communication "
             "buffers, NZ padding and the runtime's own"
         )
+        if self.chip == "310P":
+            coverage.not_checked.append("the copies that 310P keeps: the bytes count A2's")
         if drafts:
             coverage.not_checked.append(
                 f"the bytes of {drafts:,} draft layer(s), which only speculative decoding loads"
@@ -283,7 +286,7 @@ class Card:
                 inputs = [held[other] for other in names if other in held]
                 is_uniform = all(other.method == matrix.method for other in inputs)
                 fits = self.dtype == torch.bfloat16 and matrix.columns in _PROLOG_WIDTHS
-                if is_uniform and (fits or is_sparse):
+                if is_uniform and (fits or is_sparse or self.chip == "950"):
                     yield from inputs
 
 

@@ -1,10 +1,13 @@
 """Splitting an export among cards. The cases are worked by hand, on headers without files."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
+import labkit
+from labkit.cli import main
 from labkit.errors import LabError
 from labkit.extras.checkpoints.cards import check_cards, split
 from labkit.extras.checkpoints.folder import (
@@ -16,6 +19,7 @@ from labkit.extras.checkpoints.folder import (
 )
 from labkit.extras.checkpoints.report import Coverage
 from labkit.files.readers.safetensors import Entry
+from tests.support.exports import ascend, int8_parts
 
 BLOCK = "model.layers.0"
 DOWN, EXPERT = f"{BLOCK}.mlp.down_proj", f"{BLOCK}.mlp.experts.0.down_proj"
@@ -85,7 +89,7 @@ def test_qwen3_32b_on_16_cards_has_a_whole_kv_head_on_each():
 def test_heads_that_do_not_divide_are_the_only_finding_and_name_the_counts_that_work():
     result = on(qwen3_32b("W8A8_DYNAMIC"), 6)
     assert result.bytes_per_card is None
-    fix = "Serve it on 1, 2, 4, 8, 16, 32 or 64 card(s)."
+    fix = "Serve it on 1, 2, 4, 8, 16, 32 or 64 cards."
     assert [finding.message for finding in result.findings] == [
         f"Its 64 attention heads do not divide among 6 cards. {fix}",
         f"Its 8 KV heads neither divide among 6 cards nor can be copied evenly to them. {fix}",
@@ -143,7 +147,7 @@ def test_linear_attention_goes_by_its_own_heads_and_keeps_its_filters_twice():
     assert on(folder, 2).bytes_per_card == 2 * 128 * 4 * 2
     assert messages(folder, 4) == [
         "Its 2 key heads of linear attention do not divide among 4 cards. "
-        "Serve it on 1 or 2 card(s)."
+        "Serve it on 1 or 2 cards."
     ]
 
 
@@ -165,7 +169,19 @@ def test_what_does_not_divide(layer, tag, columns, tp, cause, counts):
     (finding,) = on(export({layer: (tag, 64, columns)}), tp).findings
     assert (finding.severity, finding.layer) == ("error", layer)
     assert cause in finding.message
-    assert f"Serve it on {counts} card(s)" in finding.message
+    assert f"Serve it on {counts} cards" in finding.message
+
+
+@pytest.mark.parametrize(("tp", "effect"), [(3, "numbers"), (24, "load")])
+def test_int4_experts_load_on_some_counts_that_do_not_suit_their_scale_bias(tp, effect):
+    (finding,) = on(export({EXPERT: ("W4A8_DYNAMIC", 64, 96)}), tp).findings
+    assert finding.effect == effect
+
+
+def test_950_keeps_the_prolog_twice_at_any_width():
+    folder = export({f"{BLOCK}.self_attn.q_a_proj": ("FLOAT", 4, 8)})
+    assert on(folder, 2).bytes_per_card == 64
+    assert split(folder, "950", torch.bfloat16, 2, False, Coverage()).bytes_per_card == 128
 
 
 def test_expert_parallelism_is_the_fix_for_experts_that_cannot_be_cut():
@@ -207,3 +223,12 @@ def test_a_bad_count_of_cards_is_refused(tp):
 def test_ep_is_a_flag_and_not_a_count():
     with pytest.raises(LabError, match="True or False"):
         check_cards(8, 8)
+
+
+def test_the_command_takes_the_cards(tmp_path, capsys):
+    folder = ascend(tmp_path, {DOWN: ("W8A8_DYNAMIC", int8_parts(16, 32))})
+    main(["audit", str(folder), "--tp", "2", "--json"])
+    assert json.loads(capsys.readouterr().out)["bytes_per_card"] == 16 * (16 + 8)
+    assert main(["audit", str(folder), "--ep"]) == 1
+    assert "no routed experts" in capsys.readouterr().out
+    assert labkit.audit(folder, tp=3).bytes_per_card is None

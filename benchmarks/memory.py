@@ -52,6 +52,7 @@ def example(name: str, m: int) -> tuple[Operator, str]:
         "npu_trans_quant_param": (torch.rand(m, 1024),),
         "npu_quant_matmul": (codes, weight.T, scale),
         "npu_quant_matmul_dequant": (x, weight, scale),
+        "npu_quant_grouped_matmul_dequant": (x, weight.repeat(2, 1, 1), scales, totals),
         "npu_weight_quant_batchmatmul": (x, weight.T, scale.half()),
         "atb_linear": (codes, weight, scale),
         "pypto_matmul": (codes, weight.T, half),
@@ -77,7 +78,8 @@ def example(name: str, m: int) -> tuple[Operator, str]:
         },
         "npu_dequant_swiglu_quant": {"quant_mode": 1},
     }
-    chip = {"npu_quant_matmul_dequant": "310P", "npu_dynamic_mx_quant": "950"}.get(name, "A2")
+    chip = "310P" if name.endswith("matmul_dequant") else "A2"
+    chip = "950" if name == "npu_dynamic_mx_quant" else chip
     chip = "950" if name == "npu_trans_quant_param" else chip  # for scales with several rows
     return make_call(name, arguments.get(name, (x,)), options.get(name, {})), chip
 

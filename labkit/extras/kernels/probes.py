@@ -167,6 +167,9 @@ def _matmuls() -> Iterator[Probe]:
     x, weight = torch.randn(32, 256).half(), b.T.contiguous()
     x[0] = 0
     yield probe("zero row and division", "npu_quant_matmul_dequant", x, weight, scale)
+    experts = torch.stack([weight, weight, weight.flip(0)]), scale.repeat(3, 1)
+    totals = torch.tensor([7, 7, 32])
+    yield probe("an idle expert", "npu_quant_grouped_matmul_dequant", x, *experts, totals)
     for m in (1, 4):
         yield probe(
             f"M = {32 * m}", "npu_weight_quant_batchmatmul", x.repeat(m, 1), b, scale.half()

@@ -6,6 +6,7 @@ import torch
 from tests.support.kernels.core import (
     Case,
     added,
+    codes,
     cut,
     f16,
     f32,
@@ -69,3 +70,20 @@ def grouped_w4a8(random):
 
     lists = {"scale": words(scale), "bias": bias, "per_token_scale": token}
     return grouped(x, nibbles(weight), counts, run, **lists)
+
+
+@kernel("truncation")
+def quant_grouped_matmul_dequant(random):
+    counts, expert = routed(size(random), size(random))
+    k, n = size(random, 16), size(random, 16)
+    x = random.standard_normal((counts.sum(), k)).astype(f16)
+    weight = random.integers(-9, 9, (3, n, k)).astype(np.int8)
+    scale = random.uniform(0.01, 0.1, (3, n)).astype(f32)
+
+    def run(fault):
+        token = np.abs(x.astype(f32)).max(1, keepdims=True) / f32(127)
+        total = sums(codes(x.astype(f32) * (1 / token), fault), weight.swapaxes(1, 2)[expert])
+        return half(total * scale[expert] * token, None)
+
+    args = x, weight, scale, counts.cumsum()
+    return Case("npu_quant_grouped_matmul_dequant", args, run, chip="310P")

@@ -122,9 +122,10 @@ def npu_moe_init_routing_v2(
     one_of("expert_tokens_num_type", expert_tokens_num_type, [TOTALS, COUNTS, PAIRS])
     first, end = _active_experts(active_expert_range, expert_num)
 
-    # Copies for other experts sort last, as those of one more expert.
+    # Copies for later experts sort after the active ones, then those for earlier experts.
     experts, active = expert_idx.flatten().long() - first, end - first
-    experts, order = experts.where((experts >= 0) & (experts < active), active).sort(stable=True)
+    experts, order = experts.where(experts >= 0, torch.iinfo(torch.int32).max).sort(stable=True)
+    experts = experts.clamp(max=active)
     counts = experts.bincount(minlength=active + 1)
     rows, kept = torch.arange(len(order)), experts < active
     length = min(active_num, len(order)) if active_num > 0 else len(order)
@@ -177,6 +178,8 @@ def _quantize(
     dtype_in("scale", scale, torch.float32)
     dtype_in("offset", offset, torch.float32)
     no_scales = torch.zeros(len(tokens))
+    if not len(x):  # torch_npu returns before CANN sees the scales
+        return x if mode == _UNQUANTIZED else x.to(torch.int8), no_scales
     if mode != _STATIC:
         absent("unless quant_mode is 0", offset=offset)
     if mode == _UNQUANTIZED:

@@ -8,6 +8,7 @@ from torch import Tensor
 from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import (
     TO_ND,
+    absent,
     dtype_in,
     is_nz,
     multiple_of,
@@ -51,7 +52,8 @@ class WeightQuantBatchMatmul(Operator):
 
     weight is int8 [K, N], or int4 packed in int32. The offset is added, so pass minus the zero
     point. Scales are per tensor, per channel, or [ceil(K / group), N]. quant_scale makes the
-    output int8. The order of the sum on the chip is unknown: compare by tolerance, not by bits.
+    output int8. On A2, an int64 antiquant_scale from npu_trans_quant_param takes an int32 offset.
+    The order of the sum on the chip is unknown: compare by tolerance, not by bits.
     """
 
     x: Tensor
@@ -98,8 +100,11 @@ class WeightQuantBatchMatmul(Operator):
             group == 0 or group in range(32, k, 32),
             f"antiquant_group_size is {group}, but must be 0 or a multiple of 32 below K = {k}.",
         )
-        dtype_in("antiquant_scale", scale, x.dtype, when="like x")
-        dtype_in("antiquant_offset", self.antiquant_offset, x.dtype, when="like x")
+        if is_word(scale) and chip.family == "A2":
+            self._check_scale_words(k, n)
+        else:
+            dtype_in("antiquant_scale", scale, x.dtype, when="like x")
+            dtype_in("antiquant_offset", self.antiquant_offset, x.dtype, when="like x")
         shapes = [[ceil_div(k, group), n]] if group else [[1], [1, 1], [n], [1, n]]
         shape_in("antiquant_scale", scale, *shapes)
         shape_in("antiquant_offset", self.antiquant_offset, scale.shape)
@@ -118,6 +123,22 @@ class WeightQuantBatchMatmul(Operator):
         shape_in("quant_scale", self.quant_scale, [1], [n], [1, n])
         dtype_in("quant_offset", self.quant_offset, torch.float32)
         shape_in("quant_offset", self.quant_offset, self.quant_scale.shape)
+
+    def _check_scale_words(self, k: int, n: int) -> None:
+        """The limits that op-plugin's page gives for the kernel that dequantizes in the fixpipe."""
+        when = "with an int64 antiquant_scale"
+        dtype_in("x", self.x, torch.float16, when=when)
+        dtype_in("weight", self.weight, torch.int8, when=when)
+        dtype_in("antiquant_offset", self.antiquant_offset, torch.int32, when=when)
+        absent(when, quant_scale=self.quant_scale)
+        need(not self.antiquant_group_size, f"{when}, antiquant_group_size must be 0.")
+        shape_in("antiquant_scale", self.antiquant_scale, [n], [1, n])
+        need(self.x.is_contiguous() or not is_transposed(self.x), f"{when}, x cannot be a .T.")
+        need(is_transposed(self.weight), f"{when}, weight must be the .T of an [N, K].")
+        need(not is_nz(self.weight), f"{when}, weight cannot be NZ. {TO_ND}")
+        need(len(self.x) <= 96, f"{when}, M is {len(self.x)}, but must be at most 96.")
+        multiple_of(f"{when}, K", k, 64)
+        multiple_of(f"{when}, N", n, 64)
 
     def _check_transposes(self, chip: Chip) -> None:
         """ContiguousCheck and CheckContiguous, in aclnn_weight_quant_batch_matmul_v2.cpp."""
@@ -167,7 +188,6 @@ class WeightQuantBatchMatmul(Operator):
         floats = self.weight_dtype is not None or self.weight.is_floating_point()
         forms = {
             "inner_precise=1": self.inner_precise == 1,
-            "an int64 antiquant_scale": is_word(self.antiquant_scale) and chip.family == "A2",
             "weight_dtype, or an FP8 or FP4 weight,": floats and chip.family == "950",
             # CANN reads it as [N, K], while the adapter takes it for [K, N].
             "an NZ weight": is_nz(self.weight) and chip.family == "310P",
@@ -182,6 +202,7 @@ class WeightQuantBatchMatmul(Operator):
         """Whether this is the per-channel int8 case of the small-M kernel."""
         (m, k), n = self.x.shape, self.matrix.shape[1]
         plain = self.matrix.format is INT8 and self.quant_scale is None and self.x.is_contiguous()
+        plain = plain and not is_word(self.antiquant_scale)
         fits = m <= 64 and k % 32 == 0 and n % 32 == 0 and k <= 13696 and n <= 32000
         return chip.family == "A2" and plain and fits and self.antiquant_scale.numel() == n
 
@@ -194,6 +215,8 @@ class WeightQuantBatchMatmul(Operator):
         found = [SUM_ORDER]
         if self.quant_scale is not None:
             found.append(fixpipe_freedom(torch.int8))
+        elif is_word(self.antiquant_scale):
+            found.append(fixpipe_freedom(torch.float16))
         elif chip.family == "A2" and len(self.x) <= 64:
             kernels = [
                 {"rounds_weights": b, "sum_error": e} for b in (True, False) for e in (-1, 1)
@@ -221,17 +244,25 @@ class WeightQuantBatchMatmul(Operator):
 
     def _per_weight(self, parameter: Tensor, index: Index) -> Tensor:
         rows = torch.atleast_2d(parameter)
-        rows = (rows[:, index[1]] if rows.shape[1] > 1 else rows).float()
+        rows = scale_value(rows[:, index[1]] if rows.shape[1] > 1 else rows)
         if not self.antiquant_group_size:
             return rows
         return rows.repeat_interleave(self.antiquant_group_size, 0)[: self.x.shape[1]]
 
     def _sum(self, x: Tensor, codes: Tensor, index: Index, habits: Habits) -> Tensor:
         weight, dtype = habits.read(1, codes).float(), self.x.dtype
+        # With scale words the cube adds the offset in int32, and the fixpipe rounds once
+        # (weight_quant_batch_matmul_v2_fixpipe_stage1.h).
+        on_fixpipe = is_word(self.antiquant_scale)
         if self.antiquant_offset is not None:
             weight += self._per_weight(self.antiquant_offset, index)
-            if dtype == torch.float16 and habits.rounds_weights:
+            if dtype == torch.float16 and habits.rounds_weights and not on_fixpipe:
                 weight = weight.half().float()
+        if on_fixpipe:
+            scale = self._per_weight(self.antiquant_scale, index)
+            return product(
+                x, fixpipe(weight.int(), dtype, habits, scale=scale)["y"].float(), habits
+            )
         weight *= self._per_weight(self.antiquant_scale, index)
         if habits.rounds_weights:
             return product(x, narrow(weight, dtype, saturate=habits.saturates).float(), habits)

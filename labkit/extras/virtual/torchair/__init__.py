@@ -1,4 +1,4 @@
-"""torchair on the virtual NPU: a model given to its back end runs eagerly, and no graph is built."""
+"""torchair on the virtual NPU: a model given to its back end runs eagerly, with no graph."""
 
 import warnings
 from collections.abc import Callable
@@ -9,8 +9,10 @@ import torch
 
 from labkit.errors import NoSuchModelError
 from labkit.extras.virtual.torchair.configs.compiler_config import CompilerConfig
+from labkit.extras.virtual.torchair.core.utils import logger
+from labkit.extras.virtual.torchair.experimental import inference
 
-__all__ = ["CompilerConfig", "get_npu_backend", "register_back_ends"]
+__all__ = ["CompilerConfig", "get_npu_backend", "inference", "logger", "register_back_ends"]
 _BACK_ENDS = ("npu", "npugraph_ex")
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
+import yaml
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import labkit
@@ -25,6 +26,8 @@ from labkit.ascend.ops import make_call, operators
 from labkit.errors import NotModelledError
 from labkit.explorer.view import View
 from labkit.extras.kernels.probes import probes
+from labkit.extras.virtual.references import references
+from labkit.extras.virtual.torch_npu.names import ATB_OPERATORS, NPU_OPERATORS
 from labkit.quant.recipes import RECIPES
 from labkit.studies import study_named
 from tests.support.kernels.core import KERNELS
@@ -285,3 +288,22 @@ def test_the_runtime_functions_are_exported(wheel):
     exported = wheel.read("torch_npu/npu/__init__.py").decode()
     used = ("is_available", "device_count", "get_device_name", "device", "synchronize", "graph")
     assert [name for name in used if f'"{name}"' not in exported] == []
+
+
+def test_the_operators_names_are_the_wheels(wheel):
+    tables = ("npu_native_functions", "npu_native_functions_by_codegen")
+    texts = [wheel.read(f"torch_npu/csrc/aten/{table}.yaml") for table in tables]
+    entries = [entry for text in texts for entry in yaml.load(text, yaml.CSafeLoader)["custom"]]
+    assert {re.match(r"\w+", entry["func"])[0] for entry in entries} == NPU_OPERATORS
+    atb = wheel.read("torch_npu/op_plugin/atb/_atb_ops.py").decode()
+    assert (
+        set(ast.literal_eval(re.search(r"\nAPI_LIST = (\[.*?\])", atb, re.S)[1])) == ATB_OPERATORS
+    )
+    assert {*NAMES, *references()} <= NPU_OPERATORS | ATB_OPERATORS
+
+
+def test_the_functions_of_torch_npu_are_the_wheels(wheel):
+    files = [name for name in wheel.namelist() if re.fullmatch(r"torch_npu/npu/\w+\.py", name)]
+    words = set(re.findall(r"\w+", b"".join(map(wheel.read, files)).decode()))
+    ours = {name for name, value in vars(torch.npu).items() if inspect.isfunction(value)}
+    assert ours - words == set()

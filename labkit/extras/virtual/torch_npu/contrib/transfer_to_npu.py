@@ -1,4 +1,4 @@
-"""Importing this sends a CUDA script's tensors and calls to the NPU, for the rest of the process."""
+"""Importing this sends a CUDA script's tensors and calls to the NPU, until the process ends."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -69,6 +69,5 @@ def _transfer() -> None:
         setattr(owner, name.format("cuda"), _redirected(member) if callable(member) else member)
 
 
-# Only a script's own import transfers, not one under labkit's name for this file.
-if __name__ == "torch_npu.contrib.transfer_to_npu":
+if hasattr(torch, "npu"):  # not for a tool that imports every file of labkit
     _transfer()

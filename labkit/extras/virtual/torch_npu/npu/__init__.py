@@ -83,12 +83,6 @@ matmul = SimpleNamespace(allow_hf32=False, cube_math_type=None)
 conv = SimpleNamespace(allow_hf32=True)
 
 
-def get_option(name: str) -> bytes | None:
-    if name != "ALLOW_INTERNAL_FORMAT":
-        return None
-    return b"enable" if config.allow_internal_format else b"disable"
-
-
 def is_available() -> bool:
     return True
 

@@ -40,6 +40,11 @@ def SupportedDevices(supported_devices: Sequence[str]) -> Callable[..., Any]:
     return skip_unless(lambda: family() in supported_devices, f"needs one of {supported_devices}")
 
 
+def SkipIfNotGteCANNVersion(base_version: str, module: str = "CANN") -> Callable[..., Any]:
+    """Skip nothing: the virtual NPU has no CANN, and follows the operators' newest source."""
+    return lambda test: test
+
+
 def skip_unless(condition: Callable[[], bool], reason: str) -> Callable[..., Any]:
     """Return a decorator that asks when the test runs, since the chip may change until then."""
 

@@ -1,0 +1,1 @@
+"""The core of torchair, of which scripts use the logger."""

@@ -1,0 +1,5 @@
+"""The logger whose level scripts set."""
+
+import logging
+
+logger = logging.getLogger("torchair")

@@ -1,0 +1,1 @@
+"""The features that torchair calls experimental."""

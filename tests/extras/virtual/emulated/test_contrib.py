@@ -1,0 +1,97 @@
+"""torch_npu.contrib, torch.npu.amp and torchair."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch_npu
+import torchair
+from torch_npu.contrib.module import LinearQuant, LinearWeightQuant
+
+import labkit
+
+CUDA_SCRIPT = """
+import torch, torch_npu
+from torch_npu.contrib import transfer_to_npu
+
+device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+layer = torch.nn.Linear(2, 2).cuda()
+made = [torch.ones(2, device="cuda"), torch.ones(2).to(device), torch.ones(2).cuda()]
+made.append(torch.randn(2, device=device, generator=torch.Generator("cuda")))
+with torch.device("cuda"):
+    made.append(torch.ones(2))
+with torch.autocast("cuda"):
+    made.append(layer.to(device)(made[0]))
+torch.cuda.synchronize(device)
+assert isinstance(torch.Generator(), torch.Generator)
+print({str(x.device) for x in made}, made[-1].dtype, made[0].is_cuda, torch.cuda.get_device_name())
+torch.optim.Adam(layer.parameters()).step()
+"""
+
+
+@pytest.mark.long
+def test_a_cuda_script_runs_after_transfer_to_npu(tmp_path):
+    (tmp_path / "script.py").write_text(CUDA_SCRIPT)
+    command = [sys.executable, *torch_npu.labkit_launcher(), tmp_path / "script.py"]
+    child = subprocess.run(command, capture_output=True, text=True)
+    assert (child.returncode, child.stdout) == (0, "{'npu:0'} torch.float16 True Ascend910B4\n"), (
+        child.stderr
+    )
+
+
+def test_nothing_is_transferred_unasked():
+    assert not torch.ones(1).npu().is_cuda
+
+
+def test_linear_quant_packs_its_scale_and_transposes_its_weight():
+    layer = LinearQuant(2, 1, output_dtype=torch.float16).npu()
+    layer.weight.data = torch.tensor([[3, 4]]).char().npu()
+    layer.scale.fill_(0.5)
+    layer.bias.fill_(2)
+    assert layer(torch.tensor([[1, 2]]).char().npu()).tolist() == [[6.5]]
+    with pytest.raises(ValueError, match="Make both"):
+        layer(torch.ones(1, 2).npu())
+
+
+def test_linear_weight_quant_takes_group_scales_by_output_channel():
+    layer = LinearWeightQuant(64, 2, bias=False, device="npu", antiquant_group_size=32)
+    layer.weight.data = torch.ones(2, 64).char().npu()
+    layer.antiquant_scale.data = torch.tensor([[1, 2], [3, 4]]).half().npu()
+    assert layer(torch.ones(1, 64).half().npu()).tolist() == [[96, 224]]
+
+
+@pytest.mark.parametrize(("dynamic", "scale", "skips"), [(True, 2, True), (False, 4, False)])
+def test_the_scaler_unscales_and_backs_off_only_when_dynamic(dynamic, scale, skips):
+    weight = torch.ones(1, 1, device="npu", requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    scaler = torch.npu.amp.GradScaler(4.0, dynamic=dynamic)
+    seen = []
+    for value in (3.0, 30000.0):  # four times the second overflows float16
+        optimizer.zero_grad()
+        with torch.npu.amp.autocast():
+            loss = (torch.full((1, 1), value).npu() @ weight).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        seen.append(weight.item())
+    assert (seen, scaler.get_scale()) == ([-2, -2 if skips else -torch.inf], scale)
+
+
+def test_torchair_says_that_it_builds_no_graph():
+    torch.npu.config.allow_internal_format = True
+    layer = torch.nn.Linear(16, 16).half().npu()
+    torchair.experimental.inference.use_internal_format_weight(layer)
+    assert torch_npu.get_npu_format(layer.weight) == 29
+    config = torchair.CompilerConfig()
+    config.debug.graph_dump.type = "pbtxt"
+    with pytest.warns(UserWarning, match="builds no graph"):
+        compiled = torch.compile(layer, backend=torchair.get_npu_backend(compiler_config=config))
+    assert compiled is layer
+
+
+def test_only_the_wheels_operators_exist():
+    for owner in (torch_npu, torch.ops.npu):
+        assert not hasattr(owner, "npu_no_such_operator")
+        with pytest.raises(labkit.LabError, match="npu_nms_v4 is not modelled"):
+            owner.npu_nms_v4()

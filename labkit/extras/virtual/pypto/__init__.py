@@ -31,6 +31,8 @@ from labkit.extras.virtual.pypto.loops import (
     loop_unroll,
 )
 from labkit.extras.virtual.pypto.scope import (
+    get_cube_tile_shapes,
+    get_vec_tile_shapes,
     options,
     set_cube_tile_shapes,
     set_matrix_size,
@@ -47,12 +49,13 @@ from labkit.extras.virtual.pypto.tensors import (
     view,
     zeros,
 )
-from labkit.extras.virtual.pypto.vector import OPERATIONS, transpose
+from labkit.extras.virtual.pypto.vector import OPERATIONS, clip, transpose
 
 __all__ = [
     "CastMode", "DataType", "ReLuType", "RunMode", "SaturationMode", "SymbolicScalar", "Tensor",
-    "TileOpFormat", "TransMode", "assemble", "cast", "ceildiv", "cond", "dequantize",
-    "experimental", "frontend", "full", "is_loop_begin", "is_loop_end", "jit", "loop",
+    "TileOpFormat", "TransMode", "assemble", "cast", "ceildiv", "clip", "cond", "dequantize",
+    "experimental", "frontend", "full", "get_cube_tile_shapes", "get_vec_tile_shapes",
+    "is_loop_begin", "is_loop_end", "jit", "loop",
     "loop_unroll", "matmul", "options", "quantize", "reshape", "scaled_mm", "set_cube_tile_shapes",
     "set_matrix_size", "set_pass_options", "set_semantic_label", "set_vec_tile_shapes",
     "transpose", "unsqueeze", "view", "zeros",

@@ -104,6 +104,19 @@ def set_vec_tile_shapes(*shapes: int) -> None:
     _SCOPE.set(replace(_SCOPE.get(), vector_tiles=shapes))
 
 
+def get_cube_tile_shapes() -> tuple[Any, ...]:
+    """Return the tiles along m, k and n, and whether K is split among cores."""
+    scope = _SCOPE.get()
+    tiles = scope.cube_tiles or dict.fromkeys("mkn", (0, 0))
+    inner, outer = tiles["k"]
+    return list(tiles["m"]), [inner, outer, outer], list(tiles["n"]), scope.split_k
+
+
+def get_vec_tile_shapes() -> list[int]:
+    """Return the tile of the vector operations."""
+    return list(_SCOPE.get().vector_tiles)
+
+
 def set_matrix_size(size: Sequence[int]) -> None:
     """Accept the [M, K, N] by which PyPTO addresses NZ operands. The model moves no data."""
     require(len(size) == 3, f"The matrix size is {list(size)}, but must be [M, K, N].")

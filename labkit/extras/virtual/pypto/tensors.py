@@ -24,6 +24,7 @@ from labkit.extras.virtual.pypto.loops import SymbolicScalar
 
 _METHODS = {
     *("add", "sub", "mul", "div", "maximum", "exp", "sqrt", "rsqrt", "reciprocal", "relu"),
+    *("round", "floor", "ceil", "trunc"),
     *("sigmoid", "sum", "amax", "amin", "view", "reshape", "transpose", "unsqueeze", "matmul"),
 }
 
@@ -54,7 +55,15 @@ class Tensor:
         self.is_copy = False  # its values are a copy of other memory, so a write would be lost
 
     def __class_getitem__(cls, parts: Any) -> "Tensor":
-        return cls(*parts) if isinstance(parts, tuple) else cls(parts)
+        """Read an annotation such as Tensor[[M, N], DT_FP16], whose parts come in any order."""
+        keywords = {list: "shape", DataType: "dtype", str: "name", TileOpFormat: "format"}
+        given = {}
+        for part in parts if isinstance(parts, tuple) else [parts]:
+            if type(part) in keywords:
+                given[keywords[type(part)]] = part
+            elif part is not ...:
+                raise NotModelledError(f"{part!r:.60} in pypto.Tensor[...]", "Use pypto.Tensor().")
+        return cls(**given)
 
     @cached_property
     def values(self) -> torch.Tensor:

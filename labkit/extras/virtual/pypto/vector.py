@@ -68,9 +68,20 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
 
 
 _FOR_NUMBERS = ("add", "sub", "mul", "maximum", "minimum", "neg")
-_FOR_FLOATS = ("div", "abs", "exp", "sqrt", "rsqrt", "reciprocal", "relu", "sigmoid")
+_FOR_FLOATS = (
+    *("div", "abs", "exp", "sqrt", "rsqrt", "reciprocal", "relu", "sigmoid"),
+    *("round", "floor", "ceil", "trunc"),
+)
 OPERATIONS = (
     {name: _elementwise(name, getattr(torch, name), _NUMBERS) for name in _FOR_NUMBERS}
     | {name: _elementwise(name, getattr(torch, name), FLOATS) for name in _FOR_FLOATS}
     | {name: _reduction(name, getattr(torch, name)) for name in ("sum", "amax", "amin")}
 )
+
+
+def clip(
+    input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None
+) -> Tensor:
+    """Hold the values within the bounds that are given."""
+    raised = input if min is None else OPERATIONS["maximum"](input, min)
+    return raised if max is None else OPERATIONS["minimum"](raised, max)

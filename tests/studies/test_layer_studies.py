@@ -86,7 +86,7 @@ def test_a_zero_point_is_neither_applied_nor_claimed_by_a_dynamic_recipe():
 
 @pytest.mark.parametrize(
     ("recipe", "dtype", "is_served"),
-    [("w8a8-dynamic", "auto", True), ("w8a8-dynamic", "float16", False), ("w4a8", "auto", False)],
+    [("w8a8-dynamic", "auto", True), ("w8a8-dynamic", "float16", False), ("w4a16", "auto", False)],
 )
 def test_what_the_server_would_refuse_is_a_refusal(recipe, dtype, is_served):
     layer = {"x": X, "weight": WEIGHT, "dtype": dtype}

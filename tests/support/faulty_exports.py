@@ -228,6 +228,32 @@ FAULTY = {
         "load",
         "scale_bias is [128, 1]",
     ),
+    "scalar_input_scale": Case(
+        lambda: Export(tag="W8A8").change("input_scale", torch.squeeze), "load", "input_scale is []"
+    ),
+    "one_scale_for_the_weight": Case(
+        lambda: Export().change("weight_scale|weight_offset", lambda column: column[:1]),
+        "load",
+        "weight_scale is [1, 1]",
+    ),
+    "missing_block": Case(lambda: Export().remove(r"layers\.1\."), "numbers", "this block"),
+    "missing_scale": Case(lambda: Export().remove("o_proj.weight_scale"), "numbers", "lacks"),
+    "stray_input_scale": Case(
+        lambda: Export().add(f"{ATTENTION}.o_proj.input_scale", torch.ones(1)),
+        "load",
+        "Nothing uses",
+    ),
+    "one_expert_in_float": Case(
+        lambda: Export("qwen3_moe").quantize(r"experts\.2\.", "FLOAT"), "numbers", "mixed tags"
+    ),
+    "untagged_first_expert": Case(
+        lambda: Export("qwen3_moe", "FLOAT").untag(r"1\.mlp\.experts\.0\.down"), "load", "as FLOAT"
+    ),
+    "cache_scales_without_a_type": Case(
+        lambda: Export().add(f"{ATTENTION}.k_proj.kv_cache_scale", torch.ones(128)),
+        "load",
+        "no kv_cache_type",
+    ),
     "source_fp8_config": Case(lambda: Export(quantization_config=_FP8), "load", "Remove"),
     "config_hides_description": Case(
         lambda: Export(quantization_config={"quant_method": "ascend", "bits": 8}), "load", "Remove"

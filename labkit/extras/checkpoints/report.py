@@ -145,7 +145,8 @@ class AuditReport(list[Finding]):
         if self.effect:
             sentences.append(_EFFECTS[self.effect])
         if (size := self.bytes_per_card) is not None:
-            sentences.append(f"Weights on each card: {size / 2**30:.2f} GiB ({size:,} bytes).")
+            amount = f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+            sentences.append(f"Weights on each card: {amount} ({size:,} bytes).")
         return " ".join(sentences)
 
     def _ending(self) -> list[tuple[str, list[str]]]:

@@ -174,9 +174,9 @@ def test_a_layer_that_is_never_called_does_not_count_as_quantized():
 
 
 def test_a_float16_model_runs_in_float16_and_an_unservable_recipe_says_so():
-    found = run(tiny_model(num_hidden_layers=1).half(), recipe="w4a8")
+    found = run(tiny_model(num_hidden_layers=1).half(), recipe="w4a16")
     assert found.settings["dtype"] == "float16" and 15 < min(found.sqnr_db.values()) < 22
-    assert "no W4A8_DYNAMIC method for dense layers on A2" in repr(found)
+    assert "no W4A16 method for dense layers on A2" in repr(found)
 
 
 def test_a_zero_point_gains_a_bit_on_inputs_of_one_sign():

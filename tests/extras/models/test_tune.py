@@ -83,7 +83,8 @@ def test_experts_get_only_what_the_server_has_for_them():
     tuned = labkit.tune(model, max_kl=10, tokenizer=byte_tokenizer(), **SIZES)
     groups = tuned.points[tuned.chosen].groups
     assert {label[:4] for name, label in groups.items() if "experts" in name} == {"w4a8"}
-    assert {label for name, label in groups.items() if "attn" in name} <= {"w8a8-dynamic", "w8a16"}
+    tried = [point.groups.items() for point in tuned.points]
+    assert "w8a16" not in {label for each in tried for name, label in each if "experts" in name}
 
 
 def test_survey_prints_a_count_and_leaves_a_pattern_in_float(folder, tmp_path, capsys):

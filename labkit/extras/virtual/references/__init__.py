@@ -7,6 +7,7 @@ from typing import Any
 from labkit.extras.virtual.references import (
     activations,
     fusion_attention,
+    gating,
     infer_attention,
     kv_cache,
     norms,
@@ -14,7 +15,16 @@ from labkit.extras.virtual.references import (
     routing,
 )
 
-_MODULES = (activations, fusion_attention, infer_attention, kv_cache, norms, rotary, routing)
+_MODULES = (
+    activations,
+    fusion_attention,
+    gating,
+    infer_attention,
+    kv_cache,
+    norms,
+    rotary,
+    routing,
+)
 
 
 @cache

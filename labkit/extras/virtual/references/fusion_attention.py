@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.contract import dtype_in, need, one_of, rank_in, shape_in
+from labkit.ascend.formats.packing import round_up
 from labkit.errors import NotModelledError
 from labkit.extras.virtual.references.attention import (
     PREFIX,
@@ -53,9 +54,9 @@ def npu_fusion_attention(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
     """Return softmax(scale * (query @ key.T + pse)) @ value, with the softmax's peak and sum.
 
-    Then come an empty tensor, and dropout's seed, offset and count. Without atten_mask nothing is
-    hidden, whatever sparse_mode says. inner_precise, gen_mask_parallel and sync choose how the
-    chip works, and not what it computes.
+    Then come an empty tensor, the seed and offset as given, and the number of scores. Without
+    atten_mask nothing is hidden, whatever sparse_mode says. inner_precise, gen_mask_parallel and
+    sync choose how the chip works, and not what it computes.
     """
     layout = input_layout.upper()
     one_of("input_layout", layout, ["BSH", "SBH", "BSND", "BNSD", "TND"])
@@ -116,12 +117,16 @@ def _npu_dropout_gen_mask(
     They follow from seed and offset, but are not the chip's random numbers.
     """
     need(0 <= p <= 1, f"p is {p}, but must be from 0 to 1.")
-    return _random_bits(prod(size), p, seed, offset)
+    return _random_bits(prod(size), p, _generator(seed, offset))
 
 
-def _random_bits(count: int, p: float, seed: int, offset: int) -> Tensor:
-    draws = np.random.default_rng([seed % 2**64, offset]).random(count + -count % 128, np.float32)
-    return torch.from_numpy(np.packbits(draws >= p, bitorder="little"))
+def _generator(seed: int, offset: int) -> torch.Generator:
+    return torch.Generator().manual_seed((seed + (offset << 16) + offset) % 2**64)
+
+
+def _random_bits(count: int, p: float, generator: torch.Generator) -> Tensor:
+    kept = torch.rand(round_up(count, 128), generator=generator) >= p
+    return torch.from_numpy(np.packbits(kept.numpy(), bitorder="little"))
 
 
 def _kept(
@@ -131,10 +136,9 @@ def _kept(
     need(0 < keep_prob <= 1, f"keep_prob is {keep_prob}, but must be above 0 and at most 1.")
     if keep_prob == 1:
         return ()
-    if mask is None and not seed:
-        raise NotModelledError("Dropout from the device's generator", "Pass seed or dropout_mask.")
     count = sum(sizes)
-    bits = _random_bits(count, 1 - keep_prob, seed, offset) if mask is None else mask
+    generator = _generator(seed, offset) if seed else torch.default_generator
+    bits = _random_bits(count, 1 - keep_prob, generator) if mask is None else mask
     dtype_in("dropout_mask", bits, torch.uint8)
     need(bits.numel() * 8 >= count, f"dropout_mask has {bits.numel() * 8} bits, but needs {count}.")
     kept = np.unpackbits(bits.numpy(), count=count, bitorder="little")

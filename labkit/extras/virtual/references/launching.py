@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
@@ -65,7 +65,7 @@ def reference(
             index = common_device(name, list(tensors.values()))
             hosts = {key: on_host(tensor) for key, tensor in tensors.items()}
             call = _Call(function, given | hosts, list(hosts), gradients, written, index)
-            if written or not any(tensor.requires_grad for tensor in tensors.values()):
+            if not any(tensor.requires_grad for tensor in tensors.values()):
                 return call.forward()
             return _WithGradient.apply(call, *tensors.values())
 
@@ -116,17 +116,25 @@ class _Call:
     gradients: Collection[str]
     written: Collection[str]
     index: int
+    generator: torch.Generator = field(default_factory=torch.Generator)  # as the forward pass began
 
     def forward(self) -> Any:
         """Launch the operator, and return its outputs on the device."""
-        return self._launch(self.function.__name__, lambda: self.function(**self.arguments))
+
+        def work() -> Any:
+            if self.gradients:  # the backward pass must draw the same dropout
+                self.generator.set_state(torch.get_rng_state())
+            return self.function(**self.arguments)
+
+        return self._launch(self.function.__name__, work)
 
     def backward(self, gradient: Tensor, wanted: list[str]) -> tuple[Tensor, ...]:
         """Launch the gradients of the first output, by running the function again."""
 
         def work() -> tuple[Tensor, ...]:
             # A graph replays under inference_mode, whose tensors autograd takes only as copies.
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]):
+                torch.set_rng_state(self.generator.get_state())
                 copies = {key: self.arguments[key].detach().clone() for key in self.tensors}
                 leaves = [copies[key].requires_grad_() for key in wanted]
                 outputs = self.function(**self.arguments | copies)

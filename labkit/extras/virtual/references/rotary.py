@@ -20,20 +20,37 @@ def npu_rotary_mul(
         rotary_mode in ("half", "interleave"),  # in the vendor's words, which its test expects
         f"The rotary_mode of npu_rotary_mul should be half or interleave, but got {rotary_mode}.",
     )
-    check_floats(input=input, r1=r1, r2=r2)
-    rank_in("input", input, 3, 4, no_rows=True)
-    rank_in("r1", r1, input.dim(), input.dim(), no_rows=True)
-    width = input.shape[-1]
-    multiple_of("The head's size", width, 2)
-    shared = [1 if own == 1 else size for own, size in zip(r1.shape, input.shape, strict=True)]
-    shape_in("r1", r1, [*shared[:-1], width])
-    shape_in("r2", r2, r1.shape)
-    shape_in("rotate", rotate, [width, width])
-    if rotate is not None and input.requires_grad:  # only while a gradient is computed
+    if rotate is not None and any(tensor.requires_grad for tensor in (input, r1, r2)):
         raise NotModelledError("The gradient with `rotate`", "torch_npu has none: leave it out.")
-    x = input.float()
-    turned = _turned(x, rotary_mode) if rotate is None else x @ rotate.float()
-    return (x * r1 + turned * r2).to(input.dtype)
+    return _rotate(rotary_mode, rotate, input=input, r1=r1, r2=r2)
+
+
+@reference()
+def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Move the even channels of x [B, N, S, D] before the odd ones, and rotate by halves."""
+    rank_in("x", x, 4, 4)
+    return _rotate("half", None, x=torch.cat([x[..., ::2], x[..., 1::2]], -1), cos=cos, sin=sin)
+
+
+@reference(written=("query", "key"))
+def npu_apply_rotary_pos_emb(
+    query: Tensor,
+    key: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    layout: str = "BSND",
+    rotary_mode: str = "half",
+) -> tuple[Tensor, Tensor]:
+    """Rotate query and key in place, and return them. cos and sin have one head."""
+    one_of("rotary_mode", rotary_mode, ["half", "interleave", "quarter"])
+    if rotary_mode == "quarter":
+        raise NotModelledError("rotary_mode='quarter'")
+    axes = layout if layout in ("BNSD", "SBND", "TND") else "BSND"  # as torch_npu reads it
+    rank_in(f"cos, as {axes},", cos, len(axes), len(axes))
+    one_of(f"The number of heads in cos, as {axes},", cos.shape[axes.index("N")], [1])
+    new_query = _rotate(rotary_mode, None, query=query, cos=cos, sin=sin)
+    new_key = _rotate(rotary_mode, None, key=key, cos=cos, sin=sin)
+    return query.copy_(new_query), key.copy_(new_key)
 
 
 @reference()
@@ -84,6 +101,23 @@ def npu_mrope(
         return torch.cat([x * cos + _turned(x, mode) * sin, rest], -1).flatten(1).to(tensor.dtype)
 
     return rotated("query", query), rotated("key", key)
+
+
+def _rotate(mode: str, matrix: Tensor | None, **tensors: Tensor) -> Tensor:
+    """Check and rotate. `tensors` are the input, the cosine and the sine, by their names."""
+    (name, x), (cos_name, cos), (sin_name, sin) = tensors.items()
+    check_floats(**tensors)
+    rank_in(name, x, 3, 4, no_rows=True)
+    rank_in(cos_name, cos, x.dim(), x.dim(), no_rows=True)
+    width = x.shape[-1]
+    multiple_of("The head's size", width, 2)
+    shared = [1 if own == 1 else size for own, size in zip(cos.shape, x.shape, strict=True)]
+    shape_in(cos_name, cos, [*shared[:-1], width])
+    shape_in(sin_name, sin, cos.shape)
+    shape_in("rotate", matrix, [width, width])
+    wide = x.float()
+    turned = _turned(wide, mode) if matrix is None else wide @ matrix.float()
+    return (wide * cos + turned * sin).to(x.dtype)
 
 
 def _turned(x: Tensor, mode: str) -> Tensor:

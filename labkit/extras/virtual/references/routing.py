@@ -16,27 +16,6 @@ from labkit.extras.virtual.references.launching import Ints, check_floats, check
 _UNQUANTIZED, _STATIC, _DYNAMIC = -1, 0, 1  # the values of quant_mode
 
 
-@reference()
-def npu_moe_gating_top_k_softmax(
-    x: Tensor, finished: Tensor | None = None, k: int = 1
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each token's k largest softmax weights, their experts, and row numbers by column.
-
-    A finished token gets the number of experts as its expert.
-    """
-    check_floats(x=x)
-    rank_in("x", x, 2, 3, no_rows=True)
-    dtype_in("finished", finished, torch.bool)
-    shape_in("finished", finished, x.shape[:-1])
-    need(0 < k <= min(x.shape[-1], 1024), f"k is {k}, but must be 1 to {min(x.shape[-1], 1024)}.")
-    weights, experts = x.float().softmax(-1).sort(descending=True, stable=True)
-    weights, experts = weights[..., :k], experts[..., :k]
-    if finished is not None:
-        experts = experts.masked_fill(finished[..., None], x.shape[-1])
-    rows = torch.arange(experts.numel()).view(k, -1).T.reshape(experts.shape)
-    return weights.to(x.dtype), experts.int(), rows.int()
-
-
 @reference(gradients=("tokens",), unmodelled=("padded_mode",))
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False

@@ -1,4 +1,4 @@
-"""The float operators against torch's own and worked cases."""
+"""The float operators against torch's own, transformers' modules and worked cases."""
 
 import inspect
 import math
@@ -109,6 +109,14 @@ def test_rotary_embeddings_multiply_complex_numbers(mode):
     assert_close(y, torch.cat([expected, x], -1).flatten(1))
 
 
+def test_a_quarter_turn_in_place_and_from_interleaved_channels():
+    x = torch.tensor([1.0, 2, 3, 4]).view(1, 1, 1, 4)
+    cos, sin, query, key = x * 0, x / x, x.npu(), -x.npu()
+    assert run("npu_interleave_rope", x, cos, sin).flatten().tolist() == [-2, -4, 1, 3]
+    run("npu_apply_rotary_pos_emb", query, key, cos, sin)
+    assert query.flatten().tolist() == (-key).flatten().tolist() == [-3, -4, 1, 2]
+
+
 @pytest.mark.parametrize(
     ("mode", "rows"),
     [("default", [0, 0, 0, 0, 1, 1, 2, 2]), ("interleave", [0, 1, 2, 0, 1, 2, 0, 0])],
@@ -166,6 +174,15 @@ def test_which_keys_each_query_sees(options, seen):
     q, k, v = torch.zeros(1, 2, 4), torch.zeros(1, 4, 4), torch.eye(4)[None]
     y = run("npu_fusion_attention", q, k, v, 1, "BSH", **options)[0]
     assert ["".join(str(int(weight != 0)) for weight in row) for row in y[0]] == seen
+
+
+def test_the_gradient_has_the_dropout_of_the_forward_pass():
+    zeros, v = torch.zeros(1, 16, 16), torch.eye(16)[None].requires_grad_()
+    first, second = (
+        run("npu_fusion_attention", zeros, zeros, v, 1, "BSH", keep_prob=0.5)[0] for _ in range(2)
+    )
+    assert first.unique().tolist() == [0, 2 / 16] and not first.equal(second)
+    assert torch.autograd.grad(first, v, v.detach())[0].equal(first.mT)
 
 
 def test_attention_with_a_bias_and_a_sink():
@@ -260,6 +277,23 @@ def test_gating_on_a_worked_case():
     assert (experts.tolist(), rows.tolist()) == ([[1, 2], [3, 3]], [[0, 2], [1, 3]])
 
 
+def test_gating_by_groups_is_deepseeks():
+    config = pytest.importorskip("transformers").DeepseekV3Config(
+        hidden_size=16, n_routed_experts=16, n_group=4, topk_group=2, num_experts_per_tok=3
+    )
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
+
+    router, (x,) = DeepseekV3TopkRouter(config), leaves((9, 16))
+    router.weight.data, router.e_score_correction_bias = torch.eye(16), torch.randn(16)
+    options = {"bias": router.e_score_correction_bias, "norm_type": 1, "routed_scaling_factor": 2.5}
+    options |= {"k_group": 2, "group_count": 4, "group_select_mode": 1}
+    ours, theirs = (
+        torch.zeros(9, 16).scatter(1, experts.long(), weights)
+        for weights, experts in (run("npu_moe_gating_top_k", x, 3, **options)[:2], router(x)[-2:])
+    )
+    assert_same_with_gradients(ours, theirs, [x])
+
+
 def test_there_is_no_gradient_where_the_vendor_has_none():
     y, *_ = run("npu_add_rms_norm", *leaves((2, 8), (2, 8), (8,)))
     with pytest.raises(RuntimeError, match="derivative for npu::npu_add_rms_norm is not impl"):
@@ -316,7 +350,6 @@ def test_tensors_must_be_on_one_npu():
     ("name", "args", "options", "words"),
     [
         ("npu_fused_infer_attention_score", (X, X, X), {"pse_shift": X}, "pse_shift"),
-        ("npu_fusion_attention", HEAD, {"keep_prob": 0.9}, "Dropout"),
         ("npu_fusion_attention", HEAD, {"sparse_mode": 7}, "sparse_mode=7"),
         ("npu_fusion_attention", HEAD, {"atten_mask": X[0] < 0, "next_tockens": 0}, "outside"),
         ("npu_moe_token_permute", (TOKENS, EXPERTS), {"padded_mode": True}, "padded_mode"),

@@ -61,7 +61,6 @@ __all__ = [
     "transpose", "unsqueeze", "view", "zeros",
 ]  # fmt: skip
 
-labkit_virtual = True
 _OTHER_NAMES: dict[str, Any] = {
     **DataType.__members__,
     **StatusType.__members__,

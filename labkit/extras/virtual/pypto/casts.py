@@ -1,5 +1,6 @@
 """pypto.cast with its rounding modes, and pypto.quantize and pypto.dequantize."""
 
+from collections.abc import Callable
 from math import inf
 
 import torch
@@ -40,7 +41,7 @@ _ALSO_ON_950 = {
     "FP8E5M2": "FP32",
 }
 _FLOAT8 = {torch.float8_e4m3fn: E4M3, torch.float8_e5m2: E5M2}
-_TO_WHOLE = {
+_TO_WHOLE: dict[CastMode, Callable[[torch.Tensor], torch.Tensor]] = {
     CastMode.CAST_RINT: torch.round,
     CastMode.CAST_ROUND: lambda x: round_whole(x, "away"),
     CastMode.CAST_FLOOR: torch.floor,

@@ -35,7 +35,7 @@ def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
     if func is None:
         return partial(jit, **options)
     kernel, signature = func, inspect.signature(func, eval_str=True)
-    declared = {
+    declared: dict[str, Any] = {
         name: Tensor() if parameter.annotation is Tensor else parameter.annotation
         for name, parameter in signature.parameters.items()
         if parameter.annotation is Tensor or isinstance(parameter.annotation, Tensor)

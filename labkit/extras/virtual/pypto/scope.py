@@ -107,7 +107,7 @@ def set_vec_tile_shapes(*shapes: int) -> None:
 def get_cube_tile_shapes() -> tuple[Any, ...]:
     """Return the tiles along m, k and n, and whether K is split among cores."""
     scope = _SCOPE.get()
-    tiles = scope.cube_tiles or dict.fromkeys("mkn", (0, 0))
+    tiles = scope.cube_tiles or {axis: [0, 0] for axis in "mkn"}
     inner, outer = tiles["k"]
     return list(tiles["m"]), [inner, outer, outer], list(tiles["n"]), scope.split_k
 

@@ -27,8 +27,11 @@ def examples(checkout: Path) -> list[Example]:
         supported = "".join(line for line in text.splitlines() if "√" in line)
         chips = tuple(chip for chip, words in _PRODUCTS.items() if words in supported)
         blocks = _BLOCK.findall("".join(_HEADING.split(text, maxsplit=1)[1:]))
-        programs = [program(text) for kind, text in blocks if kind.lower() == "python"]
-        programs = [code for code in programs if "torch" in code]
+        programs: list[str] = []
+        for block in (text for kind, text in blocks if kind.lower() == "python"):
+            goes_on = programs and ">>>" in block and "import " not in block  # the same session
+            if "torch" in block:
+                programs.append(f"{programs[-1]}\n{program(block)}" if goes_on else program(block))
         subject = re.split(r"[-.]", page.stem)[-1]
         found += [Example(subject, n, code, chips) for n, code in enumerate(programs, 1)]
     return found

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from labkit.ascend import dtypes
 from labkit.ascend.layouts import PLAIN, AclFormat, format_of, tagged
@@ -58,9 +59,12 @@ def get_npu_format(tensor: Tensor) -> AclFormat:
     return AclFormat(format_of(on_host(tensor)))
 
 
-def npu_dtype_cast(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Cast to another dtype, and let gradients through."""
-    return _PassGradient.apply(input, lambda x: launch("npu_dtype_cast", (x, *args), kwargs))
+def npu_dtype_cast(input: Tensor, dtype: dtypes.DType, *args: Any, **kwargs: Any) -> Tensor:
+    """Cast to another dtype, and let gradients through. It also takes a fake tensor."""
+    if isinstance(input, FakeTensor) and isinstance(dtype, torch.dtype):
+        return input.to(dtype)
+    cast = _launcher("npu_dtype_cast")
+    return _PassGradient.apply(input, lambda x: cast(x, dtype, *args, **kwargs))
 
 
 def npu_format_cast(input: Tensor, acl_format: int | Tensor, **kwargs: Any) -> Tensor:
@@ -104,6 +108,8 @@ def _launcher(name: str) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         if name not in operators():
             raise NotModelledError(f"torch_npu.{name}")
+        if any(isinstance(argument, FakeTensor) for argument in args):
+            raise NotModelledError(f"torch_npu.{name} on fake tensors", "Run it eagerly.")
         return launch(name, args, kwargs)
 
     function.__name__ = function.__qualname__ = name

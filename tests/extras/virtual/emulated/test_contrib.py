@@ -90,6 +90,14 @@ def test_torchair_says_that_it_builds_no_graph():
     assert compiled is layer
 
 
+def test_fake_tensors_are_cast_and_otherwise_refused_by_name():
+    with torch._subclasses.FakeTensorMode():
+        x = torch_npu.npu_dtype_cast(torch.ones(2, 2).npu(), torch.float16)
+        assert (x.dtype, x.shape) == (torch.float16, (2, 2))
+        with pytest.raises(labkit.LabError, match="npu_dynamic_quant on fake tensors"):
+            torch_npu.npu_dynamic_quant(x)
+
+
 def test_only_the_wheels_operators_exist():
     for owner in (torch_npu, torch.ops.npu):
         assert not hasattr(owner, "npu_no_such_operator")

@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.utils._device import DeviceContext, _device_constructors
 
 from labkit.extras.virtual.torch_npu import npu
@@ -51,13 +52,17 @@ def _redirected_class(base: type) -> type:
 
 def _transfer() -> None:
     # torch caches this set, so `with torch.device(...)` goes on knowing the functions inside.
-    factories = [f.__name__ for f in _device_constructors() if vars(torch).get(f.__name__) is f]
+    factories = [f.__name__ for f in _device_constructors() if f.__name__ in vars(torch)]
     targets = [(owner, name) for owner, names in _TAKE_A_DEVICE.items() for name in names.split()]
     targets += [(torch, name) for name in factories]
     for owner, name in targets:
         original = getattr(owner, name)
         redirect = _redirected_class if isinstance(original, type) else _redirected
         setattr(owner, name, redirect(original))
+        if operation := _find_builtin(original):  # for torch.jit.script
+            _register_builtin(getattr(owner, name), operation)
+    lazy: Any = vars(torch.nn.parameter)["UninitializedTensorMixin"]
+    lazy._allowed_methods.append(torch.Tensor.to)
     for name, value in vars(npu).items():
         if name in torch.cuda.__all__ and callable(value):
             setattr(torch.cuda, name, value if isinstance(value, type) else _redirected(value))

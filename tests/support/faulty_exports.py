@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support.exports import named, write
 from tests.support.models import tiny_model
@@ -79,7 +79,7 @@ class Export:
         """`settings` change config.json alone."""
         self.floats, config = _float_model(family)
         self.config = deepcopy(config) | {"dtype": dtype} | settings
-        self.tensors = dict(self.floats)
+        self.tensors, self.other_files = dict(self.floats), {}
         self.description = {"version": "1.0.0"} | dict.fromkeys(self.tensors, "FLOAT")
         self.quantize(_QUANTIZED, tag)
 
@@ -113,9 +113,19 @@ class Export:
         self.description |= settings
         return self
 
+    def beside(self, file, content):
+        """Add a file of tensors, or of JSON."""
+        self.other_files[file] = content
+        return self
+
     def write(self, folder):
         write(folder, self.tensors, self.config, "quant_model_weights.safetensors")
         (folder / "quant_model_description.json").write_text(json.dumps(self.description))
+        for file, content in self.other_files.items():
+            if file.endswith(".json"):
+                (folder / file).write_text(json.dumps(content))
+            else:
+                save_file(content, folder / file)
         return folder
 
 
@@ -148,6 +158,13 @@ def _as_words(scale):
     return scale.view(torch.int32).long()
 
 
+def _indexed(shard):
+    export = Export()
+    index = {"weight_map": dict.fromkeys(export.tensors, shard)}
+    return export.beside("model.safetensors.index.json", index)
+
+
+_STRAY = "inputs.safetensors", {"input": torch.ones(1)}
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SOUND = {
     "dense": Case(Export),
@@ -165,6 +182,9 @@ SOUND = {
     "untagged_o_proj": Case(lambda: Export().quantize("o_proj", "FLOAT").untag("o_proj")),
     "mix_in_float16": Case(lambda: Export(tag="W8A8_MIX", dtype="float16")),
     "zero_bias": Case(lambda: Export().add(f"{MLP}.up_proj.bias", torch.zeros(256))),
+    "file_outside_the_index": Case(
+        lambda: _indexed("quant_model_weights.safetensors").beside(*_STRAY)
+    ),
     "norm_bias": Case(lambda: Export().add("model.norm.bias", torch.ones(128))),
 }
 FAULTY = {
@@ -225,7 +245,7 @@ FAULTY = {
     ),
     "summed_scale_bias": Case(
         lambda: _int4_experts().change(r"down_proj\.scale_bias", lambda b: b.sum(1, keepdim=True)),
-        "load",
+        "numbers",
         "scale_bias is [128, 1]",
     ),
     "scalar_input_scale": Case(
@@ -254,6 +274,11 @@ FAULTY = {
         "load",
         "no kv_cache_type",
     ),
+    "stray_file": Case(lambda: Export().beside(*_STRAY), "load", "Move it out"),
+    "float_weights_beside": Case(
+        lambda: Export().beside("model.safetensors", Export().floats), "numbers", "a second"
+    ),
+    "float_models_index": Case(lambda: _indexed("model-00001.safetensors"), "load", "Delete it"),
     "source_fp8_config": Case(lambda: Export(quantization_config=_FP8), "load", "Remove"),
     "config_hides_description": Case(
         lambda: Export(quantization_config={"quant_method": "ascend", "bits": 8}), "load", "Remove"

@@ -80,10 +80,11 @@ class Sharding:
         *("q_proj", "k_proj", "v_proj", "qkv_proj", "q_b_proj", "kv_b_proj"),
         *("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "conv1d"),
         *("in_proj_qkvz", "in_proj_ba", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+        *("qkv", "linear_fc1"),  # of Qwen's vision tower, as are proj and linear_fc2
     )
-    by_input: Names = ("o_proj", "out_proj", "down_proj", "w2")
+    by_input: Names = ("o_proj", "out_proj", "down_proj", "w2", "proj", "linear_fc2")
     by_token: Names = ("embed_tokens", "lm_head")
-    whole: Names = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk", "weights_proj")  # and routers
+    whole: Names = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk", "weights_proj", "pos_embed")
     repacked: Names = ("kv_b_proj", "conv1d")  # kept a second time, in an operator's layout
     prolog: Names = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj")  # npu_mla_prolog_v3's weights
     indexer: str = "indexer"  # the module that makes latent attention sparse

@@ -3,14 +3,18 @@
 An exporter may mean something sound that the loader refuses, or loads as something else.
 """
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import DESCRIPTION, Folder, weight_of
 from labkit.extras.checkpoints.layouts import FLOAT_TYPES, Layout
 from labkit.extras.checkpoints.report import Effect, Finding
+from labkit.files.readers.safetensors import read_header, shard_map
 from labkit.quant.quantized_linear import StaticScales
 from labkit.quant.server_rules import ATTENTION_TYPES, GROUP_SIZES, SCALE_BIAS_SLICES
 
@@ -21,6 +25,7 @@ _ATTENTION_TENSORS = {
     "kv_cache_type": (".kv_cache_scale",),
     "fa_quant_type": (".fa_q.scale", ".fa_k.scale", ".fa_v.scale"),
 }
+_INDEX = "model.safetensors.index.json"  # the only one that the server follows
 _SAME_SCALE = 0.01  # a little over one step of bfloat16
 
 
@@ -32,6 +37,59 @@ def check_loader(folder: Folder) -> Iterator[Finding]:
         yield from _attention_types(folder)
         yield from _untagged(folder)
     yield from _absorbed(folder)
+    if not folder.damage:
+        yield from _other_files(folder)
+
+
+def _other_files(folder: Folder) -> Iterator[Finding]:
+    """Check the files that the server reads: those of its index, or else all that are there."""
+    shards = {entry.file for parts in folder.layers.values() for entry in parts.values()}
+    if (folder.path / _INDEX).is_file():
+        yield from _index(folder.path / _INDEX, shards)
+        return
+    for file in sorted(set(folder.path.glob("*.safetensors")) - shards):
+        if not file.name.startswith("."):  # the server's glob passes over these
+            yield from _stray_file(folder, file)
+
+
+def _index(index: Path, shards: set[Path]) -> Iterator[Finding]:
+    try:
+        listed = set(shard_map(index).values())
+    except LabError:
+        listed = set()
+    if listed != shards:
+        is_readable = bool(listed) and all(file.is_file() for file in listed)
+        cause = "The server loads the files that it lists, which are not this export's."
+        fix = "Delete it, and any shards of another save."
+        effect: Effect = "numbers" if is_readable else "load"
+        yield Finding("error", index.name, f"{cause} {fix}", effect=effect)
+
+
+def _stray_file(folder: Folder, file: Path) -> Iterator[Finding]:
+    cause, fix = "The server loads every safetensors file here", "Move it out of the folder."
+    try:
+        names = [name for name in read_header(file)[0] if not _is_draft(folder, name)]
+    except LabError:
+        yield Finding("error", file.name, f"{cause}, and cannot read this. {fix}", effect="load")
+        return
+    stored = {entry.name for parts in folder.layers.values() for entry in parts.values()}
+    roots = {name.partition(".")[0] for name in stored}
+    if unknown := [name for name in names if name.partition(".")[0] not in roots]:
+        message = f"{cause}, and the model has no place for this one's {unknown[0]}. {fix}"
+        yield Finding("error", file.name, message, effect="load")
+    elif twice := sorted(stored.intersection(names)):
+        message = f"{cause}, and this one holds a second {twice[0]}. {fix}"
+        yield Finding("error", file.name, message, effect="numbers")
+    elif names:
+        yield Finding("warning", file.name, f"{cause}, but this one was not audited. {fix}")
+
+
+def _is_draft(folder: Folder, name: str) -> bool:
+    """Say whether a tensor is one that the server passes over, unless it decodes speculatively."""
+    settings, block = folder.config.settings, re.search(r"layers\.(\d{1,9})\.", name)
+    if block and 0 <= int(block[1]) - (settings.num_hidden_layers or 0) < settings.draft_blocks:
+        return True
+    return any(word in folder.architecture.sharding.drafts for word in name.split("."))
 
 
 def _description(folder: Folder) -> Iterator[Finding]:
@@ -120,6 +178,7 @@ def check_parameters(
     for part in tensors.keys() & {"weight_scale", "weight_offset"}:
         if tensors[part].dim() < 2 or len(tensors[part]) != rows:
             shapes[part] = rows, 1
+    is_routed = folder.architecture.kind_of(layer) == "routed expert"
     is_row_parallel = layer.rpartition(".")[2] in folder.architecture.sharding.by_input
     shapes["scale_bias"] = rows, SCALE_BIAS_SLICES if is_row_parallel else 1
     for part in sorted(shapes.keys() & tensors.keys()):
@@ -128,17 +187,21 @@ def check_parameters(
             cause = f"{part} is {list(stored)}, but vllm-ascend loads it as {list(wanted)}."
             is_reshaped = stored.numel() == torch.Size(wanted).numel()
             fix = "Store it in that shape." if is_reshaped else "Export the layer again."
-            yield Finding("error", layer, f"{cause} {fix}", f"shape of {part}", "load")
+            # The experts' loader copies one column into all of them.
+            is_spread = is_routed and part == "scale_bias" and stored == (rows, 1)
+            effect: Effect = "numbers" if is_spread else "load"
+            yield Finding("error", layer, f"{cause} {fix}", f"shape of {part}", effect)
     listed = f"{layer}.weight_offset" in folder.description.tags  # then it is reported as lost
-    if _reads_offset(folder, layer, layout) and "weight_offset" not in tensors and not listed:
+    reads_offset = not is_routed and layout.tag in ("W8A16", "W4A8_DYNAMIC")
+    if (
+        reads_offset
+        and folder.source == "msmodelslim"
+        and "weight_offset" not in tensors
+        and not listed
+    ):
         cause = "It lacks weight_offset, so vllm-ascend uses whatever its memory held."
         fix = "Store zeros in the shape of weight_scale."
         yield Finding("error", layer, f"{cause} {fix}", effect="numbers")
-
-
-def _reads_offset(folder: Folder, layer: str, layout: Layout) -> bool:
-    is_dense = folder.architecture.kind_of(layer) != "routed expert"
-    return is_dense and folder.source == "msmodelslim" and layout.tag in ("W8A16", "W4A8_DYNAMIC")
 
 
 def check_input_scales(folder: Folder, static: dict[str, StaticScales]) -> Iterator[Finding]:

@@ -5,7 +5,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from labkit.extras.checkpoints.folder import Config, Folder, plain_config, weigh
 from labkit.extras.checkpoints.layouts import FLOAT, FLOAT_TYPES, PARAMETERS
 from labkit.extras.checkpoints.loader import dropped_bias
 from labkit.extras.checkpoints.report import Coverage, Effect, Finding, with_effect
-from labkit.files.readers.safetensors import Entry, Shards, shard_map
+from labkit.files.readers.safetensors import Entry, Shards
 
 Shapes = dict[str, tuple[int, ...]]
 MAX_BLOCKS = 1000
@@ -43,29 +42,12 @@ def _files(folder: Folder) -> Iterator[Finding]:
         if shard in held:
             problem += f" It holds {len(held[shard])} layers, such as {min(held[shard])}."
         yield Finding("error", shard.name, problem)
-    yield from _stale_indexes(folder)
     if not folder.config.document:
         yield Finding("error", "config.json", "It is missing. Copy it from the float model.")
     for name in sorted(_listed_but_absent(folder)):
         layer, _, part = name.rpartition(".")
         message = f"{part} is listed, but no shard holds it. Export it again."
         yield Finding("error", layer, message, effect="numbers")
-
-
-def _stale_indexes(folder: Folder) -> Iterator[Finding]:
-    read = {entry.file for parts in folder.layers.values() for entry in parts.values()}
-    for file in sorted(read):
-        index = file.with_name(f"{file.name}.index.json")
-        if index.is_file() and not _lists_only(index, file):
-            cause = f"It does not describe {file.name}, which was read in its place."
-            yield Finding("warning", index.name, f"{cause} Delete it, as a server may follow it.")
-
-
-def _lists_only(index: Path, file: Path) -> bool:
-    try:
-        return set(shard_map(index).values()) == {file}
-    except LabError:
-        return False
 
 
 def _listed_but_absent(folder: Folder) -> set[str]:

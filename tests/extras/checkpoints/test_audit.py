@@ -212,7 +212,7 @@ def test_a_single_file_wins_over_a_stale_index_and_its_shards(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     assert labkit.open_checkpoint(tmp_path).layer("p").tensors["weight_scale"][0] == 2
     (finding,) = labkit.audit(tmp_path)
-    assert (finding.severity, finding.layer) == ("warning", "model.safetensors.index.json")
+    assert (finding.effect, finding.layer) == ("numbers", "model.safetensors.index.json")
 
 
 def test_layers_that_need_different_chips_are_an_error(tmp_path):

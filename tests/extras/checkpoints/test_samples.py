@@ -54,7 +54,9 @@ def test_samples_reproduce_their_exporters_output(name):
 
 @pytest.mark.parametrize("name", [*SAMPLES, *QWEN])
 def test_only_what_cannot_be_served_has_errors(name):
-    found = errors(reference(f"samples/{name}"))
+    # The expected outputs are no part of the export, but the server would load that file too.
+    everything = errors(reference(f"samples/{name}"))
+    found = [error for error in everything if error.layer != "expected.safetensors"]
     if name in FAULTY:
         assert any(e.layer == SAMPLE_LAYER and FAULTY[name] in e.message for e in found)
     else:

@@ -133,3 +133,10 @@ def test_a_trace_saves_cases_that_say_they_are_modelled(tmp_path, capsys):
     assert labkit.load(case, "observed.y").tolist() == [[127, 0, 2]]
     with pytest.raises(labkit.LabError, match="not an empty folder"):
         labkit.emulate("A2", trace=tmp_path / "calls")
+
+
+def test_a_trainer_can_restore_every_devices_random_state():
+    states = torch.npu.random.get_rng_state_all()
+    first = torch.rand(4, device="npu")
+    torch.npu.set_rng_state_all(states)
+    assert len(states) == 2 and torch.rand(4, device="npu").equal(first)

@@ -1,7 +1,7 @@
 """torch.npu and torch_npu.npu: devices, memory, streams and graphs."""
 
 # The imports are this module's public names, as in torch_npu.
-# ruff: noqa: F401, F811
+# ruff: noqa: F401
 
 from enum import IntEnum
 from functools import partial
@@ -12,9 +12,8 @@ import torch
 
 from labkit.errors import NoSuchModelError
 from labkit.extras.virtual.machine import machine
-from labkit.extras.virtual.torch_npu.npu import amp, memory
+from labkit.extras.virtual.torch_npu.npu import amp, memory, random
 from labkit.extras.virtual.torch_npu.npu.devices import (
-    Device,
     current_device,
     device,
     device_count,
@@ -47,6 +46,15 @@ from labkit.extras.virtual.torch_npu.npu.memory import (
     reset_max_memory_allocated,
     reset_max_memory_cached,
     reset_peak_memory_stats,
+)
+from labkit.extras.virtual.torch_npu.npu.random import (
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    set_rng_state,
+    set_rng_state_all,
 )
 from labkit.extras.virtual.torch_npu.npu.streams import (
     Event,
@@ -115,26 +123,6 @@ set_autocast_dtype = partial(torch.set_autocast_dtype, "npu")
 
 def set_compile_mode(jit_compile: bool = False) -> None:
     """The model has only the prebuilt kernels, so the mode changes nothing."""
-
-
-# Random numbers come from the CPU's generator, so they differ from a device's.
-def manual_seed(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-
-
-manual_seed_all = manual_seed
-
-
-def initial_seed() -> int:
-    return torch.initial_seed()
-
-
-def get_rng_state(device: Device = None) -> torch.Tensor:
-    return torch.get_rng_state()
-
-
-def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
-    torch.set_rng_state(new_state)
 
 
 def _is_in_bad_fork() -> bool:

@@ -1,6 +1,6 @@
-"""Storages, pinned memory and generators, which torch lets only compiled code give a device.
+"""What torch lets only compiled code give a device: storages, pinning, generators, a current one.
 
-Each is the host's own, with a mark that says what it stands for.
+The first three are the host's own, with a mark that says what they stand for.
 """
 
 from collections.abc import Callable
@@ -39,6 +39,14 @@ def register_host_objects() -> None:
     for name in _FACTORY_METHODS.split():
         setattr(Tensor, name, _pinning(getattr(Tensor, name)))
 
+    # These ask the device guard which NPU is current, and one written in Python always says 0.
+    for name in ("tensor", "as_tensor", "asarray"):
+        setattr(torch, name, _on_the_current_npu(getattr(torch, name)))
+        _register_builtin(getattr(torch, name), f"aten::{name}")
+    for name in ("to", "new_tensor"):
+        setattr(Tensor, name, _on_the_current_npu(getattr(Tensor, name)))
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(tensor.to)
+
     torch.Generator = Generator  # type: ignore[misc]
 
 
@@ -47,6 +55,20 @@ def _npu_named(device: Any) -> torch.device | None:
     if device is None or torch.device(device).type != "npu":
         return None
     return torch.device("npu", machine.index(torch.device(device).index))
+
+
+def _on_the_current_npu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def indexed(value: Any) -> Any:
+        is_bare = isinstance(value, str | torch.device) and str(value) == "npu"
+        return torch.device("npu", machine.device) if is_bare else value
+
+    @wraps(function)
+    def call(*args: Any, **options: Any) -> Tensor:
+        if machine.device == 0:
+            return function(*args, **options)
+        return function(*map(indexed, args), **{key: indexed(options[key]) for key in options})
+
+    return call
 
 
 def _new_storage(cls: type, *args: Any, **options: Any) -> Any:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils import backend_registration
 
 from labkit.ascend.chips import chip_named
@@ -22,9 +21,8 @@ from labkit.extras.kernels.diagnosis.trial import Trial
 from labkit.extras.virtual import torch_npu, torchair
 from labkit.extras.virtual.accelerator import register_accelerator
 from labkit.extras.virtual.autocast import register_autocast
+from labkit.extras.virtual.kernels import register_kernels
 from labkit.extras.virtual.machine import machine
-from labkit.extras.virtual.recurrent import register_recurrent_cells
-from labkit.extras.virtual.tensor import DeviceTensor, on_host
 from labkit.extras.virtual.torch_npu import npu
 from labkit.extras.virtual.torch_npu.names import NPU_OPERATORS
 from labkit.files.writing import destination, is_unused
@@ -32,7 +30,7 @@ from labkit.files.writing import destination, is_unused
 MAX_DEVICES = 16
 _SET_UP = "_setup_privateuseone_for_python_backend"
 MAX_CASES = 1000
-_PACKAGES = ("torch_npu", "torch_atb", "torchair")
+_PACKAGES = ("torch_npu", "torch_atb", "torchair", "pypto")
 
 
 def emulate(
@@ -100,32 +98,11 @@ def _register_device() -> list[torch.library.Library]:
     from labkit.extras.virtual.parameters import register_parameters
 
     getattr(backend_registration, _SET_UP)("npu", backend_module=npu, device_guard=DeviceGuard())
-    # Every other operation starts from a tensor that one of these has made.
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("empty.memory_format", _empty, "PrivateUse1")
-    library.impl("empty_strided", _empty_strided, "PrivateUse1")
-    library.impl("_copy_from", _copy_from, "PrivateUse1")
     register_parameters()
     register_host_objects()
     register_backward()
     register_accelerator()
-    return [library, register_recurrent_cells(), *register_autocast()]
-
-
-def _empty(size: Any, *, device: torch.device, **options: Any) -> Tensor:
-    return DeviceTensor(torch.empty(size, device="cpu", **options), machine.index(device.index))
-
-
-def _empty_strided(size: Any, stride: Any, *, device: torch.device, **options: Any) -> Tensor:
-    host = torch.empty_strided(size, stride, device="cpu", **options)
-    return DeviceTensor(host, machine.index(device.index))
-
-
-def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
-    """Reached by torch.tensor(..., device="npu"), which passes over the subclass."""
-    machine.wait("A copy to or from the host")
-    on_host(target).copy_(on_host(source))
-    return target
+    return [register_kernels(), *register_autocast()]
 
 
 class Tracer:

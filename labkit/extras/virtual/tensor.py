@@ -173,7 +173,9 @@ class _Rules:
 
 
 def _has_kernel(func: Any, key: DispatchKey) -> bool:
-    return torch._C._dispatch_has_kernel(func.name()) and func.has_kernel_for_dispatch_key(key)
+    """Ask the dispatcher. `func` itself would count the compiler's Python decompositions too."""
+    is_known = torch._C._dispatch_has_kernel(func.name())
+    return is_known and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
 
 
 @cache
@@ -265,6 +267,8 @@ def _to_device(
         if device is None:
             return result
         if not is_view:
+            if result.layout is not torch.strided:
+                raise NotModelledError("A sparse tensor on the NPU", "Keep it on the CPU.")
             count(result, device.index)
         return wrap(result, device)
     if isinstance(result, list | tuple):

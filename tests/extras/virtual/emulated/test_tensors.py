@@ -156,6 +156,10 @@ def test_the_chip_decides_the_name_and_the_contract():
 def test_set_device_chooses_where_new_tensors_go():
     torch_npu.npu.set_device("npu:1")
     assert torch.ones(1, device="npu").device.index == torch.ones(1).npu().device.index == 1
+    made = [torch.tensor([1], device="npu"), torch.as_tensor([1], device=torch.device("npu"))]
+    made += [torch.ones(1).to("npu"), torch.nn.Linear(1, 1).to("npu").weight]
+    assert [tensor.device.index for tensor in made] == [1] * 4
+    assert torch.ones(1).to("npu:0").device.index == 0
 
 
 def test_nz_is_a_tag_that_views_and_parameters_keep():
@@ -199,3 +203,17 @@ def test_a_product_of_halves_can_keep_its_float32_sum():
     assert torch.mm(x, ones, out=x.new_empty(0)).tolist() == [[2048]]
     with pytest.raises(RuntimeError, match="out_dtype must be"):
         torch.mm(x, ones, out_dtype=torch.int8)
+
+
+def test_what_torch_leaves_to_a_devices_own_kernels():
+    assert torch.tril_indices(2, 2, device="npu").tolist() == [[0, 1, 1], [0, 0, 1]]
+    rank = torch.zeros(0, dtype=torch.int64, device="npu")
+    torch.linalg.matrix_rank(torch.eye(3).npu(), out=rank)
+    assert rank.tolist() == 3
+    x = torch.ones(1, device="npu", requires_grad=True)
+    assert torch.autograd.grad(x.sgn(), x)[0].item() == 0
+    assert torch.tensor([rank, rank]).tolist() == [3, 3]
+    packed = torch.nn.utils.rnn.pack_sequence([torch.tensor([1, 2]).npu(), rank[None]])
+    assert (packed.data.tolist(), packed.batch_sizes.numpy().tolist()) == ([1, 3, 2], [2, 1])
+    with pytest.raises(labkit.LabError, match="sparse tensor"):
+        torch.eye(2).to_sparse().npu()

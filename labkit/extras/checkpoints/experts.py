@@ -34,6 +34,7 @@ from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
 from labkit.extras.fused.ops.grouped_matmul.contract import ALONG_M
 from labkit.extras.fused.ops.grouped_matmul_swiglu_quant import GroupedMatmulSwigluQuant
 from labkit.extras.fused.ops.grouped_matmul_swiglu_quant_v2 import MX, GroupedMatmulSwigluQuantV2
+from labkit.extras.fused.ops.quant_grouped_matmul_dequant import QuantGroupedMatmulDequant
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.recipes import Scheme
 from labkit.quant.server_rules import Placement, mx_scale_alg, objection
@@ -71,17 +72,21 @@ def load_experts(
     ContractError where an operator refuses a call, and NotModelledError where labkit has no chain.
     """
     scheme = experts[0].layers[0].scheme
-    method = _METHODS.get((scheme.tag, backend.chip.family))
-    if method is None:
+    kind = scheme.tag, backend.chip.family
+    if kind not in (*_METHODS, _ON_310P):
         raise NotModelledError(f"Serving {scheme.tag} experts on {backend.chip.name}")
     if not _are_alike(experts):
         raise NotModelledError("Serving experts of several schemes or shapes, or with biases,")
     gate_up = _Stack(experts, slice(0, 2), backend)
     down = _Stack(experts, slice(2, 3), backend)
-    calls = method(gate_up, down, placement.dtype)
-    if not is_swiglu(activate, gate_up.width):
-        calls = replace(calls, fused=None)
-    chain = _Chain(calls, scheme, backend, placement, activate)
+    is_plain = is_swiglu(activate, gate_up.width)
+    if kind == _ON_310P:
+        need(is_plain, "on 310P, the experts' activation must be a plain SwiGLU.")
+        chain = _on_310p(gate_up, down, placement.dtype)
+    else:
+        calls = _METHODS[kind](gate_up, down, placement.dtype)
+        calls = calls if is_plain else replace(calls, fused=None)
+        chain = _Chain(calls, scheme, backend, placement, activate)
     # With no expert chosen, every contract is checked and nothing is multiplied.
     chain(torch.zeros(1, gate_up.depth), torch.zeros(len(experts)))
     return chain
@@ -288,7 +293,28 @@ def _microscaled(gate_up: _Stack, down: _Stack, dtype: torch.dtype) -> _Calls:
     )
 
 
+def _on_310p(gate_up: _Stack, down: _Stack, dtype: torch.dtype) -> Mlp:
+    """Each of its two matmuls quantizes its own rows, and takes NZ weights [E, N, K]."""
+    backend = gate_up.backend
+
+    def stored(stack: _Stack) -> tuple[Tensor, Tensor]:
+        codes = backend.place(stack.joined(lambda weight: weight.codes))
+        return backend.run(FormatCast(codes, NZ))["y"], stack.channel_scales(torch.float32)
+
+    first, second = stored(gate_up), stored(down)
+
+    @standard_defaults()
+    def run(x: Tensor, counts: Tensor) -> Tensor:
+        rows, totals = backend.place(x.detach().to(dtype)), backend.place(counts.long().cumsum(0))
+        both = backend.run(QuantGroupedMatmulDequant(rows, *first, totals))["y"]
+        call = QuantGroupedMatmulDequant(swiglu(both.float()).to(dtype), *second, totals)
+        return backend.run(call)["y"].to(x.device, x.dtype)
+
+    return run
+
+
 # By the scheme's tag and the chip's family.
+_ON_310P = "W8A8_DYNAMIC", "310P"
 _METHODS = {
     ("W8A8_DYNAMIC", "A2"): _int8,
     ("W4A8_DYNAMIC", "A2"): _int4,
@@ -419,7 +445,7 @@ def _refusal(
     fix = "Export the routed experts in another scheme, or leave them in float."
     if slices > 1 and not refusal(1, dtype):
         fix = "Serve with --enable-expert-parallel, which keeps experts whole, or on fewer cards."
-    elif not refusal(slices, torch.bfloat16):
+    elif chip != "310P" and not refusal(slices, torch.bfloat16):
         fix = "Export the model in bfloat16, and serve it so."
     hidden, inner = layers[2].shape
     # The operator's advice is for whoever writes the call, so it is quoted.

@@ -80,6 +80,14 @@ def test_each_row_meets_its_own_expert(recipe, chip, options, activate, first, b
     assert [name for name in names if "matmul" in name] == [first, MATMUL]
 
 
+def test_310p_runs_a_plain_swiglu_in_float16_and_no_other():
+    experts, x = experts_of("w8a8-dynamic", "310P"), torch.randn(36, 128)
+    y = loaded(experts, "310P", dtype=torch.float16)(x, COUNTS)
+    assert worst_row(experts, y, x, swiglu) < 0.04
+    with pytest.raises(ContractError, match="plain SwiGLU"):
+        loaded(experts, "310P", geglu, torch.float16)
+
+
 def test_the_stored_scale_bias_is_what_the_server_adds():
     experts, x = experts_of("w4a8", "A2"), torch.randn(36, 128)
     zeroed = [replace(expert, scale_biases=[torch.zeros(64, 1), None, None]) for expert in experts]

@@ -83,6 +83,9 @@ class Habits:
     unsigned: tuple[int, int] = (0, 0)  # if not 0, x's or the weight's codes are so many plain bits
     relu: bool = False  # the fixpipe rectifies, unasked
     token_scale_first: bool = False  # (p*s)*v, not (v*s)*p
+    # Which columns a SwiGLU activates. "other-layout" confuses halves with odd and even columns.
+    gate: Literal["as-called", "swapped", "other-layout"] = "as-called"
+    clamps: tuple[str, ...] = ("gate", "linear")  # the halves that a clamped SwiGLU does clamp
     rounds_weights: bool = True  # weight-only matmul: dequantize to 16 bits first
 
     # Each pushes a result to one edge (-1 or +1) of what the vendor leaves open.

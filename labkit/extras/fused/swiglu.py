@@ -37,12 +37,12 @@ class Gating:
     alpha: float = 1.0
     bias: float = 0.0
 
-    def split(self, wide: Tensor) -> tuple[Tensor, Tensor]:
+    def split(self, wide: Tensor, habits: Habits) -> tuple[Tensor, Tensor]:
         """Return the activated half of the columns, and the linear half."""
-        if self.interleaved:
-            return wide[:, ::2], wide[:, 1::2]
-        first, second = wide.chunk(2, -1)
-        return (first, second) if self.left else (second, first)
+        alternates = self.interleaved != (habits.gate == "other-layout")
+        first, second = (wide[:, ::2], wide[:, 1::2]) if alternates else wide.chunk(2, -1)
+        is_first = (self.left or self.interleaved) != (habits.gate == "swapped")
+        return (first, second) if is_first else (second, first)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +63,13 @@ def swiglu(wide: Tensor, gating: Gating, habits: Habits, doubt: Tensor | None = 
 
     `doubt` is how far each value of `wide` may itself be off.
     """
-    gate, linear = gating.split(wide)
+    gate, linear = gating.split(wide, habits)
     if gating.limit is not None:
-        gate = gate.clamp(max=gating.limit)
-        linear = linear.clamp(-gating.limit, gating.limit) + gating.bias
+        if "gate" in habits.clamps:
+            gate = gate.clamp(max=gating.limit)
+        if "linear" in habits.clamps:
+            linear = linear.clamp(-gating.limit, gating.limit)
+        linear = linear + gating.bias
     # Through float64, so that the bits do not depend on the host's float32 exp.
     power = (gate * -gating.alpha).double().exp_().float()
     swish = gate / power.add_(1)
@@ -75,7 +78,7 @@ def swiglu(wide: Tensor, gating: Gating, habits: Habits, doubt: Tensor | None = 
         return Activation(values)
     slack = values.abs() * RELATIVE_BOUND
     if doubt is not None:
-        gate_doubt, linear_doubt = gating.split(doubt)
+        gate_doubt, linear_doubt = gating.split(doubt, habits)
         slack += _STEEPEST_SLOPE * gate_doubt * (linear.abs() + linear_doubt)
         slack += swish.abs() * linear_doubt
     push = habits.ulp_error * slack.copysign(values)

@@ -58,6 +58,22 @@ def test_clean_outputs_give_no_finding(name):
         assert found.matches and found.causes == [], found
 
 
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("dequant_swiglu_grouped", "swiglu-clamp"),
+        ("dequant_swiglu_grouped", "swiglu-halves"),
+        ("grouped_swiglu_v2", "swiglu-halves"),
+        ("weight_quant_batchmatmul_int4", "int4-offset"),
+        ("dynamic_quant_int4", "int4-offset"),
+    ],
+)
+def test_a_misgated_swiglu_and_int4_with_8_added_are_named(name, fault):
+    case = KERNELS[name][0](np.random.default_rng(0))
+    found = labkit.diagnose(case.operator, case.args, case.kwargs, case.outputs(fault), case.chip)
+    assert found.findings[0].causes == (fault,), found
+
+
 @pytest.mark.long
 def test_the_planted_cause_comes_first_or_tied_in_95_percent_of_cases():
     tried, missed = Counter(), Counter()

@@ -81,12 +81,16 @@ def words(scale, offset=0):
 
 
 def nibbles(values, fault=None, container=np.int32):
+    values = values + 8 * (fault == "int4-offset")
     low, high = (values[..., start::2].astype(np.uint8) & 15 for start in (0, 1))
     pairs = high | low << 4 if fault == "nibble-order" else low | high << 4
     return np.ascontiguousarray(pairs).view(container)
 
 
 def swapped(values, fault):
+    """The int4 values as a kernel with this fault unpacks them."""
+    if fault == "int4-offset":
+        return values % 16 - 8
     pairs = values.reshape(len(values), -1, 2)
     return pairs[..., ::-1].reshape(values.shape) if fault == "nibble-order" else values
 

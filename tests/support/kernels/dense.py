@@ -54,7 +54,7 @@ def quantize_divide(random):
     return Case("npu_quantize", (x, scale, zero, torch.qint8), run)
 
 
-@kernel(*ROUNDING, *CLAMPING, "inverted-scale", "offset-sign", "nibble-order")
+@kernel(*ROUNDING, *CLAMPING, "inverted-scale", "offset-sign", "nibble-order", "int4-offset")
 def quantize_multiply_int4(random):
     x = activations(random, 8)
     scale, zero = random.choice([1, 0.5, 1.3], x.shape[1]).astype(f16), np.ones(x.shape[1], f16)
@@ -111,7 +111,7 @@ def dynamic_quant(random):
     return Case("npu_dynamic_quant", (x,), lambda fault: _dynamic(x, fault))
 
 
-@kernel(*ROUNDING, "nibble-order")
+@kernel(*ROUNDING, "nibble-order", "int4-offset")
 def dynamic_quant_int4(random):
     x = activations(random, 8)
 
@@ -185,6 +185,7 @@ def dynamic_mx_quant(random):
     "offset-sign",
     "inverted-scale",
     "nibble-order",
+    "int4-offset",
     "early-fp16",
     "scale-width",
 )
@@ -249,7 +250,7 @@ def _per_token(total, scale, token, fault):
     return early(total.astype(f32), fault) * scale * token[:, None]
 
 
-@kernel(*SUMS[:-1], "truncation", "nibble-order")
+@kernel(*SUMS[:-1], "truncation", "nibble-order", "int4-offset")
 def quant_matmul_int4_per_token(random):
     a, b, scale, bias = _through_fixpipe(random, 7, 8)
     token = random.uniform(0.01, 0.1, len(a)).astype(f32)
@@ -314,7 +315,7 @@ def weight_quant_batchmatmul(random, pack=lambda weight: weight):
     )
 
 
-@kernel("nibble-order")
+@kernel("nibble-order", "int4-offset")
 def weight_quant_batchmatmul_int4(random):
     return weight_quant_batchmatmul(random, nibbles)
 

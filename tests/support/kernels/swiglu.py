@@ -14,6 +14,7 @@ from tests.support.kernels.core import (
     kernel,
     nibbles,
     size,
+    swapped,
     words,
 )
 
@@ -21,6 +22,8 @@ V1, V2 = "npu_grouped_matmul_swiglu_quant", "npu_grouped_matmul_swiglu_quant_v2"
 
 
 def gated(gate, linear, fault, alpha=1):
+    if fault == "swiglu-halves":
+        gate, linear = linear, gate
     power = np.exp((gate * f32(-alpha)).astype(float)).astype(f32)
     if fault == "inexact-exp":  # no fault: up to 1 ulp, either way
         sides = np.random.default_rng(0).choice([0, np.inf], power.shape)
@@ -58,15 +61,21 @@ def sums(x, weight, expert):
     return np.einsum("mk,mkn->mn", x.astype(int), weight[expert].astype(int)).astype(f32)
 
 
-@kernel("truncation", "bias-missing", "bias-twice")
+@kernel("truncation", "bias-missing", "bias-twice", "swiglu-halves", "swiglu-clamp")
 def dequant_swiglu_grouped(random):
     counts, expert, token = routed(random)
     x, bias = (random.integers(-9999, 9999, (m, 64)).astype(np.int32) for m in (len(token), 3))
     scale, smooth = (random.uniform(1e-4, 4e-4, (3, n)).astype(f32) for n in (64, 32))
+    scale *= 4  # so that the clamp acts
 
     def run(fault):
         wide = (x + added(bias[expert], fault)).astype(f32) * scale[expert] * token[:, None]
-        v = gated(wide[:, ::2].clip(None, 7), wide[:, 1::2].clip(-7, 7) + f32(1), fault, 1.702)
+        gate, linear = wide[:, ::2], wide[:, 1::2]
+        if fault == "swiglu-halves":  # before the clamps, which differ
+            gate, linear, fault = linear, gate, None
+        if fault != "swiglu-clamp":
+            gate, linear = gate.clip(None, 7), linear.clip(-7, 7)
+        v = gated(gate, linear + f32(1), fault, 1.702)
         return divided(v * smooth[expert], fault)
 
     options = {"weight_scale": scale, "activation_scale": token, "bias": bias}
@@ -74,7 +83,7 @@ def dequant_swiglu_grouped(random):
     return Case("npu_dequant_swiglu_quant", (x,), run, options)
 
 
-@kernel("truncation", "offset-sign", "narrow-range", "wraparound")
+@kernel("truncation", "offset-sign", "narrow-range", "wraparound", "swiglu-halves")
 def dequant_swiglu_static(random):
     m, h = size(random), size(random)
     x = (random.standard_normal((m, 2 * h)) * 3).astype(f16)
@@ -100,7 +109,7 @@ def w8a8(random):
     return x, tiles(weight), counts.cumsum(), scale, token, halves
 
 
-@kernel(*ROUNDING)
+@kernel(*ROUNDING, "swiglu-halves")
 def grouped_swiglu(random):
     *args, halves = w8a8(random)
 
@@ -110,14 +119,14 @@ def grouped_swiglu(random):
     return Case(V1, tuple(args), run)
 
 
-@kernel("truncation")
+@kernel("truncation", "swiglu-halves")
 def grouped_swiglu_v2(random):
     x, weight, ends, scale, token, halves = w8a8(random)
     args = x, [torch.from_numpy(weight)], [torch.from_numpy(scale)], token, ends
     return Case(V2, args, lambda fault: divided(gated(*halves, fault), fault))
 
 
-@kernel("truncation")
+@kernel("truncation", "swiglu-halves", "int4-offset")
 def grouped_swiglu_w4a8(random):
     counts, expert, token = routed(random)
     x = random.integers(-128, 128, (len(token), 64)).astype(np.int8)
@@ -125,7 +134,7 @@ def grouped_swiglu_w4a8(random):
     scale = random.uniform(2e-4, 1e-3, (3, 2, 128)).astype(f32)
     assist = (8 * weight * scale.repeat(32, 1)).sum(1)
 
-    def piped(part):
+    def piped(part, weight):
         first, second = (
             (sums(part[:, k], weight[:, k], expert) * cut(scale)[expert, group]).astype(f16)
             for group, k in enumerate((slice(32), slice(32, 64)))
@@ -133,7 +142,10 @@ def grouped_swiglu_w4a8(random):
         return (first + second).astype(f32)
 
     def run(fault):
-        wide = (piped(x // 16) * 16 + piped(x % 16 - 8) + assist[expert]) * token[:, None]
+        read = swapped(weight, fault)
+        wide = (piped(x // 16, read) * 16 + piped(x % 16 - 8, read) + assist[expert]) * token[
+            :, None
+        ]
         return through_half(gated(*np.split(wide, 2, 1), fault), fault)
 
     lists = [[torch.from_numpy(a)] for a in (nibbles(tiles(weight, 64)), words(scale), assist)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import dtype_in, need, rank_in, shape_in
-from labkit.ascend.formats.records import INT8, Format
+from labkit.ascend.formats.records import Format
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.extras.fused.ops.grouped_matmul_swiglu_quant_v2 import (
     THROUGH_HALF,
@@ -79,7 +79,7 @@ class GroupedMatmulSwigluQuant(Operator):
         return self.as_v2.freedoms(chip)
 
     def code_formats(self) -> dict[str, Format]:
-        return {"y": INT8}
+        return self.as_v2.code_formats()
 
     def model(self, run: Run) -> Stages:
         return self.as_v2.model(run) | {"output_offset": torch.zeros(())}

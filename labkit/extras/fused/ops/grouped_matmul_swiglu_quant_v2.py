@@ -383,8 +383,8 @@ class GroupedMatmulSwigluQuantV2(SwigluArguments):
         return [EXP_ERROR if self.weight_format is INT8 else _INEXACT_MATMUL]
 
     def code_formats(self) -> dict[str, Format]:
-        operands = {"x": INT4} if self.left.format is INT4 else {}
-        return operands | {"y": self.format}
+        operands = {"x": self.left.format, "weight": self.weight_format}
+        return {name: INT4 for name, fmt in operands.items() if fmt is INT4} | {"y": self.format}
 
     def model(self, run: Run) -> Stages:
         height, width, four_bits = len(self.x), self.columns // 2, self.format.bits == 4

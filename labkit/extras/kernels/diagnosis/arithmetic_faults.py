@@ -215,6 +215,19 @@ def rectified(call: Operator, expected: Stages) -> Iterator[Variant]:
         yield from edited(call, "relu", "applies a ReLU to {}", x, _relu)
 
 
+def misgated(call: Operator) -> Iterator[Variant]:
+    """Yield a SwiGLU that activates the wrong columns, or that loses a clamp."""
+    if "swiglu" not in call.name:
+        return
+    yield _habit("swiglu-halves", "swaps SwiGLU's gate and its linear half", gate="swapped")
+    story = "splits SwiGLU's columns by halves where they alternate, or the reverse,"
+    yield _habit("swiglu-halves", story, gate="other-layout")
+    if call.arguments().get("swiglu_mode"):
+        yield _habit("swiglu-clamp", "leaves out SwiGLU's clamp", clamps=())
+        yield _habit("swiglu-clamp", "does not clamp SwiGLU's gate", clamps=("linear",))
+        yield _habit("swiglu-clamp", "does not clamp SwiGLU's linear half", clamps=("gate",))
+
+
 def output_dtypes(call: Operator, chip: Chip, expected: Stages) -> Iterator[Variant]:
     """Yield the call with each other output dtype that the chip takes."""
     own = expected["y"].dtype

@@ -1,4 +1,4 @@
-"""The right values in the wrong order: nibbles, rows for columns, and NZ for ND."""
+"""The right values in the wrong order or form: nibbles, rows for columns, and NZ for ND."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,8 +7,17 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.formats.packing import as_bytes, round_up, swap_nibbles
+from labkit.ascend.formats.records import INT4
+from labkit.ascend.layouts import format_of, tagged
 from labkit.ascend.operator import Operator, Stages
-from labkit.extras.kernels.diagnosis.causes import Variant, activations, edited, held, main_outputs
+from labkit.extras.kernels.diagnosis.causes import (
+    Variant,
+    activations,
+    each,
+    edited,
+    held,
+    main_outputs,
+)
 
 Change = Callable[[Tensor], Tensor]
 # NZ stores a matrix as strips of columns, each 16 values or 32 bytes wide, in tiles of 16 rows.
@@ -21,6 +30,17 @@ def nibbles(call: Operator) -> Iterator[Variant]:
     for name, fmt in call.code_formats().items():
         for story, change in changes.items() if fmt.bits == 4 else ():
             yield from edited(call, "nibble-order", story, name, _keep_strides(change))
+
+
+def offset_nibbles(call: Operator) -> Iterator[Variant]:
+    """Yield int4 codes that are stored with 8 added, in each tensor and in both operands."""
+    change, story = _keep_strides(_plus_eight), "takes the int4 codes of {} to have 8 added"
+    names = [name for name, fmt in call.code_formats().items() if fmt is INT4]
+    for name in names:
+        yield from edited(call, "int4-offset", story, name, change)
+    if len(operands := [name for name in names if held(call, name)]) == 2:
+        edits = tuple((name, each(change)) for name in operands)
+        yield Variant(("int4-offset",), story.format(" and ".join(operands)), inputs=edits)
 
 
 def transposed(call: Operator) -> Iterator[Variant]:
@@ -110,10 +130,15 @@ def _reverse(packed: Tensor) -> Tensor:
     return swap_nibbles(flipped.view(packed.dtype).reshape(packed.shape))
 
 
+def _plus_eight(packed: Tensor) -> Tensor:
+    """Adding 8 to a nibble, like taking 8 away, flips its top bit."""
+    return (as_bytes(packed) ^ 0x88).view(packed.dtype).reshape(packed.shape)
+
+
 def _of_matrices(change: Change) -> Change:
     return lambda tensor: change(tensor) if tensor.dim() > 1 and tensor.numel() else tensor
 
 
 def _keep_strides(change: Change) -> Change:
-    """Strides say along which axis a tensor is packed, so an edit must leave them alone."""
-    return lambda tensor: torch.empty_like(tensor).copy_(change(tensor))
+    """Strides say along which axis a tensor is packed, so an edit keeps them, and the format."""
+    return lambda tensor: tagged(torch.empty_like(tensor).copy_(change(tensor)), format_of(tensor))

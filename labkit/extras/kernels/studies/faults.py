@@ -16,6 +16,7 @@ from labkit.ascend.ops.quantize import Quantize
 from labkit.errors import LabError
 from labkit.explorer.context import Context
 from labkit.explorer.study import Preset, Study, control
+from labkit.extras.fused.ops.dequant_swiglu_quant import DequantSwigluQuant
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
 from labkit.extras.kernels.diagnosis.cases import read_case
 from labkit.extras.kernels.diagnosis.causes import FAITHFUL, FIXES
@@ -34,7 +35,8 @@ from labkit.quant.weights import quantize_weight
 from labkit.studies.core.data import TENSORS, DataSettings, layer_tensors
 
 _ROWS = 48  # of x and of the weight: enough to show a pattern, and quick to search
-_DYNAMIC = ("reciprocal", "other-chip", "nibble-order")
+_DYNAMIC = ("reciprocal", "other-chip", "nibble-order", "int4-offset")
+_SWIGLU = ("swiglu-halves", "swiglu-clamp")
 _MICROSCALING = ("block-exponent", "scale-padding")
 _MATMUL = (
     "scale-width",
@@ -116,9 +118,19 @@ def _call(fault: str, x: Tensor, weight: Tensor) -> Operator:
         # Three blocks of 32, since only an odd count of scales is padded.
         return DynamicMxQuant(x[:, :96].bfloat16(), dst_type=torch.float8_e4m3fn)
     if fault in _DYNAMIC:
-        packs = fault == "nibble-order"
+        packs = fault in ("nibble-order", "int4-offset")
         return DynamicQuant(
             x[:, : x.shape[1] // 32 * 32].half(), dst_type=torch.quint4x2 if packs else None
+        )
+    if fault in _SWIGLU:
+        # The clamp is at the median magnitude, so that it acts on any data.
+        wide = x[:, : x.shape[1] // 64 * 64].bfloat16()
+        return DequantSwigluQuant(
+            wide,
+            group_index=torch.tensor([len(x)]),
+            quant_mode=1,
+            swiglu_mode=1,
+            clamp_limit=max(float(x.abs().median()), 1e-6),
         )
     # A power of two makes ties, and a small one makes the largest values clip.
     usual_peak = x.float().abs().amax(1).median().clamp(min=1e-6)

@@ -128,6 +128,9 @@ def capture(model: nn.Module, /, *args: Any, max_rows: int | None = 512, **kwarg
                 enter = partial(heads.enter, name)
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(heads.leave, always_call=True))
+                if DEFAULT.experts in dict(module.named_children()):
+                    see = partial(recorder.routed.enter, name)
+                    stack.enter_context(module.register_forward_pre_hook(see, with_kwargs=True))
             if is_linear(module) or isinstance(module, nn.MultiheadAttention):
                 hook = partial(recorder.before_call, name)
                 stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
@@ -182,12 +185,45 @@ class Padding:
         rows = x.reshape(-1, x.shape[-1])
         is_target = self.targets and self.targets.search(name) and not _READS_SOURCE.search(name)
         mask = self.target if is_target else self.source
-        # A routed expert's rows are in no fixed order.
-        if mask is None or DEFAULT.kind_of(name) == "routed expert":
-            return rows
-        if x.shape[:-1] not in (mask.shape, (mask.numel(),)):
+        if mask is None or x.shape[:-1] not in (mask.shape, (mask.numel(),)):
             return rows
         return rows[mask.flatten().to(rows.device)]
+
+
+class _RoutedRows:
+    """Finds padding among a routed expert's rows, which are its block's in no fixed order."""
+
+    def __init__(self, padding: Padding) -> None:
+        self.padding = padding
+        self.keys: tuple[Tensor, Tensor] | None = None  # of the block's rows, and of its real ones
+        self.real: dict[str, Tensor] = {}  # by expert; its later layers see the same tokens
+
+    @standard_defaults()
+    def enter(self, name: str, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Note the input of a block that holds routed experts."""
+        self.keys, self.real = None, {}
+        if given := [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]:
+            rows = given[0].detach().reshape(-1, given[0].shape[-1])
+            real = self.padding.real_rows(name, given[0].detach())
+            self.keys = (_keys(rows), _keys(real)) if len(real) < len(rows) else None
+
+    def real_rows(self, name: str, x: Tensor) -> Tensor:
+        """Return x [..., K] as rows [M, K], without those that stem from padding."""
+        rows = x.reshape(-1, x.shape[-1])
+        if self.keys is None:
+            return rows
+        keys, expert = _keys(rows), re.sub(r"(.*\.\d+)\..*", r"\1", name)
+        if torch.isin(keys, self.keys[0]).all():
+            self.real[expert] = torch.isin(keys, self.keys[1])
+        real = self.real.get(expert)
+        return rows if real is None or len(real) != len(rows) else rows[real.to(rows.device)]
+
+
+def _keys(rows: Tensor) -> Tensor:
+    """Hash the bits of each row [M, K] to an int64. Integer sums do not depend on their order."""
+    bits = rows.to("cpu", torch.float32).contiguous().view(torch.int32).long()
+    factors = torch.randint(2**31, bits.shape[1:], generator=torch.Generator().manual_seed(0))
+    return (bits * factors).sum(1)
 
 
 def _mask(given: dict[str, Any], names: tuple[str, ...], is_turned: bool) -> Tensor | None:
@@ -237,6 +273,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, max_rows: int | None, padding: Padding, heads: AttentionRecorder) -> None:
         super().__init__()
         self.max_rows, self.padding, self.heads = max_rows, padding, heads
+        self.routed = _RoutedRows(padding)
         self.layers: dict[str, _Layer] = {}
         self.called: set[str] = set()
         self.attention: tuple[str, bool] | None = None  # the running one's name and batch_first
@@ -260,7 +297,8 @@ class _Recorder(TorchFunctionMode):
         layer = self.layers.get(name) or _Layer(fetch())
         if layer.weight.shape[1:] != x.shape[-1:]:  # such as a subclass with packed codes
             return
-        if len(rows := self.padding.real_rows(name, x.detach())):
+        finder = self.routed if DEFAULT.kind_of(name) == "routed expert" else self.padding
+        if len(rows := finder.real_rows(name, x.detach())):
             self.layers[name] = layer
             layer.add(rows, self.max_rows)
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from labkit.errors import LabError
 from labkit.extras.models.capture import capture
+from labkit.extras.models.layers import separate_experts
 from tests.support.models import tiny_model
 
 
@@ -158,3 +159,18 @@ def test_source_and_target_each_lose_their_own_padding(batch_first):
     assert layers["encoder.layers.0.self_attn.q_proj"]["x"].equal(source[real])
     names = ("linear1", "multihead_attn.q_proj", "multihead_attn.k_proj")
     assert [layers.rows_seen[f"decoder.layers.0.{name}"] for name in names] == [7, 7, 8]
+
+
+def test_routed_experts_get_the_rows_that_they_would_without_the_padding():
+    model = tiny_model("qwen3_moe", num_hidden_layers=1)
+    separate_experts(model)  # a module for each expert, as transformers 4 and remote code have
+    model.model.layers[0].mlp.experts.to_empty(device="cpu")
+    for weight in model.model.layers[0].mlp.experts.parameters():
+        nn.init.normal_(weight, std=0.1)
+    ids = torch.arange(1, 41)[None]
+    padded = capture(model, ids, attention_mask=ids <= 24)
+    short = capture(model, ids[:, :24])
+    names = [name for name in short if ".experts." in name]
+    assert sum(padded.rows_seen[name] for name in names) == 24 * 2 * 3
+    for name in names:
+        torch.testing.assert_close(padded[name]["x"], short[name]["x"], atol=1e-4, rtol=1e-4)

@@ -8,7 +8,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from labkit.ascend.contract import dtype_in, multiple_of, need, rank_in, shape_in
+from labkit.ascend.contract import dtype_in, multiple_of, need, one_of, rank_in, shape_in
 from labkit.errors import NotModelledError
 from labkit.extras.virtual.references.launching import Ints
 
@@ -135,6 +135,8 @@ def softmax_parts(
     `sink` [N] is one more score for each head, which has no value.
     """
     if hidden is not None:
+        if hidden.dim() == 3:
+            one_of("The number of heads in atten_mask", len(hidden), [1, len(scores)])
         scores = scores.masked_fill(hidden, -inf)
     peak = scores.detach().amax(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
     if sink is not None:

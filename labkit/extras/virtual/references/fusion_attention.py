@@ -11,8 +11,10 @@ from labkit.ascend.contract import dtype_in, need, one_of, rank_in, shape_in
 from labkit.ascend.formats.packing import round_up
 from labkit.errors import NotModelledError
 from labkit.extras.virtual.references.attention import (
+    DEFAULT_MASK,
     PREFIX,
     UNLIMITED,
+    WHOLE_MASK,
     Masking,
     from_bnsd,
     grouped_product,
@@ -72,7 +74,12 @@ def npu_fusion_attention(
     q = to_bnsd("query", query, layout, head_num)
     k = to_bnsd("key", key, layout, max(key.shape[-1] // q.shape[3], 1) if "H" in layout else None)
     v = to_bnsd("value", value, layout, k.shape[1])
-    need(len(q) == len(k) == len(v), "query, key and value must have one batch size.")
+    need(len(q) == len(k), f"query has a batch of {len(q)}, but key of {len(k)}.")
+    shape_in("value", value, [*key.shape[:-1], value.shape[-1]])
+    if layout != "TND" and sparse_mode in (DEFAULT_MASK, WHOLE_MASK, PREFIX):
+        batch, _, queries, _ = q.shape
+        fronts = [], [1, 1], [batch, 1], [batch, head_num]
+        shape_in("atten_mask", atten_mask, *([*front, queries, k.shape[2]] for front in fronts))
     sequences = _sequences(layout, q, k, actual_seq_qlen, actual_seq_kvlen)
     if sparse_mode == PREFIX:
         need(len(prefix or ()) == len(sequences), "prefix must have a length for each sequence.")

@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import wraps
+from numbers import Real
+from operator import index
 from typing import Any
 
 import torch
@@ -62,9 +64,9 @@ def reference(
             if all(tensor.is_meta for tensor in tensors.values()):
                 with torch.device("meta"):
                     return function(**given)
-            index = common_device(name, list(tensors.values()))
+            device = common_device(name, list(tensors.values()))
             hosts = {key: on_host(tensor) for key, tensor in tensors.items()}
-            call = _Call(function, given | hosts, list(hosts), gradients, written, index)
+            call = _Call(function, given | hosts, list(hosts), gradients, written, device)
             if not any(tensor.requires_grad for tensor in tensors.values()):
                 return call.forward()
             return _WithGradient.apply(call, *tensors.values())
@@ -93,19 +95,27 @@ def _bind(
         raise ContractError(f"{error}. It takes {', '.join(signature.parameters)}.") from None
     for key, value in given.items():
         parameter = signature.parameters[key]
-        kind, default = parameter.annotation, parameter.default
-        if value is None and default is None:
+        if value is None and parameter.default is None:
             continue
-        if kind in (Tensor, Tensor | None):
-            if not isinstance(value, Tensor):
-                raise ContractError(f"{key} is of type {type(value).__name__}, not a tensor.")
-        elif kind in (Ints, Sequence[int]):
-            given[key] = [int(item) for item in value]  # a copy, which a graph may keep
-        elif isinstance(value, Tensor):
-            given[key] = value.item()
-        if key in unmodelled and (default is None or given[key] != default):
+        given[key] = _converted(key, value, parameter.annotation)
+        if key in unmodelled and (parameter.default is None or given[key] != parameter.default):
             raise NotModelledError(f"The argument {key}")
     return given
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    is_list = kind in (Ints, Sequence[int])
+    with suppress(TypeError):
+        if is_list:
+            return [index(item) for item in value]  # a copy, which a graph may keep
+        if kind in (int, int | None):
+            return index(value)
+        if kind in (float, bool) and isinstance(value, Real | Tensor):
+            return kind(value)
+        if isinstance(value, kind):
+            return value
+    wanted = "a list of integers" if is_list else inspect.formatannotation(kind)
+    raise ContractError(f"{name} is of type {type(value).__name__}, but must be {wanted}.")
 
 
 @dataclass(frozen=True)
@@ -115,7 +125,7 @@ class _Call:
     tensors: list[str]
     gradients: Collection[str]
     written: Collection[str]
-    index: int
+    device: int
     generator: torch.Generator = field(default_factory=torch.Generator)  # as the forward pass began
 
     def forward(self) -> Any:
@@ -151,7 +161,7 @@ class _Call:
 
         inputs = [*more_inputs, *(self.arguments[key] for key in self.tensors)]
         outputs = machine.launch(name, work, inputs, [self.arguments[key] for key in self.written])
-        return _map_outputs(lambda tensor: DeviceTensor(tensor, self.index), outputs)
+        return _map_outputs(lambda tensor: DeviceTensor(tensor, self.device), outputs)
 
 
 def _map_outputs(change: Callable[[Tensor], Tensor], outputs: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from labkit.ascend.contract import absent, dtype_in, need, one_of, rank_in, shape_in
 from labkit.ascend.formats.records import INT8
 from labkit.ascend.formats.rounding import encode
-from labkit.errors import NotModelledError
+from labkit.errors import ContractError, NotModelledError
 from labkit.extras.fused.groups import COUNTS, PAIRS, TOTALS
 from labkit.extras.virtual.machine import machine
 from labkit.extras.virtual.references.launching import Ints, check_floats, check_indices, reference
@@ -166,7 +166,8 @@ def _quantize(
         return x[tokens], no_scales if scale is None else scale[tokens]
     wide = x[tokens].float()
     if mode == _STATIC:
-        need(scale is not None and offset is not None, "quant_mode=0 needs scale and offset.")
+        if scale is None or offset is None:
+            raise ContractError("quant_mode=0 needs scale and offset.")
         shape_in("scale", scale, [1])
         shape_in("offset", offset, [1])
         return encode(wide * scale + offset, INT8), no_scales

@@ -329,6 +329,9 @@ HEAD = (X, X, X, 1, "BSH")
     [
         ("npu_rms_norm", (X, X[0, 0, :8]), {}, "gamma has shape"),
         ("npu_rms_norm", (X, 1.0), {}, "gamma is of type float"),
+        ("npu_swiglu", (X, 1.5), {}, "dim is of type float"),
+        ("npu_fusion_attention", HEAD, {"atten_mask": TRIANGLE}, "atten_mask has shape"),
+        ("npu_fusion_attention", (X, X[:, :1], X, 1, "BSH"), {}, "value has shape"),
         ("npu_swiglu", (X.int(),), {}, "input is int32"),
         ("npu_swiglu", (X,), {"axis": 1}, "unexpected keyword argument 'axis'"),
         ("npu_rotary_mul", (X, X.float(), X), {}, "r1 is float32"),
@@ -351,7 +354,12 @@ def test_tensors_must_be_on_one_npu():
     [
         ("npu_fused_infer_attention_score", (X, X, X), {"pse_shift": X}, "pse_shift"),
         ("npu_fusion_attention", HEAD, {"sparse_mode": 7}, "sparse_mode=7"),
-        ("npu_fusion_attention", HEAD, {"atten_mask": X[0] < 0, "next_tockens": 0}, "outside"),
+        (
+            "npu_fusion_attention",
+            HEAD,
+            {"atten_mask": X[0, :, :2] < 0, "next_tockens": 0},
+            "outside",
+        ),
         ("npu_moe_token_permute", (TOKENS, EXPERTS), {"padded_mode": True}, "padded_mode"),
         ("npu_moe_init_routing_v2", (TOKENS, EXPERTS), {"quant_mode": 3}, "quant_mode=3"),
     ],

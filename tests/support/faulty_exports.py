@@ -279,6 +279,12 @@ FAULTY = {
         lambda: Export().beside("model.safetensors", Export().floats), "numbers", "a second"
     ),
     "float_models_index": Case(lambda: _indexed("model-00001.safetensors"), "load", "Delete it"),
+    "quantized_embedding": Case(
+        lambda: Export().quantize("embed_tokens", "W8A8_DYNAMIC"), "load", "in float"
+    ),
+    "quantized_router": Case(
+        lambda: Export("deepseek_v3").quantize(r"mlp\.gate$", "W8A8_DYNAMIC"), "load", "in float"
+    ),
     "source_fp8_config": Case(lambda: Export(quantization_config=_FP8), "load", "Remove"),
     "config_hides_description": Case(
         lambda: Export(quantization_config={"quant_method": "ascend", "bits": 8}), "load", "Remove"

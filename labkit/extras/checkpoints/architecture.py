@@ -60,6 +60,9 @@ PRODUCERS = {
     "o_proj": ("v_proj", "qkv_proj", "kv_b_proj"),
     "down_proj": ("up_proj", "gate_up_proj"),
 }
+# Latent attention multiplies by kv_b_proj's weight itself. The rest get no quantized method.
+FLOAT_ONLY = ("kv_b_proj", "embed_tokens", "shared_expert_gate", "indexer.weights_proj")
+FLOAT_ROUTER = (*FLOAT_ONLY, "mlp.gate", "block_sparse_moe.gate")
 MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
@@ -87,7 +90,7 @@ class Sharding:
     whole: Names = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk", "weights_proj", "pos_embed")
     repacked: Names = ("kv_b_proj", "conv1d")  # kept a second time, in an operator's layout
     prolog: Names = ("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj")  # npu_mla_prolog_v3's weights
-    indexer: str = "indexer"  # the module that makes latent attention sparse
+    indexer: str = "indexer.wq_b"  # the queries of what makes latent attention sparse
     drafts: Names = ("mtp",)  # modules that only speculative decoding loads
     needs_expert_per_card: bool = False  # even where each expert is split among all the cards
 
@@ -106,7 +109,8 @@ class Architecture:
     embeddings: Names = ("wte", "wpe")  # beside all that have "embed" in their names
     keys: str = "k_proj"  # these two layers hold the scales of a quantized KV cache
     values: str = "v_proj"
-    absorbed: str = "kv_b_proj"  # latent attention multiplies by its weight, and never calls it
+    # The endings of the layers that the server loads only in float.
+    float_only: Names = FLOAT_ONLY
     offset_norms: bool = False  # its norms scale by 1 + weight, and the server gives them no bias
     feeds: tuple[Feed, ...] = (ATTENTION_FEED, MLP_FEED, *LATENT_FEEDS)
     # For a layer that reads another's output with no norm between, what that other may be called.
@@ -199,25 +203,30 @@ _EXPERT_EACH = Sharding(needs_expert_per_card=True)
 ARCHITECTURES = {
     "bailing_hybrid": Architecture(GATE_UP | LATENT),
     "deepseek_mtp": Architecture(GATE_UP | W13),
-    "deepseek_v2": Architecture(GATE_UP | LATENT),
-    "deepseek_v3": Architecture(GATE_UP | LATENT, Adapter("DeepSeek-V3")),
-    "deepseek_v32": Architecture(GATE_UP | LATENT, Adapter("DeepSeek-V3.2")),
+    "deepseek_v2": Architecture(GATE_UP | LATENT, float_only=FLOAT_ROUTER),
+    "deepseek_v3": Architecture(GATE_UP | LATENT, Adapter("DeepSeek-V3"), float_only=FLOAT_ROUTER),
+    "deepseek_v32": Architecture(
+        GATE_UP | LATENT, Adapter("DeepSeek-V3.2"), float_only=FLOAT_ROUTER
+    ),
     "deepseek_v4": Architecture(GATE_UP | W13, Adapter("DeepSeek-V4-Flash")),
     "gemma": Architecture(offset_norms=True),
     "gemma2": Architecture(offset_norms=True),
     "gemma3": Architecture(offset_norms=True),
     "gemma4": Architecture(QKV | GATE_UP | W13),
-    "glm4_moe": Architecture(QKV | GATE_UP | W13, Adapter("GLM-4.5")),
+    "glm4_moe": Architecture(QKV | GATE_UP | W13, Adapter("GLM-4.5"), float_only=FLOAT_ROUTER),
     "glm4_moe_lite": Architecture(GATE_UP | LATENT),
     "glm4v_moe": Architecture(QKV | GATE_UP | W13),
-    "glm_moe_dsa": Architecture(GATE_UP | LATENT, Adapter("GLM-5")),
-    "kimi_k2": Architecture(GATE_UP | LATENT, Adapter("Kimi-K2-Instruct-0905")),
+    "glm_moe_dsa": Architecture(GATE_UP | LATENT, Adapter("GLM-5"), float_only=FLOAT_ROUTER),
+    "kimi_k2": Architecture(
+        GATE_UP | LATENT, Adapter("Kimi-K2-Instruct-0905"), float_only=FLOAT_ROUTER
+    ),
     "llama": _LLAMA,
     "longcat_flash": Architecture(GATE_UP | LATENT, Adapter("LongCat-Flash-Chat")),
     "minimax_m2": Architecture(QKV | W13, Adapter("MiniMax-M2.7"), sharding=_EXPERT_EACH),
     "minimax_m3": Architecture(QKV | GATE_UP | W13),
     "minimax_m3_vl": Architecture(QKV | GATE_UP | W13),
     "mistral": _LLAMA,
+    "mixtral": Architecture(float_only=FLOAT_ROUTER),
     "pangu_ultra_moe": Architecture(GATE_UP | LATENT),
     "pangu_ultra_moe_mtp": Architecture(GATE_UP | LATENT),
     "qwen2": _LLAMA,

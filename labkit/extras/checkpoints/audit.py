@@ -29,7 +29,12 @@ from labkit.extras.checkpoints.layouts import Layout, MisfitError, decode_layer
 from labkit.extras.checkpoints.loader import check_input_scales, check_loader, check_parameters
 from labkit.extras.checkpoints.reader import natural_order
 from labkit.extras.checkpoints.report import AuditReport, Coverage, Effect, Finding, with_effect
-from labkit.extras.checkpoints.structure import check_completeness, check_structure
+from labkit.extras.checkpoints.structure import (
+    BLOCK_FAULT,
+    SHAPE_FAULT,
+    check_completeness,
+    check_structure,
+)
 from labkit.files.readers.safetensors import Shards
 from labkit.files.tensors import read_dtype
 from labkit.progress import progress_bar
@@ -92,7 +97,9 @@ def audit(
         )
     findings.sort(key=lambda finding: natural_order(finding.layer))
     findings = [_without_folder(finding, index.path) for finding in findings]
-    return AuditReport(findings, coverage, cards.bytes_per_card)
+    # The bytes are counted from the headers, but the server allocates by the config.
+    is_misshapen = any(finding.fault in (SHAPE_FAULT, BLOCK_FAULT) for finding in findings)
+    return AuditReport(findings, coverage, None if is_misshapen else cards.bytes_per_card)
 
 
 def _without_folder(finding: Finding, folder: Path) -> Finding:

@@ -36,7 +36,7 @@ def check_loader(folder: Folder) -> Iterator[Finding]:
         yield from _group_size(folder)
         yield from _attention_types(folder)
         yield from _untagged(folder)
-    yield from _absorbed(folder)
+    yield from _float_only(folder)
     if not folder.damage:
         yield from _other_files(folder)
 
@@ -158,15 +158,16 @@ def _untagged(folder: Folder) -> Iterator[Finding]:
             yield Finding("warning", layer, f"{cause} {fix}", "untagged")
 
 
-def _absorbed(folder: Folder) -> Iterator[Finding]:
-    """Check the layer that latent attention multiplies into its queries and outputs."""
-    if folder.source == "fp8" and "index_topk" in folder.config.document:
-        return  # sparse attention takes it once the loader has widened its blocks
-    for layer in folder.layouts:
-        if layer.endswith(folder.architecture.absorbed) and weight_of(folder.layers[layer]):
-            cause = "vllm-ascend folds this layer into its attention, and needs it in float."
-            fix = f'Exclude "*.{folder.architecture.absorbed}" in the recipe.'
-            yield Finding("error", layer, f"{cause} {fix}", effect="load")
+def _float_only(folder: Folder) -> Iterator[Finding]:
+    # Sparse attention takes kv_b_proj once the loader has widened its FP8 blocks.
+    is_widened = folder.source == "fp8" and "index_topk" in folder.config.document
+    for ending in folder.architecture.float_only:
+        if is_widened and ending == "kv_b_proj":
+            continue
+        message = f'vllm-ascend needs this layer in float. Exclude "*.{ending}" in the recipe.'
+        for layer in folder.layouts:
+            if layer.endswith(f".{ending}") and weight_of(folder.layers[layer]):
+                yield Finding("error", layer, message, effect="load")
 
 
 def check_parameters(

@@ -18,6 +18,8 @@ from labkit.files.readers.safetensors import Entry, Shards
 
 Shapes = dict[str, tuple[int, ...]]
 MAX_BLOCKS = 1000
+# Faults after which the stored model is not the one that config.json describes.
+SHAPE_FAULT, BLOCK_FAULT = "shape", "absent block"
 # Exporters, and releases of transformers, nest the same tensors under different wrappers.
 _WRAPPERS = {"model", "language_model", "module"}
 _BLOCK = re.compile(r"layers\.(\d{1,9})\.")
@@ -193,7 +195,7 @@ def _block(key: str) -> int | None:
 def _blocks(folder: Folder, stored: set[int], count: int) -> Iterator[Finding]:
     limit = count + folder.config.settings.draft_blocks
     for block in sorted(set(range(count)) - stored):
-        yield Finding("error", f"model.layers.{block}", _ABSENT.format("this block"))
+        yield Finding("error", f"model.layers.{block}", _ABSENT.format("this block"), BLOCK_FAULT)
     for block in sorted(block for block in stored if block >= limit):
         cause = f"This block is stored, but num_hidden_layers in config.json is {count}."
         fix = "Use the config that it was exported with."
@@ -257,7 +259,7 @@ def _shapes(folder: Folder, stored: dict[str, Entry], implied: Shapes) -> Iterat
             cause = f"Its {part} is {list(entry.shape)}, but config.json implies {list(shape)}."
             fix = "Use the config that it was exported with."
             effect: Effect = "numbers" if _is_cut(folder, layer, entry.shape, shape) else "load"
-            yield Finding("error", layer, f"{cause} {fix}", "shape", effect)
+            yield Finding("error", layer, f"{cause} {fix}", SHAPE_FAULT, effect)
 
 
 def _is_cut(folder: Folder, layer: str, stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:

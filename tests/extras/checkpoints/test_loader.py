@@ -29,6 +29,11 @@ def test_the_report_says_what_the_server_would_do(tmp_path):
     assert document["loads"] and document["findings"][0]["effect"] == "numbers"
 
 
+@pytest.mark.parametrize("name", ["narrower_config", "missing_block"])
+def test_no_bytes_are_given_for_another_model_than_the_configs(tmp_path, name):
+    assert labkit.audit(CASES[name].write(tmp_path)).bytes_per_card is None
+
+
 def test_an_untagged_head_is_a_warning_and_an_untagged_embedding_nothing(tmp_path):
     (finding,) = labkit.audit(Export().untag("lm_head|embed_tokens").write(tmp_path))
     assert (finding.severity, finding.layer) == ("warning", "lm_head")

@@ -56,6 +56,18 @@ def test_rows_of_no_group_are_zero_and_x_may_have_no_rows():
     assert grouped(**w4a8(rows=0)).shape == (0, 8)
 
 
+def test_w4a4_adds_its_groups_in_float16_and_then_scales_each_token():
+    """The groups give 8 * 32 * 8 = 2048 and 1, whose sum float16 rounds back to 2048."""
+    x, codes = torch.zeros(1, 16, dtype=torch.int8), torch.ones(1, 16, 8, dtype=torch.int8)
+    x[0, :8], x[0, 8], codes[0, :8] = -8, 1, -4
+    steps = np.array([8, 1], np.float32)[None, :, None].repeat(8, 2)
+    call = {"x": packed(x), "weight": packed(codes), "counts": [1], "output_dtype": float16}
+    call |= {"scale": torch.from_numpy(words(steps)), "per_token_scale": torch.tensor([0.75])}
+    assert grouped(**call).tolist() == [[1536] * 8]  # 2049 * 0.75 would give 1537
+    with pytest.raises(ContractError, match="no bias"):
+        grouped(**call, bias=torch.zeros(1, 8))
+
+
 def test_a_list_of_ints_can_give_one_tensor_for_each_expert():
     npu = labkit.backend("A2")
     results = npu.npu_grouped_matmul([X.half()], list(WEIGHT.half()), group_list=[1, 1, 3])

@@ -14,6 +14,7 @@ from tests.support.kernels.core import (
     kernel,
     nibbles,
     size,
+    swapped,
     words,
 )
 
@@ -87,3 +88,18 @@ def quant_grouped_matmul_dequant(random):
 
     args = x, weight, scale, counts.cumsum()
     return Case("npu_quant_grouped_matmul_dequant", args, run, chip="310P")
+
+
+@kernel("truncation", "nibble-order", "int4-offset")
+def grouped_w4a4(random):
+    counts, expert = routed(size(random), size(random))
+    m, k, n = counts.sum(), size(random, 8), size(random, 8)
+    x, weight = (random.integers(-8, 8, shape).astype(np.int8) for shape in ((m, k), (3, k, n)))
+    scale, token = (random.uniform(0.01, 0.1, s).astype(f32) for s in ((3, n), m))
+
+    def run(fault):
+        piped = (sums(x, swapped(weight, fault)[expert]) * cut(scale)[expert]).astype(f16)
+        return half(piped.astype(f32) * token[:, None], fault)
+
+    lists = {"scale": words(scale), "per_token_scale": token}
+    return grouped(nibbles(x), nibbles(weight), counts, run, **lists)

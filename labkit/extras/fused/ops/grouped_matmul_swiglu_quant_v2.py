@@ -15,16 +15,17 @@ from labkit.ascend.chips import Chip, Habits
 from labkit.ascend.contract import absent, dtype_in, multiple_of, need, one_of, rank_in, shape_in
 from labkit.ascend.cube import CubeOperand, is_transposed, product, tile_shape
 from labkit.ascend.dtypes import FLOAT4, FLOAT8, FORMATS, TORCH_INT8, DType, type_name
-from labkit.ascend.fixpipe import FIXPIPE_HABITS, dequantize, fixpipe
+from labkit.ascend.fixpipe import FIXPIPE_HABITS, dequantize
 from labkit.ascend.formats.records import INT4, INT8, Format
 from labkit.ascend.formats.rounding import narrow
-from labkit.ascend.formats.scales import WORD_DTYPES, e8m0_value, word_scale
+from labkit.ascend.formats.scales import WORD_DTYPES, e8m0_value
 from labkit.ascend.layouts import NZ, format_of
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
 from labkit.ascend.tiling import Index, by_tiles
 from labkit.errors import NotModelledError
 from labkit.extras.fused.groups import COUNTS, TOTALS, group_rows
+from labkit.extras.fused.ops.grouped_matmul import int4_product
 from labkit.extras.fused.swiglu import (
     EXP_ERROR,
     Activation,
@@ -333,12 +334,9 @@ def _mx_factors(scales: Tensor, depth: int) -> Tensor:
 
 
 def _int4_product(left: Tensor, right: Tensor, words: Tensor, habits: Habits) -> Tensor:
-    """The fixpipe scales each group along K, and adds it up in float16 (a8w4_msd_mid.h)."""
-    total = torch.zeros(len(left), right.shape[1], dtype=torch.float16)
+    """The operator's habits are its quantizer's, so the fixpipe keeps its own (a8w4_msd_mid.h)."""
     pipe = replace(FIXPIPE_HABITS, ulp_error=habits.ulp_error)
-    for a, b, word in zip(left.chunk(len(words), 1), right.chunk(len(words)), words, strict=True):
-        total += fixpipe(product(a, b, habits), torch.float16, pipe, scale=word_scale(word))["y"]
-    return total.float()
+    return int4_product(left, right, words, habits, pipe)
 
 
 @dataclass(frozen=True, eq=False)

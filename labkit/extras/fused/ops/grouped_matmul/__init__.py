@@ -32,7 +32,7 @@ from labkit.ascend.fixpipe import (
 )
 from labkit.ascend.formats.records import INT8, Format
 from labkit.ascend.formats.rounding import encode
-from labkit.ascend.formats.scales import is_word, scale_value
+from labkit.ascend.formats.scales import is_word, scale_value, word_scale
 from labkit.ascend.operator import Evidence, Freedom, Roles, Run, Stages, Vendor
 from labkit.ascend.ops.quant_matmul import QuantMatmul
 from labkit.ascend.ops.weight_quant_batchmatmul import WeightQuantBatchMatmul
@@ -130,6 +130,8 @@ def choose(call: GroupedArguments, chip: Chip) -> Kernel:
     form = call.form
     if form == "w4a8":
         return widened_w4a8 if _widens(call) else nibbles_w4a8
+    if form == "w4a4":
+        return w4a4
     if form == "weight-only":
         return split_w8a16 if chip.family == "A2" and _splits_x(call) else weight_only
     return mx if form == "mx" else plain
@@ -200,6 +202,31 @@ def _floor_to_bfloat16(value: Tensor) -> Tensor:
     return (outward & _BFLOAT16_BITS).view(torch.float32)
 
 
+def int4_product(
+    left: Tensor, right: Tensor, words: Tensor, habits: Habits, pipe: Habits
+) -> Tensor:
+    """Multiply int4 codes. The fixpipe scales each group along K, and adds them up in float16."""
+    total = torch.zeros(len(left), right.shape[1], dtype=torch.float16)
+    for a, b, word in zip(left.chunk(len(words), 1), right.chunk(len(words)), words, strict=True):
+        total += fixpipe(product(a, b, habits), torch.float16, pipe, scale=word_scale(word))["y"]
+    return total.float()
+
+
+def w4a4(expert: Expert, run: Run) -> Stages:
+    """GMMA4W4Compute leaves only each token's scale to the vector unit."""
+
+    def tile(index: Index) -> Stages:
+        assert expert.scale is not None and expert.token is not None
+        words = torch.atleast_2d(expert.scale)[:, index[1]]
+        left, right = expert.x.rows(index), expert.weight.columns(index)
+        summed = int4_product(left, right, words, run.habits, run.habits)
+        scaled = summed * expert.token[index[0]].reshape(-1, 1)
+        return {"scaled": scaled, "y": to_float(scaled, expert.out, vector)}
+
+    vector = replace(run.habits, saturates=run.chip.saturates)
+    return by_tiles(tile, expert.shape, run.keep, tile_shape(expert.x.shape[1], integer=True))
+
+
 def weight_only(expert: Expert, run: Run) -> Stages:
     """grouped_matmul_antiquant.h rounds the weight to x's dtype, as the dense kernel does."""
     assert expert.scale is not None
@@ -261,8 +288,8 @@ def mx(expert: Expert, run: Run) -> Stages:
 class GroupedMatmul(GroupedArguments):
     """Multiply each group of rows of x by its expert's weight [K, N].
 
-    310P takes float16. A2 adds the other floats, W8A8, W4A8 and weight-only int8 or int4; int32
-    weights hold eight int4 codes each. 950 takes floats, W8A8, weight-only, FP8 and MX.
+    310P takes float16. A2 adds the other floats, W8A8, W4A8, W4A4 and weight-only int8 or int4;
+    an int32 holds eight int4 codes. 950 takes floats, W8A8, weight-only, FP8 and MX.
     W4A8 needs counts (group_list_type=1), words as scale [E, G, N], and as bias 8 * the column
     sums of the real weight.
 
@@ -301,7 +328,7 @@ class GroupedMatmul(GroupedArguments):
         return FIXPIPE_HABITS if self._scales_in_fixpipe(chip) else Habits(saturates=chip.saturates)
 
     def freedoms(self, chip: Chip) -> list[Freedom]:
-        if self.form not in ("w8a8", "w4a8"):
+        if self.form not in ("w8a8", "w4a8", "w4a4"):
             return [SUM_ORDER]
         if self._scales_in_fixpipe(chip):
             return [fixpipe_freedom(self.out)]

@@ -287,12 +287,11 @@ def _check_nz(call: GroupedArguments) -> None:
 
 def check_form(call: GroupedArguments, chip: Chip) -> None:
     """Check the dtypes, scales and biases that the call's form asks for."""
-    if call.form == "w4a4":
-        raise NotModelledError("a grouped matmul with int4 activations")
     checks = {
         "float": _check_float,
         "w8a8": _check_w8a8,
         "w4a8": _check_w4a8,
+        "w4a4": _check_w4a4,
         "weight-only": _check_weight_only,
         "float8": _check_float8,
         "mx": _check_mx,
@@ -363,6 +362,23 @@ def _check_w4a8(call: GroupedArguments, chip: Chip) -> None:
     special = (len(call.each(call.weight)), len(call.x[0]), k, n) in _W4A8_SPECIAL
     if special and k == 256 * groups and format_of(call.weight[0]) == NZ:
         raise NotModelledError("the W4A8 kernel that the vendor keeps for this one shape")
+
+
+def _check_w4a4(call: GroupedArguments, chip: Chip) -> None:
+    """CheckA4W4QuantParams."""
+    if chip.family == "950" or not call.per_token_scale:
+        raise NotModelledError("W4A4 on 950, or without per_token_scale,")
+    need(call.right(call.weight[0]).format is INT4, "an int4 x needs an int4 weight. Pack it too.")
+    need(call.shared and call.stacked, "W4A4 takes one x, one weight [E, K, N] and a group_list.")
+    need(not call.bias, "W4A4 takes no bias. Add it to the output.")
+    _takes(call, "scale", "per_token_scale")
+    one_of("with int4 operands, output_dtype", call.out, [float16, bfloat16])
+    multiple_of("N", call.sizes[1], 8)
+    groups = _scale_groups(call, "scale")
+    if groups:
+        multiple_of("the group size", call.sizes[0] // groups, 2)
+    _per_expert(call, "scale", WORD_DTYPES, before=[groups] if groups else [])
+    _per_token(call, [float32], [], [1])
 
 
 def _check_weight_only(call: GroupedArguments, chip: Chip) -> None:

@@ -275,19 +275,23 @@ class Card:
     def _copies(self, held: dict[str, Matrix]) -> Iterator[Matrix]:
         """Yield the slices that the server keeps a second time, in a fused operator's layout."""
         sharding = self.model.folder.architecture.sharding
-        is_sparse = any(f".{sharding.indexer}." in name for name in held)
-        methods = _SPARSE_PROLOG_METHODS if is_sparse else _PROLOG_METHODS
+        indexers = {m.method for name, m in held.items() if name.endswith(sharding.indexer)}
         for name, matrix in held.items():
             # Sparse attention frees the layer that it has repacked.
-            if matrix.role in sharding.repacked and not is_sparse:
+            if matrix.role in sharding.repacked and not indexers:
                 yield matrix
-            if matrix.role == sharding.prolog[0] and matrix.method in methods:
+            if matrix.role == sharding.prolog[0] and self._has_prolog(matrix, indexers):
                 names = (name.removesuffix(matrix.role) + role for role in sharding.prolog)
                 inputs = [held[other] for other in names if other in held]
-                is_uniform = all(other.method == matrix.method for other in inputs)
-                fits = self.dtype == torch.bfloat16 and matrix.columns in _PROLOG_WIDTHS
-                if is_uniform and (fits or is_sparse or self.chip == "950"):
+                if all(other.method == matrix.method for other in inputs):
                     yield from inputs
+
+    def _has_prolog(self, first: Matrix, indexers: set[str]) -> bool:
+        """Say whether latent attention fuses its projections, given the indexers' methods."""
+        if indexers:
+            return first.method in _SPARSE_PROLOG_METHODS and FLOAT not in indexers
+        fits = self.dtype == torch.bfloat16 and first.columns in _PROLOG_WIDTHS
+        return first.method in _PROLOG_METHODS and (fits or self.chip == "950")
 
 
 def _as_loaded(entry: Entry) -> int:

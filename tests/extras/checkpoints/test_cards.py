@@ -146,8 +146,7 @@ def test_linear_attention_goes_by_its_own_heads_and_keeps_its_filters_twice():
     folder = export(layers, text_config={"num_attention_heads": 8, "linear_num_key_heads": 2})
     assert on(folder, 2).bytes_per_card == 2 * 128 * 4 * 2
     assert messages(folder, 4) == [
-        "Its 2 key heads of linear attention do not divide among 4 cards. "
-        "Serve it on 1 or 2 cards."
+        "Its 2 key heads of linear attention do not divide among 4 cards. Serve it on 1 or 2 cards."
     ]
 
 
@@ -184,6 +183,16 @@ def test_950_keeps_the_prolog_twice_at_any_width():
     assert split(folder, "950", torch.bfloat16, 2, False, Coverage()).bytes_per_card == 128
 
 
+@pytest.mark.parametrize(("tag", "indexer", "copies"), [("FLOAT", 64, 0), ("W8A16", 48, 32)])
+def test_sparse_attention_copies_its_prolog_only_beside_a_quantized_indexer(tag, indexer, copies):
+    layers = {
+        f"{BLOCK}.self_attn.q_a_proj": ("W8A8_DYNAMIC", 4, 8),
+        f"{BLOCK}.self_attn.kv_b_proj": ("FLOAT", 4, 8),
+        f"{BLOCK}.self_attn.indexer.wq_b": (tag, 4, 8),
+    }
+    assert on(export(layers), 2).bytes_per_card == 4 * (8 + 8) + 2 * 8 * 2 + indexer + copies
+
+
 def test_expert_parallelism_is_the_fix_for_experts_that_cannot_be_cut():
     folder = export(experts(8, "W8A8_MXFP8", 64, 768))
     (message,) = messages(folder, 8)
@@ -210,8 +219,8 @@ def test_a_dense_model_is_refused_expert_parallelism():
 
 def test_a_layer_of_unknown_role_is_counted_whole_and_named():
     coverage = Coverage()
-    assert on(export({"visual.qkv": ("FLOAT", 8, 8)}), 2, coverage=coverage).bytes_per_card == 128
-    assert "visual.qkv" in coverage.not_checked[-1]
+    assert on(export({"audio.dense": ("FLOAT", 8, 8)}), 2, coverage=coverage).bytes_per_card == 128
+    assert "audio.dense" in coverage.not_checked[-1]
 
 
 @pytest.mark.parametrize("tp", [0, -2, 2.0, "2", True, None, 1025])

@@ -37,6 +37,7 @@ def register_backward() -> None:
 def _on_this_thread(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(run_backward)
     def run(*args: Any, **kwargs: Any) -> Any:
+        _taken_aside.pop(threading.get_ident(), None)
         try:
             # torch starts a worker for npu:0 alone.
             with torch.autograd.set_multithreading_enabled(False):

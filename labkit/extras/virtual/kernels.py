@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from labkit.extras.virtual.machine import machine
-from labkit.extras.virtual.tensor import DeviceTensor, on_host
+from labkit.extras.virtual.tensor import WHOLE, DeviceTensor, on_host
 
 _aten = torch.ops.aten
 # Every other operation starts from a tensor that one of these has made.
@@ -29,6 +29,8 @@ def register_kernels() -> torch.library.Library:
     library.impl("_copy_from", _copy_from, "PrivateUse1")
     library.impl("_local_scalar_dense", _item, "PrivateUse1")
     library.impl("_pack_padded_sequence", _pack_sequences, "PrivateUse1")
+    for composite in WHOLE:
+        library.impl(composite, partial(_whole_or_in_parts, composite), "AutogradPrivateUse1")
     # These are written in torch's own operations, so autograd finds their gradients.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
@@ -59,6 +61,22 @@ def _pack_sequences(*args: Any) -> Any:
     """Run torch's code for any device, because the lengths stay on the host."""
     pack = _aten._pack_padded_sequence.default
     return pack._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args)
+
+
+def _whole_or_in_parts(composite: Any, *args: Any, **options: Any) -> Any:
+    """Launch a composite as one, unless autograd or the compiler must see its parts."""
+    tensors = [value for value in args if isinstance(value, Tensor)]
+    # A checkpoint runs twice, once without gradients, and must draw the same dropout both times.
+    has_dropout = any(isinstance(value, float) and value > 0 for value in args)
+    if (
+        has_dropout
+        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or torch.autograd.forward_ad._current_level >= 0
+        or not all(isinstance(tensor, DeviceTensor) for tensor in tensors)
+    ):
+        return composite._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **options)
+    with torch._C._AutoDispatchBelowAutograd():
+        return composite(*args, **options)
 
 
 def _rank_into(*args: Any, out: Tensor, **options: Any) -> Tensor:

@@ -8,7 +8,6 @@ import sys
 import warnings
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.utils import backend_registration

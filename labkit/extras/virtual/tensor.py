@@ -27,7 +27,9 @@ _make_wrapper = Tensor._make_wrapper_subclass
 _CPU = torch.device("cpu")
 _HALVES = (torch.float16, torch.bfloat16)
 _COPIES = (_aten.copy_, _aten._to_copy)
-_PRODUCTS = (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm)
+_PRODUCTS = (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm, _aten.linear)
+# Composites that are launched as one, unless autograd needs their 4 and 30 parts.
+WHOLE = (_aten.linear.default, _aten.scaled_dot_product_attention.default)
 _TAKE_HOST_INDICES = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
 
 
@@ -187,7 +189,7 @@ def _rules(func: Any) -> _Rules:
         func=func,
         name=func._schema.name,
         is_custom=func.namespace != "aten" or _has_kernel(func, DispatchKey.PrivateUse1),
-        is_composite=_has_kernel(func, DispatchKey.CompositeImplicitAutograd),
+        is_composite=func not in WHOLE and _has_kernel(func, DispatchKey.CompositeImplicitAutograd),
         is_view=func.is_view,
         is_copy=packet in _COPIES,
         is_product=packet in _PRODUCTS,

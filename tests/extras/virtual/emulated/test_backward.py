@@ -57,3 +57,14 @@ def test_a_saved_tensor_hooks_exception_reaches_the_caller():
         y = x * x
     with pytest.raises(KeyError):
         y.backward()
+
+
+def test_a_checkpoint_of_attention_recomputes_with_the_same_dropout():
+    def attend(value):
+        return torch.nn.functional.scaled_dot_product_attention(zero, zero, value, dropout_p=0.5)
+
+    zero = torch.zeros(1, 1, 8, 8, device="npu")
+    value = torch.eye(8, device="npu")[None, None].requires_grad_()
+    weights = checkpoint(attend, value, use_reentrant=True)  # since the values are the identity
+    weights.sum().backward()
+    assert value.grad[0, 0, :, 0].tolist() == weights[0, 0].sum(0).tolist()

@@ -135,7 +135,7 @@ def test_w8a8_layers_lose_what_rounding_to_int8_does(plain, tokens, attend, laun
 def test_device_map_auto_spreads_the_model_over_the_npus(plain, tokens, tmp_path):
     pytest.importorskip("accelerate")
     plain.save_pretrained(tmp_path)
-    room = {0: 1_000_000, 1: 1_000_000}  # bytes, for weights of 1.4 MB
+    room = {0: 1_400_000, 1: 2_000_000}  # bytes, for weights of 1.45 MB
     spread = type(plain).from_pretrained(tmp_path, device_map="auto", max_memory=room)
     assert {str(weight.device) for weight in spread.parameters()} == {"npu:0", "npu:1"}
     logits = spread(tokens.npu()).logits.cpu()

@@ -47,7 +47,7 @@ def by_the_server(folder, chip, x):
     else:
         from vllm_ascend.ops.fused_moe.moe_mlp import apply_moe_mlp
 
-    model = rank.load_model(folder, 1, False, {})
+    model = rank.load_model(folder, rank=0, cards=1, ep=False, options={})
     layer = next(m for m in model.get_submodule(BLOCK).modules() if hasattr(m, "w2_weight_scale"))
     stand_in_for_the_servers_builds()
     given = MoEMlpComputeInput(
@@ -61,7 +61,9 @@ def by_the_server(folder, chip, x):
         fusion=enable_fusion_gmmswigluquant(),
         layer=layer,
     )
-    context = SimpleNamespace(moe_comm_type=None, additional_kwargs={"moe_comm_type": None})
+    # What a forward pass on one card would hold, for any model but MiniMax M3.
+    settings = {"moe_comm_type": None, "dynamic_mx_quant_scale_alg": 0}
+    context = SimpleNamespace(**settings, additional_kwargs=settings)
     with forward_context.override_forward_context(context):
         return apply_moe_mlp(given, layer.quant_method.quant_method)[0].cpu()
 
@@ -96,6 +98,7 @@ def main(chip, *folders):
                 print(json.dumps({"error": traceback.format_exc()}), file=answers)
             os._exit(0)
         os.wait()
+    os._exit(0)  # unloading vLLM takes seconds
 
 
 if __name__ == "__main__":

@@ -13,10 +13,6 @@ from tests.server.loading import ROOT
 from tests.support.exports import compressed, named
 from tests.support.faulty_exports import Export
 
-pytestmark = [
-    pytest.mark.long,
-    pytest.mark.skipif("LABKIT_SERVER" not in os.environ, reason="needs the server's environment"),
-]
 EXPERTS = r"\.experts\."
 
 

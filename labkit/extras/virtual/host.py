@@ -41,11 +41,12 @@ def register_host_objects() -> None:
 
     # These ask the device guard which NPU is current, and one written in Python always says 0.
     for name in ("tensor", "as_tensor", "asarray"):
-        setattr(torch, name, _on_the_current_npu(getattr(torch, name)))
+        setattr(torch, name, _on_the_current_npu(getattr(torch, name), is_factory=True))
         _register_builtin(getattr(torch, name), f"aten::{name}")
     for name in ("to", "new_tensor"):
         setattr(Tensor, name, _on_the_current_npu(getattr(Tensor, name)))
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(tensor.to)
+    lazy: Any = torch.nn.UninitializedParameter
+    lazy._allowed_methods.append(tensor.to)
 
     torch.Generator = Generator  # type: ignore[misc]
 
@@ -57,7 +58,9 @@ def _npu_named(device: Any) -> torch.device | None:
     return torch.device("npu", machine.index(torch.device(device).index))
 
 
-def _on_the_current_npu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _on_the_current_npu(
+    function: Callable[..., Tensor], is_factory: bool = False
+) -> Callable[..., Tensor]:
     def indexed(value: Any) -> Any:
         is_bare = isinstance(value, str | torch.device) and str(value) == "npu"
         return torch.device("npu", machine.device) if is_bare else value
@@ -66,6 +69,9 @@ def _on_the_current_npu(function: Callable[..., Tensor]) -> Callable[..., Tensor
     def call(*args: Any, **options: Any) -> Tensor:
         if machine.device == 0:
             return function(*args, **options)
+        if is_factory and options.get("device") is None:
+            default = torch.empty(0).device  # as `with torch.device(...)` has set it
+            options["device"] = default if default.type == "npu" else None
         return function(*map(indexed, args), **{key: indexed(options[key]) for key in options})
 
     return call

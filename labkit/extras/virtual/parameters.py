@@ -27,7 +27,8 @@ def register_parameters() -> None:
     tensor._make_subclass = staticmethod(_make_subclass)
     Parameter.__new__ = staticmethod(_new_parameter)  # type: ignore[method-assign]
     torch._has_compatible_shallow_copy_type = _can_share_data  # Module.to() asks this
-    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(tensor.npu)
+    lazy: Any = torch.nn.UninitializedParameter
+    lazy._allowed_methods.append(tensor.npu)
 
 
 def _empty_storage(tensor: Tensor) -> Any:

@@ -32,7 +32,8 @@ def plain():
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.uniform_(0.5, 1.5)
-    return model.half().float()  # the same weights in both precisions
+        weight.copy_(weight.half())  # the same weights in both precisions
+    return model
 
 
 @pytest.fixture(scope="module")

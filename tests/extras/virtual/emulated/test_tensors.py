@@ -158,7 +158,10 @@ def test_set_device_chooses_where_new_tensors_go():
     assert torch.ones(1, device="npu").device.index == torch.ones(1).npu().device.index == 1
     made = [torch.tensor([1], device="npu"), torch.as_tensor([1], device=torch.device("npu"))]
     made += [torch.ones(1).to("npu"), torch.nn.Linear(1, 1).to("npu").weight]
-    assert [tensor.device.index for tensor in made] == [1] * 4
+    with torch.device("npu"):
+        made.append(torch.tensor([1]))
+    assert [tensor.device.index for tensor in made] == [1] * 5
+    assert torch.tensor([1]).is_cpu
     assert torch.ones(1).to("npu:0").device.index == 0
 
 

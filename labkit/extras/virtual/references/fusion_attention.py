@@ -78,7 +78,7 @@ def npu_fusion_attention(
     shape_in("value", value, [*key.shape[:-1], value.shape[-1]])
     if layout != "TND" and sparse_mode in (DEFAULT_MASK, WHOLE_MASK, PREFIX):
         batch, _, queries, _ = q.shape
-        fronts = [], [1, 1], [batch, 1], [batch, head_num]
+        fronts: list[list[int]] = [[], [1, 1], [batch, 1], [batch, head_num]]
         shape_in("atten_mask", atten_mask, *([*front, queries, k.shape[2]] for front in fronts))
     sequences = _sequences(layout, q, k, actual_seq_qlen, actual_seq_kvlen)
     if sparse_mode == PREFIX:

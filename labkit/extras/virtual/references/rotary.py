@@ -115,9 +115,10 @@ def _rotate(mode: str, matrix: Tensor | None, **tensors: Tensor) -> Tensor:
     shape_in(cos_name, cos, [*shared[:-1], width])
     shape_in(sin_name, sin, cos.shape)
     shape_in("rotate", matrix, [width, width])
+    if matrix is not None:  # op-plugin's test of this form rounds each product
+        return x * cos + (x.float() @ matrix.float()).to(x.dtype) * sin
     wide = x.float()
-    turned = _turned(wide, mode) if matrix is None else wide @ matrix.float()
-    return (wide * cos + turned * sin).to(x.dtype)
+    return (wide * cos + _turned(wide, mode) * sin).to(x.dtype)
 
 
 def _turned(x: Tensor, mode: str) -> Tensor:

@@ -185,6 +185,9 @@ SOUND = {
     "file_outside_the_index": Case(
         lambda: _indexed("quant_model_weights.safetensors").beside(*_STRAY)
     ),
+    "skipped_input_scale": Case(
+        lambda: Export("qwen3_moe").add(f"{ATTENTION}.o_proj.input_scale", torch.ones(1))
+    ),
     "norm_bias": Case(lambda: Export().add("model.norm.bias", torch.ones(128))),
 }
 FAULTY = {
@@ -280,10 +283,24 @@ FAULTY = {
     ),
     "float_models_index": Case(lambda: _indexed("model-00001.safetensors"), "load", "Delete it"),
     "quantized_embedding": Case(
-        lambda: Export().quantize("embed_tokens", "W8A8_DYNAMIC"), "load", "in float"
+        lambda: Export().quantize("embed_tokens", "W8A8_DYNAMIC"), "call", "in float"
     ),
     "quantized_router": Case(
         lambda: Export("deepseek_v3").quantize(r"mlp\.gate$", "W8A8_DYNAMIC"), "load", "in float"
+    ),
+    "no_topk_method": Case(lambda: Export("deepseek_v3", topk_method="greedy"), "load", "noaux_tc"),
+    "unknown_tensor": Case(
+        lambda: Export().add(f"{ATTENTION}.q_proj.smooth_scale", torch.ones(128)),
+        "load",
+        "no parameter",
+    ),
+    "untagged_in_proj_ba": Case(
+        lambda: Export("qwen3_next").quantize("in_proj_ba", "FLOAT").untag("in_proj_ba"),
+        "load",
+        "as FLOAT",
+    ),
+    "extra_block": Case(
+        lambda: Export(num_hidden_layers=1, layer_types=["full_attention"]), "load", "is stored"
     ),
     "source_fp8_config": Case(lambda: Export(quantization_config=_FP8), "load", "Remove"),
     "config_hides_description": Case(

@@ -27,6 +27,7 @@ GATE_UP = {"gate_up_proj": ("gate_proj", "up_proj")}
 W13 = {"w13": ("w1", "w3")}  # the same pair, as Mixtral, MiniMax and DeepSeek V4 store it
 LATENT = {"fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa")}
 DELTA = {"in_proj_qkvz": ("in_proj_qkv", "in_proj_z"), "in_proj_ba": ("in_proj_b", "in_proj_a")}
+NEXT_DELTA = {name: (name,) for name in DELTA}  # stored fused, but looked up as parts are
 OMNI = {"attn_qkv_proj": ("attn_q_proj", "attn_k_proj", "attn_v_proj")}
 
 
@@ -111,6 +112,8 @@ class Architecture:
     values: str = "v_proj"
     # The endings of the layers that the server loads only in float.
     float_only: Names = FLOAT_ONLY
+    asks_topk_method: bool = False  # the server's router has a correction bias only for noaux_tc
+    skipped_parts: Names = ()  # tensors that its loader passes over, outside fused layers
     offset_norms: bool = False  # its norms scale by 1 + weight, and the server gives them no bias
     feeds: tuple[Feed, ...] = (ATTENTION_FEED, MLP_FEED, *LATENT_FEEDS)
     # For a layer that reads another's output with no norm between, what that other may be called.
@@ -130,6 +133,10 @@ class Architecture:
         """Return the module that holds an expert's layer, and the other experts beside it."""
         holders = (self.experts, *self.shared_experts)
         return ".".join(takewhile(lambda word: word not in holders, layer.split(".")))
+
+    def is_fused(self, layer: str) -> bool:
+        """Say whether the server loads a layer as part of another."""
+        return any(layer.rpartition(".")[2] in parts for parts in self.fused.values())
 
     def speaks_for_experts(self, layer: str) -> bool:
         """Say whether a layer is of the first routed expert, whose tags the server goes by."""
@@ -203,10 +210,12 @@ _EXPERT_EACH = Sharding(needs_expert_per_card=True)
 ARCHITECTURES = {
     "bailing_hybrid": Architecture(GATE_UP | LATENT),
     "deepseek_mtp": Architecture(GATE_UP | W13),
-    "deepseek_v2": Architecture(GATE_UP | LATENT, float_only=FLOAT_ROUTER),
-    "deepseek_v3": Architecture(GATE_UP | LATENT, Adapter("DeepSeek-V3"), float_only=FLOAT_ROUTER),
+    "deepseek_v2": Architecture(GATE_UP | LATENT, float_only=FLOAT_ROUTER, asks_topk_method=True),
+    "deepseek_v3": Architecture(
+        GATE_UP | LATENT, Adapter("DeepSeek-V3"), float_only=FLOAT_ROUTER, asks_topk_method=True
+    ),
     "deepseek_v32": Architecture(
-        GATE_UP | LATENT, Adapter("DeepSeek-V3.2"), float_only=FLOAT_ROUTER
+        GATE_UP | LATENT, Adapter("DeepSeek-V3.2"), float_only=FLOAT_ROUTER, asks_topk_method=True
     ),
     "deepseek_v4": Architecture(GATE_UP | W13, Adapter("DeepSeek-V4-Flash")),
     "gemma": Architecture(offset_norms=True),
@@ -216,9 +225,14 @@ ARCHITECTURES = {
     "glm4_moe": Architecture(QKV | GATE_UP | W13, Adapter("GLM-4.5"), float_only=FLOAT_ROUTER),
     "glm4_moe_lite": Architecture(GATE_UP | LATENT),
     "glm4v_moe": Architecture(QKV | GATE_UP | W13),
-    "glm_moe_dsa": Architecture(GATE_UP | LATENT, Adapter("GLM-5"), float_only=FLOAT_ROUTER),
+    "glm_moe_dsa": Architecture(
+        GATE_UP | LATENT, Adapter("GLM-5"), float_only=FLOAT_ROUTER, asks_topk_method=True
+    ),
     "kimi_k2": Architecture(
-        GATE_UP | LATENT, Adapter("Kimi-K2-Instruct-0905"), float_only=FLOAT_ROUTER
+        GATE_UP | LATENT,
+        Adapter("Kimi-K2-Instruct-0905"),
+        float_only=FLOAT_ROUTER,
+        asks_topk_method=True,
     ),
     "llama": _LLAMA,
     "longcat_flash": Architecture(GATE_UP | LATENT, Adapter("LongCat-Flash-Chat")),
@@ -238,10 +252,13 @@ ARCHITECTURES = {
         QKV | GATE_UP | DELTA, Adapter("Qwen3.5-35B-A3B"), sharding=_EXPERT_EACH, offset_norms=True
     ),
     "qwen3_moe": Architecture(
-        QKV | GATE_UP | W13, Adapter("Qwen3-30B", smooths=True, caches=True), sharding=_EXPERT_EACH
+        QKV | GATE_UP | W13,
+        Adapter("Qwen3-30B", smooths=True, caches=True),
+        sharding=_EXPERT_EACH,
+        skipped_parts=("weight_scale", "input_scale", "quant_bias"),
     ),
     "qwen3_next": Architecture(
-        QKV | GATE_UP,
+        QKV | GATE_UP | NEXT_DELTA,
         Adapter("Qwen3-Next-80B-A3B-Instruct"),
         sharding=_EXPERT_EACH,
         offset_norms=True,

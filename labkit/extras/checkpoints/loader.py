@@ -12,7 +12,7 @@ from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import DESCRIPTION, Folder, weight_of
-from labkit.extras.checkpoints.layouts import FLOAT_TYPES, Layout
+from labkit.extras.checkpoints.layouts import FLOAT_TYPES, PARAMETERS, Layout
 from labkit.extras.checkpoints.report import Effect, Finding
 from labkit.files.readers.safetensors import read_header, shard_map
 from labkit.quant.quantized_linear import StaticScales
@@ -25,6 +25,7 @@ _ATTENTION_TENSORS = {
     "kv_cache_type": (".kv_cache_scale",),
     "fa_quant_type": (".fa_q.scale", ".fa_k.scale", ".fa_v.scale"),
 }
+_KNOWN_PARTS = {"weight", "bias", "kv_cache_scale", "kv_cache_offset", *PARAMETERS}
 _INDEX = "model.safetensors.index.json"  # the only one that the server follows
 _SAME_SCALE = 0.01  # a little over one step of bfloat16
 
@@ -36,6 +37,8 @@ def check_loader(folder: Folder) -> Iterator[Finding]:
         yield from _group_size(folder)
         yield from _attention_types(folder)
         yield from _untagged(folder)
+        yield from _unknown_parts(folder)
+    yield from _unasked_correction(folder)
     yield from _float_only(folder)
     if not folder.damage:
         yield from _other_files(folder)
@@ -141,12 +144,11 @@ def _attention_types(folder: Folder) -> Iterator[Finding]:
 def _untagged(folder: Folder) -> Iterator[Finding]:
     """Check float matrices with no tag. The server looks up each part of a fused layer."""
     architecture = folder.architecture
-    fused = {part for parts in architecture.fused.values() for part in parts}
     for layer, parts in folder.layers.items():
         weight, last = parts.get("weight"), layer.rpartition(".")[2]
         if folder.tag(layer) or not weight or weight.dtype not in FLOAT_TYPES:
             continue
-        is_looked_up = last in fused
+        is_looked_up = architecture.is_fused(layer)
         if architecture.kind_of(layer) == "routed expert":
             is_looked_up = architecture.speaks_for_experts(layer)
         fix = f'Add "{layer}.weight" there as FLOAT.'
@@ -158,6 +160,29 @@ def _untagged(folder: Folder) -> Iterator[Finding]:
             yield Finding("warning", layer, f"{cause} {fix}", "untagged")
 
 
+def _unknown_parts(folder: Folder) -> Iterator[Finding]:
+    """Check for an exporter's own tensors on the projections, which have no place for them."""
+    sharding = folder.architecture.sharding
+    for layer, parts in folder.layers.items():
+        layout = folder.layouts.get(layer)
+        is_projection = layer.rpartition(".")[2] in (*sharding.by_output, *sharding.by_input)
+        if not is_projection or (layout and layout.scheme is None) or _is_draft(folder, layer):
+            continue
+        for part in sorted(parts.keys() - _KNOWN_PARTS):
+            cause = f"vllm-ascend has no parameter for its {part}."
+            fix = "Fold it into the weights, or export without the step that made it."
+            yield Finding("error", layer, f"{cause} {fix}", effect="load")
+
+
+def _unasked_correction(folder: Folder) -> Iterator[Finding]:
+    if not folder.architecture.asks_topk_method or folder.config.settings.topk_method == "noaux_tc":
+        return
+    if any("e_score_correction_bias" in parts for parts in folder.layers.values()):
+        cause = "The routers have an e_score_correction_bias, for which the server has no place."
+        fix = 'Set "topk_method": "noaux_tc" here, as the float model has.'
+        yield Finding("error", "config.json", f"{cause} {fix}", effect="load")
+
+
 def _float_only(folder: Folder) -> Iterator[Finding]:
     # Sparse attention takes kv_b_proj once the loader has widened its FP8 blocks.
     is_widened = folder.source == "fp8" and "index_topk" in folder.config.document
@@ -167,7 +192,10 @@ def _float_only(folder: Folder) -> Iterator[Finding]:
         message = f'vllm-ascend needs this layer in float. Exclude "*.{ending}" in the recipe.'
         for layer in folder.layouts:
             if layer.endswith(f".{ending}") and weight_of(folder.layers[layer]):
-                yield Finding("error", layer, message, effect="load")
+                # An embedding is loaded as a linear layer, whose method cannot look up a row.
+                yield Finding(
+                    "error", layer, message, effect="call" if "embed" in ending else "load"
+                )
 
 
 def check_parameters(

@@ -72,6 +72,8 @@ def _tags(folder: Folder, layer: str) -> Iterator[Finding]:
     where = "the description" if folder.source == "msmodelslim" else "quantization_config"
     state = f"{where} does not list it" if tag is None else f"{where} marks it {tag}"
     stray, weight = PARAMETERS.intersection(parts), parts.get("weight")
+    architecture = folder.architecture
+    skipped = set() if architecture.is_fused(layer) else set(architecture.skipped_parts)
     if layout is not None:
         if layout.scheme is None:
             return
@@ -86,13 +88,16 @@ def _tags(folder: Folder, layer: str) -> Iterator[Finding]:
     elif weight and weight.dtype not in FLOAT_TYPES:
         cause = f"Its weight is {weight.dtype}, but {state}, so codes would load as values."
         fix = "Tag it with its scheme, or export it again."
-        yield Finding("error", layer, f"{cause} {fix}", effect="load" if stray else "numbers")
+        effect: Effect = "load" if stray - skipped else "numbers"
+        yield Finding("error", layer, f"{cause} {fix}", effect=effect)
         return
     if stray and (weight_of(parts) or not folder.damage):
         cause = f"Nothing uses its {', '.join(sorted(stray))}, since {state}."
-        yield Finding(
-            "error", layer, f"{cause} Correct the tag, or export it again.", effect="load"
-        )
+        message = f"{cause} Correct the tag, or export it again."
+        if stray <= skipped:
+            yield Finding("warning", layer, message)
+        else:
+            yield Finding("error", layer, message, effect="load")
 
 
 def _fused(folder: Folder) -> Iterator[Finding]:

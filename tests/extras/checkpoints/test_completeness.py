@@ -22,7 +22,9 @@ MODELS = {
     "qwen2": {"tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 2},
     "qwen3_moe": ROUTED | {"num_experts": 2},
-    "deepseek_v3": ROUTED | {"n_routed_experts": 8, "first_k_dense_replace": 1, "q_lora_rank": 32},
+    "deepseek_v3": ROUTED
+    | {"n_routed_experts": 8, "first_k_dense_replace": 1, "q_lora_rank": 32}
+    | {"topk_method": "noaux_tc"},
     "gemma4_text": {"vocab_size_per_layer_input": 32, "head_dim": 16, "global_head_dim": 32},
     "mimo_v2_flash": ROUTED | {"n_routed_experts": 2, "num_key_value_heads": 1},
 }

@@ -13,7 +13,7 @@ _OUTPUT = re.compile(r"^(?:# *执行上述代码|[(\[]*tensor\()", re.M)
 
 @dataclass(frozen=True)
 class Example:
-    subject: str  # the last part of the page's name, such as npu_quantize
+    subject: str  # the last part of the page's title, such as npu_quantize
     number: int  # its place on the page, from 1
     code: str
     chips: tuple[str, ...]  # those that the page supports
@@ -32,7 +32,8 @@ def examples(checkout: Path) -> list[Example]:
             goes_on = programs and ">>>" in block and "import " not in block  # the same session
             if "torch" in block:
                 programs.append(f"{programs[-1]}\n{program(block)}" if goes_on else program(block))
-        subject = re.split(r"[-.]", page.stem)[-1]
+        title = text.lstrip().partition("\n")[0].replace("\\", "").partition("<")[0]
+        subject = title.rpartition(".")[2].strip("# ")
         found += [Example(subject, n, code, chips) for n, code in enumerate(programs, 1)]
     return found
 

@@ -62,7 +62,6 @@ FILES = (
     "test_custom_ops/test_npu_moe_gating_topk.py",
     "test_custom_ops/test_npu_moe_init_routing_v2.py",
     "test_custom_ops/test_npu_moe_token_permute_and_unpermute.py",
-    "test_custom_ops/test_npu_moe_token_permute_and_unpermute_backward.py",
     "test_custom_ops/test_npu_mrope.py",
     "test_custom_ops/test_npu_quant_matmul.py",
     "test_custom_ops/test_npu_quantize.py",

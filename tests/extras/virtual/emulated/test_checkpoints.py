@@ -9,7 +9,8 @@ from tests.support.models import byte_tokenizer, tiny_model
 
 
 def test_the_audit_judges_for_the_hosts_chip(tmp_path):
-    weight_only = ascend(tmp_path / "plain", {"p": ("W8A16", int8_parts())}, {"dtype": "float16"})
+    parts = int8_parts(weight_offset=torch.zeros(16, 1))
+    weight_only = ascend(tmp_path / "plain", {"p": ("W8A16", parts)}, {"dtype": "float16"})
     codes, scales = torch.ones(32, 64).to(torch.float8_e4m3fn), torch.full((32, 2), 127).byte()
     mx = ascend(tmp_path / "mx", {"p": ("W8A8_MXFP8", {"weight": codes, "weight_scale": scales})})
     assert errors(weight_only) == []

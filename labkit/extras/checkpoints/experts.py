@@ -414,7 +414,7 @@ def _first_experts(folder: Folder) -> dict[str, list[str]]:
     for name in folder.layouts:
         expert = re.fullmatch(rf"(.*\b{architecture.experts})\.\d+\.(\w+)", name)
         if expert and expert[1] not in found:
-            words = PROJECTIONS
+            words: tuple[str, ...] = PROJECTIONS
             if expert[2] not in words:
                 words = tuple(map(architecture.stored_name, words))
             found[expert[1]] = [name.removesuffix(expert[2]) + word for word in words]

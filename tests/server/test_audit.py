@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import labkit
+from tests.server.exports import SCHEMES, UNEVEN
 from tests.server.loading import load
 from tests.support.faulty_exports import CASES
 from tests.support.needs import reference
@@ -17,18 +18,37 @@ SAMPLES = """
     ascendv1_w8a8_dynamic_bf16 ascendv1_w8a8_fp16 ascendv1_w8a8_fp16_bias
     ascendv1_w8a8_fp16_bias_overflow ascendv1_w8a8_mxfp8_bf16
     compressed_tensors_msmodelslim_static_bf16 compressed_tensors_w8a8_bf16
-    float_bf16 float_qwen3_moe_bf16
 """
+# The server fills a model of another shape than the stored one, so the audit gives no bytes.
+UNCOUNTED = {"narrower_config"}
+DISAGREEMENTS = {
+    "missing_block": "the server refuses a block that the description lacks",
+    "one_expert_in_float": "the server sizes every expert as the first",
+    "fp8_blocks": "two cards cut a block of the keys",
+    "static_on_310p": "the server keeps the embeddings and the head twice",
+    "per_token_on_310p": "the server keeps the embeddings and the head twice",
+}
 
 
-def judged(folder, cards, ep=False, chip="A2"):
+def marked(names):
+    return [
+        pytest.param(name, marks=pytest.mark.xfail(reason=DISAGREEMENTS[name], strict=True))
+        if name in DISAGREEMENTS
+        else name
+        for name in names
+    ]
+
+
+def judged(folder, cards, ep=False, chip="A2", is_counted=True):
     """Return the server's Load, once the audit has agreed with it."""
     (server,) = load([folder], cards, ep, chip)
     report = labkit.audit(folder, chip=chip, tp=cards, ep=ep)
     assert report.loads == server.loaded, f"{report}\n{server.traceback}"
-    if server.loaded:
+    if not is_counted:
+        assert report.bytes_per_card is None
+    elif server.loaded:
         held = sum(server.weights.values())
-        assert report.bytes_per_card == pytest.approx(held, rel=0.02), server.weights
+        assert report.bytes_per_card == pytest.approx(held, rel=0.02), str(server.weights)
     return server
 
 
@@ -48,11 +68,31 @@ def test_an_export_of_the_vendors_tools(name, cards, tmp_path):
 
 
 @pytest.mark.parametrize("cards", [1, 2])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marked(CASES))
 def test_an_export_from_the_table_of_faults(name, cards, tmp_path):
     case = CASES[name]
     folder = case.write(tmp_path)
-    server = judged(folder, cards, chip=case.chip)
+    options = {"chip": case.chip, "is_counted": name not in UNCOUNTED}
+    server = judged(folder, cards, **options)
     assert server.loaded == case.loads, server.traceback
     if cards > 1 and has_experts(folder):
-        judged(folder, cards, ep=True, chip=case.chip)
+        judged(folder, cards, ep=True, **options)
+
+
+@pytest.mark.parametrize("name", marked(SCHEMES))
+def test_an_export_of_each_other_scheme(name, tmp_path):
+    chip, write = SCHEMES[name]
+    folder = write(tmp_path)
+    server = judged(folder, 1, chip=chip)
+    assert server.loaded, server.traceback
+    judged(folder, 2, chip=chip)
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_sizes_that_two_cards_cut_badly(name, tmp_path):
+    chip, write = UNEVEN[name]
+    folder = write(tmp_path)
+    assert judged(folder, 1, chip=chip).loaded
+    judged(folder, 2, chip=chip)
+    if has_experts(folder):
+        judged(folder, 2, ep=True, chip=chip)

@@ -20,23 +20,7 @@ SAMPLES = """
     compressed_tensors_msmodelslim_static_bf16 compressed_tensors_w8a8_bf16
 """
 # The server fills a model of another shape than the stored one, so the audit gives no bytes.
-UNCOUNTED = {"narrower_config"}
-DISAGREEMENTS = {
-    "missing_block": "the server refuses a block that the description lacks",
-    "one_expert_in_float": "the server sizes every expert as the first",
-    "fp8_blocks": "two cards cut a block of the keys",
-    "static_on_310p": "the server keeps the embeddings and the head twice",
-    "per_token_on_310p": "the server keeps the embeddings and the head twice",
-}
-
-
-def marked(names):
-    return [
-        pytest.param(name, marks=pytest.mark.xfail(reason=DISAGREEMENTS[name], strict=True))
-        if name in DISAGREEMENTS
-        else name
-        for name in names
-    ]
+UNCOUNTED = {"narrower_config", "one_expert_in_float"}
 
 
 def judged(folder, cards, ep=False, chip="A2", is_counted=True):
@@ -68,7 +52,7 @@ def test_an_export_of_the_vendors_tools(name, cards, tmp_path):
 
 
 @pytest.mark.parametrize("cards", [1, 2])
-@pytest.mark.parametrize("name", marked(CASES))
+@pytest.mark.parametrize("name", CASES)
 def test_an_export_from_the_table_of_faults(name, cards, tmp_path):
     case = CASES[name]
     folder = case.write(tmp_path)
@@ -79,7 +63,7 @@ def test_an_export_from_the_table_of_faults(name, cards, tmp_path):
         judged(folder, cards, ep=True, **options)
 
 
-@pytest.mark.parametrize("name", marked(SCHEMES))
+@pytest.mark.parametrize("name", SCHEMES)
 def test_an_export_of_each_other_scheme(name, tmp_path):
     chip, write = SCHEMES[name]
     folder = write(tmp_path)

@@ -259,7 +259,7 @@ FAULTY = {
         "load",
         "weight_scale is [1, 1]",
     ),
-    "missing_block": Case(lambda: Export().remove(r"layers\.1\."), "numbers", "this block"),
+    "missing_block": Case(lambda: Export().remove(r"layers\.1\."), "load", "this block"),
     "missing_scale": Case(lambda: Export().remove("o_proj.weight_scale"), "numbers", "lacks"),
     "stray_input_scale": Case(
         lambda: Export().add(f"{ATTENTION}.o_proj.input_scale", torch.ones(1)),

@@ -31,6 +31,7 @@ from labkit.extras.checkpoints.reader import natural_order
 from labkit.extras.checkpoints.report import AuditReport, Coverage, Effect, Finding, with_effect
 from labkit.extras.checkpoints.structure import (
     BLOCK_FAULT,
+    MIXED_FAULT,
     SHAPE_FAULT,
     check_completeness,
     check_structure,
@@ -98,7 +99,8 @@ def audit(
     findings.sort(key=lambda finding: natural_order(finding.layer))
     findings = [_without_folder(finding, index.path) for finding in findings]
     # The bytes are counted from the headers, but the server allocates by the config.
-    is_misshapen = any(finding.fault in (SHAPE_FAULT, BLOCK_FAULT) for finding in findings)
+    faults = {finding.fault for finding in findings if finding.fault}
+    is_misshapen = any(f in (SHAPE_FAULT, BLOCK_FAULT) or f.startswith(MIXED_FAULT) for f in faults)
     return AuditReport(findings, coverage, None if is_misshapen else cards.bytes_per_card)
 
 

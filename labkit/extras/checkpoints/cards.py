@@ -6,6 +6,7 @@ tensor parallelism with or without expert parallelism.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 
@@ -70,6 +71,17 @@ def _within_scales(size: int, cards: int) -> bool:
     """Say whether no card's share touches more MX blocks than the server loads scales for."""
     rest = size // cards % MX_GROUP
     return size % cards != 0 or cards == 1 or rest == 0 or MX_GROUP % rest == 0
+
+
+@cache  # equal rules must hold the same function
+def _in_whole_blocks(heads: int) -> Callable[[int, int], bool]:
+    """Return the test that a card's KV heads fill FP8 blocks. Further cards copy heads."""
+
+    def allows(size: int, cards: int) -> bool:
+        shares = min(heads, cards)
+        return shares == 1 or size % (shares * FP8_BLOCK_SIZE) == 0
+
+    return allows
 
 
 @dataclass(frozen=True)
@@ -215,9 +227,13 @@ def _dense_rules(model: Loaded, matrix: Matrix) -> Iterator[_Rule]:
             yield _Rule(_SLICES, "columns of scale_bias", is_quantized=True)
     elif matrix.role in architecture.sharding.by_output:
         # Keys and values go by whole heads, which may be copied.
-        if matrix.role in (architecture.keys, architecture.values, "qkv_proj"):
-            return
-        yield _channels(matrix.rows, "output", _BY_OUTPUT.get(method))
+        if matrix.role not in (architecture.keys, architecture.values, "qkv_proj"):
+            yield _channels(matrix.rows, "output", _BY_OUTPUT.get(method))
+        elif method == "FP8" and matrix.role != "qkv_proj":
+            heads = model.size("num_key_value_heads") or MAX_CARDS
+            fault = "do not leave whole FP8 blocks on each of {} cards"
+            allows = _in_whole_blocks(heads)
+            yield _Rule(matrix.rows, "output channels", allows, fault, is_quantized=True)
 
 
 def _expert_rules(model: Loaded, matrix: Matrix) -> Iterator[_Rule]:

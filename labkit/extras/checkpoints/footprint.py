@@ -182,7 +182,7 @@ class Card:
             "buffers, NZ padding and the runtime's own"
         )
         if self.chip == "310P":
-            coverage.not_checked.append("the copies that 310P keeps: the bytes count A2's")
+            coverage.not_checked.append("the scales that 310P keeps: the bytes count A2's")
         if drafts:
             coverage.not_checked.append(
                 f"the bytes of {drafts:,} draft layer(s), which only speculative decoding loads"
@@ -277,6 +277,8 @@ class Card:
         sharding = self.model.folder.architecture.sharding
         indexers = {m.method for name, m in held.items() if name.endswith(sharding.indexer)}
         for name, matrix in held.items():
+            if self.chip == "310P" and matrix.role in sharding.by_token:  # in NZ
+                yield matrix
             # Sparse attention frees the layer that it has repacked.
             if matrix.role in sharding.repacked and not indexers:
                 yield matrix

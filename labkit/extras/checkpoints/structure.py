@@ -19,7 +19,7 @@ from labkit.files.readers.safetensors import Entry, Shards
 Shapes = dict[str, tuple[int, ...]]
 MAX_BLOCKS = 1000
 # Faults after which the stored model is not the one that config.json describes.
-SHAPE_FAULT, BLOCK_FAULT = "shape", "absent block"
+SHAPE_FAULT, BLOCK_FAULT, MIXED_FAULT = "shape", "absent block", "mixed "
 # Exporters, and releases of transformers, nest the same tensors under different wrappers.
 _WRAPPERS = {"model", "language_model", "module"}
 _BLOCK = re.compile(r"layers\.(\d{1,9})\.")
@@ -115,7 +115,7 @@ def _fused(folder: Folder) -> Iterator[Finding]:
             f"The fused {whole} has mixed tags ({odd} is {folder.tag(odd)}, {other} is "
             f"{folder.tag(other)}), but gets one scheme. Quantize or exclude them together."
         )
-        yield Finding("error", odd, message, f"mixed {whole}", _mixed_effect(folder, members))
+        yield Finding("error", odd, message, MIXED_FAULT + whole, _mixed_effect(folder, members))
 
 
 def _mixed_effect(folder: Folder, members: list[str]) -> Effect:
@@ -199,8 +199,13 @@ def _block(key: str) -> int | None:
 
 def _blocks(folder: Folder, stored: set[int], count: int) -> Iterator[Finding]:
     limit = count + folder.config.settings.draft_blocks
+    tagged = {_block(_key(name)) for name in folder.description.tags}
     for block in sorted(set(range(count)) - stored):
-        yield Finding("error", f"model.layers.{block}", _ABSENT.format("this block"), BLOCK_FAULT)
+        # The server looks up the tags of each fused layer that it builds.
+        is_refused = folder.source == "msmodelslim" and block not in tagged
+        effect: Effect = "load" if is_refused else "numbers"
+        message = _ABSENT.format("this block")
+        yield Finding("error", f"model.layers.{block}", message, BLOCK_FAULT, effect=effect)
     for block in sorted(block for block in stored if block >= limit):
         cause = f"This block is stored, but num_hidden_layers in config.json is {count}."
         fix = "Use the config that it was exported with."

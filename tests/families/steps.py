@@ -1,0 +1,149 @@
+"""Take a family through every step, from the survey to the evaluation of its real export.
+
+    python -m tests.families.steps FOLDER NAME...
+
+That works in FOLDER, which it keeps, and prints each cell. A step that labkit or the server
+refuses has the refusal as its cell. A wrong result, or any other error, is a fault.
+"""
+
+import re
+import shutil
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import labkit
+from tests.families import latent, qwen, without_adapter
+from tests.families.release import Family
+from tests.server.loading import load
+
+FAMILIES = (*qwen.FAMILIES, *latent.FAMILIES, *without_adapter.FAMILIES)
+READING = {"tokens": 512, "window": 128}
+CALIBRATION_TOKENS = 256
+MAX_KL = 0.05
+# The export rounds in 16 bits where the tuning does not, and a router may then choose otherwise.
+KL_TOLERANCE = 0.25
+PASSED, NOT_REACHED = "yes", "-"
+
+
+class RefusedError(Exception):
+    """The server's reason not to load an export."""
+
+
+@dataclass
+class Trip:
+    """What the steps of one family hand on. Each step is the method of its name."""
+
+    family: Family
+    folder: Path
+    tuned: object = None
+
+    @property
+    def model(self):
+        return self.folder / "model"
+
+    @property
+    def out(self):
+        return self.folder / "export"
+
+    @property
+    def options(self):
+        trust = {"trust_remote_code": True} if self.family.trust_remote_code else {}
+        return READING | {"chip": self.family.chip} | trust
+
+    def survey(self):
+        found = labkit.survey(self.model, calibration_tokens=CALIBRATION_TOKENS, **self.options)
+        assert 0 < found.kl < MAX_KL, f"W8A8 gives a KL of {found.kl}"
+
+    def tune(self):
+        self.tuned = labkit.tune(
+            self.model, max_kl=MAX_KL, calibration_tokens=CALIBRATION_TOKENS, **self.options
+        )
+        assert self.tuned.met, self.tuned.summary
+
+    def export(self):
+        trust = self.family.trust_remote_code
+        labkit.export(self.model, plan=self.tuned, out=self.out, trust_remote_code=trust)
+        stored = {}
+        for file in self.out.glob("*.safetensors"):
+            stored |= load_file(file)
+        weights = {n: t for n, t in stored.items() if n.endswith("weight") and t.ndim > 1}
+        coded = {name for name, tensor in weights.items() if tensor.dtype == torch.int8}
+        for pattern in self.family.quantized:
+            matched = {name for name in weights if re.search(pattern, name)}
+            assert matched, f"The export has no {pattern}"
+            assert matched <= coded, f"These are in float: {sorted(matched - coded)}"
+        for pattern in self.family.in_float:
+            matched = {name for name in stored if re.search(pattern, name)}
+            assert matched, f"The export has no {pattern}"
+            assert not matched & coded, f"These are quantized: {sorted(matched & coded)}"
+
+    def audit(self):
+        report = labkit.audit(self.out, chip=self.family.chip)
+        assert not report.errors, str(report)
+
+    def load(self):
+        (server,) = load([self.out], chip=self.family.chip)
+        if not server.loaded:
+            print(server.traceback, file=sys.stderr)
+            raise RefusedError(server.message)
+        held = [name for name, tensor in server.tensors.items() if tensor["dtype"] == "int8"]
+        assert held, "The server holds nothing in int8"
+
+    def evaluate(self):
+        found = labkit.evaluate(self.out, self.model, **self.options)
+        assert not found.faulty and not found.mismatch, str(found)
+        figures = f"KL is {found.kl:.3g} as exported, and {self.tuned.kl:.3g} as tuned"
+        print(f"  {figures}", file=sys.stderr)
+        assert abs(found.kl / self.tuned.kl - 1) <= KL_TOLERANCE, figures
+        assert abs(found.quantized_share + self.tuned.float_share - 1) < 1e-6, str(found)
+
+
+# Each step, with the one whose result it needs.
+STEPS = {
+    "survey": None,
+    "tune": None,
+    "export": "tune",
+    "audit": "export",
+    "load": "export",
+    "evaluate": "export",
+}
+
+
+def run_family(family, folder):
+    """Return the cell of each step, and the tracebacks of the faults."""
+    trip, cells, faults = Trip(family, folder), {}, []
+    family.write(trip.model)
+    for step, needed in STEPS.items():
+        start = time.perf_counter()
+        try:
+            if needed and cells[needed] != PASSED:
+                cells[step] = NOT_REACHED
+                continue
+            getattr(trip, step)()
+            cells[step] = PASSED
+        except (labkit.LabError, RefusedError) as refusal:
+            cells[step] = " ".join(str(refusal).replace(str(trip.model), "The model").split())
+        except Exception as error:
+            cells[step] = f"A fault: {type(error).__name__}."
+            faults.append(f"{family.name}, {step}:\n{traceback.format_exc()}")
+        seconds = time.perf_counter() - start
+        print(f"{family.name}, {step} ({seconds:.0f} s): {cells[step]}", file=sys.stderr)
+    return cells, faults
+
+
+def folder_name(family):
+    return re.sub(r"[^\w.]+", "-", family.name).lower()
+
+
+if __name__ == "__main__":
+    by_name = {family.name: family for family in FAMILIES}
+    for chosen in [by_name[name] for name in sys.argv[2:]]:
+        own = Path(sys.argv[1], folder_name(chosen)).absolute()
+        shutil.rmtree(own, ignore_errors=True)
+        print(*run_family(chosen, own)[1], sep="\n")

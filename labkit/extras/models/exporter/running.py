@@ -1,0 +1,194 @@
+"""Runs msModelSlim once, in a folder of its own, so that its output appears whole or not at all."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir, mkstemp
+from typing import Any
+
+import yaml
+from safetensors import SafetensorError
+
+from labkit.errors import LabError
+from labkit.extras.checkpoints.folder import read_config
+from labkit.extras.models.exporter import environment
+from labkit.extras.models.exporter.staging import restore, stage
+from labkit.files.writing import destination
+from labkit.progress import progress_bar
+
+_LAUNCH = Path(__file__).with_name("launch.py")
+_DATASET = "calibration.json"  # relative, since the tool copies its recipe into the export
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run of the exporter."""
+
+    folder: Path
+    log: Path
+    device: str  # "cpu", or an NPU
+    packages: tuple[str, ...]  # the adapter's pins
+
+
+def run_exporter(
+    model: Path,
+    document: Mapping[str, Any],
+    texts: Sequence[str],
+    out: Path,
+    adapter: str,
+    trust_remote_code: bool = False,
+    *,
+    device: str = "auto",
+    task: str = "Exporting",
+) -> Run:
+    """Run a recipe on a model's folder, and write the result to a new or empty folder.
+
+    `document` is the recipe's YAML, parsed. `texts` replace its calibration data, unless there
+    are none. `adapter` is the tool's --model_type. `task` labels the progress line.
+    """
+    out = check_unused(out)
+    read_config(model)
+    pins = environment.pins_of(adapter)
+    overlays = environment.search_path(adapter)
+    old = any(overlays[0].glob("transformers-4.*"))
+    try:
+        with _beside(out) as beside, _workplace(beside) as work:
+            stage(model, work / "model", old_transformers=old, trust_remote_code=trust_remote_code)
+            _write_recipe(document, texts, work)
+            arguments = [
+                *(device, "quant", "--model_type", adapter),
+                *("--trust_remote_code", str(trust_remote_code)),
+                *("--model_path", str(work / "model"), "--save_path", str(work / "export")),
+                *("--config_path", "recipe.yaml"),
+            ]
+            log = _new_log()
+            used = _run(arguments, overlays, work, log, task)
+            restore(model, work / "export")
+            whole = Path(shutil.move(work / "export", beside / "whole"))
+            _open_as_usual(whole)
+            out.parent.mkdir(parents=True, exist_ok=True)
+            whole.rename(out)  # fails if something has been put there meanwhile
+    except (OSError, SafetensorError, json.JSONDecodeError) as error:
+        raise LabError(f"Cannot export {model} to {out}: {error}. Nothing was written.") from None
+    return Run(out, log, used, tuple(pins))
+
+
+def check_unused(out: str | os.PathLike[str]) -> Path:
+    """Return the real path of a folder to export to, which must be new or empty."""
+    folder = Path(os.path.realpath(destination(out)))
+    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
+        raise LabError(f"{out} exists, and an export replaces nothing. Choose a new folder.")
+    return folder
+
+
+@contextmanager
+def _beside(out: Path) -> Iterator[Path]:
+    """Yield a private folder on the disk of `out`, from which a rename is all that is left."""
+    nearest = next(folder for folder in out.parents if folder.exists())
+    with TemporaryDirectory(prefix=".labkit-export-", dir=nearest) as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def _workplace(beside: Path) -> Iterator[Path]:
+    """Yield a private folder whose path the tool accepts, on the same disk if that can be."""
+    places = (beside, Path(gettempdir()).resolve(), environment.home())
+    place = next(p for p in places if not environment.REFUSED_IN_PATHS.search(str(p)))
+    with TemporaryDirectory(prefix="labkit-export-", dir=place) as folder:
+        yield Path(folder)
+
+
+def _write_recipe(document: Mapping[str, Any], texts: Sequence[str], work: Path) -> None:
+    spec = dict(document["spec"])
+    if texts:
+        (work / _DATASET).write_text(json.dumps(list(texts)))
+        spec["dataset"] = _DATASET
+    recipe = yaml.safe_dump({**document, "spec": spec}, sort_keys=False)
+    (work / "recipe.yaml").write_text(recipe)
+
+
+def _new_log() -> Path:
+    folder = environment.tools_folder() / "logs"
+    folder.mkdir(exist_ok=True)
+    descriptor, name = mkstemp(".log", time.strftime("%Y%m%d-%H%M%S-"), folder)
+    os.close(descriptor)
+    return Path(name)
+
+
+def _run(arguments: list[str], overlays: list[Path], work: Path, log: Path, task: str) -> str:
+    """Run the tool to its end, and return the device that it used."""
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])  # CANN's modules are found by it
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join([*map(str, overlays), *inherited]),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        "HF_HUB_OFFLINE": "1",
+        "HF_MODULES_CACHE": str(work / "modules"),
+    }
+    lifeline, held = os.pipe()
+    with open(lifeline), open(held, "w"), log.open("wb") as output:
+        process = subprocess.Popen(
+            [sys.executable, _LAUNCH, str(lifeline), *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=work,
+            env=variables,
+            pass_fds=[lifeline],
+            start_new_session=True,
+        )
+        try:
+            _follow(process, log, task)
+        except KeyboardInterrupt:
+            print(f"Stopped. Nothing was written. msModelSlim's log is {log}", file=sys.stderr)
+            raise
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+    text = log.read_text(errors="replace")
+    if process.returncode or not any((work / "export").glob("*.safetensors")):
+        raise LabError(
+            f"msModelSlim failed: {reason_in(text, process.returncode)}\n"
+            f"Nothing was written. Its log is {log}"
+        )
+    return re.findall(r"labkit: device (\S+)", text)[0]
+
+
+def _follow(process: subprocess.Popen[bytes], log: Path, task: str) -> None:
+    """Show the time taken and what the tool last said, until it ends."""
+    layout = "{desc}: {elapsed}{postfix}"
+    with progress_bar(None, task, bar_format=layout) as bar, log.open(errors="replace") as lines:
+        while process.poll() is None:
+            if said := re.findall(r" - INFO - (.+)", lines.read()):
+                bar.set_postfix_str(said[-1][:70], refresh=False)
+            bar.update()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+
+
+def reason_in(log: str, code: int) -> str:
+    """Return the first cause of the tool's failure and its last error, in its own words."""
+    if code < 0:
+        return f"it was killed by {signal.Signals(-code).name}. The usual cause is lack of memory."
+    raised = re.findall(r"^[\w.]*?(\w+(?:Error|Exception)\b.*(?:\n.+){0,4})", log, re.MULTILINE)
+    ends = dict.fromkeys(error[:800] for error in raised[:1] + raised[-1:])
+    return "\n".join(ends or log.strip().splitlines()[-3:])
+
+
+def _open_as_usual(export: Path) -> None:
+    """The tool lets only its user read an export, and a server often runs as another."""
+    usual = export.parent / "usual"
+    usual.mkdir()  # gets the mode that the umask allows
+    mode = usual.stat().st_mode & 0o777
+    for path in [export, *export.rglob("*")]:
+        path.chmod(mode if path.is_dir() else mode & 0o666)

@@ -70,33 +70,73 @@ class PlanTrial:
 
 
 def measure(
-    calibration: Calibration, target: Target, windows: Sequence[Tensor], trials: Sequence[PlanTrial]
+    calibration: Calibration,
+    target: Target,
+    windows: Sequence[Tensor],
+    trials: Sequence[PlanTrial],
+    original: Model | None = None,
 ) -> None:
-    """Run each trial on its windows beside the float model, and fill in its results."""
+    """Run each trial on its windows beside the float model, and fill in its results.
+
+    If the calibrated model is a transformed one, `original` is what it was made from. The KL and
+    the routing are then against that, and each layer's own error against the transformed layer.
+    """
     model = calibration.model
-    exact = [model.enter(ids) for ids in windows]
-    flows = [{at: exact[at] for at in trial.windows} for trial in trials]
+    original = original or model
+    floats = [model.enter(ids) for ids in windows]
+    exact = floats if original is model else [original.enter(ids) for ids in windows]
+    flows = [{at: floats[at] for at in trial.windows} for trial in trials]
+    by_layer = next((trial for trial in trials if trial.by_layer), None)
     for stage in progress_bar(model.stages, "Measuring", unit="block"):
+        if original is not model:
+            with original.loaded(stage):
+                exact, routes = _float_step(original, stage, exact)
         with model.loaded(stage):
             quantizer = StageQuantizer(calibration, stage, target)
-            exact, routes = _float_step(quantizer, exact, trials)
+            if original is model:
+                exact, routes = _layer_step(quantizer, exact, by_layer)
+            elif by_layer:
+                floats, _ = _layer_step(quantizer, floats, by_layer)
             for trial, own in zip(trials, flows, strict=True):
                 _quantized_step(quantizer, trial, own, routes)
     for at, flow in enumerate(progress_bar(exact, "Scoring", unit="window")):
-        for rows in model.pieces(flow):
-            logits = model.logits(flow, rows)
+        for rows in original.pieces(flow):
+            logits = original.logits(flow, rows)
             for trial, own in zip(trials, flows, strict=True):
                 if at in own:
                     trial.score.add(logits, model.logits(own[at], rows), flow.ids[:, rows])
 
 
+def float_kl(original: Calibration, transformed: Calibration) -> float:
+    """Return the KL that transforming cost by itself, on the windows that both were run on."""
+    score = Score()
+    for exact, flow in zip(original.outputs, transformed.outputs, strict=True):
+        for rows in original.model.pieces(exact):
+            logits = original.model.logits(exact, rows), transformed.model.logits(flow, rows)
+            score.add(*logits, flow.ids[:, rows])
+    return max(score.kl, 0.0)  # rounding can take a KL of nothing below zero
+
+
 def _float_step(
-    quantizer: StageQuantizer, flows: Sequence[Flow], trials: Sequence[PlanTrial]
+    model: Model, stage: str, flows: Sequence[Flow]
 ) -> tuple[list[Flow], list[list[Tensor]]]:
-    """Return the stage's outputs and routes for each window, and measure each layer alone."""
+    """Return a loaded stage's outputs and routes for each window."""
+    outputs, routes = [], []
+    for flow in flows:
+        with _routing(model, stage) as chosen:
+            outputs.append(model.step(stage, flow))
+        routes.append(chosen)
+    return outputs, routes
+
+
+def _layer_step(
+    quantizer: StageQuantizer, flows: Sequence[Flow], trial: PlanTrial | None
+) -> tuple[list[Flow], list[list[Tensor]]]:
+    """Take a float step, and on the way measure each of the trial's layers alone."""
     model, stage = quantizer.calibration.model, quantizer.stage
-    trial = next((trial for trial in trials if trial.by_layer), None)
-    layers = quantizer.layers(trial.setup) if trial else {}
+    if trial is None:
+        return _float_step(model, stage, flows)
+    layers = quantizer.layers(trial.setup)
     energies: dict[str, list[Tensor]] = defaultdict(list)
 
     def watch(name: str, x: Tensor, y: Tensor) -> None:
@@ -105,14 +145,13 @@ def _float_step(
 
     outputs, routes = [], []
     for at, flow in enumerate(flows):
-        watched = layers if trial and at in trial.windows else {}
+        watched = layers if at in trial.windows else {}
         with watching({name: model.layers[name] for name in watched}, watch):
-            with _routing(model, stage) as chosen:
-                outputs.append(model.step(stage, flow))
-            routes.append(chosen)
-    if trial:
-        trial.layers |= {name: _error(*torch.cat(parts, 1)) for name, parts in energies.items()}
-        trial.unservable = trial.unservable or _unservable(layers)
+            output, route = _float_step(model, stage, [flow])
+        outputs += output
+        routes += route
+    trial.layers |= {name: _error(*torch.cat(parts, 1)) for name, parts in energies.items()}
+    trial.unservable = trial.unservable or _unservable(layers)
     return outputs, routes
 
 

@@ -112,6 +112,9 @@ class Architecture:
     values: str = "v_proj"
     # The endings of the layers that the server loads only in float.
     float_only: Names = FLOAT_ONLY
+    # Modules that only choose which tokens attention reads. No error there has a size to rank.
+    selectors: Names = ("indexer",)
+    runs_as: str = ""  # the model_type whose class in transformers runs it, if it has none itself
     asks_topk_method: bool = False  # the server's router has a correction bias only for noaux_tc
     skipped_parts: Names = ()  # tensors that its loader passes over, outside fused layers
     offset_norms: bool = False  # its norms scale by 1 + weight, and the server gives them no bias
@@ -145,6 +148,14 @@ class Architecture:
     def is_router(self, layer: str) -> bool:
         """Say whether a module is a router, or part of one."""
         return any(word in self.routers for word in layer.split("."))
+
+    def is_float_only(self, layer: str) -> bool:
+        """Say whether the server needs the layer of this stored name in float."""
+        return layer.endswith(tuple(f".{ending}" for ending in self.float_only))
+
+    def is_selector(self, layer: str) -> bool:
+        """Say whether a layer is part of sparse attention's choice of tokens."""
+        return any(word in self.selectors for word in layer.split("."))
 
     def is_always_float(self, layer: str) -> bool:
         """Say whether a matrix is an embedding, the head or a router, which stay in float."""
@@ -233,6 +244,7 @@ ARCHITECTURES = {
         Adapter("Kimi-K2-Instruct-0905"),
         float_only=FLOAT_ROUTER,
         asks_topk_method=True,
+        runs_as="deepseek_v3",
     ),
     "llama": _LLAMA,
     "longcat_flash": Architecture(GATE_UP | LATENT, Adapter("LongCat-Flash-Chat")),

@@ -18,6 +18,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or _is_conv1d(module)
 
 
+def is_grouped(module: nn.Module) -> bool:
+    """Return whether a linear layer multiplies each group of its inputs by rows of its own."""
+    return hasattr(module, "n_groups")  # as DeepSeek V4's wo_a does
+
+
 def weight_of(module: Any) -> Tensor:
     """Return a linear layer's weight [N, K] on the CPU. Conv1D stores [K, N]."""
     weight = module.weight.detach().cpu()

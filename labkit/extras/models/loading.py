@@ -10,7 +10,7 @@ import re
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -23,42 +23,70 @@ from torch import Tensor, nn
 from labkit.ascend.backends.npu import NotInstalledError, load_torch_npu
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import architecture_of
-from labkit.extras.checkpoints.folder import plain_config, read_config
+from labkit.extras.checkpoints.folder import Config, plain_config, read_config, read_folder
+from labkit.extras.checkpoints.layouts import FLOAT
 from labkit.extras.models.layers import separate_experts
 from labkit.extras.models.model import Model
+from labkit.extras.models.names import Origin, origins, saved_keys, stored_names
+from labkit.extras.models.releases import dequantized, release_format
 from labkit.files.readers import Shelf, safetensors
 
-_EXPERT = re.compile(r"(.+)\.(\d+)\.(gate|up|down)_proj\.weight")
 _ONE_FILE = "model.safetensors"
+_DESCRIPTIONS = "quant_model_description*.json"
+# The endings of transformers' classes that do not predict the next token.
+_NOT_CAUSAL = re.compile(r"((?<!Head)(?<!Heads)Model|MaskedLM|Classification|Answering|CTC)$")
+_TOWER = r"(model\.)?(visual|vision_tower|vision_model)\b"
+_DRAFT = r"(model\.)?mtp\b"
+_OWN_CODE = "If you trust that code, pass --trust-remote-code (trust_remote_code=True in Python)."
 
 
 @torch.inference_mode(False)
-def open_model(model: Any, tokenizer: Any = None) -> Model:
-    """Open a model from its name, its folder or memory. Weights in safetensors stay on disk."""
+def open_model(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False) -> Model:
+    """Open a model from its name, its folder or memory. Weights in safetensors stay on disk.
+
+    With `trust_remote_code`, its own code may run for what transformers has no class for.
+    """
     if isinstance(model, nn.Module):
-        return _from_memory(model, tokenizer)
+        return _from_memory(model, tokenizer, trust_remote_code)
     if not isinstance(model, str | os.PathLike):
         raise LabError(f"model is a {type(model).__name__}. Give a name, a folder or a model.")
     name = os.path.expanduser(model)
     if (isinstance(model, os.PathLike) or _is_path(name)) and not Path(name).is_dir():
         raise LabError(f"There is no folder {name}. The working folder is {Path.cwd()}.")
     if Path(name).is_dir():
-        _refuse_quantized(Path(name), name)
+        _refuse_unfit(Path(name), name)
     with loading(name) as transformers:
-        folder = _folder_of(name)
-        module, dtype = skeleton_of(transformers, folder)
-        tokenizer = tokenizer or tokenizer_of(transformers, name)
-        weights, missing = bind(module, _stored(folder))
+        folder = _folder_of(name, trust_remote_code)
+        module, dtype = skeleton_of(transformers, folder, trust_remote_code)
+        tokenizer = tokenizer or tokenizer_of(transformers, name, trust_remote_code)
+        config = read_config(folder)
+        stored = _stored(folder, config)
+        weights, missing = bind(module, stored)
         if not missing:
-            return Model(name, _lasting(name), module, weights, dtype, tokenizer)
-        # Only transformers knows its other file formats, and all the names that it changes.
-        whole, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True
+            unread, remarks = _left_out(module, stored, config)
+            return Model(
+                name,
+                _lasting(name),
+                module,
+                weights,
+                dtype,
+                tokenizer,
+                remarks=remarks,
+                stored_names=stored_names(module, stored),
+                unread=unread,
+                folder=folder,
+            )
+        if config.declared or any(folder.glob(_DESCRIPTIONS)):
+            raise ValueError(f"its files lack {missing[0]}")
+        # Only transformers knows its other file formats, and how to compute tensors from others.
+        whole, report = type(module).from_pretrained(
+            name, config=module.config, output_loading_info=True
         )
         if absent := sorted(report["missing_keys"]):
             raise ValueError(f"its files lack {absent[0]}")
     note = f"The model was loaded whole, since no safetensors file holds {missing[0]} by that name."
-    return replace(_from_memory(whole, tokenizer), dtype=dtype, notes=(note,))
+    opened = _from_memory(whole, tokenizer, trust_remote_code)
+    return replace(opened, dtype=dtype, remarks=(note, *opened.remarks), folder=folder)
 
 
 @contextmanager
@@ -95,30 +123,55 @@ def loading(name: str, fix: str = "") -> Iterator[Any]:
             bars.enable_progress_bar()
 
 
-def skeleton_of(transformers: Any, folder: Path) -> tuple[Any, torch.dtype]:
+def skeleton_of(
+    transformers: Any, folder: Path, trust_remote_code: bool = False
+) -> tuple[Any, torch.dtype]:
     """Return the weightless modules that config.json implies, and the dtype that it names."""
     if not (folder / "config.json").is_file():
         raise ValueError("there is no config.json")
     stored = read_config(folder)
-    if stored.model_type not in transformers.CONFIG_MAPPING:
-        raise LabError(
-            f"transformers {transformers.__version__} does not know the model_type of {folder}, "
-            f"{stored.model_type!r}, and labkit never runs a model's own code. "
-            "Upgrade transformers, or load the model yourself and pass it."
-        )
-    config = transformers.CONFIG_MAPPING[stored.model_type].from_dict(plain_config(stored.document))
-    named = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
-    causal = transformers.AutoModelForCausalLM
-    module = built(lambda: causal.from_config(config, trust_remote_code=False))
+    known_as = architecture_of(stored.model_type).runs_as or stored.model_type
+    is_own = known_as not in transformers.CONFIG_MAPPING
+    if is_own:
+        config = _own_config(transformers, folder, stored, trust_remote_code)
+    else:
+        config = transformers.CONFIG_MAPPING[known_as].from_dict(plain_config(stored.document))
+        _refuse_not_causal(str(folder), config, config.architectures or ())
+    named = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
+    auto = transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = auto if is_causal else transformers.AutoModelForImageTextToText
+    module = built(lambda: auto.from_config(config, trust_remote_code=is_own))
     return module, named if isinstance(named, torch.dtype) else torch.float32
 
 
-def tokenizer_of(transformers: Any, name: str) -> Any:
-    """Load the tokenizer of a name or folder, without running any code of its own."""
-    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+def _own_config(transformers: Any, folder: Path, stored: Config, trust_remote_code: bool) -> Any:
+    """Build a config by the model's own code, if the user allows that."""
+    unknown = (
+        f"transformers {transformers.__version__} does not know the model_type of {folder}, "
+        f"{stored.model_type!r}"
+    )
+    if "auto_map" not in stored.document:
+        raise LabError(f"{unknown}. Upgrade transformers, or load the model yourself and pass it.")
+    if not trust_remote_code:
+        raise LabError(f"{unknown}, and labkit never runs a model's own code unasked. {_OWN_CODE}")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    vars(config).pop("quantization_config", None)
+    return config
 
 
-def _from_memory(model: Any, tokenizer: Any) -> Model:
+def tokenizer_of(transformers: Any, name: str, trust_remote_code: bool = False) -> Any:
+    """Load the tokenizer of a name or folder. Code of its own runs only if it is trusted."""
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise LabError(f"The tokenizer of {name} is code of its own. {_OWN_CODE}") from None
+
+
+def _from_memory(model: Any, tokenizer: Any, trust_remote_code: bool) -> Model:
     source = str(getattr(model, "name_or_path", ""))
     name = source or "your model"
     if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
@@ -126,16 +179,54 @@ def _from_memory(model: Any, tokenizer: Any) -> Model:
             f"{type(model).__name__} is not one of transformers' causal models. "
             "Load it with AutoModelForCausalLM. labkit.capture takes any module."
         )
-    if getattr(getattr(model, "config", None), "quantization_config", None):
+    _refuse_not_causal(name, model.config, [type(model).__name__])
+    if getattr(model.config, "quantization_config", None):
         raise _quantized(name)
     with loading(name, "Pass tokenizer= too.") as transformers:
-        tokenizer = tokenizer or tokenizer_of(transformers, name)
-    module = copied(model)
+        tokenizer = tokenizer or tokenizer_of(transformers, name, trust_remote_code)
+    module, keys = copied(model), saved_keys(model)
     stored = {key: parameter.detach for key, parameter in model.named_parameters()}
-    return Model(name, _lasting(source), module, bind(module, stored)[0], model.dtype, tokenizer)
+    weights, names = bind(module, stored, convert=False)[0], stored_names(module, keys)
+    unread, remarks = _left_out(module, keys)
+    source = _lasting(source)
+    return Model(name, source, module, weights, model.dtype, tokenizer, remarks, names, unread)
 
 
-def _folder_of(name: str) -> Path:
+def _left_out(
+    module: Any, keys: Collection[str], config: Config | None = None
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the stored modules that are not run, and notes on those and on the weights' format."""
+    notes = []
+    if config and (narrow := release_format(config)):
+        notes.append(
+            f"The release is in {narrow}. Its weights, dequantized a block at a time, "
+            "stand for the float model."
+        )
+    blocks = getattr(module.config.get_text_config(), "num_hidden_layers", 0)
+    read = {origin.key for origin in origins(module, keys).values()}
+    drafts, towers = set(), set()
+    for key in set(keys) - read:
+        block = re.match(r"(?:.*?\.)??layers\.(\d+)(?=\.)", key)
+        if tower := re.match(_TOWER, key):
+            towers.add(tower[0])
+        elif draft := re.match(_DRAFT, key):
+            drafts.add(draft[0])
+        elif block and int(block[1]) >= blocks:
+            drafts.add(block[0])
+    if towers:
+        notes.append(
+            f"Only the language model ran, on text. Its vision part ({', '.join(sorted(towers))}) "
+            "is left out of every size and share, and stays in float."
+        )
+    if drafts:
+        notes.append(
+            f"The draft (MTP) layers ({', '.join(sorted(drafts))}) did not run. They are left out "
+            "of every size and share, and stay in float."
+        )
+    return tuple(sorted(towers | drafts)), tuple(notes)
+
+
+def _folder_of(name: str, trust_remote_code: bool) -> Path:
     if _is_path(name):
         return Path(name)
     from transformers.utils import cached_file
@@ -143,7 +234,12 @@ def _folder_of(name: str) -> Path:
     folder = Path(cached_file(name, "config.json")).parent
     optional = {"_raise_exceptions_for_missing_entries": False}
     cached_file(name, "quant_model_description.json", **optional)
-    _refuse_quantized(folder, name)  # before its weights are fetched
+    cached_file(name, "modules.json", **optional)
+    _refuse_unfit(folder, name)  # before its weights are fetched
+    if trust_remote_code and "auto_map" in read_config(folder).document:
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(name, revision=folder.name, allow_patterns="*.py")
     if cached_file(name, _ONE_FILE, **optional):
         return folder
     if index := cached_file(name, f"{_ONE_FILE}.index.json", **optional):
@@ -152,11 +248,19 @@ def _folder_of(name: str) -> Path:
     return folder
 
 
-def _stored(folder: Path) -> Shelf:
-    """Return the tensors that transformers would load: a single file outranks an index."""
+def _stored(folder: Path, config: Config) -> Shelf:
+    """Return the folder's tensors as floats. As in transformers, one file outranks an index."""
+    if any(folder.glob(_DESCRIPTIONS)):
+        export = read_folder(folder)
+        if export.damage:
+            raise LabError(next(iter(export.damage.values())))
+        files = {entry.file for parts in export.layers.values() for entry in parts.values()}
+        return safetensors.read(*sorted(files))
     if (folder / _ONE_FILE).is_file():
-        return safetensors.read(folder / _ONE_FILE)
-    return safetensors.read_folder(folder) if any(folder.glob("*.safetensors")) else {}
+        stored = safetensors.read(folder / _ONE_FILE)
+    else:
+        stored = safetensors.read_folder(folder) if any(folder.glob("*.safetensors")) else {}
+    return dequantized(stored, config) if release_format(config) else stored
 
 
 def built(make: Callable[[], Any]) -> Any:
@@ -180,6 +284,8 @@ def _empty(parameter: Tensor) -> nn.Parameter:
 
 def _ready(model: Any) -> Any:
     separate_experts(model)
+    for name in [name for name, _ in model.named_modules() if re.fullmatch(_TOWER, name)]:
+        model.set_submodule(name, nn.Identity())  # text never reaches it
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             wide = torch.float32 if buffer.is_floating_point() else buffer.dtype
@@ -187,18 +293,21 @@ def _ready(model: Any) -> Any:
     return model.eval()
 
 
-def bind(module: Any, stored: Shelf) -> tuple[Shelf, list[str]]:
-    """Load the buffers, and return each parameter's reader and the names of those with none."""
-    whole = lru_cache(2)(lambda name: stored[name]())  # the two 3-D parameters being cut up
+def bind(module: Any, stored: Shelf, *, convert: bool = True) -> tuple[Shelf, list[str]]:
+    """Load the buffers, and return each parameter's reader and the names of those with none.
+
+    Without `convert`, the stored tensors already have transformers' names.
+    """
+    whole = lru_cache(2)(lambda key: stored[key]())  # the two 3-D parameters being cut up
+    found = origins(module, stored, convert=convert)
 
     def find(name: str) -> Callable[[], Tensor] | None:
-        if key := next((key for key in spellings(name, module) if key in stored), None):
-            return stored[key]
-        if part := _EXPERT.fullmatch(name):
-            fused = f"{part[1]}.{'down_proj' if part[3] == 'down' else 'gate_up_proj'}"
-            if fused in stored:
-                return partial(_of_expert, partial(whole, fused), int(part[2]), part[3])
-        return None
+        if (origin := found.get(name)) is None:
+            return None
+        if origin.expert is None:
+            return stored[origin.key]
+        shape = module.get_parameter(name).shape
+        return partial(_of_expert, partial(whole, origin.key), origin, shape)
 
     tied: dict[int, list[str]] = defaultdict(list)
     for name, parameter in module.named_parameters(remove_duplicate=False):
@@ -219,8 +328,15 @@ def spellings(name: str, module: Any) -> list[str]:
     return [name, name.removeprefix(f"{getattr(module, 'base_model_prefix', '')}."), respelt]
 
 
-def _of_expert(whole: Callable[[], Tensor], number: int, kind: str) -> Tensor:
-    return whole()[number] if kind == "down" else whole()[number].chunk(2)[kind == "up"]
+def _of_expert(whole: Callable[[], Tensor], origin: Origin, shape: torch.Size) -> Tensor:
+    """Cut a projection [N, K] out of the tensor that stacks all of a block's experts."""
+    matrix = whole()[origin.expert]
+    if origin.may_be_transposed and matrix.shape[1] != shape[1]:
+        matrix = matrix.T
+    if origin.projection == "down_proj":
+        return matrix
+    gate, up = matrix.chunk(2)
+    return up if origin.projection == "up_proj" else gate
 
 
 def _is_path(name: str) -> bool:
@@ -241,9 +357,32 @@ def _fix(name: str) -> str:
     )
 
 
-def _refuse_quantized(folder: Path, name: str) -> None:
-    if read_config(folder).declared or any(folder.glob("quant_model_description*.json")):
+def _refuse_unfit(folder: Path, name: str) -> None:
+    """Refuse what the folder's small files show to be quantized, or to be an embedding model."""
+    config = read_config(folder)
+    if any(folder.glob(_DESCRIPTIONS)):
+        description = read_folder(folder).description
+        if set(description.tags.values()) != {FLOAT}:
+            raise _quantized(name)
+    elif config.declared and not release_format(config):
         raise _quantized(name)
+    if (folder / "modules.json").is_file():  # sentence-transformers' list of stages
+        raise _not_causal(name, "an embedding model")
+
+
+def _refuse_not_causal(name: str, config: Any, classes: Collection[str]) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise _not_causal(name, f"an encoder and a decoder ({config.model_type})")
+    if classes and all(map(_NOT_CAUSAL.search, classes)):
+        raise _not_causal(name, f"a {next(iter(classes))}")
+
+
+def _not_causal(name: str, kind: str) -> LabError:
+    return LabError(
+        f"{name} is {kind}, and no causal language model. labkit judges a model by its predictions "
+        "of the next token of a text, which would mean nothing here. To study its layers, "
+        "run it under labkit.capture."
+    )
 
 
 def _quantized(name: str) -> LabError:

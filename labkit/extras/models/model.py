@@ -1,10 +1,12 @@
 """A model's modules without their weights. A stage gets them only while it runs."""
 
 import ctypes
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,12 +15,23 @@ from torch.utils._pytree import tree_leaves
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import Architecture, architecture_of
-from labkit.extras.models.layers import is_linear, shape_of, swapped
+from labkit.extras.models.layers import is_grouped, is_linear, shape_of, swapped
 from labkit.files.readers import Shelf
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for its input
 _LOGITS_AT_ONCE = 2**24  # 64 MB in float32
 _PLAIN = (Tensor, type(None), bool, int, float, str)
+_SELECTS = "an indexer only chooses tokens, so that its error cannot be ranked"
+_SERVED_IN_FLOAT = "the server needs them so"
+_STACKED = "the exporter quantizes no experts that are stacked in this form"
+
+
+@dataclass(frozen=True, eq=False)
+class _Handed:
+    """Stands, among a block's arguments, for what an earlier block returns beside its output."""
+
+    block: str
+    position: int  # in the tuple that it returns
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +53,15 @@ class Model:
     weights: Shelf  # by the parameters' names
     dtype: torch.dtype  # as stored; everything is run in float32
     tokenizer: Any
-    notes: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()  # on how it was loaded
+    stored_names: Mapping[str, str] = field(default_factory=dict)  # by transformers' names
+    unread: tuple[str, ...] = ()  # stored modules that are not run, such as a vision tower
+    folder: Path | None = None  # where its files are, unless it was passed in memory
+
+    @property
+    def config(self) -> Any:
+        """The config of the language model, which a vision model nests in its own."""
+        return self.module.config.get_text_config()
 
     @property
     def model_type(self) -> str:
@@ -52,21 +73,49 @@ class Model:
 
     @property
     def max_window(self) -> int:
-        return getattr(self.module.config, "max_position_embeddings", None) or 2**31
+        return getattr(self.config, "max_position_embeddings", None) or 2**31
 
     @property
     def vocabulary(self) -> int:
         return len(self.module.get_input_embeddings().weight)
 
+    def stored_name(self, name: str) -> str:
+        """Return the checkpoint's own name for one of transformers' layers, modules or tensors."""
+        return self.stored_names.get(name, name)
+
     @cached_property
     def layers(self) -> dict[str, Any]:
-        """The linear layers that can be quantized: those in the blocks, but for routers."""
-        is_router = self.architecture.is_router
-        modules = self.module.get_submodule(self._list).named_modules(prefix=self._list)
-        found = {name: m for name, m in modules if is_linear(m) and not is_router(name)}
+        """The linear layers that can be quantized: the blocks', but routers and `float_layers`."""
+        found = {name: m for name, m in self._linears.items() if name not in self.float_layers}
         if not found:
             raise LabError("The model has no nn.Linear or Conv1D layers to quantize.")
         return found
+
+    @cached_property
+    def float_layers(self) -> dict[str, str]:
+        """The blocks' linear layers and stacked experts that stay in float, with each's reason."""
+        reasons = {}
+        for name, layer in self._linears.items():
+            if self.architecture.is_selector(name):
+                reasons[name] = _SELECTS
+            elif self.architecture.is_float_only(self.stored_name(name)) or is_grouped(layer):
+                reasons[name] = _SERVED_IN_FLOAT
+        return reasons | dict.fromkeys(self._stacked_experts, _STACKED)
+
+    @cached_property
+    def float_patterns(self) -> tuple[str, ...]:
+        """Wildcards, in the checkpoint's names, for `float_layers` and for all that is not run."""
+        kinds = (_in_any_block(self.stored_name(name)) for name in self.float_layers)
+        return (*dict.fromkeys(kinds), *(f"{name}.*" for name in self.unread))
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What a result should say of the model: how it was loaded, and what was left out."""
+        kinds: dict[str, dict[str, None]] = {}
+        for name, reason in self.float_layers.items():
+            kinds.setdefault(reason, {})[_in_any_block(self.stored_name(name))] = None
+        left = [f"Left in float, since {why}: {', '.join(names)}." for why, names in kinds.items()]
+        return (*self.remarks, *left)
 
     @cached_property
     def parameter_count(self) -> int:
@@ -78,17 +127,15 @@ class Model:
     def linear_weights(self) -> int:
         """How many weights the linear layers and experts have, but for routers and the head."""
         is_router = self.architecture.is_router
-        head, count = self.module.get_output_embeddings(), 0
+        head, count = self.module.get_output_embeddings(), sum(self._stacked_experts.values())
         for name, module in self.module.named_modules():
             if is_linear(module) and module is not head and not is_router(name):
                 count += module.weight.numel()
-            elif name.endswith(self.architecture.experts):
-                count += sum(p.numel() for p in module.parameters(recurse=False) if p.dim() == 3)
         return count
 
     @cached_property
     def stages(self) -> list[str]:
-        """The blocks. If they pass on more than their output, all of them as one stage."""
+        """The blocks. If they share state, or the model acts between them, all as one stage."""
         return list(self._blocks) if self._blocks_only_chain() else [self._list]
 
     def layers_of(self, stage: str) -> dict[str, Any]:
@@ -123,7 +170,14 @@ class Model:
             with last.register_forward_hook(lambda _, __, output: outputs.append(output)):
                 self._run(flow.ids)
             output = outputs[-1]
-        return Flow(flow.ids, output if isinstance(output, Tensor) else output[0], flow.calls)
+        if isinstance(output, Tensor):
+            return Flow(flow.ids, output, flow.calls)
+
+        def hand_on(value: Any) -> Any:  # as GLM-5's blocks pass on the tokens that they chose
+            is_ready = isinstance(value, _Handed) and value.block == stage
+            return output[value.position] if is_ready else value
+
+        return Flow(flow.ids, output[0], _with_arguments(flow.calls, hand_on))
 
     def logits(self, flow: Flow, rows: slice = slice(None)) -> Tensor:
         """Return the logits [rows, vocabulary] of these tokens, from the last stage's output."""
@@ -157,13 +211,22 @@ class Model:
         given: list[Tensor] = []
         calls: dict[str, Call] = {}
         extras = self._extras
+        handed: dict[int, tuple[Tensor, _Handed]] = {}  # by id; the tensor is kept to hold that
+
+        def beside(name: str, position: int, extra: Any) -> Any:
+            if isinstance(extra, Tensor):
+                extra = extra.clone()
+                handed[id(extra)] = extra, _Handed(name, position)
+            return extra
 
         def stand_in(name: str) -> Any:
             def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
                 given.append(hidden_states)
                 calls[name] = args, kwargs
                 output = hidden_states if final is None else final
-                return output if extras is None else (output, *extras)
+                if extras is None:
+                    return output
+                return output, *(beside(name, at, extra) for at, extra in enumerate(extras, 1))
 
             return forward
 
@@ -174,17 +237,18 @@ class Model:
             swapped(self._blocks, {name: stand_in(name) for name in self._blocks}),
             self.module.get_output_embeddings().register_forward_pre_hook(shorten),
         ):
-            return self._run(ids), given, calls
+            logits = self._run(ids)
+        marks = {key: mark for key, (_, mark) in handed.items()}
+        return logits, given, _with_arguments(calls, lambda value: marks.get(id(value), value))
 
     def _blocks_only_chain(self) -> bool:
         with torch.no_grad():
             _, given, calls = self._without_blocks(torch.zeros(1, 2, dtype=torch.long))
         passed = tree_leaves(
             [[*args, *kwargs.values()] for args, kwargs in calls.values()],
-            is_leaf=lambda value: isinstance(value, dict),  # blocks may share state in one
+            is_leaf=lambda value: isinstance(value, dict) and not value,  # blocks would fill it
         )
-        extras = {id(extra) for extra in self._extras or () if extra is not None}
-        plain = all(isinstance(value, _PLAIN) and id(value) not in extras for value in passed)
+        plain = all(isinstance(value, (*_PLAIN, _Handed)) for value in passed)
         return plain and len(given) == len(self._blocks) and all(h is given[0] for h in given)
 
     @cached_property
@@ -224,6 +288,22 @@ class Model:
         blocks = self.module.get_submodule(self._list).named_children()
         return {f"{self._list}.{number}": block for number, block in blocks}
 
+    @cached_property
+    def _linears(self) -> dict[str, Any]:
+        is_router = self.architecture.is_router
+        modules = self.module.get_submodule(self._list).named_modules(prefix=self._list)
+        return {name: m for name, m in modules if is_linear(m) and not is_router(name)}
+
+    @cached_property
+    def _stacked_experts(self) -> dict[str, int]:
+        """The weights of each module that holds its experts in 3-D parameters, and not layers."""
+        counts = {
+            name: sum(p.numel() for p in module.parameters(recurse=False) if p.dim() == 3)
+            for name, module in self.module.named_modules()
+            if name.endswith(self.architecture.experts)
+        }
+        return {name: count for name, count in counts.items() if count}
+
     def _parameters(self, prefix: str) -> list[str]:
         named = self.module.get_submodule(prefix).named_parameters(prefix, remove_duplicate=False)
         return [name for name, _ in named if name in self.weights]
@@ -255,6 +335,17 @@ def weight_count(model: Model, layers: Iterable[str]) -> int:
 def weight_share(model: Model, layers: Iterable[str]) -> float:
     """Return these layers' share of the weights of all linear layers and experts."""
     return weight_count(model, layers) / model.linear_weights
+
+
+def _with_arguments(calls: Mapping[str, Call], change: Callable[[Any], Any]) -> dict[str, Call]:
+    return {
+        name: (tuple(map(change, args)), {key: change(value) for key, value in kwargs.items()})
+        for name, (args, kwargs) in calls.items()
+    }
+
+
+def _in_any_block(name: str) -> str:
+    return re.sub(r"^(.*?\.)??\d+\.", "*.", name, count=1)
 
 
 def _return_freed_pages() -> None:

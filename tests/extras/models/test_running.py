@@ -83,7 +83,7 @@ def test_a_single_file_outranks_a_stale_index(tmp_path):
 
 def test_a_quantized_model_is_refused_by_its_hub_name_too(tmp_path, monkeypatch):
     config = saved(tiny_model(), tmp_path) / "config.json"
-    declared = {"quantization_config": {"quant_method": "fp8"}}
+    declared = {"quantization_config": {"quant_method": "gptq"}}
     config.write_text(json.dumps(json.loads(config.read_text()) | declared))
     monkeypatch.setattr(
         "transformers.utils.cached_file",

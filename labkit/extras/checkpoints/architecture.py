@@ -74,6 +74,8 @@ class Adapter:
     name: str  # its --model_type
     smooths: bool = False  # its iter_smooth takes the pairs of layers that labkit's does
     caches: bool = False  # its dynamic_cache works
+    rotates: bool = False  # it takes a quarot step
+    multimodal: bool = False  # it needs the multimodal apiversion, and an image in each sample
 
 
 @dataclass(frozen=True)
@@ -215,7 +217,7 @@ class Architecture:
 
 
 DEFAULT = Architecture()
-_LLAMA = Architecture(adapter=Adapter("Qwen3-8B", smooths=True, caches=True))
+_LLAMA = Architecture(adapter=Adapter("Qwen3-8B", smooths=True, caches=True, rotates=True))
 _EXPERT_EACH = Sharding(needs_expert_per_card=True)
 # By the model_type in config.json.
 ARCHITECTURES = {
@@ -223,32 +225,45 @@ ARCHITECTURES = {
     "deepseek_mtp": Architecture(GATE_UP | W13),
     "deepseek_v2": Architecture(GATE_UP | LATENT, float_only=FLOAT_ROUTER, asks_topk_method=True),
     "deepseek_v3": Architecture(
-        GATE_UP | LATENT, Adapter("DeepSeek-V3"), float_only=FLOAT_ROUTER, asks_topk_method=True
+        GATE_UP | LATENT,
+        Adapter("DeepSeek-V3", rotates=True),
+        float_only=FLOAT_ROUTER,
+        asks_topk_method=True,
     ),
     "deepseek_v32": Architecture(
-        GATE_UP | LATENT, Adapter("DeepSeek-V3.2"), float_only=FLOAT_ROUTER, asks_topk_method=True
+        GATE_UP | LATENT,
+        Adapter("DeepSeek-V3.2", rotates=True),
+        float_only=FLOAT_ROUTER,
+        asks_topk_method=True,
     ),
-    "deepseek_v4": Architecture(GATE_UP | W13, Adapter("DeepSeek-V4-Flash")),
+    "deepseek_v4": Architecture(GATE_UP | W13, Adapter("DeepSeek-V4-Flash", rotates=True)),
     "gemma": Architecture(offset_norms=True),
     "gemma2": Architecture(offset_norms=True),
     "gemma3": Architecture(offset_norms=True),
     "gemma4": Architecture(QKV | GATE_UP | W13),
-    "glm4_moe": Architecture(QKV | GATE_UP | W13, Adapter("GLM-4.5"), float_only=FLOAT_ROUTER),
+    "glm4_moe": Architecture(
+        QKV | GATE_UP | W13, Adapter("GLM-4.5", rotates=True), float_only=FLOAT_ROUTER
+    ),
     "glm4_moe_lite": Architecture(GATE_UP | LATENT),
     "glm4v_moe": Architecture(QKV | GATE_UP | W13),
     "glm_moe_dsa": Architecture(
-        GATE_UP | LATENT, Adapter("GLM-5"), float_only=FLOAT_ROUTER, asks_topk_method=True
+        GATE_UP | LATENT,
+        Adapter("GLM-5", rotates=True),
+        float_only=FLOAT_ROUTER,
+        asks_topk_method=True,
     ),
     "kimi_k2": Architecture(
         GATE_UP | LATENT,
-        Adapter("Kimi-K2-Instruct-0905"),
+        Adapter("Kimi-K2-Instruct-0905", rotates=True),
         float_only=FLOAT_ROUTER,
         asks_topk_method=True,
         runs_as="deepseek_v3",
     ),
     "llama": _LLAMA,
     "longcat_flash": Architecture(GATE_UP | LATENT, Adapter("LongCat-Flash-Chat")),
-    "minimax_m2": Architecture(QKV | W13, Adapter("MiniMax-M2.7"), sharding=_EXPERT_EACH),
+    "minimax_m2": Architecture(
+        QKV | W13, Adapter("MiniMax-M2.7", rotates=True), sharding=_EXPERT_EACH
+    ),
     "minimax_m3": Architecture(QKV | GATE_UP | W13),
     "minimax_m3_vl": Architecture(QKV | GATE_UP | W13),
     "mistral": _LLAMA,
@@ -257,15 +272,22 @@ ARCHITECTURES = {
     "pangu_ultra_moe_mtp": Architecture(GATE_UP | LATENT),
     "qwen2": _LLAMA,
     "qwen2_5_omni": Architecture(QKV | GATE_UP | OMNI | {"qkv": ("q", "k", "v")}),
-    "qwen2_5_vl": Architecture(QKV | GATE_UP | W13),
+    "qwen2_5_vl": Architecture(
+        QKV | GATE_UP | W13, Adapter("Qwen2.5-VL-7B-Instruct", rotates=True, multimodal=True)
+    ),
     "qwen3": _LLAMA,
-    "qwen3_5": Architecture(QKV | GATE_UP | DELTA, Adapter("Qwen3.5-27B"), offset_norms=True),
+    "qwen3_5": Architecture(
+        QKV | GATE_UP | DELTA, Adapter("Qwen3.5-27B", multimodal=True), offset_norms=True
+    ),
     "qwen3_5_moe": Architecture(
-        QKV | GATE_UP | DELTA, Adapter("Qwen3.5-35B-A3B"), sharding=_EXPERT_EACH, offset_norms=True
+        QKV | GATE_UP | DELTA,
+        Adapter("Qwen3.5-35B-A3B", multimodal=True),
+        sharding=_EXPERT_EACH,
+        offset_norms=True,
     ),
     "qwen3_moe": Architecture(
         QKV | GATE_UP | W13,
-        Adapter("Qwen3-30B", smooths=True, caches=True),
+        Adapter("Qwen3-30B", smooths=True, caches=True, rotates=True),
         sharding=_EXPERT_EACH,
         skipped_parts=("weight_scale", "input_scale", "quant_bias"),
     ),
@@ -276,7 +298,14 @@ ARCHITECTURES = {
         offset_norms=True,
     ),
     "qwen3_omni_moe": Architecture(QKV | GATE_UP | OMNI),
-    "qwen3_vl_moe": Architecture(QKV | GATE_UP | W13, sharding=_EXPERT_EACH),
+    "qwen3_vl": Architecture(
+        adapter=Adapter("Qwen3-VL-32B-Instruct", rotates=True, multimodal=True)
+    ),
+    "qwen3_vl_moe": Architecture(
+        QKV | GATE_UP | W13,
+        Adapter("Qwen3-VL-30B-A3B", rotates=True, multimodal=True),
+        sharding=_EXPERT_EACH,
+    ),
     "step3p5": Architecture(QKV | GATE_UP | W13, Adapter("Step-3.5-Flash"), sharding=_EXPERT_EACH),
     "step3p5_mtp": Architecture(QKV | GATE_UP | W13),
 }

@@ -12,7 +12,7 @@ import shutil
 import subprocess
 import sys
 from configparser import ConfigParser
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 from labkit.errors import LabError
@@ -21,6 +21,7 @@ VERSION = "26.1.0"
 REFUSED_IN_PATHS = re.compile(r"[^A-Za-z0-9_./-]")  # by msModelSlim's get_valid_path
 # For an adapter that pins none. transformers 5 holds experts in modules that the tool passes over.
 UNPINNED = {"transformers": "==4.57.6"}
+VISION = ["torchvision", "qwen-vl-utils"]  # which its vision adapters import, but it does not list
 
 
 def tools_folder() -> Path:
@@ -81,15 +82,26 @@ def pins_of(adapter: str) -> list[str]:
     if adapter not in known:
         raise LabError(f"msModelSlim has no adapter {adapter!r}. It has {', '.join(known)}.")
     pinned = json.loads(_settings()["ModelAdapterDependencies"].get(known[adapter], "{}"))
-    return [name + version for name, version in (UNPINNED | pinned).items()]
+    return [name + wanted for name, wanted in (UNPINNED | pinned).items()]
 
 
-def search_path(adapter: str) -> list[Path]:
-    """Return the overlays that an adapter runs on, after installing its own if need be."""
-    pins = pins_of(adapter)
-    folder = home() / re.sub(r"[^\w.]+", "-", " ".join(pins))
-    _overlay(folder, pins)
-    return [folder, package().parent]
+def reads_fp8(adapter: str) -> bool:
+    """Say whether an adapter applies the block scales of an FP8 release by itself."""
+    files = (package() / "model" / adapters()[adapter]).glob("*.py")
+    return any(re.search(rb"scale_inv|convert_fp8", file.read_bytes()) for file in files)
+
+
+def search_path(*needs: list[str]) -> list[Path]:
+    """Return an overlay for each list of requirements, installed if need be, then the tool's."""
+    folders = {home() / re.sub(r"[^\w.]+", "-", " ".join(need)): need for need in needs if need}
+    for folder, requirements in folders.items():
+        _overlay(folder, requirements)
+    return [*folders, package().parent]
+
+
+def report_stage(sentence: str) -> None:
+    """Say what is happening, where a progress bar would."""
+    print(sentence, file=sys.stdout if "ipykernel" in sys.modules else sys.stderr, flush=True)
 
 
 def _settings() -> ConfigParser:
@@ -112,12 +124,14 @@ def _overlay(folder: Path, requirements: list[str]) -> None:
                 return
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
+            report_stage(f"Installing {', '.join(requirements)} for the exporter, once.")
             try:
                 # With --target alone, pip would fetch torch again.
-                report = json.loads(_pip(requirements, "--dry-run", "--report", "-"))
+                wanted = [*requirements, f"torch=={version('torch')}"]
+                report = json.loads(_pip(wanted, "--dry-run", "--report", "-"))
                 found = [item["metadata"] for item in report["install"]]
-                exact = {f"{item['name']}=={item['version']}" for item in found}
-                _pip(sorted({*exact, *requirements}), "--no-deps", "--target", str(partial))
+                if lacking := [f"{item['name']}=={item['version']}" for item in found]:
+                    _pip(lacking, "--no-deps", "--target", str(partial))
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 from contextlib import nullcontext
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -46,6 +47,23 @@ class CubeProducts(TorchFunctionMode):
         return func(*map(widened, args), **named).to(dtype)
 
 
+def stand_in_for_npu() -> None:
+    """Keep on the CPU what an adapter sends to "npu" by name, although it was told to use a CPU."""
+
+    def staying(move: Any) -> Any:
+        def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], str) and args[0].startswith("npu"):
+                print("labkit: the CPU stands in", flush=True)
+                args = ("cpu", *args[1:])
+            return move(self, *args, **kwargs)
+
+        return to
+
+    for kind in (torch.Tensor, torch.nn.Module):
+        for name, method in {"to": staying(kind.to), "npu": lambda self: self.to("npu")}.items():
+            setattr(kind, name, method)
+
+
 def end_with_parent(lifeline: int) -> None:
     """Kill this process and its workers when labkit's end of the pipe closes."""
     os.read(lifeline, 1)
@@ -53,13 +71,14 @@ def end_with_parent(lifeline: int) -> None:
 
 
 def main() -> None:
-    """Choose the device, and hand over to the tool."""
+    """Prepare this process, and hand over to the tool."""
     _, lifeline, device, *arguments = sys.argv
     threading.Thread(target=end_with_parent, args=[int(lifeline)], daemon=True).start()
-    if device == "auto":  # torch loads torch_npu by itself, where it is installed
-        device = "npu" if hasattr(torch, "npu") and torch.npu.is_available() else "cpu"
-    print(f"labkit: device {device}", flush=True)
+    if device == "cpu":
+        stand_in_for_npu()
     sys.modules.update(dict.fromkeys(HIDDEN))  # type: ignore[arg-type]
+    # Only its image transforms are used, and this fails unless it was built for this very torch.
+    sys.modules["torchvision._meta_registrations"] = ModuleType("_meta_registrations")
     sys.argv = ["msmodelslim", *arguments, "--device", device]
     with CubeProducts() if device == "cpu" else nullcontext():
         runpy.run_module("msmodelslim.cli", run_name="__main__", alter_sys=True)

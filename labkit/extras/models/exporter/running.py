@@ -11,22 +11,23 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir, mkstemp
 from typing import Any
 
-import yaml
 from safetensors import SafetensorError
 
+from labkit.ascend.backends import choose_backend
 from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import read_config
 from labkit.extras.models.exporter import environment
+from labkit.extras.models.exporter.datasets import is_multimodal, write_recipe
 from labkit.extras.models.exporter.staging import restore, stage
 from labkit.files.writing import destination
 from labkit.progress import progress_bar
 
 _LAUNCH = Path(__file__).with_name("launch.py")
-_DATASET = "calibration.json"  # relative, since the tool copies its recipe into the export
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Run:
     log: Path
     device: str  # "cpu", or an NPU
     packages: tuple[str, ...]  # the adapter's pins
+    stood_in: bool  # the adapter asked for an NPU by name, and the CPU did that work
 
 
 def run_exporter(
@@ -56,30 +58,32 @@ def run_exporter(
     are none. `adapter` is the tool's --model_type. `task` labels the progress line.
     """
     out = check_unused(out)
-    read_config(model)
-    pins = environment.pins_of(adapter)
-    overlays = environment.search_path(adapter)
-    old = any(overlays[0].glob("transformers-4.*"))
+    device, pins = _device(device), environment.pins_of(adapter)
+    is_fp8 = read_config(model).quantization.quant_method == "fp8"
+    if is_fp8 and not environment.reads_fp8(adapter):
+        raise LabError(
+            f"msModelSlim's {adapter} adapter cannot read an FP8 release. Export the 16-bit one."
+        )
+    overlays = environment.search_path(pins, environment.VISION if is_multimodal(document) else [])
+    seen = distributions(name="transformers", path=[*map(str, overlays), *sys.path])
+    old = next(iter(seen)).version.startswith("4.")
     try:
-        with _beside(out) as beside, _workplace(beside) as work:
+        with appearing(out) as whole, _workplace(whole.parent) as work:
             stage(model, work / "model", old_transformers=old, trust_remote_code=trust_remote_code)
-            _write_recipe(document, texts, work)
             arguments = [
                 *(device, "quant", "--model_type", adapter),
                 *("--trust_remote_code", str(trust_remote_code)),
                 *("--model_path", str(work / "model"), "--save_path", str(work / "export")),
-                *("--config_path", "recipe.yaml"),
+                *("--config_path", write_recipe(document, texts, work)),
             ]
             log = _new_log()
-            used = _run(arguments, overlays, work, log, task)
+            said = _run(arguments, overlays, work, log, task)
             restore(model, work / "export")
-            whole = Path(shutil.move(work / "export", beside / "whole"))
+            shutil.move(work / "export", whole)
             _open_as_usual(whole)
-            out.parent.mkdir(parents=True, exist_ok=True)
-            whole.rename(out)  # fails if something has been put there meanwhile
     except (OSError, SafetensorError, json.JSONDecodeError) as error:
         raise LabError(f"Cannot export {model} to {out}: {error}. Nothing was written.") from None
-    return Run(out, log, used, tuple(pins))
+    return Run(out, log, device, tuple(pins), "labkit: the CPU stands in" in said)
 
 
 def check_unused(out: str | os.PathLike[str]) -> Path:
@@ -91,11 +95,23 @@ def check_unused(out: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def _beside(out: Path) -> Iterator[Path]:
-    """Yield a private folder on the disk of `out`, from which a rename is all that is left."""
+def appearing(out: Path) -> Iterator[Path]:
+    """Yield a private path on the disk of `out`, which is renamed to that if all goes well."""
     nearest = next(folder for folder in out.parents if folder.exists())
     with TemporaryDirectory(prefix=".labkit-export-", dir=nearest) as folder:
-        yield Path(folder)
+        whole = Path(folder, "whole")
+        yield whole
+        out.parent.mkdir(parents=True, exist_ok=True)
+        whole.rename(out)  # fails if something has been put there meanwhile
+
+
+def _device(asked: str) -> str:
+    """Return the tool's --device. By default that is an NPU, if the host has a real one."""
+    if asked == "auto":
+        return "npu" if choose_backend("auto", "A2").label.startswith("measured") else "cpu"
+    if not re.fullmatch(r"cpu|npu(:\d+(,\d+)*)?", str(asked)):
+        raise LabError(f"device is {asked!r}, but must be cpu, npu, npu:N or npu:N,M,...")
+    return asked
 
 
 @contextmanager
@@ -107,15 +123,6 @@ def _workplace(beside: Path) -> Iterator[Path]:
         yield Path(folder)
 
 
-def _write_recipe(document: Mapping[str, Any], texts: Sequence[str], work: Path) -> None:
-    spec = dict(document["spec"])
-    if texts:
-        (work / _DATASET).write_text(json.dumps(list(texts)))
-        spec["dataset"] = _DATASET
-    recipe = yaml.safe_dump({**document, "spec": spec}, sort_keys=False)
-    (work / "recipe.yaml").write_text(recipe)
-
-
 def _new_log() -> Path:
     folder = environment.tools_folder() / "logs"
     folder.mkdir(exist_ok=True)
@@ -125,12 +132,13 @@ def _new_log() -> Path:
 
 
 def _run(arguments: list[str], overlays: list[Path], work: Path, log: Path, task: str) -> str:
-    """Run the tool to its end, and return the device that it used."""
+    """Run the tool to its end, and return what it printed."""
     inherited = filter(None, [os.environ.get("PYTHONPATH")])  # CANN's modules are found by it
     variables = os.environ | {
         "PYTHONPATH": os.pathsep.join([*map(str, overlays), *inherited]),
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0" if arguments[0] == "cpu" else "1",
         "HF_HUB_OFFLINE": "1",
         "HF_MODULES_CACHE": str(work / "modules"),
     }
@@ -149,7 +157,7 @@ def _run(arguments: list[str], overlays: list[Path], work: Path, log: Path, task
         try:
             _follow(process, log, task)
         except KeyboardInterrupt:
-            print(f"Stopped. Nothing was written. msModelSlim's log is {log}", file=sys.stderr)
+            environment.report_stage(f"Stopped. Nothing was written. msModelSlim's log is {log}")
             raise
         finally:
             with suppress(ProcessLookupError):
@@ -161,7 +169,7 @@ def _run(arguments: list[str], overlays: list[Path], work: Path, log: Path, task
             f"msModelSlim failed: {reason_in(text, process.returncode)}\n"
             f"Nothing was written. Its log is {log}"
         )
-    return re.findall(r"labkit: device (\S+)", text)[0]
+    return text
 
 
 def _follow(process: subprocess.Popen[bytes], log: Path, task: str) -> None:

@@ -41,6 +41,15 @@ def stage(source: Path, staged: Path, *, old_transformers: bool, trust_remote_co
     tokenizer = _with_pad_token(tokenizer, _read(source / "special_tokens_map.json"), source)
     if old_transformers:
         config, tokenizer = _for_transformers_4(config), _tokenizer_for_4(tokenizer, source)
+    # MiniMax's adapter reads any other size of block from the config, and then drops it itself.
+    quantization = config.get("quantization_config") or {}
+    is_usual = (quantization.get("weight_block_size") or [128, 128]) == [128, 128]
+    if quantization.get("quant_method") == "fp8" and is_usual:
+        # The adapter applies the scales itself, and an older transformers refuses the method.
+        config = _without(config, "quantization_config")
+    if config.get("model_type") in ("llama", "mistral", "qwen2") and not config.get("head_dim"):
+        # Qwen3's adapter takes these too, and rotates by head_dim.
+        config = config | {"head_dim": config["hidden_size"] // config["num_attention_heads"]}
     if _stage_weights(source, staged, config):
         config = _untied(config)
     _write(staged / "config.json", config)
@@ -128,7 +137,7 @@ def _for_transformers_4(config: Document) -> Document:
         apart = ("rope_theta", "partial_rotary_factor")
         older |= {name: rope[name] for name in apart if name in rope}
         scaling = _without(rope, *apart)
-        if set(scaling.values() if len(scaling) < 2 else [None]) - {"default"}:
+        if scaling not in ({}, {"rope_type": "default"}):
             older["rope_scaling"] = {"type": scaling.get("rope_type", "default")} | scaling
     inner = {k: _for_transformers_4(v) for k, v in config.items() if k == "text_config" and v}
     return config | older | inner

@@ -44,6 +44,7 @@ ATTENTION_FEED = Feed(
     layers=(
         *("q_proj", "k_proj", "v_proj", "qkv_proj", "q_a_proj", "kv_a_proj_with_mqa"),
         *("query_key_value", "c_attn", "in_proj_qkvz", "in_proj_ba"),
+        *("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "wk", "weights_proj"),
     ),
 )
 MLP_FEED = Feed(
@@ -56,13 +57,17 @@ MLP_FEED = Feed(
         *("gate", "shared_expert_gate"),
     ),
 )
-LATENT_FEEDS = (Feed(("q_a_layernorm",), ("q_b_proj",)), Feed(("kv_a_layernorm",), ("kv_b_proj",)))
+LATENT_FEEDS = (
+    Feed(("q_a_layernorm",), ("q_b_proj", "wq_b")),
+    Feed(("kv_a_layernorm",), ("kv_b_proj",)),
+)
 PRODUCERS = {
     "o_proj": ("v_proj", "qkv_proj", "kv_b_proj"),
     "down_proj": ("up_proj", "gate_up_proj"),
 }
 # Latent attention multiplies by kv_b_proj's weight itself. The rest get no quantized method.
 FLOAT_ONLY = ("kv_b_proj", "embed_tokens", "shared_expert_gate", "indexer.weights_proj")
+V4_FLOAT_ONLY = (*FLOAT_ONLY, "attn.wo_a", "compressor.wkv", "compressor.wgate", "ffn.gate")
 FLOAT_ROUTER = (*FLOAT_ONLY, "mlp.gate", "block_sparse_moe.gate")
 MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
@@ -76,6 +81,29 @@ class Adapter:
     caches: bool = False  # its dynamic_cache works
     rotates: bool = False  # it takes a quarot step
     multimodal: bool = False  # it needs the multimodal apiversion, and an image in each sample
+    own_code: bool = False  # the transformers that it pins has no class for the family
+    assumes: tuple[tuple[str, int], ...] = ()  # settings that it fixes, whatever config.json says
+
+    def objection(self, config: Mapping[str, object], trust_remote_code: bool) -> str | None:
+        """Return why it cannot export the model of this config.json, or None."""
+        adapter = f"msModelSlim's {self.name} adapter"
+        for key, value in self.assumes:
+            if config.get(key, value) != value:
+                return (
+                    f"{adapter} takes only a model of the release's shape: it builds one whose "
+                    f"{key} is {value}, and this has {config[key]}."
+                )
+        if self.own_code and not config.get("auto_map"):
+            return (
+                f"{adapter} runs the release's own modeling file, and config.json names none. "
+                "Copy the release's .py files, and the auto_map of its config.json."
+            )
+        if self.own_code and not trust_remote_code:
+            return (
+                f"{adapter} runs the release's own modeling file. If you trust that code, pass "
+                "--trust-remote-code, or trust_remote_code=True."
+            )
+        return None
 
 
 @dataclass(frozen=True)
@@ -219,6 +247,13 @@ class Architecture:
 DEFAULT = Architecture()
 _LLAMA = Architecture(adapter=Adapter("Qwen3-8B", smooths=True, caches=True, rotates=True))
 _EXPERT_EACH = Sharding(needs_expert_per_card=True)
+_ONE_DRAFT = (("num_nextn_predict_layers", 1),)
+_V32_SIZES = (("num_hidden_layers", 61), ("hidden_size", 7168), ("n_routed_experts", 256))
+_GLM5_SIZES = (("num_hidden_layers", 78), ("hidden_size", 6144), ("n_routed_experts", 256))
+_V4_SIZES = (
+    *(("vocab_size", 129280), ("head_dim", 512), ("o_lora_rank", 1024), ("index_n_heads", 64)),
+    *(("num_experts_per_tok", 6), ("num_hash_layers", 3)),
+)
 # By the model_type in config.json.
 ARCHITECTURES = {
     "bailing_hybrid": Architecture(GATE_UP | LATENT),
@@ -226,35 +261,40 @@ ARCHITECTURES = {
     "deepseek_v2": Architecture(GATE_UP | LATENT, float_only=FLOAT_ROUTER, asks_topk_method=True),
     "deepseek_v3": Architecture(
         GATE_UP | LATENT,
-        Adapter("DeepSeek-V3", rotates=True),
+        Adapter("DeepSeek-V3", rotates=True, own_code=True, assumes=_ONE_DRAFT),
         float_only=FLOAT_ROUTER,
         asks_topk_method=True,
     ),
     "deepseek_v32": Architecture(
         GATE_UP | LATENT,
-        Adapter("DeepSeek-V3.2", rotates=True),
+        Adapter("DeepSeek-V3.2", rotates=True, assumes=_V32_SIZES + _ONE_DRAFT),
         float_only=FLOAT_ROUTER,
         asks_topk_method=True,
     ),
-    "deepseek_v4": Architecture(GATE_UP | W13, Adapter("DeepSeek-V4-Flash", rotates=True)),
+    "deepseek_v4": Architecture(
+        GATE_UP | W13,
+        Adapter("DeepSeek-V4-Flash", rotates=True, assumes=_V4_SIZES),
+        float_only=V4_FLOAT_ONLY,
+    ),
     "gemma": Architecture(offset_norms=True),
     "gemma2": Architecture(offset_norms=True),
     "gemma3": Architecture(offset_norms=True),
     "gemma4": Architecture(QKV | GATE_UP | W13),
+    # Its adapter's quarot asks for num_experts, which is not set, and omits shared experts.
     "glm4_moe": Architecture(
-        QKV | GATE_UP | W13, Adapter("GLM-4.5", rotates=True), float_only=FLOAT_ROUTER
+        QKV | GATE_UP | W13, Adapter("GLM-4.5", assumes=_ONE_DRAFT), float_only=FLOAT_ROUTER
     ),
     "glm4_moe_lite": Architecture(GATE_UP | LATENT),
     "glm4v_moe": Architecture(QKV | GATE_UP | W13),
     "glm_moe_dsa": Architecture(
         GATE_UP | LATENT,
-        Adapter("GLM-5", rotates=True),
+        Adapter("GLM-5", rotates=True, assumes=_GLM5_SIZES + _ONE_DRAFT),
         float_only=FLOAT_ROUTER,
         asks_topk_method=True,
     ),
     "kimi_k2": Architecture(
         GATE_UP | LATENT,
-        Adapter("Kimi-K2-Instruct-0905", rotates=True),
+        Adapter("Kimi-K2-Instruct-0905", rotates=True, own_code=True),
         float_only=FLOAT_ROUTER,
         asks_topk_method=True,
         runs_as="deepseek_v3",
@@ -262,7 +302,7 @@ ARCHITECTURES = {
     "llama": _LLAMA,
     "longcat_flash": Architecture(GATE_UP | LATENT, Adapter("LongCat-Flash-Chat")),
     "minimax_m2": Architecture(
-        QKV | W13, Adapter("MiniMax-M2.7", rotates=True), sharding=_EXPERT_EACH
+        QKV | W13, Adapter("MiniMax-M2.7", rotates=True, own_code=True), sharding=_EXPERT_EACH
     ),
     "minimax_m3": Architecture(QKV | GATE_UP | W13),
     "minimax_m3_vl": Architecture(QKV | GATE_UP | W13),

@@ -1,10 +1,23 @@
-"""The part of msModelSlim 26.1.0's configuration that a plan can express, with its defaults."""
+"""The part of msModelSlim 26.1.0's configuration that labkit models, with its defaults.
+
+It is written down so that a plan can be read without the tool. The steps that the tool itself
+applies are passed on as they are, and its own classes check them.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    ValidationError,
+    model_validator,
+)
 
 from labkit.errors import LabError
 from labkit.files.documents import validated
@@ -21,6 +34,22 @@ FORMATS = {
 }
 METHODS: dict[WeightMethod, str] = {"min-max": "minmax", "ssz": "ssz", "gptq": "gptq"}
 SUBGRAPHS = ("norm-linear", "ov", "up-down")
+TEXT_API, MULTIMODAL_API = "modelslim_v1", "multimodal_vlm_modelslim_v1"
+IMAGES = "calibImages"  # shipped with the tool, whose multimodal adapters refuse text alone
+# Why a survey cannot follow a recipe, by its apiversion or by the type of one of its steps.
+_ONLINE = "transforms activations while the model runs, which a float model cannot hold"
+UNMODELLED = {
+    "modelslim_v0": "is the older format, whose algorithms run as one and save no float model",
+    "multimodal_sd_modelslim_v1": "is for diffusion models",
+    "modelslim_convert": "converts a stored model, and does not calibrate one",
+    "float_sparse": "makes the weights sparse, which labkit does not model",
+    "fa3_quant": "quantizes inside attention (FA3), which a survey does not model",
+    "autoround_quant": "trains each weight's rounding, which labkit does not model",
+    "svd_res": "adds low-rank layers, which a float model has no place for",
+    "online_quarot": _ONLINE,
+    "flatquant": _ONLINE,
+    **dict.fromkeys(("module_func", "load", "saver"), "is one of the exporter's inner workings"),
+}
 MAX_PROCESSES = 1000  # anchors can make a short file hold any number
 # msModelSlim matches with wcmatch, which reads these otherwise than plan.matches does.
 _WCMATCH_ONLY = re.compile(r"[{\\]|\[[\^:]")
@@ -47,6 +76,14 @@ class QConfig(Closed):
     symmetric: bool
     method: str
     ext: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _without_idle_options(self) -> "QConfig":
+        """Drop the options that change nothing: the default axis, and a group where none is."""
+        idle = {"axes"} if self.ext.get("axes") == -1 else set()
+        idle |= {"group_size"} if self.scope == "per_channel" else set()
+        self.ext = {key: value for key, value in self.ext.items() if key not in idle}
+        return self
 
     def __str__(self) -> str:
         symmetry = "symmetric" if self.symmetric else "asymmetric"
@@ -86,6 +123,8 @@ class DynamicCache(Closed):
 
 class Process(BaseModel):
     model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, JsonValue]
+
     type: str
 
 
@@ -103,6 +142,7 @@ class Spec(Closed):
     process: list[Process] = []
     save: list[Saver] = []
     dataset: str = "mix_calib.jsonl"
+    default_text: str = ""  # the prompt for each calibration image
 
 
 class PlanLabel(BaseModel):
@@ -114,6 +154,7 @@ class PlanLabel(BaseModel):
     format_version: Any = None
     chip: str = ""
     model_type: str = ""
+    calibration: str = ""  # the file of texts, where the dataset is one of images
 
 
 class Metadata(BaseModel):
@@ -123,7 +164,7 @@ class Metadata(BaseModel):
 class PlanDocument(BaseModel):
     """Other keys at the top are where people keep their anchors."""
 
-    apiversion: Literal["modelslim_v1"]
+    apiversion: Literal["modelslim_v1", "multimodal_vlm_modelslim_v1"]
     metadata: Metadata = Metadata()
     spec: Spec
 
@@ -144,11 +185,39 @@ def ungrouped(processes: list[Process], source: object) -> Iterator[Process]:
     raise LabError(f"{source} has over {MAX_PROCESSES} steps. Merge those with the same qconfig.")
 
 
-def alpha_of(smooth: IterSmooth, where: str) -> float:
-    """Return iter_smooth's strength, if it smooths the pairs of layers that a plan does."""
-    if set(smooth.enable_subgraph_type) - {"linear-linear"} != set(SUBGRAPHS):
-        raise LabError(
-            f"{where} has enable_subgraph_type {smooth.enable_subgraph_type}. "
-            f"A plan smooths all of {', '.join(SUBGRAPHS)}, so list those."
-        )
-    return smooth.alpha
+def unmodelled(what: str, reason: str) -> LabError:
+    """Return the error for a recipe that only the exporter can follow."""
+    return LabError(
+        f"{what} {reason}. So it cannot be surveyed: make it with `labkit export`, and measure "
+        "that with `labkit evaluate`."
+    )
+
+
+def refuse_unmodelled(document: Any, source: object) -> None:
+    """Refuse a recipe whose format a plan does not have, and say why."""
+    if not isinstance(document, dict):
+        return
+    if reason := UNMODELLED.get(api := str(document.get("apiversion"))):
+        raise unmodelled(f"{source} has apiversion {api}, which", reason)
+    if isinstance(spec := document.get("spec"), dict) and spec.get("prior"):
+        raise unmodelled(str(source), "has a prior stage, which a plan does not hold")
+
+
+def step_objection(step: Mapping[str, Any]) -> str | None:
+    """Return why neither labkit nor a float model can stand for a step, or None."""
+    if step.get("online"):
+        return _ONLINE
+    if step.get("symmetric") is False:
+        return "is asymmetric, and so gives the norms biases, which a float model has no place for"
+    return UNMODELLED.get(step["type"])
+
+
+def modelled_alpha(step: Mapping[str, Any]) -> float:
+    """Return a step's strength if it is an iter_smooth that labkit models, or else 0."""
+    settings = {key: value for key, value in step.items() if key != "type"}
+    try:
+        smooth = IterSmooth.model_validate(settings)
+    except ValidationError:
+        return 0.0
+    whole = set(smooth.enable_subgraph_type) - {"linear-linear"} == set(SUBGRAPHS)
+    return smooth.alpha if step["type"] == "iter_smooth" and whole else 0.0

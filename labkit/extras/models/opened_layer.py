@@ -45,7 +45,7 @@ class ReachedStage:
 
     def worst_of(self, names: Sequence[str], target: Target) -> str:
         """Return the layer of lowest SQNR on the calibration rows, among those that had any."""
-        configs = self.plan.configs(self.model.layers, self.model.architecture)
+        configs = self.plan.configs_for(self.model)
 
         def accuracy(name: str) -> float:
             module, x, factors = self.model.layers[name], self.seen[name], self.factors.get(name)
@@ -70,7 +70,7 @@ class ReachedStage:
         tensors = {"x": self.judged[name], "weight": weight_of(module)}
         if module.bias is not None:
             tensors["bias"] = module.bias.detach().clone()
-        config = self.plan.configs(model.layers, model.architecture)[name]
+        config = self.plan.configs_for(model)[name]
         if name in self.seen:
             tensors["calibration"] = self.seen[name].clone()  # each tensor takes its own label
         else:

@@ -5,10 +5,9 @@ tuning, a plan is JSON.
 """
 
 import os
-import re
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
@@ -20,11 +19,17 @@ from pydantic_core import core_schema
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import Architecture, architecture_of
+from labkit.extras.models.exporter import environment
+from labkit.extras.models.layers import is_linear
+from labkit.extras.models.model import Model
 from labkit.extras.models.modelslim import (
     CACHE_QCONFIG,
     FORMATS,
+    IMAGES,
     METHODS,
+    MULTIMODAL_API,
     SUBGRAPHS,
+    TEXT_API,
     DynamicCache,
     IterSmooth,
     LinearQConfig,
@@ -32,8 +37,11 @@ from labkit.extras.models.modelslim import (
     PlanDocument,
     Process,
     QConfig,
-    alpha_of,
+    modelled_alpha,
+    refuse_unmodelled,
+    step_objection,
     ungrouped,
+    unmodelled,
 )
 from labkit.extras.models.sharing import digest
 from labkit.extras.models.texts import read_texts
@@ -45,9 +53,7 @@ from labkit.quant.transforms import Transforms, transform_keywords, transforms_f
 from labkit.quant.transforms.smoothing import Smoothing
 from labkit.quant.weights import WeightMethod, needs_hessian
 
-VERSION = 1
-_REFUSED_IN_PATHS = re.compile(r"[^A-Za-z0-9_./-]")  # by msModelSlim's get_valid_path
-_ALLOWED = "only English letters, digits and _ . / -"
+VERSION = 2  # 1 has no pre-steps, and may name layers as transformers does
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,19 @@ class Step:
 
 
 @dataclass(frozen=True)
+class PreStep:
+    """A step that msModelSlim applies to the float model before linear_quant, such as quarot."""
+
+    type: str
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # as in its YAML
+
+    @property
+    def process(self) -> dict[str, Any]:
+        """The step as an item of spec.process."""
+        return {"type": self.type, **self.settings}
+
+
+@dataclass(frozen=True)
 class Plan:
     steps: tuple[Step, ...]  # a layer gets the first that takes it, or stays in float
     transforms: Transforms = ()  # of every quantized layer
@@ -73,6 +92,7 @@ class Plan:
     model_type: str = ""
     # The files that its texts were read from. Saving never replaces one, nor makes it more open.
     sources: tuple[Path, ...] = field(default=(), compare=False)
+    pre_steps: tuple[PreStep, ...] = ()  # they come before `transforms`
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
@@ -98,6 +118,34 @@ class Plan:
             if config := chosen.pop():
                 found |= dict.fromkeys(names, replace(config, transforms=self.transforms))
         return found
+
+    def configs_for(self, model: Model) -> dict[str, LayerConfig]:
+        """Return `configs` by a model's own names. The patterns are of its checkpoint's names."""
+        own = {model.stored_name(layer): layer for layer in model.layers}
+        return {own[name]: c for name, c in self.configs(own, model.architecture).items()}
+
+    def respelt(self, model: Model) -> "Plan":
+        """Return the plan with transformers' names of layers and experts as the checkpoint's."""
+        stored = {layer: model.stored_name(layer) for layer in model.layers}
+        for group, layers in model.architecture.scheme_groups(model.layers).items():
+            if model.architecture.kind_of(layers[0]) == "routed expert":
+                (holder,) = model.architecture.scheme_groups([stored[layers[0]]])
+                stored[f"{group}.*"] = f"{holder}.*"
+
+        def spelt(patterns: Sequence[str]) -> tuple[str, ...]:
+            return tuple(stored.get(pattern, pattern) for pattern in patterns)
+
+        steps = (Step(s.config, spelt(s.include), spelt(s.exclude)) for s in self.steps)
+        return replace(self, steps=tuple(steps))
+
+    def unmatched(self, model: Model) -> list[str]:
+        """Return the patterns that name no linear layer of the model."""
+        linear = (name for name, module in model.module.named_modules() if is_linear(module))
+        names = dict.fromkeys(map(model.stored_name, linear))
+        patterns = (pattern for step in self.steps for pattern in (*step.include, *step.exclude))
+        known = {*names, *model.architecture.float_patterns}
+        unknown = (pattern for pattern in dict.fromkeys(patterns) if pattern not in known)
+        return [pattern for pattern in unknown if not any(fnmatchcase(n, pattern) for n in names)]
 
     def without(self, layers: Sequence[str]) -> "Plan":
         """Return the plan with these layers in float."""
@@ -149,14 +197,7 @@ def write_plan(plan: Plan, path: Path) -> list[Path]:
     dataset, data = _calibration_path(path), _data_bytes(plan)
     if dataset in plan.sources and dataset.is_file() and dataset.read_bytes() != data:
         dataset = path.with_suffix(f".calibration-{digest(plan.calibration)[:8]}.json")
-    write_files({dataset: data, path: _yaml_bytes(plan, path, dataset)}, like=plan.sources)
-    # msModelSlim follows links, so only a copy gets round a folder that it refuses.
-    if refused := _REFUSED_IN_PATHS.search(str(path.parent)):
-        warnings.warn(
-            f"msModelSlim refuses the {refused[0]!r} in {path.parent}. Copy the plan's two files "
-            f"to a folder whose path has {_ALLOWED}, and run it there.",
-            stacklevel=3,
-        )
+    write_files({dataset: data, path: _yaml_bytes(plan, dataset)}, like=plan.sources)
     return [path, dataset]
 
 
@@ -164,14 +205,12 @@ def plan_files(plan: Plan, path: Path) -> dict[Path, bytes]:
     """Return the calibration data, if the plan has any, and then the YAML that names it."""
     dataset = _calibration_path(_usable(path))
     data = {dataset: _data_bytes(plan)} if plan.calibration else {}
-    return data | {path: _yaml_bytes(plan, path, dataset)}
+    return data | {path: _yaml_bytes(plan, dataset)}
 
 
 def _usable(path: Path) -> Path:
     if path.suffix not in (".yaml", ".yml"):
         raise LabError(f"A plan's name must end in .yaml or .yml, but is {path.name!r}.")
-    if refused := _REFUSED_IN_PATHS.search(path.name):
-        raise LabError(f"msModelSlim refuses the {refused[0]!r} in {path.name}. Use {_ALLOWED}")
     return path
 
 
@@ -183,40 +222,39 @@ def _data_bytes(plan: Plan) -> bytes:
     return documents.dump_json(plan.calibration).encode()
 
 
-def _yaml_bytes(plan: Plan, path: Path, dataset: Path) -> bytes:
-    """Return the YAML. It names no folder, so msModelSlim must be run in that of the two files."""
+def _yaml_bytes(plan: Plan, dataset: Path) -> bytes:
+    """Return the YAML. It names no folder, so the two files can be moved together."""
+    document = plan_document(plan, dataset.name)
+    text = _comment(plan, dataset) + yaml.safe_dump(document, sort_keys=False)
+    return f"{text}# {SEAL}\n".encode()
+
+
+def plan_document(plan: Plan, dataset: str = "plan.calibration.json") -> dict[str, Any]:
+    """Return what the plan's YAML holds, with `dataset` as the name of its calibration data."""
     label = documents.stamp("plan", VERSION) | {"chip": plan.chip, "model_type": plan.model_type}
-    document = {
-        "apiversion": "modelslim_v1",
-        "metadata": {"label": label},
+    multimodal = architecture_of(plan.model_type).adapter.multimodal
+    return {
+        "apiversion": MULTIMODAL_API if multimodal else TEXT_API,
+        "metadata": {"label": label | {"calibration": dataset} if multimodal else label},
         "spec": {
-            "dataset": dataset.name,
+            "dataset": IMAGES if multimodal else dataset,
             "process": _processes_of(plan),
             "save": [{"type": "ascendv1_saver", "part_file_size": 4}],
         },
     }
-    text = _comment(plan, path, dataset) + yaml.safe_dump(document, sort_keys=False)
-    return f"{text}# {SEAL}\n".encode()
 
 
-def _comment(plan: Plan, path: Path, dataset: Path) -> str:
-    adapter = architecture_of(plan.model_type).adapter
+def _comment(plan: Plan, dataset: Path) -> str:
     lines = [
-        "A labkit plan. To export it, run this in the folder of this file and its data:",
-        f"python -m msmodelslim.cli quant --model_type {adapter.name} "
-        f"--model_path MODEL --save_path OUT --config_path {path.name}",
-        f"Every path must have {_ALLOWED}",
-        "Without an NPU, add --device cpu.",
+        "A labkit plan, in msModelSlim's format. To export it:",
+        "labkit export MODEL --plan THIS_FILE --out FOLDER",
     ]
+    adapter = architecture_of(plan.model_type).adapter.name
+    lines.append(f"msModelSlim's own command takes it with --model_type {adapter} in this folder.")
     if not plan.calibration:
         lines.append(
-            f"Its texts were left out. Export it with its inputs, or write {dataset.name} as a "
+            f"Its texts were left out. Export it with its inputs, or write {dataset.name!r} as a "
             "JSON list of texts."
-        )
-    if plan.smooth or any(needs_hessian(step.config.method) for step in plan.steps):
-        lines.append(
-            "On a CPU, for a 16-bit model, put labkit's scripts/run_msmodelslim.py in place of "
-            "-m msmodelslim.cli."
         )
     return "".join(f"# {line}\n" for line in lines)
 
@@ -229,7 +267,7 @@ def _processes_of(plan: Plan) -> list[dict[str, Any]]:
                 f"{transform.keyword} is not exportable. "
                 "Make the plan without it, or smooth instead."
             )
-    processes: list[dict[str, Any]] = []
+    processes = [step.process for step in plan.pre_steps]
     if plan.smooth:
         smooth = {"alpha": float(plan.smooth), "enable_subgraph_type": list(SUBGRAPHS)}
         validated(IterSmooth, smooth, "The plan's smoothing")
@@ -237,7 +275,7 @@ def _processes_of(plan: Plan) -> list[dict[str, Any]]:
     # A step leaves layers that return float32, and a 16-bit model cannot run again after that. So
     # all that needs a run is one group. The later steps do not disturb what it measures.
     linear = [_linear_quant(step, architecture_of(plan.model_type)) for step in plan.steps]
-    run = max((n for n, step in enumerate(plan.steps, 1) if _needs_data(step.config)), default=0)
+    run = max((n for n, step in enumerate(plan.steps, 1) if needs_data(step.config)), default=0)
     together = linear[:run]
     if plan.kv_cache:
         qconfig = CACHE_QCONFIG.model_dump(exclude_defaults=True)
@@ -269,21 +307,39 @@ def _quantizers(config: LayerConfig) -> LinearQConfig:
     return LinearQConfig(act=act, weight=weight)
 
 
-def _needs_data(config: LayerConfig) -> bool:
+def needs_data(config: LayerConfig) -> bool:
+    """Say whether quantizing a layer this way takes calibration."""
     return config.definition.scheme.is_static or needs_hessian(config.method)
 
 
-def read_plan(path: Path) -> Plan:
-    """Read labkit's YAML or anyone's. Without its dataset, the plan has no calibration."""
-    path = documents.existing(path)
-    document = validated(PlanDocument, documents.read_yaml(path), path)
+def recipe_file(name: str | os.PathLike[str]) -> Path:
+    """Return a YAML's path, from that or from the name of a recipe that msModelSlim ships."""
+    if not isinstance(name, str | os.PathLike) or os.path.isfile(os.path.expanduser(name)):
+        return documents.existing(name)
+    shipped, stem = environment.shipped_recipes(), os.fspath(name).removesuffix(".yaml")
+    if stem in shipped:
+        return shipped[stem]
+    if not shipped:
+        hint = "For msModelSlim's own recipes, run `labkit tools install msmodelslim`."
+    else:
+        nearest = get_close_matches(stem, shipped, cutoff=0)
+        hint = f"msModelSlim ships no such recipe either. The nearest are {', '.join(nearest)}."
+    raise LabError(f"There is no file {name}. The working folder is {Path.cwd()}. {hint}")
+
+
+def read_plan(name: str | os.PathLike[str]) -> Plan:
+    """Read a YAML or a shipped recipe. Without its dataset of texts, it has no calibration."""
+    path = recipe_file(name)
+    refuse_unmodelled(given := documents.read_yaml(path), path)
+    document = validated(PlanDocument, given, path)
     label = document.metadata.label
     if label.format == "labkit-plan":
         documents.check_stamp(label.model_dump(), "plan", VERSION, path)
     plan = _plan_of(document.spec.process, architecture_of(label.model_type), path)
     plan = replace(plan, chip=label.chip, model_type=label.model_type)
-    dataset = Path(document.spec.dataset)
-    for place in (path.parent / dataset, path.parent / dataset.name):
+    dataset = Path(label.calibration or document.spec.dataset)
+    shipped = environment.package() / "lab_calib" / dataset.name
+    for place in (path.parent / dataset, path.parent / dataset.name, shipped):
         if os.path.isfile(place):
             return replace(plan, calibration=tuple(read_texts(place)), sources=(place.resolve(),))
     return plan
@@ -292,27 +348,27 @@ def read_plan(path: Path) -> Plan:
 def _plan_of(processes: list[Process], architecture: Architecture, source: object) -> Plan:
     """Return the plan that the list under spec.process stands for."""
     steps: list[Step] = []
-    smooth, kv_cache = 0.0, False
+    before: list[PreStep] = []
+    kv_cache = False
     for process in ungrouped(processes, source):
-        where = f"The {process.type} step of {source}"
+        where, settings = f"The {process.type} step of {source}", process.model_extra or {}
+        if reason := step_objection(process.model_dump()):
+            raise unmodelled(where, reason)
         if process.type == "linear_quant":
-            linear = validated(LinearQuant, process.model_extra, where)
-            steps.append(_step(linear, architecture, where))
-        elif process.type == "iter_smooth":
-            if smooth or steps or kv_cache:
-                raise LabError(f"{where} must come first, and only once, to be read as a plan.")
-            smooth = alpha_of(validated(IterSmooth, process.model_extra, where), where)
+            steps.append(_step(validated(LinearQuant, settings, where), architecture, where))
         elif process.type == "dynamic_cache":
-            cache = validated(DynamicCache, process.model_extra, where).qconfig
+            cache = validated(DynamicCache, settings, where).qconfig
             if cache != CACHE_QCONFIG:
-                raise LabError(f"{where} is {cache}. A plan's KV cache must be {CACHE_QCONFIG}.")
+                raise unmodelled(where, f"is {cache}, but a plan's KV cache is {CACHE_QCONFIG}")
             kv_cache = True
+        elif steps or kv_cache:
+            raise unmodelled(where, "comes after quantizing, but in a plan it must come first")
         else:
-            raise LabError(
-                f"{source} has a {process.type} step, but a plan holds only iter_smooth, "
-                "linear_quant and dynamic_cache. Remove it, or export it and use labkit evaluate."
-            )
-    return Plan(tuple(steps), transforms_from({Smoothing.keyword: smooth}), kv_cache)
+            before.append(PreStep(process.type, settings))
+    # Smoothing alone is modelled, so that such a plan needs no exporter.
+    if len(before) == 1 and (alpha := modelled_alpha(before[0].process)):
+        return Plan(tuple(steps), (Smoothing(alpha),), kv_cache)
+    return Plan(tuple(steps), kv_cache=kv_cache, pre_steps=tuple(before))
 
 
 def _step(linear: LinearQuant, architecture: Architecture, where: str) -> Step:
@@ -320,13 +376,13 @@ def _step(linear: LinearQuant, architecture: Architecture, where: str) -> Step:
     exportable = (config for config in every if not export_objection(config))
     config = next((c for c in exportable if _quantizers(c) == linear.qconfig), None)
     if config is None:
-        raise LabError(
-            f"{where} has weights {linear.qconfig.weight} and activations {linear.qconfig.act}, "
-            f"which a plan cannot express. Its recipes are {', '.join(FORMATS)}."
+        raise unmodelled(
+            where,
+            f"has weights {linear.qconfig.weight} and activations {linear.qconfig.act}, "
+            f"but a plan's recipes are {', '.join(FORMATS)}",
         )
-    exclude, always = tuple(linear.exclude), architecture.float_patterns
-    if exclude[-len(always) :] == always:
-        exclude = exclude[: -len(always)]
+    # Writing adds these again.
+    exclude = tuple(name for name in linear.exclude if name not in architecture.float_patterns)
     return Step(config, tuple(linear.include), exclude)
 
 
@@ -356,6 +412,7 @@ class _StoredPlan(BaseModel):
     calibration: tuple[str, ...] = ()
     chip: str = ""
     model_type: str = ""
+    pre_steps: tuple[PreStep, ...] = ()
 
 
 def stored_settings(config: LayerConfig) -> dict[str, Any]:
@@ -369,7 +426,8 @@ def _to_stored(plan: Plan) -> dict[str, Any]:
         for step in plan.steps
     ]
     keywords = {transform.keyword: transform.value for transform in plan.transforms}
-    rest = {name: getattr(plan, name) for name in ("kv_cache", "calibration", "chip", "model_type")}
+    kept = "kv_cache", "calibration", "chip", "model_type", "pre_steps"
+    rest = {name: getattr(plan, name) for name in kept}
     return _StoredPlan.model_validate({"steps": steps} | keywords | rest).model_dump()
 
 
@@ -385,4 +443,5 @@ def _from_stored(given: Any) -> Plan:
         calibration=stored.calibration,
         chip=stored.chip,
         model_type=stored.model_type,
+        pre_steps=stored.pre_steps,
     )

@@ -1,6 +1,7 @@
 """Quantize a causal model, and find which of its layers do the damage."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,10 +14,11 @@ from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.extras.models.calibration import Calibration, calibrated
+from labkit.extras.models.layers import is_linear
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.measure import PlanTrial, measure, trial_notes, unreached_experts
 from labkit.extras.models.model import Model, weight_share
-from labkit.extras.models.plan import Plan, Step, export_objection, matches, read_plan
+from labkit.extras.models.plan import Plan, Step, export_objection, matches, needs_data, read_plan
 from labkit.extras.models.quantize import Setup, Target, can_quantize, size_bytes
 from labkit.extras.models.sensitivity import KV_CACHE, estimate_sensitivity
 from labkit.extras.models.survey_result import (
@@ -30,15 +32,17 @@ from labkit.extras.models.survey_result import (
 from labkit.extras.models.texts import (
     CALIBRATION_TOKENS,
     Text,
+    cache_note,
     check_sizes,
     count_tokens,
+    decoded,
     files_among,
     texts_of,
     unseen,
     window_for,
 )
+from labkit.extras.models.transformed import transformed
 from labkit.extras.models.tune_result import Tuned
-from labkit.files.documents import existing
 from labkit.files.tensors import read_dtype
 from labkit.quant.layer_config import LayerConfig
 from labkit.quant.recipes import default_dtype
@@ -48,6 +52,7 @@ from labkit.torch_defaults import standard_defaults
 
 CURVE_TOKENS = 1024  # each point of the fallback curve costs a pass over these
 _PLAN_TOKENS = 32768  # of a plan's own calibration texts
+_LISTED = 5  # of the patterns that match nothing
 _DEFAULT = Plan((Step(LayerConfig("w8a8-dynamic")),))
 
 
@@ -70,14 +75,16 @@ def survey(
     dtype: Any = None,
     chip: str | None = None,
     tokenizer: Any = None,
+    trust_remote_code: bool = False,
     **transforms: float,
 ) -> Survey:
     """Calibrate and rank on one text, and judge on another. The model is never changed.
 
     `model` is a Hugging Face name, a folder or a loaded model. Each text is a string, a list of
     them, a Path, or None for a bundled one. `window` defaults to 512, or the model's limit.
-    `plan` is what `tune` returned, or an msModelSlim YAML; it stands for `recipe` to `kv_cache`,
-    and brings its calibration texts. `exclude` names layers to leave in float, wildcards allowed.
+    `plan` is what `tune` returned, an msModelSlim YAML or the name of a recipe that it ships. It
+    stands for `recipe` to `kv_cache`, and brings its calibration texts. msModelSlim itself applies
+    its pre-steps, such as quarot. `exclude` names layers to leave in float, wildcards allowed.
     `transforms` are those of `prepare`, such as smooth=0.5, and a plan stands for them too.
     """
     config = LayerConfig(recipe, method, asymmetric, group_size)
@@ -88,20 +95,21 @@ def survey(
         window, tokens, CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
     )
     own_texts = chosen.calibration if calibration is None else ()
-    if plan is not None and calibration is None and not own_texts:
+    texts = texts_of(text, "evaluation"), own_texts or texts_of(calibration, "calibration")
+    sources = (*files_among(text, calibration), *chosen.sources)
+
+    opened = open_model(model, tokenizer, trust_remote_code=trust_remote_code)
+    on_images = opened.architecture.adapter.multimodal
+    if plan is not None and calibration is None and not (own_texts or on_images):
         raise LabError(
             "The plan's calibration texts were not found, and its scales depend on them. Put the "
             "file that its YAML names as `dataset` beside that YAML, or give `calibration` "
             "(--calibration FILE)."
         )
-    texts = texts_of(text, "evaluation"), own_texts or texts_of(calibration, "calibration")
-    sources = (*files_among(text, calibration), *chosen.sources)
-
-    opened = open_model(model, tokenizer)
-    window = window_for(opened, window, tokens)
-    of_text = _reading(text, tokens, window)
+    window = window_for(opened, window, tokens, chosen.kv_cache)
+    of_text = _reading(text, tokens, window, joined=chosen.kv_cache)
     of_calibration = _reading(
-        calibration, calibration_tokens or CALIBRATION_TOKENS, window, spread=True
+        calibration, calibration_tokens or CALIBRATION_TOKENS, window, True, chosen.kv_cache
     )
     if own_texts:  # whole, as the exporter will take them
         limits = calibration_tokens or _PLAN_TOKENS, opened.max_window
@@ -111,30 +119,49 @@ def survey(
     runs_in = default_dtype(opened.dtype, backend) if dtype is None else read_dtype(dtype)
     for step in chosen.steps:
         replace(step.config, dtype=runs_in)  # refuses a bad dtype before the work starts
+    notes = [] if plan is None else _pattern_notes(opened, chosen)
     chosen = replace(chosen.without(_excluded(opened, exclude)), calibration=())
-    configs = chosen.configs(opened.layers, opened.architecture)
+    configs = chosen.configs_for(opened)
     if not configs and not chosen.kv_cache:
-        raise LabError(f"That leaves every layer of {opened.name} in float. Check the names.")
+        problem = f"That leaves every layer of {opened.name} in float. Check the names."
+        raise LabError(" ".join([problem, *notes]))
+    for note in notes:  # now, before the long work
+        warnings.warn(note, stacklevel=3)
+    seen_ids, subject, key = [ids[0].tolist() for ids in seen], opened, ""
+    if chosen.pre_steps:
+        whole = own_texts if calibration_tokens is None else ()
+        samples = whole or decoded(opened.tokenizer, seen_ids)
+        made = transformed(opened, chosen.pre_steps, samples, trust_remote_code)
+        subject, key = made.model, made.folder.name
+        notes.append(made.note)
     inputs = Inputs(
         source=opened.source,
         plan=chosen,
         judged=[ids[0].tolist() for ids in judged],
-        calibration=[ids[0].tolist() for ids in seen],
+        calibration=seen_ids,
         readings={"judged": of_text, "calibration": of_calibration},
+        transformed=key,
     )
-    with calibrated(opened, seen, chosen.kv_cache) as found:
-        result = _survey(found, Target(backend, runs_in), inputs, configs, judged)
+    with calibrated(subject, seen, chosen.kv_cache) as found:
+        result = _survey(found, opened, Target(backend, runs_in), inputs, configs, judged)
+    result.notes.extend(notes)
+    if chosen.kv_cache:
+        result.notes.append(cache_note(opened, judged))
     if shared := count_tokens(judged) - count_tokens(unseen(opened, judged, seen)):
         result.notes.append(
             f"The two texts overlap in {shared:,} of the judged tokens, so new text may fare worse."
         )
-    result._model, result._sources = opened, sources
+    result._model, result._sources = subject, sources
     return result
 
 
-def _reading(text: Text, tokens: int, window: int, spread: bool = False) -> Reading:
+def _reading(
+    text: Text, tokens: int, window: int, spread: bool = False, joined: bool = False
+) -> Reading:
     file = "".join(map(str, files_among(text)))
-    return Reading(tokens=tokens, window=window, spread=spread, bundled=text is None, file=file)
+    return Reading(
+        tokens=tokens, window=window, spread=spread, joined=joined, bundled=text is None, file=file
+    )
 
 
 def _plan(given: Any, from_options: Plan) -> Plan:
@@ -146,31 +173,51 @@ def _plan(given: Any, from_options: Plan) -> Plan:
         )
     if isinstance(given, Tuned):
         return given.plan
-    return given if isinstance(given, Plan) else read_plan(existing(given))
+    return given if isinstance(given, Plan) else read_plan(given)
+
+
+def _pattern_notes(model: Model, plan: Plan) -> list[str]:
+    """Return sentences on the patterns that name nothing, or name layers that stay in float."""
+    notes = []
+    if idle := plan.unmatched(model):
+        more = f" and {len(idle) - _LISTED} more" if len(idle) > _LISTED else ""
+        notes.append(
+            f"No surveyed layer matches the plan's {', '.join(map(repr, idle[:_LISTED]))}{more}. "
+            f"The checkpoint's names are like {model.stored_name([*model.layers][-1])}."
+        )
+    kept = (name for name in model.float_layers if is_linear(model.module.get_submodule(name)))
+    if taken := [n for n in map(model.stored_name, kept) if any(s.takes(n) for s in plan.steps)]:
+        notes.append(
+            f"The plan quantizes {len(taken):,} layers that the survey leaves in float, such as "
+            f"{taken[0]}. `labkit evaluate` checks an export of it."
+        )
+    return notes
 
 
 def _excluded(model: Model, exclude: str | Sequence[str]) -> list[str]:
-    """Return the layers that the patterns name, with those that must share their scheme."""
+    """Return the stored names of the layers meant, and of those that must share their scheme."""
     patterns = [exclude] if isinstance(exclude, str) else exclude
     if not isinstance(patterns, Sequence) or not all(isinstance(p, str) for p in patterns):
         raise LabError("exclude takes layers' names, such as an earlier survey's exclude(4).")
     groups = model.architecture.scheme_groups(model.layers)
+    spellings = {g: [g, *layers, *map(model.stored_name, layers)] for g, layers in groups.items()}
     for pattern in patterns:
-        if not any(matches(name, [pattern]) for name in (*groups, *model.layers)):
+        if not any(matches(name, [pattern]) for names in spellings.values() for name in names):
             raise LabError(
                 f"exclude has {pattern!r}, which names no layer. Names are like "
                 f"{next(iter(model.layers))}, and * stands for any text."
             )
     return [
-        layer
+        model.stored_name(layer)
         for group, layers in groups.items()
-        if any(matches(name, patterns) for name in (group, *layers))
+        if any(matches(name, patterns) for name in spellings[group])
         for layer in layers
     ]
 
 
 def _survey(
     calibration: Calibration,
+    original: Model,
     target: Target,
     inputs: Inputs,
     configs: Mapping[str, LayerConfig],
@@ -198,16 +245,17 @@ def _survey(
     curve = {count: PlanTrial(_sparing(setup, ranking[:count]), short) for count in counts}
     if short == whole.windows:
         curve[0] = whole
-    measure(
-        calibration, target, judged + seen, list(dict.fromkeys([whole, check, *curve.values()]))
-    )
+    trials = list(dict.fromkeys([whole, check, *curve.values()]))
+    measure(calibration, target, judged + seen, trials, original)
 
+    floor = curve[len(ranking)].score.kl if plan.pre_steps and not plan.kv_cache else 0.0
     layers = [LayerScore(name=name, **vars(error)) for name, error in whole.layers.items()]
     settings = {
         "recipe": " + ".join(dict.fromkeys(c.label for c in configs.values())) or "float",
         **transform_keywords(plan.transforms),
         "asymmetric": any(config.has_zero_point for config in configs.values()),
         "kv_cache": plan.kv_cache,
+        **({"pre_steps": [step.type for step in plan.pre_steps]} if plan.pre_steps else {}),
         "dtype": dtype_name(target.dtype),
         "chip": "auto" if backend.measured else backend.chip.name,
     }
@@ -224,6 +272,8 @@ def _survey(
         model_type=model.model_type,
         ranking=ranking,
         in_float=in_float,
+        stored_names={n: model.stored_name(n) for n in model.layers if model.stored_name(n) != n},
+        float_patterns=list(original.float_patterns),
         estimated_kl=sum(kl.values()),
         calibration_kl=check.score.kl,
         kv_cache_kl=kl.get(KV_CACHE),
@@ -231,7 +281,8 @@ def _survey(
         unreached_experts=unreached_experts(calibration),
         routing_changes=whole.rerouted / whole.routings if whole.routings else None,
         notes=[
-            *_estimate_notes(sum(kl.values()), check.score.kl),
+            *_estimate_notes(sum(kl.values()) + floor, check.score.kl),
+            *([f"The pre-steps alone give a KL of {floor:.2g}."] if floor > 0 else []),
             *_export_notes(model, target, plan, setup),
             *trial_notes(calibration, target, whole),
         ],
@@ -287,6 +338,8 @@ def _export_notes(model: Model, target: Target, plan: Plan, setup: Setup) -> lis
             notes.append(
                 f"{transform.keyword} is not exportable: no server applies this {transform.noun}."
             )
+    if model.architecture.adapter.multimodal and (plan.smooth or any(map(needs_data, configs))):
+        notes.append("msModelSlim calibrates this model on images too, and the survey on text.")
     if plan.smooth and not model.architecture.adapter.smooths:
         notes.append(f"msModelSlim may smooth other layers of {model.model_type} than these.")
     return list(filter(None, notes))

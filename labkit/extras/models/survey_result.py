@@ -20,6 +20,7 @@ from labkit.extras.models.opened_layer import reaching
 from labkit.extras.models.plan import Plan
 from labkit.extras.models.sharing import digest, find_model, model_label, model_place
 from labkit.extras.models.texts import Text, spread_windows, texts_of, windows
+from labkit.extras.models.transformed import reopened
 from labkit.files.documents import check_stamp, dump_json, read_json, stamp, validated
 from labkit.files.places import find_place, place_of
 from labkit.files.writing import SEAL, destination, write_files
@@ -36,6 +37,7 @@ class Reading(BaseModel):
     tokens: int
     window: int
     spread: bool = False  # the windows are from all of the text, and not from its start
+    joined: bool = False  # a window may span several texts
     bundled: bool = False
     file: str = ""
     sha256: str = ""  # of the windows
@@ -44,8 +46,8 @@ class Reading(BaseModel):
         """Cut a text into windows, as the survey did."""
         texts = texts_of(text, kind)
         if self.spread:
-            return spread_windows(model, texts, self.tokens, self.window)
-        return windows(model, texts, self.tokens, self.window, kind)
+            return spread_windows(model, texts, self.tokens, self.window, self.joined)
+        return windows(model, texts, self.tokens, self.window, kind, self.joined)
 
 
 class Inputs(BaseModel):
@@ -56,6 +58,7 @@ class Inputs(BaseModel):
     judged: list[list[int]]  # the tokens of each window; none if they were left out
     calibration: list[list[int]]
     readings: dict[str, Reading] = {}  # of "judged" and "calibration"
+    transformed: str = ""  # the key of the model that the plan's pre-steps made
 
     @model_validator(mode="after")
     def _with_hashes(self) -> "Inputs":
@@ -148,6 +151,8 @@ class Survey(BaseModel):
     model_type: str = ""
     ranking: list[Sensitivity] = []  # most harmful first
     in_float: list[str] = []  # the layers that were excluded from the survey
+    stored_names: dict[str, str] = {}  # of the layers that the checkpoint names otherwise
+    float_patterns: list[str] = []  # what an export must leave in float, and is not surveyed
     estimated_kl: float | None = None  # the ranking's sum, with the KV cache's part
     calibration_kl: float | None = None  # what that estimates, measured
     kv_cache_kl: float | None = None  # estimated
@@ -227,13 +232,24 @@ class Survey(BaseModel):
         listed = [group for place, group in ranking if (group.listed_from or place) <= count]
         return [*self.in_float, *(name for group in listed for name in group.layers)]
 
+    def export_exclude(self, count: int) -> list[str]:
+        """Return that list in the checkpoint's own names, with all else that must stay in float."""
+        layers = (self.stored_names.get(name, name) for name in self.exclude(count))
+        return [*self.float_patterns, *layers]
+
     def exclude_yaml(self, count: int) -> str:
         """Return that list as the `exclude` key of an msModelSlim linear_quant step."""
-        lines = [f"\n  - {json.dumps(name)}" for name in self.exclude(count)]
+        lines = [f"\n  - {json.dumps(name)}" for name in self.export_exclude(count)]
         return f"exclude:{''.join(lines) or ' []'}\n"
 
     @standard_defaults()
-    def layer(self, name: str, text: Text = None, calibration: Text = None) -> dict[str, Any]:
+    def layer(
+        self,
+        name: str,
+        text: Text = None,
+        calibration: Text = None,
+        trust_remote_code: bool = False,
+    ) -> dict[str, Any]:
         """Return the matmul explorer's inputs and settings, with the survey's tokens and scales.
 
         It runs the model up to that layer again. A stored survey reads the model from where it was,
@@ -250,7 +266,10 @@ class Survey(BaseModel):
                     "This survey was of a model in memory, which it cannot find again. "
                     "Save the model, and survey its folder."
                 )
-            self._model = open_model(self.inputs.source)
+            model = open_model(self.inputs.source, trust_remote_code=trust_remote_code)
+            if steps := self.inputs.plan.pre_steps:
+                model = reopened(model, steps, self.inputs.transformed, trust_remote_code).model
+            self._model = model
         inputs = self.inputs.with_tokens(self._model, text, calibration)
         values = _open_layer(self._model, inputs, name, score.output_energy)
         return values | {key: self.settings[key] for key in ("dtype", "chip")}
@@ -317,8 +336,9 @@ def _open_layer(model: Model, inputs: Inputs, name: str, output_energy: float) -
     if name in model.layers:
         parts = inputs.calibration, inputs.judged
         seen, judged = ([torch.tensor([ids]) for ids in part] for part in parts)
+        plan = inputs.plan.respelt(model)  # version 3 has transformers' names
         # An IndexError is of a token that the embeddings lack.
-        with suppress(IndexError), reaching(model, inputs.plan, name, seen, judged) as stage:
+        with suppress(IndexError), reaching(model, plan, name, seen, judged) as stage:
             if stage.gives(name, output_energy):
                 return stage.values_of(name)
     raise LabError(f"{model.name} has changed since the survey. Survey it again.")

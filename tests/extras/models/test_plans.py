@@ -8,7 +8,7 @@ import yaml
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import architecture_of
-from labkit.extras.models.plan import Plan, Step, check_plan_path, read_plan
+from labkit.extras.models.plan import Plan, PreStep, Step, check_plan_path, read_plan
 from labkit.quant.layer_config import LayerConfig
 from labkit.quant.transforms.rotation import Rotation
 from labkit.quant.transforms.smoothing import Smoothing
@@ -89,16 +89,14 @@ def test_the_data_is_found_from_any_folder_and_after_a_move(tmp_path, monkeypatc
     assert read_plan(moved / "plan.yaml") == PLAN
 
 
-def test_a_folder_that_msmodelslim_refuses_gets_files_to_copy(tmp_path):
-    with pytest.warns(UserWarning, match="refuses the '我'.*Copy"):
-        file, data = PLAN.save(tmp_path / "我的 plans" / "plan.yaml")
+def test_any_name_and_folder_will_do(tmp_path):
+    file, data = PLAN.save(tmp_path / "我的 plans" / "my 计划.yaml")
     assert spec_of(file)["dataset"] == data.name and read_plan(file) == PLAN
 
 
 @pytest.mark.parametrize(
     "name, reason",
     [
-        ("my plan.yaml", "refuses the ' '"),
         ("plan.json", "must end in .yaml"),
         ("own.yaml", "own.yaml exists"),
         ("data.yaml", "data.calibration.json exists"),
@@ -144,10 +142,14 @@ def test_anyones_yaml_is_read_with_msmodelslims_defaults(tmp_path):
 @pytest.mark.parametrize(
     "process, reason",
     [
-        ("[{type: quarot}]", "has a quarot step"),
         (f"[{{{W8A16}}}, {{type: iter_smooth}}]", "must come first"),
-        ("[{type: iter_smooth, enable_subgraph_type: [ov]}]", "smooths all of"),
-        ("[{type: iter_smooth, exclude: [o_proj]}]", "fault at exclude"),
+        ("[{type: quarot, online: true}]", "while the model runs.*labkit export.*labkit evaluate"),
+        ("[{type: iter_smooth, symmetric: false}]", "gives the norms biases"),
+        ("[{type: float_sparse}]", "sparse.*labkit export"),
+        (f"[{{{W8A16}}}, {{type: fa3_quant}}]", "FA3.*labkit export"),
+        ("[{type: module_func}]", "inner workings"),
+        ("[{type: quarot, block_size: 2020-01-01}]", "block_size"),
+        ("[], prior: [{}]", "prior stage"),
         (f"[{{{W8A16.replace('true', 'false')}}}]", "weights asymmetric int8"),
         ("[&loop {type: group, configs: [*loop]}]", "holds itself"),
         ("!!bool x", "does not fit its !!tag"),
@@ -160,9 +162,44 @@ def test_what_a_plan_cannot_hold_is_refused(tmp_path, process, reason):
         read_plan(written(tmp_path, f"process: {process}"))
 
 
+@pytest.mark.parametrize(
+    "before",
+    [
+        [{"type": "quarot", "block_size": 32}, {"type": "iter_smooth", "alpha": 0.5}],
+        [{"type": "iter_smooth", "enable_subgraph_type": ["ov"]}],
+        [{"type": "flex_smooth_quant", "exclude": ["*.{q,k}_proj"]}],
+    ],
+)
+def test_the_steps_before_linear_quant_are_kept_as_written(tmp_path, before):
+    process = f"[{json.dumps(before)[1:-1]}, {{{W8A16}}}]"
+    plan = replace(read_plan(written(tmp_path, f"process: {process}")), calibration=("a",))
+    file, _ = plan.save(tmp_path / "plan.yaml")
+    assert spec_of(file)["process"][:-1] == before and not plan.smooth
+    assert read_plan(file) == plan
+
+
+def test_rotation_is_written_before_smoothing(tmp_path):
+    plan = replace(PLAN, pre_steps=(PreStep("quarot"),), transforms=(Smoothing(0.5),))
+    process = spec_of(plan.save(tmp_path / "plan.yaml")[0])["process"]
+    assert [step["type"] for step in process] == ["quarot", "iter_smooth", "linear_quant"]
+
+
+def test_the_older_format_is_sent_to_the_exporter(tmp_path):
+    (tmp_path / "old.yaml").write_text("apiversion: modelslim_v0\nspec: {calib_cfg: {w_bit: 8}}")
+    with pytest.raises(LabError, match="older format.*labkit export"):
+        read_plan(tmp_path / "old.yaml")
+
+
+def test_a_multimodal_plan_has_its_header_and_keeps_its_texts(tmp_path):
+    plan = replace(PLAN, model_type="qwen3_5")
+    file, _ = plan.save(tmp_path / "plan.yaml")
+    assert yaml.safe_load(file.read_bytes())["apiversion"] == "multimodal_vlm_modelslim_v1"
+    assert spec_of(file)["dataset"] == "calibImages" and read_plan(file) == plan
+
+
 def test_a_plan_from_a_later_release_asks_for_an_upgrade(tmp_path):
     file, _ = PLAN.save(tmp_path / "plan.yaml")
-    file.write_text(file.read_text().replace("format_version: 1", "format_version: 99"))
+    file.write_text(file.read_text().replace("format_version: 2", "format_version: 99"))
     with pytest.raises(LabError, match="Upgrade labkit"):
         read_plan(file)
 

@@ -226,7 +226,7 @@ def _fallback(survey: Survey, groups: RankedGroups) -> Fallback:
 
 def _title(survey: Survey) -> str:
     settings = survey.settings
-    words = transform_words(transforms_from(settings))
+    words = [*map(str, settings.get("pre_steps", [])), *transform_words(transforms_from(settings))]
     if settings.get("asymmetric") and "static" in settings["recipe"]:
         words.append("asymmetric")
     if settings.get("kv_cache"):

@@ -45,3 +45,13 @@ def saved(model, folder, **options):
     model.save_pretrained(folder, **options)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@torch.no_grad()
+def logits_of(opened, ids):
+    """Run an opened model a stage at a time."""
+    flow = opened.enter(ids)
+    for stage in opened.stages:
+        with opened.loaded(stage):
+            flow = opened.step(stage, flow)
+    return opened.logits(flow)

@@ -69,7 +69,6 @@ PRODUCERS = {
 FLOAT_ONLY = ("kv_b_proj", "embed_tokens", "shared_expert_gate", "indexer.weights_proj")
 V4_FLOAT_ONLY = (*FLOAT_ONLY, "attn.wo_a", "compressor.wkv", "compressor.wgate", "ffn.gate")
 FLOAT_ROUTER = (*FLOAT_ONLY, "mlp.gate", "block_sparse_moe.gate")
-MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 @dataclass(frozen=True)
@@ -151,8 +150,6 @@ class Architecture:
     feeds: tuple[Feed, ...] = (ATTENTION_FEED, MLP_FEED, *LATENT_FEEDS)
     # For a layer that reads another's output with no norm between, what that other may be called.
     producers: Mapping[str, Names] = field(default_factory=PRODUCERS.copy)
-    # The words that a checkpoint may have in place of transformers'.
-    stored_as: Mapping[str, str] = field(default_factory=MIXTRAL_NAMES.copy)
     sharding: Sharding = field(default_factory=Sharding)
 
     def kind_of(self, layer: str) -> LayerKind:
@@ -238,10 +235,6 @@ class Architecture:
         """Return the usual name of the layer that this one reads, even if a model lacks it."""
         parent, _, last = layer.rpartition(".")
         return f"{parent}.{self.producers[last][0]}" if last in self.producers else None
-
-    def stored_name(self, name: str) -> str:
-        """Return the other name that a checkpoint may have for one of transformers'."""
-        return ".".join(self.stored_as.get(word, word) for word in name.split("."))
 
 
 DEFAULT = Architecture()

@@ -10,7 +10,7 @@ import re
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -21,22 +21,22 @@ import torch
 from torch import Tensor, nn
 
 from labkit.ascend.backends.npu import NotInstalledError, load_torch_npu
-from labkit.errors import LabError
+from labkit.errors import LabError, within_memory
 from labkit.extras.checkpoints.architecture import architecture_of
 from labkit.extras.checkpoints.folder import Config, plain_config, read_config, read_folder
 from labkit.extras.checkpoints.layouts import FLOAT
-from labkit.extras.models.layers import separate_experts
+from labkit.extras.models.layers import is_linear, separate_experts
+from labkit.extras.models.left_out import LeftOut, left_out, remove_towers
 from labkit.extras.models.model import Model
 from labkit.extras.models.names import Origin, origins, saved_keys, stored_names
-from labkit.extras.models.releases import dequantized, release_format
+from labkit.extras.models.releases import dequantized, release_format, release_notes
 from labkit.files.readers import Shelf, safetensors
 
 _ONE_FILE = "model.safetensors"
 _DESCRIPTIONS = "quant_model_description*.json"
 # The endings of transformers' classes that do not predict the next token.
 _NOT_CAUSAL = re.compile(r"((?<!Head)(?<!Heads)Model|MaskedLM|Classification|Answering|CTC)$")
-_TOWER = r"(model\.)?(visual|vision_tower|vision_model)\b"
-_DRAFT = r"(model\.)?mtp\b"
+_ROUTER_BUFFERS = (".e_score_correction_bias", ".tid2eid")
 _OWN_CODE = "If you trust that code, pass --trust-remote-code (trust_remote_code=True in Python)."
 
 
@@ -61,9 +61,12 @@ def open_model(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = F
         tokenizer = tokenizer or tokenizer_of(transformers, name, trust_remote_code)
         config = read_config(folder)
         stored = _stored(folder, config)
+        if any(folder.glob(_DESCRIPTIONS)):
+            add_biases(module, stored)
         weights, missing = bind(module, stored)
         if not missing:
-            unread, remarks = _left_out(module, stored, config)
+            names = stored_names(module, stored)
+            _refuse_bare_routers(module, names)
             return Model(
                 name,
                 _lasting(name),
@@ -71,9 +74,9 @@ def open_model(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = F
                 weights,
                 dtype,
                 tokenizer,
-                remarks=remarks,
-                stored_names=stored_names(module, stored),
-                unread=unread,
+                remarks=release_notes(config),
+                stored_names=names,
+                left_out=_left_out(module, stored, names),
                 folder=folder,
             )
         if config.declared or any(folder.glob(_DESCRIPTIONS)):
@@ -86,7 +89,7 @@ def open_model(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = F
             raise ValueError(f"its files lack {absent[0]}")
     note = f"The model was loaded whole, since no safetensors file holds {missing[0]} by that name."
     opened = _from_memory(whole, tokenizer, trust_remote_code)
-    return replace(opened, dtype=dtype, remarks=(note, *opened.remarks), folder=folder)
+    return replace(opened, dtype=dtype, remarks=(note,), folder=folder)
 
 
 @contextmanager
@@ -142,7 +145,8 @@ def skeleton_of(
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         auto = auto if is_causal else transformers.AutoModelForImageTextToText
-    module = built(lambda: auto.from_config(config, trust_remote_code=is_own))
+    with within_memory(f"One block of {folder}"):
+        module = built(lambda: auto.from_config(config, trust_remote_code=is_own))
     return module, named if isinstance(named, torch.dtype) else torch.float32
 
 
@@ -187,43 +191,28 @@ def _from_memory(model: Any, tokenizer: Any, trust_remote_code: bool) -> Model:
     module, keys = copied(model), saved_keys(model)
     stored = {key: parameter.detach for key, parameter in model.named_parameters()}
     weights, names = bind(module, stored, convert=False)[0], stored_names(module, keys)
-    unread, remarks = _left_out(module, keys)
-    source = _lasting(source)
-    return Model(name, source, module, weights, model.dtype, tokenizer, remarks, names, unread)
+    return Model(
+        name,
+        _lasting(source),
+        module,
+        weights,
+        model.dtype,
+        tokenizer,
+        stored_names=names,
+        left_out=_left_out(module, keys, names),
+    )
 
 
-def _left_out(
-    module: Any, keys: Collection[str], config: Config | None = None
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the stored modules that are not run, and notes on those and on the weights' format."""
-    notes = []
-    if config and (narrow := release_format(config)):
-        notes.append(
-            f"The release is in {narrow}. Its weights, dequantized a block at a time, "
-            "stand for the float model."
-        )
+def _left_out(module: Any, keys: Collection[str], names: Mapping[str, str]) -> LeftOut:
     blocks = getattr(module.config.get_text_config(), "num_hidden_layers", 0)
-    read = {origin.key for origin in origins(module, keys).values()}
-    drafts, towers = set(), set()
-    for key in set(keys) - read:
-        block = re.match(r"(?:.*?\.)??layers\.(\d+)(?=\.)", key)
-        if tower := re.match(_TOWER, key):
-            towers.add(tower[0])
-        elif draft := re.match(_DRAFT, key):
-            drafts.add(draft[0])
-        elif block and int(block[1]) >= blocks:
-            drafts.add(block[0])
-    if towers:
-        notes.append(
-            f"Only the language model ran, on text. Its vision part ({', '.join(sorted(towers))}) "
-            "is left out of every size and share, and stays in float."
-        )
-    if drafts:
-        notes.append(
-            f"The draft (MTP) layers ({', '.join(sorted(drafts))}) did not run. They are left out "
-            "of every size and share, and stay in float."
-        )
-    return tuple(sorted(towers | drafts)), tuple(notes)
+    return left_out(set(keys).difference(names.values()), blocks)
+
+
+def _refuse_bare_routers(module: Any, names: Mapping[str, str]) -> None:
+    """Refuse files without a router's bias or table, which would stay at zero unnoticed."""
+    for name, _ in module.named_buffers():
+        if name.endswith(_ROUTER_BUFFERS) and name not in names:
+            raise ValueError(f"its files lack {name}")
 
 
 def _folder_of(name: str, trust_remote_code: bool) -> Path:
@@ -284,8 +273,7 @@ def _empty(parameter: Tensor) -> nn.Parameter:
 
 def _ready(model: Any) -> Any:
     separate_experts(model)
-    for name in [name for name, _ in model.named_modules() if re.fullmatch(_TOWER, name)]:
-        model.set_submodule(name, nn.Identity())  # text never reaches it
+    remove_towers(model)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             wide = torch.float32 if buffer.is_floating_point() else buffer.dtype
@@ -322,10 +310,25 @@ def bind(module: Any, stored: Shelf, *, convert: bool = True) -> tuple[Shelf, li
     return weights, [names[0] for names in tied.values() if names[0] not in weights]
 
 
-def spellings(name: str, module: Any) -> list[str]:
-    """Return the names that a tensor or layer of this model may be stored under."""
-    respelt = architecture_of(getattr(module.config, "model_type", "")).stored_name(name)
-    return [name, name.removeprefix(f"{getattr(module, 'base_model_prefix', '')}."), respelt]
+def add_biases(model: Any, keys: Collection[str]) -> frozenset[str]:
+    """Make room for stored biases that the config does not imply, and return their modules.
+
+    The exporter's asymmetric smoothing gives them to norms and to linear layers.
+    """
+    added, names = set(), stored_names(model, keys)
+    for name, module in model.named_modules():
+        weight = getattr(module, "weight", None)
+        if not isinstance(weight, Tensor) or getattr(module, "bias", None) is not None:
+            continue
+        is_stored = name in names and f"{names[name]}.bias" in keys
+        is_head = module is model.get_output_embeddings()  # which is in no stage, and gets none
+        if not is_stored or is_head or not (weight.dim() == 1 or is_linear(module)):
+            continue
+        module.bias = nn.Parameter(torch.empty(len(weight), device="meta"), requires_grad=False)
+        if weight.dim() == 1:
+            module.register_forward_hook(lambda norm, _, output: output + norm.bias)
+        added.add(name)
+    return frozenset(added)
 
 
 def _of_expert(whole: Callable[[], Tensor], origin: Origin, shape: torch.Size) -> Tensor:

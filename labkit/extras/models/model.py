@@ -1,6 +1,7 @@
 """A model's modules without their weights. A stage gets them only while it runs."""
 
 import ctypes
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import Architecture, architecture_of
 from labkit.extras.models.layers import is_grouped, is_linear, shape_of, swapped
+from labkit.extras.models.left_out import LeftOut
 from labkit.files.readers import Shelf
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for its input
@@ -55,7 +57,7 @@ class Model:
     tokenizer: Any
     remarks: tuple[str, ...] = ()  # on how it was loaded
     stored_names: Mapping[str, str] = field(default_factory=dict)  # by transformers' names
-    unread: tuple[str, ...] = ()  # stored modules that are not run, such as a vision tower
+    left_out: LeftOut = field(default_factory=LeftOut)
     folder: Path | None = None  # where its files are, unless it was passed in memory
 
     @property
@@ -106,7 +108,8 @@ class Model:
     def float_patterns(self) -> tuple[str, ...]:
         """Wildcards, in the checkpoint's names, for `float_layers` and for all that is not run."""
         kinds = (_in_any_block(self.stored_name(name)) for name in self.float_layers)
-        return (*dict.fromkeys(kinds), *(f"{name}.*" for name in self.unread))
+        unread = (*self.left_out.towers, *self.left_out.drafts)
+        return (*dict.fromkeys(kinds), *(f"{name}.*" for name in unread))
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
@@ -115,7 +118,7 @@ class Model:
         for name, reason in self.float_layers.items():
             kinds.setdefault(reason, {})[_in_any_block(self.stored_name(name))] = None
         left = [f"Left in float, since {why}: {', '.join(names)}." for why, names in kinds.items()]
-        return (*self.remarks, *left)
+        return (*self.remarks, *self.left_out.notes, *left)
 
     @cached_property
     def parameter_count(self) -> int:
@@ -146,6 +149,7 @@ class Model:
     def loaded(self, stage: str) -> Iterator[None]:
         """Give a stage its float32 weights, and free them afterwards."""
         names = self._parameters(stage)
+        self._refuse_too_large(stage)
         try:
             self._load(names)
             yield
@@ -308,6 +312,15 @@ class Model:
         named = self.module.get_submodule(prefix).named_parameters(prefix, remove_duplicate=False)
         return [name for name, _ in named if name in self.weights]
 
+    def _refuse_too_large(self, stage: str) -> None:
+        """Refuse a stage whose weights alone would fill the memory, and so end the process."""
+        needed = 4 * sum(p.numel() for p in self.module.get_submodule(stage).parameters())
+        if needed > (memory := _memory_bytes()):
+            raise LabError(
+                f"{stage} of {self.name} takes {needed / 1e9:.3g} GB in float32, and this machine "
+                f"has {memory / 1e9:.3g} GB. Use a machine with more memory."
+            )
+
     def _load(self, names: Collection[str]) -> None:
         tied: dict[Any, Tensor] = {}
         for name in names:
@@ -346,6 +359,10 @@ def _with_arguments(calls: Mapping[str, Call], change: Callable[[Any], Any]) -> 
 
 def _in_any_block(name: str) -> str:
     return re.sub(r"^(.*?\.)??\d+\.", "*.", name, count=1)
+
+
+def _memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _return_freed_pages() -> None:

@@ -72,6 +72,13 @@ def origins(module: Any, keys: Collection[str], *, convert: bool = True) -> dict
             projection = _STACKED[last][by_pattern[pattern].source_patterns.index(pattern)]
             number = re.findall(r"\.(\d+)\.", key)[-1]
             found[f"{holder}.{number}.{projection}.weight"] = Origin(key)
+    # The rules name only the weights of experts, but smoothing may have given them biases.
+    for name in wanted.keys() - found.keys():
+        layer, _, part = name.rpartition(".")
+        if weight := found.get(f"{layer}.weight"):
+            beside = weight.name.removesuffix("weight") + part
+            if beside in keys:
+                found[name] = Origin(beside)
     return found
 
 

@@ -32,6 +32,13 @@ def release_format(config: Config) -> str | None:
     return {"fp8": "FP8", "mxfp4": "MXFP4"}.get(method or "")
 
 
+def release_notes(config: Config) -> tuple[str, ...]:
+    """Return what a result should say of a release in narrow floats."""
+    if narrow := release_format(config):
+        return (f"The release is in {narrow}. Its dequantized weights stand for the float model.",)
+    return ()
+
+
 def dequantized(stored: Shelf, config: Config) -> Shelf:
     """Return readers that give each scaled weight in float32, when called. Scales are left out."""
     block = config.quantization.weight_block_size or (FP8_BLOCK_SIZE, FP8_BLOCK_SIZE)

@@ -80,7 +80,7 @@ def test_a_row_describes_transformers_model(family, tmp_path):
     assert last_words(filter(row.is_always_float, inputs)) == set(case.routers.split())
     stored = load_file(tmp_path / "model.safetensors")
     for layer in opened.layers:
-        assert f"{layer}.weight" in stored or row.stored_name(f"{layer}.weight") in stored
+        assert f"{opened.stored_name(layer)}.weight" in stored
     assert row.adapter.name == case.adapter
 
 

@@ -5,27 +5,20 @@ import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from labkit import LabError
 from labkit.extras.models.loading import loading, open_model
 from labkit.extras.models.serving import Int8Cache
-from tests.support.models import byte_tokenizer, saved, tiny_model
+from tests.support.models import byte_tokenizer, logits_of, saved, tiny_model
 
+FILE = "model.safetensors"
 IDS = torch.arange(1, 250, 9)[None]
 
 
-@torch.no_grad()
-def logits_of(opened):
-    flow = opened.enter(IDS)
-    for stage in opened.stages:
-        with opened.loaded(stage):
-            flow = opened.step(stage, flow)
-    return opened.logits(flow)
-
-
 def assert_runs_as(opened, model):
-    torch.testing.assert_close(logits_of(opened), model(IDS).logits[0], atol=2e-5, rtol=0)
+    torch.testing.assert_close(logits_of(opened, IDS), model(IDS).logits[0], atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "qwen3_moe", "mixtral"])
@@ -61,6 +54,105 @@ def test_a_folder_that_lacks_a_weight_is_refused(tmp_path):
     save_file(tensors, file, {"format": "pt"})
     with pytest.raises(LabError, match=r"lack model\.layers\.1\.mlp\.up_proj"):
         open_model(tmp_path)
+
+
+def as_exported(folder, tensors, tag="FLOAT"):
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "quant_model_weights.safetensors")
+    tags = dict.fromkeys(tensors, "FLOAT") | {"model.layers.0.self_attn.q_proj.weight": tag}
+    (folder / "quant_model_description.json").write_text(json.dumps(tags | {"version": "1.0.0"}))
+    return folder
+
+
+def test_the_exporters_float_output_runs_with_the_biases_that_smoothing_gave_it(tmp_path):
+    model = tiny_model("mixtral")
+    tensors = {k: t.clone() for k, t in load_file(saved(model, tmp_path) / FILE).items()}
+    shift, block = torch.linspace(-1, 1, 64), "model.layers.0"
+    tensors[f"{block}.input_layernorm.bias"] = shift
+    for layer in (f"{block}.self_attn.{kind}_proj" for kind in "qkv"):
+        tensors[f"{layer}.bias"] = -tensors[f"{layer}.weight"] @ shift  # which undoes the shift
+    assert_runs_as(open_model(as_exported(tmp_path, tensors)), model)
+    tensors[f"{block}.input_layernorm.bias"] = 0 * shift
+    changed = open_model(as_exported(saved(model, tmp_path / "changed"), tensors))
+    assert not torch.allclose(logits_of(changed, IDS), model(IDS).logits[0], atol=0.01)
+
+
+def test_an_export_with_one_quantized_layer_is_refused(tmp_path):
+    tensors = {k: t.clone() for k, t in load_file(saved(tiny_model(), tmp_path) / FILE).items()}
+    with pytest.raises(LabError, match="already quantized"):
+        open_model(as_exported(tmp_path, tensors, "W8A16"))
+
+
+def test_a_model_in_memory_has_the_names_that_it_would_be_saved_under():
+    opened = open_model(tiny_model("mixtral"), byte_tokenizer())
+    stored = opened.stored_name("model.layers.1.mlp.experts.3.up_proj")
+    assert stored == "model.layers.1.block_sparse_moe.experts.3.w3"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "named"),
+    [
+        ("whisper", "WhisperForConditionalGeneration"),
+        ("t5", "T5ForConditionalGeneration"),
+        ("bert", "BertModel"),
+        ("bert", "BertForMaskedLM"),
+        ("qwen3", "Qwen3Model"),
+        ("qwen3", "Qwen3ForSequenceClassification"),
+    ],
+)
+def test_a_model_that_predicts_no_next_token_is_refused(model_type, named, tmp_path):
+    transformers.AutoConfig.for_model(model_type, architectures=[named]).save_pretrained(tmp_path)
+    with pytest.raises(LabError, match="no causal language model"):
+        open_model(tmp_path)
+
+
+def test_an_embedding_model_is_refused_though_its_class_is_causal(tmp_path):
+    (saved(tiny_model(), tmp_path) / "modules.json").write_text("[]")
+    with pytest.raises(LabError, match="is an embedding model"):
+        open_model(tmp_path)
+
+
+OWN_CODE = """
+import pathlib, transformers
+pathlib.Path({mark!r}).touch()
+class Config(transformers.LlamaConfig):
+    model_type = "homemade"
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+class Tokenizer(transformers.PreTrainedTokenizerFast):
+    pass
+"""
+
+
+@pytest.mark.parametrize("part", ["model", "tokenizer"])
+def test_a_models_own_code_runs_only_if_it_is_trusted(part, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    model, mark = tiny_model(), tmp_path / "ran"
+    folder = saved(model, tmp_path / part)
+    (folder / "own.py").write_text(OWN_CODE.format(mark=str(mark)))
+    if part == "model":
+        file, own = folder / "config.json", {"model_type": "homemade"}
+        own["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    else:
+        file, own = folder / "tokenizer_config.json", {"tokenizer_class": "Tokenizer"}
+        own["auto_map"] = {"AutoTokenizer": [None, "own.Tokenizer"]}
+    file.write_text(json.dumps(json.loads(file.read_text()) | own))
+    with pytest.raises(LabError, match="--trust-remote-code"):
+        open_model(folder)
+    assert not mark.exists()
+    try:
+        assert_runs_as(open_model(folder, trust_remote_code=True), model)
+    finally:
+        for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+            del sys.modules[name]
+    assert mark.exists()
+
+
+def test_a_block_larger_than_the_memory_is_refused(monkeypatch):
+    monkeypatch.setattr("labkit.extras.models.model._memory_bytes", lambda: 1000)
+    with pytest.raises(LabError, match=r"model\.layers\.0 .* in float32, and this machine has"):
+        logits_of(open_model(tiny_model(), byte_tokenizer()), IDS)
 
 
 def test_a_model_without_its_head_is_refused():

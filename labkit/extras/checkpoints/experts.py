@@ -41,6 +41,7 @@ from labkit.quant.server_rules import Placement, mx_scale_alg, objection
 from labkit.quant.weights import Weight, code_sums
 from labkit.torch_defaults import standard_defaults
 
+_NUMBERED = ("w1", "w3", "w2")  # PROJECTIONS, as Mixtral, MiniMax and DeepSeek V4 store them
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 Activation = Callable[[Tensor], Tensor]  # from the gate's and the up's outputs, side by side
 Mlp = Callable[[Tensor, Tensor], Tensor]  # from rows sorted by expert, and how many each has
@@ -416,7 +417,7 @@ def _first_experts(folder: Folder) -> dict[str, list[str]]:
         if expert and expert[1] not in found:
             words: tuple[str, ...] = PROJECTIONS
             if expert[2] not in words:
-                words = tuple(map(architecture.stored_name, words))
+                words = _NUMBERED
             found[expert[1]] = [name.removesuffix(expert[2]) + word for word in words]
     return found
 

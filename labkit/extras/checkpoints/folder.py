@@ -186,6 +186,12 @@ class Folder:
         """Return its family's row of the table."""
         return architecture_of(self.model_type)
 
+    @property
+    def size_bytes(self) -> int:
+        """Return the size of all stored tensors."""
+        entries = (entry for parts in self.layers.values() for entry in parts.values())
+        return sum(entry.count * entry.bits // 8 for entry in entries)
+
     @cached_property
     def layouts(self) -> dict[str, Layout]:
         """Return the layout of each quantized layer."""

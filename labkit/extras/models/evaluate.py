@@ -20,6 +20,7 @@ from labkit.extras.models import source_check
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.measure import Score
 from labkit.extras.models.model import Flow, Model, weight_share
+from labkit.extras.models.rotated_source import RotatedSource, rotated_source
 from labkit.extras.models.served_export import (
     Export,
     continuation,
@@ -27,9 +28,11 @@ from labkit.extras.models.served_export import (
     open_export,
     prompt_ids,
 )
+from labkit.extras.models.sharing import digest
 from labkit.extras.models.source_check import BlockComparison, recording
 from labkit.extras.models.texts import (
     Text,
+    cache_note,
     check_sizes,
     count_tokens,
     texts_of,
@@ -43,11 +46,16 @@ from labkit.torch_defaults import standard_defaults
 _SHOWN = 10  # suspects in the text
 _LARGE_KL = 0.1  # nats a token, or about a tenth more perplexity
 _SMALL_KL = 0.02  # what sound 8-bit exports lose; only under it is a checkpoint cleared
+_SAME_STATE = 1e-3  # a relative error; float32 leaves about 1e-6
 
 PROMPT = "The capital of France is"
 _LEFT_OUT = (
     "No server was run. Norms, attention and float layers ran in float32 on the CPU, and nothing "
     "was split across devices."
+)
+_ROTATED = (
+    "The export is rotated, so its layers were set against the float model's after the same "
+    "rotation, which was inferred from the tensors."
 )
 
 
@@ -71,10 +79,15 @@ class Evaluation:
     origin: str  # modelled or measured, and on which chip
     dtype: str
     tokens: int
+    window: int  # the longest that was run
+    judged_sha256: str  # of those tokens, which tells whether two results are of one text
     vocabulary: int
     perplexity: dict[str, float | None]  # "float", which needs `against`, and "quantized"
     kl: float | None  # in nats per token
+    kl_as_meant: float | None  # with the biases and input scales that the server loses, if any
+    size_bytes: int  # of all stored tensors
     quantized_share: float  # of the linear layers' and experts' weights
+    weight_only_share: float  # of the same: quantized, but multiplied in float
     prompt: str
     generated: str  # what follows the prompt
     suspects: list[Suspect]  # worst first
@@ -121,10 +134,17 @@ class Evaluation:
         figures = f"Perplexity {self.perplexity['quantized']:,.5g}"
         if self.kl is not None:
             figures += f", against {self.perplexity['float']:,.5g} in float; KL {self.kl:.3g}"
+        figures += f", on {self.tokens:,} tokens in windows of up to {self.window:,}."
+        if self.kl_as_meant is not None:
+            figures += (
+                " That is as the server loads it. With every bias and input scale as stored, the "
+                f"KL would be {self.kl_as_meant:.2g}."
+            )
         lines = [
             f"{self.checkpoint} in {self.dtype}, {self.origin}",
-            f"{figures}, on {self.tokens:,} tokens.",
-            f"{self.quantized_share:.1%} of the linear layers' weights are quantized.",
+            figures,
+            f"It takes {self.size_bytes / 1e6:,.1f} MB. {self.quantized_share:.1%} of the linear "
+            f"layers' weights are quantized, and {self.weight_only_share:.1%} are weight-only.",
             f"It continues {self.prompt!r} with {self.generated!r}.",
             *_listed("Suspects, worst first", self.suspects, _SHOWN),
             *_listed("Audit errors", self.audit_errors, 3),
@@ -183,6 +203,7 @@ class _Outcome:
     score: Score = field(default_factory=Score)
     faults: dict[str, Fault] = field(default_factory=dict)
     drift: dict[str, float] = field(default_factory=dict)
+    mismatch: str = ""
 
 
 @standard_defaults()
@@ -198,51 +219,63 @@ def evaluate(
     chip: str | None = None,
     dtype: Any = None,
     tokenizer: Any = None,
+    trust_remote_code: bool = False,
 ) -> Evaluation:
     """Run a quantized checkpoint as served, for its perplexity and its words after `prompt`.
 
     `against` is the float model that it was made from: a Hugging Face name, a folder or a loaded
     model. With it you also get the KL, and `suspects`: the damaged layers, worst first.
-    `text` is a string, a list of them, a Path, or None for the bundled one. `window` defaults
-    to 512, and `dtype` to the config's. Weights stay on disk, and are run a block at a time.
+    `text` is a string, a list of strings or chats, a Path, or None for the bundled one. `window`
+    defaults to 512, or 2,048 with an int8 KV cache, and `dtype` to the config's. Weights stay on
+    disk, and are run a block at a time. A model's own code runs only with `trust_remote_code`.
     """
     index = read_folder(folder)
     check_sizes(window, tokens)
     texts = texts_of(text, "evaluation")
     runs_in = index.dtype if dtype is None else read_dtype(dtype)
     backend = choose_backend(chip, index.home_chip(runs_in))
-    export, exact = _open(index, against, tokenizer, backend, runs_in)
+    export, exact = _open(index, against, tokenizer, backend, runs_in, trust_remote_code)
     model = export.model
-    judged = windows(model, texts, tokens, window_for(model, window, tokens), "evaluation")
+    cached = index.description.attention.kv_cache_type == "C8"
+    longest = window_for(model, window, tokens, kv_cache=cached)
+    judged = windows(model, texts, tokens, longest, "evaluation", joined=cached)
     start = prompt_ids(model, prompt)
     errors = audit(folder, chip=chip, dtype=runs_in).errors
 
-    run = _run(export, exact, judged)
+    rotated = rotated_source(exact, export) if exact else None
+    run = _run(export, exact, rotated, judged)
     generated = continuation(export, start, count_tokens(judged))
-    mismatch = source_check.mismatch(exact, model, run.faults) if exact else None
+    mismatch = run.mismatch
     faults = _joined({} if mismatch else run.faults, export.misloaded)
     worst_first = sorted(faults.items(), key=lambda item: -item[1].error)
     perplexity = run.score.perplexity
     notes = [*sorted(export.notes | export.in_float), *(exact.notes if exact else ()), _LEFT_OUT]
+    if cached:
+        notes.insert(0, cache_note(model, judged))
+    if mismatch or rotated:
+        notes.insert(0, f"Layers were not compared, since {mismatch}." if mismatch else _ROTATED)
+    meant = None
     if exact and not export.misloaded.keys().isdisjoint(model.layers):
-        meant = _run(replace(export, as_meant=True), exact, judged).score.kl
-        notes.insert(0, f"With every bias and input scale as stored, the KL would be {meant:.2g}.")
-    if mismatch:
-        notes.insert(0, f"Layers were not compared, since {mismatch}.")
+        meant = _run(replace(export, as_meant=True), exact, rotated, judged).score.kl
     return Evaluation(
         checkpoint=source_check.shown_name(model),
         against=source_check.shown_name(exact) if exact else None,
         origin=backend.label,
         dtype=dtype_name(runs_in),
         tokens=count_tokens(judged),
+        window=max(ids.shape[1] for ids in judged),
+        judged_sha256=digest([ids[0].tolist() for ids in judged]),
         vocabulary=model.vocabulary,
         perplexity={**perplexity, "float": perplexity["float"] if exact else None},
         kl=run.score.kl if exact else None,
+        kl_as_meant=meant,
+        size_bytes=index.size_bytes,
         quantized_share=weight_share(model, export.quantized),
+        weight_only_share=weight_share(model, export.weight_only),
         prompt=prompt,
         generated=generated,
         suspects=[Suspect(name, f.message) for name, f in worst_first],
-        mismatch=mismatch or "",
+        mismatch=mismatch,
         partly_float=bool(export.in_float),
         drift={} if mismatch else run.drift,
         audit_errors=[f"{error.layer}: {error.message}" for error in errors],
@@ -261,7 +294,7 @@ def _joined(compared: dict[str, Fault], misloaded: dict[str, Fault]) -> dict[str
 
 
 def _open(
-    index: Folder, against: Any, tokenizer: Any, backend: Backend, dtype: torch.dtype
+    index: Folder, against: Any, tokenizer: Any, backend: Backend, dtype: torch.dtype, trusted: bool
 ) -> tuple[Export, Model | None]:
     """Open both models with the tokenizer given, or else the export's, or the float model's."""
     if tokenizer is None and not has_tokenizer(index):
@@ -270,46 +303,66 @@ def _open(
                 f"{index.path} has no tokenizer. Copy the float model's tokenizer files into it, "
                 "or name that model with `against`."
             )
-        exact = open_model(against)
-        export = open_export(index, backend, dtype, exact.tokenizer)
+        exact = open_model(against, trust_remote_code=trusted)
+        export = open_export(index, backend, dtype, exact.tokenizer, trusted)
     else:
-        export = open_export(index, backend, dtype, tokenizer)
+        export = open_export(index, backend, dtype, tokenizer, trusted)
         if against is None:
             return export, None
-        exact = open_model(against, export.model.tokenizer)
+        exact = open_model(against, export.model.tokenizer, trust_remote_code=trusted)
     source_check.check_shapes(exact, export.model)
     return export, exact
 
 
-def _run(export: Export, exact: Model | None, judged: Sequence[Tensor]) -> _Outcome:
-    """Run the windows through both models a block at a time, and compare each block."""
+def _run(
+    export: Export, exact: Model | None, rotated: RotatedSource | None, judged: Sequence[Tensor]
+) -> _Outcome:
+    """Run the windows through both models a block at a time, and compare each block.
+
+    Blocks are compared with `rotated` if there is one, but the KL is always from `exact` itself.
+    """
     model, run = export.model, _Outcome()
+    source = rotated.model if rotated else exact
     flows = [model.enter(ids) for ids in judged]
     floats = [exact.enter(ids) for ids in judged] if exact else []
+    compared = [rotated.model.enter(ids) for ids in judged] if rotated else floats
     if exact:
         source_check.check_finite(exact)
     for stage in progress_bar(model.stages, "Running", unit="block"):
         with export.served(stage) as block:
             flows = [model.step(stage, flow) for flow in flows]
-        if exact:
-            with model.loaded(stage), exact.loaded(stage):
+        if exact and rotated:
+            with exact.loaded(stage):
                 source_check.check_finite(exact, stage)
-                with recording(exact, stage, with_cache=block.cache is not None) as ranges:
-                    floats = [exact.step(stage, flow) for flow in floats]
-                BlockComparison(exact, model, stage, block, ranges, run.faults).run()
-            run.drift[stage] = _drift(flows, floats)
+                floats = [exact.step(stage, flow) for flow in floats]
+        if source:
+            with model.loaded(stage), source.loaded(stage):
+                source_check.check_finite(source, stage)
+                with recording(source, stage, with_cache=block.cache is not None) as ranges:
+                    compared = [source.step(stage, flow) for flow in compared]
+                BlockComparison(source, model, stage, block, ranges, run.faults).run()
+            run.drift[stage] = _drift(flows, compared)
+        if not rotated:
+            floats = compared
     for at, flow in enumerate(progress_bar(flows, "Scoring", unit="window")):
         for rows in model.pieces(flow):
             logits = model.logits(flow, rows)
             wanted = exact.logits(floats[at], rows) if exact else logits
             run.score.add(wanted, logits, flow.ids[:, rows])
-    if exact:
+    if source:
         if not math.isfinite(run.score.perplexity["float"]):
             raise LabError(
-                f"The float model {source_check.shown_name(exact)} gives NaN or inf on this "
+                f"The float model {source_check.shown_name(source)} gives NaN or inf on this "
                 "text, so nothing can be judged against it. Check its config and its weights."
             )
-        run.faults |= source_check.outside_blocks(exact, model)
+        run.faults |= source_check.outside_blocks(source, model)
+        run.mismatch = source_check.mismatch(source, export, run.faults)
+    if rotated:
+        turned = [replace(flow, hidden=flow.hidden @ rotated.hidden) for flow in floats]
+        if _drift(compared, turned) > _SAME_STATE:
+            run.mismatch = (
+                f"the export is rotated in a way that is not known for {model.model_type}"
+            )
     return run
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from labkit.errors import LabError, NotModelledError
 from labkit.extras.checkpoints.faults import Fault
 from labkit.extras.checkpoints.folder import Folder
 from labkit.extras.checkpoints.reader import Checkpoint, natural_order
-from labkit.extras.models.layers import is_linear, shape_of, swapped
-from labkit.extras.models.loading import bind, loading, skeleton_of, spellings, tokenizer_of
+from labkit.extras.models.layers import is_grouped, is_linear, shape_of, swapped
+from labkit.extras.models.loading import bind, loading, skeleton_of, tokenizer_of
 from labkit.extras.models.model import Model
+from labkit.extras.models.names import stored_names
 from labkit.extras.models.serving import CACHE_NOTE, Int8Cache, has_cache, serving
 from labkit.extras.models.texts import windows
 from labkit.files.readers import Shelf
@@ -49,6 +50,14 @@ _FEWEST, _MOST = 4, 16  # new tokens
 _SCORED_FOR_EACH = 128  # a new token is a pass over all weights, and costs about this many scored
 
 
+class _ExportedModel(Model):
+    """An export may quantize what a plan would not, such as an indexer, and then that runs so."""
+
+    @cached_property
+    def float_layers(self) -> dict[str, str]:
+        return {name: "" for name, layer in self._linears.items() if is_grouped(layer)}
+
+
 @dataclass(frozen=True, eq=False)
 class ServedBlock:
     """What a stage holds beside its float parameters."""
@@ -73,6 +82,18 @@ class Export:
     unbuilt_biases: frozenset[str] = frozenset()  # layers whose config gives them none
     as_meant: bool = False  # keep the biases and input scales that the server loses
     _faults: dict[object, str | None] = field(default_factory=dict)
+
+    @property
+    def weight_only(self) -> list[str]:
+        """Return the quantized layers whose input stays in float."""
+        schemes = {name: self.folder.layouts[key].scheme for name, key in self.quantized.items()}
+        return [name for name, each in schemes.items() if each and each.activations == "float"]
+
+    def weight(self, name: str) -> Tensor:
+        """Read the float32 values that a module's weight stands for."""
+        if name in self.quantized:
+            return self._decoded(name).meant_weight().float()
+        return self.model.weights[f"{name}.weight"]().float()
 
     @contextmanager
     def served(self, stage: str) -> Iterator[ServedBlock]:
@@ -201,50 +222,42 @@ def has_tokenizer(folder: Folder) -> bool:
     return any((folder.path / file).is_file() for file in _TOKENIZER_FILES)
 
 
-def open_export(folder: Folder, backend: Backend, dtype: torch.dtype, tokenizer: Any) -> Export:
+def open_export(
+    folder: Folder, backend: Backend, dtype: torch.dtype, tokenizer: Any, trust_remote_code: bool
+) -> Export:
     """Bind a checkpoint to transformers' model. If `tokenizer` is None, read the folder's."""
     name = str(folder.path)
     if folder.damage:
         raise LabError(f"Cannot run {name}. {next(iter(folder.damage.values()))}")
     with loading(name) as transformers:
-        module, stored_dtype = skeleton_of(transformers, folder.path)
-        tokenizer = tokenizer or tokenizer_of(transformers, name)
-    biased = _add_biases(module, folder)
-    weights, _ = bind(module, _float_tensors(folder))
-    model = Model(name, name, module, weights, stored_dtype, tokenizer)
-    quantized = {
-        layer: stored
-        for layer in model.layers
-        for stored in spellings(layer, module)
-        if stored in folder.layouts
-    }
+        module, stored_dtype = skeleton_of(transformers, folder.path, trust_remote_code)
+        tokenizer = tokenizer or tokenizer_of(transformers, name, trust_remote_code)
+    shelf = _float_tensors(folder)
+    names = stored_names(module, shelf)
+    biased = _add_biases(module, folder, names)
+    weights, _ = bind(module, shelf)
+    model = _ExportedModel(name, name, module, weights, stored_dtype, tokenizer, stored_names=names)
+    quantized = {name: names[name] for name in model.layers if names.get(name) in folder.layouts}
     for key, _ in module.named_parameters():
         layer = key.rpartition(".")[0]
         if layer in quantized:
             weights.pop(key, None)
         elif key not in weights:
             raise LabError(f"Cannot run {name}: it lacks {key}. `labkit audit` tells more.")
-    known = {key for name, _ in module.named_modules() for key in spellings(name, module)}
+    known = set(names.values())
     notes = {_BIAS_NOTE} if biased else set()
     if unused := sorted(folder.layers.keys() - known):
         notes.add(f"{len(unused):,} stored module(s), such as {unused[0]}, were not run.")
     in_float = set(_in_float(folder, known.difference(quantized.values())))
-    misloaded = dict.fromkeys(_missing_router_biases(model, folder), _NO_ROUTER_BIAS)
+    routers = (key for key, _ in module.named_buffers() if key.endswith(ROUTER_BIAS))
+    misloaded = {key: _NO_ROUTER_BIAS for key in routers if key not in names}
     for layer in sorted(biased.difference(quantized)):
         if is_linear(module.get_submodule(layer)) and weights[f"{layer}.bias"]().any():
             misloaded[layer] = _DROPPED_BIAS
     return Export(folder, model, quantized, backend, dtype, notes, in_float, misloaded, biased)
 
 
-def _missing_router_biases(model: Model, folder: Folder) -> Iterator[str]:
-    """Yield the routers' biases that are not stored, and so would stay at zero unnoticed."""
-    stored = {f"{layer}.{part}" for layer, parts in folder.layers.items() for part in parts}
-    for key, _ in model.module.named_buffers():
-        if key.endswith(ROUTER_BIAS) and stored.isdisjoint(spellings(key, model.module)):
-            yield key
-
-
-def _add_biases(model: Any, folder: Folder) -> frozenset[str]:
+def _add_biases(model: Any, folder: Folder, names: Mapping[str, str]) -> frozenset[str]:
     """Make room for stored biases that the config does not imply, and return their modules.
 
     A norm then adds its bias. So does a linear layer, except while it is served.
@@ -254,7 +267,7 @@ def _add_biases(model: Any, folder: Folder) -> frozenset[str]:
         weight = getattr(module, "weight", None)
         if not isinstance(weight, Tensor) or getattr(module, "bias", None) is not None:
             continue
-        is_stored = any("bias" in folder.layers.get(key, {}) for key in spellings(name, model))
+        is_stored = name in names and "bias" in folder.layers.get(names[name], {})
         is_head = module is model.get_output_embeddings()  # which is in no stage, and gets none
         if not is_stored or is_head or not (weight.dim() == 1 or is_linear(module)):
             continue

@@ -33,7 +33,7 @@ from labkit.extras.checkpoints.faults import (
 )
 from labkit.extras.models.layers import watching, weight_of
 from labkit.extras.models.model import Model
-from labkit.extras.models.served_export import ROUTER_BIAS, ServedBlock
+from labkit.extras.models.served_export import ROUTER_BIAS, Export, ServedBlock
 from labkit.extras.models.serving import changing_cache
 
 _FEW = 4  # faults that are still worth a look each
@@ -77,25 +77,27 @@ def outside_blocks(exact: Model, export: Model) -> dict[str, Fault]:
     blocks = tuple(f"{stage}." for stage in export.stages)
     found, seen = {}, set()
     for key, values in export.module.named_parameters(remove_duplicate=False):
-        if key.startswith(blocks) or key not in exact.weights or export.weights[key] in seen:
+        if key.startswith(blocks) or key not in exact.weights:
             continue
-        seen.add(export.weights[key])
+        if (readers := (export.weights[key], exact.weights[key])) in seen:  # tied in both
+            continue
+        seen.add(readers)
         if fault := of_tensor(values, exact.module.get_parameter(key)):
             found[key.removesuffix(".weight")] = fault
     return found
 
 
-def mismatch(exact: Model, export: Model, found: Mapping[str, Fault]) -> str | None:
-    """Return why the faults say nothing about single layers, or None if they do."""
+def mismatch(exact: Model, export: Export, found: Mapping[str, Fault]) -> str:
+    """Return why the faults say nothing about single layers, or "" if they do."""
+    if any("rotation" in part for parts in export.folder.layers.values() for part in parts):
+        return "the export rotates some inputs as it runs, which is not modelled and was left out"
     name = shown_name(exact)
-    theirs, ours = (model.module.get_input_embeddings().weight for model in (exact, export))
+    theirs, ours = (model.module.get_input_embeddings().weight for model in (exact, export.model))
     if len(found) > _FEW and of_tensor(ours, theirs):
-        if relative_error(ours.norm(dim=1), theirs.norm(dim=1)) < 0.02:
-            return "the export looks rotated, as by QuaRot: its embeddings keep only their lengths"
         return f"the export's embeddings and layers are not those of {name}"
     if sum(fault.unexplained for fault in found.values()) > max(_FEW, len(exact.layers) / 4):
-        return f"many of the export's layers are rotated or scrambled, or not from {name}"
-    return None
+        return f"many of the export's layers are scrambled, or not from {name}"
+    return ""
 
 
 def _shapes(model: Model) -> dict[str, list[int]]:
@@ -185,7 +187,7 @@ class BlockComparison:
         self, name: str, reader: str, stored: CheckedMatrix, expected: Tensor, gains: Tensor
     ) -> None:
         """Compare two layers such as v_proj and o_proj, whose scales count only as a product."""
-        heads = getattr(self.exact.module.config, "num_attention_heads", 1)
+        heads = getattr(self.exact.config, "num_attention_heads", 1)
         sources = source_rows(name, len(expected), self._float(reader).shape[1], heads)
         found, second = stored.row_factors(expected), self._stored(reader)
         # The other rows of a fused layer feed no reader, so smoothing leaves them alone.

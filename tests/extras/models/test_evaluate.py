@@ -136,11 +136,6 @@ def shifted(parts, source, norms="layernorm"):
                 layer["quant_bias"] = (layer["bias"] / layer["deq_scale"]).round().int()
 
 
-def kl_as_meant(found):
-    (note,) = [note for note in found.notes if "as stored, the KL" in note]
-    return float(note.split()[-1].removesuffix("."))
-
-
 def test_a_shift_that_quant_bias_undoes_raises_no_suspect(run):
     source = smoothed(llama())
     found = run(lambda parts: shifted(parts, source, "input_layernorm"), source)
@@ -153,7 +148,7 @@ def test_the_biases_of_per_token_layers_are_dropped_as_by_the_server(run):
     dropped = {f"{b}.mlp.{kind}_proj" for b in (FIRST, LAST) for kind in ("gate", "up")}
     assert {suspect.name for suspect in found.suspects} == dropped
     assert all("drops its bias" in suspect.message for suspect in found.suspects)
-    assert found.kl > 0.1 and kl_as_meant(found) < 0.02
+    assert found.kl > 0.1 and found.kl_as_meant < 0.02
 
 
 def test_a_shift_that_a_layer_does_not_undo_is_a_suspect(run):
@@ -181,7 +176,7 @@ def test_msmodelslims_export_with_norm_biases_is_sound_only_as_it_was_meant():
         window=256,
     )
     # A separate float32 decoder gives 0.00026 per token, and 0.0006 with static scales.
-    assert 0.0002 < kl_as_meant(found) < 0.0006
+    assert 0.0002 < found.kl_as_meant < 0.0006
     assert found.kl > 0.1 and "drops its bias" in found.suspects[0].message
 
 
@@ -194,7 +189,7 @@ def test_fused_static_layers_run_with_the_input_scale_that_is_loaded_last(run):
             [scaled(name, "deq_scale", 0.5)(parts) for name in (Q, K)],
         )
     )
-    assert found.kl == halved.kl > 0.05 and kl_as_meant(found) < 0.02
+    assert found.kl == halved.kl > 0.05 and found.kl_as_meant < 0.02
     assert {suspect.name for suspect in found.suspects} == {Q, K}
     assert "ran with v_proj's" in found.suspects[0].message
 
@@ -385,15 +380,7 @@ def test_the_worst_suspect_comes_first(run):
     assert [suspect["name"] for suspect in found.to_dict()["suspects"]] == [GATE, Q]
 
 
-def test_a_rotated_export_or_another_model_gets_one_statement(run):
-    rotated, rotation = llama(), torch.linalg.qr(torch.randn(32, 32)).Q
-    for name, weight in rotated.named_parameters():  # its norms are all ones
-        if "o_proj" in name or "down_proj" in name:
-            weight.copy_(rotation.T @ weight)
-        elif weight.dim() == 2:
-            weight.copy_(weight @ rotation)
-    found = run(source=rotated)
-    assert found.kl < 0.02 and not found.suspects and "rotated" in found.verdict
+def test_another_model_gets_one_statement(run):
     found = run(against=llama(seed=1))
     assert not found.suspects and found.verdict.startswith("Undecided")
     assert "are not those of" in found.mismatch
@@ -443,3 +430,15 @@ def test_msmodelslims_exports_match_a_plain_float32_decoder(export, source, perp
     assert tuple(found.perplexity.values()) == pytest.approx(perplexities, rel=0.002)
     assert found.kl == pytest.approx(kl, rel=0.15)
     assert not found.suspects and not any("separate" in note for note in found.notes)
+
+
+def test_the_size_and_the_weight_only_share_are_those_of_the_files(tmp_path, tokenizer):
+    model = llama()
+    layers = layers_of(model, tokenizer)
+    parts = layers[DOWN][1]
+    layers[DOWN] = "W8A16", parts | {"weight_offset": parts["weight_scale"] * 0}
+    ascend(tmp_path, layers, model.config.to_dict(), {"kv_cache_type": "C8"})
+    found = labkit.evaluate(tmp_path, text=["the quick", "brown fox"], tokenizer=tokenizer)
+    assert found.size_bytes == sum(t.nbytes for _, own in layers.values() for t in own.values())
+    assert found.weight_only_share == 64 / (2 * (32 + 16 + 16 + 32 + 3 * 64))
+    assert found.window == 18 and "windows of up to 18 tokens" in found.notes[0]

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from labkit.extras.kernels.diagnosis.diagnose import diagnose
     from labkit.extras.models.capture import capture
     from labkit.extras.models.evaluate import evaluate
+    from labkit.extras.models.export import export
+    from labkit.extras.models.exporter.tools import tools
     from labkit.extras.models.layer_inputs import layer_inputs
     from labkit.extras.models.survey import survey
     from labkit.extras.models.tune import tune
@@ -45,6 +47,7 @@ __all__ = [
     "evaluate",
     "example_checkpoint",
     "explore",
+    "export",
     "layer_inputs",
     "load",
     "open_checkpoint",
@@ -52,6 +55,7 @@ __all__ = [
     "report",
     "survey",
     "sweep",
+    "tools",
     "tune",
 ]
 
@@ -67,6 +71,7 @@ _HOMES = {
     "emulate": "extras.virtual.start",
     "evaluate": "extras.models.evaluate",
     "explore": "jupyter.entry",
+    "export": "extras.models.export",
     "layer_inputs": "extras.models.layer_inputs",
     "load": "files.loading",
     "open_checkpoint": "extras.checkpoints.reader",
@@ -74,6 +79,7 @@ _HOMES = {
     "report": "jupyter.entry",
     "survey": "extras.models.survey",
     "sweep": "jupyter.entry",
+    "tools": "extras.models.exporter.tools",
     "tune": "extras.models.tune",
 }
 

@@ -9,6 +9,9 @@ import labkit
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# The tests use the exporter only where they are told to, and never the user's own.
+os.environ.setdefault("LABKIT_TOOLS", os.path.join(os.devnull, "labkit-tools"))
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers and their children share the cores, and idle OpenMP threads spin.
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,5 +1,6 @@
 """The commands that run a whole model. Each checks where it will write before the long work."""
 
+import signal
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from labkit.command import CHIP_HELP, FIGURE_HELP, INPUTS_HELP, Reply, add_command
 from labkit.errors import LabError
 
-_READING = ("tokens", "window", "chip")
+_READING = ("tokens", "window", "chip", "trust_remote_code")
 _CALIBRATING = ("calibration", "calibration_tokens", "kv_cache")
 _RECIPE = ("plan", "recipe", "method", "asymmetric", "group_size", "dtype")
 
@@ -16,7 +17,7 @@ def add_commands(subparsers: Any) -> None:
     """Declare the commands and their arguments."""
     add = add_command(subparsers, survey, late=_transforms)
     _float_model(add)
-    add("--plan", type=Path, metavar="YAML", help="msModelSlim's; stands for the recipe's options")
+    add("--plan", metavar="YAML|NAME", help="a file or a shipped recipe, in place of these options")
     add("--recipe", help="default: w8a8-dynamic")
     add("--method", help="min-max (the default), ssz, gptq or gptq-ordered")
     add("--asymmetric", action="store_true", help="give static activations a zero point")
@@ -32,8 +33,25 @@ def add_commands(subparsers: Any) -> None:
     add = add_command(subparsers, tune)
     _float_model(add)
     add("--max-kl", type=float, required=True, metavar="K", help="nats per token, such as 0.02")
+    add(
+        "--weight-only", type=float, metavar="SHARE",
+        help="the most of the weights that may be multiplied in 16 bits, as by w8a16; default: 1",
+    )  # fmt: skip
     add("--out", type=Path, required=True, help="the .yaml; its calibration data goes beside it")
     add("--inputs", action="store_true", help="print your calibration texts with --json too")
+
+    add = add_command(subparsers, export)
+    add("model", help="a Hugging Face name or a folder")
+    add("--plan", required=True, metavar="FILE|NAME", help="a tuning, a YAML or a shipped recipe")
+    add("--out", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
+    add("--calibration", type=Path, metavar="FILE", help="texts or chats; default: the plan's")
+    add("--adapter", metavar="NAME", help="msModelSlim's --model_type; default: the family's")
+    add("--device", help="cpu, npu or npu:N; default: an NPU if there is one")
+    _trusting(add)
+
+    add = add_command(subparsers, tools)
+    add("verb", nargs="?", choices=["install"], help="set the tool up")
+    add("tool", nargs="?", choices=["msmodelslim"], default="msmodelslim")
 
     add = add_command(subparsers, evaluate)
     add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
@@ -55,16 +73,24 @@ def _transforms(add: Any) -> None:
 def _float_model(add: Any) -> None:
     add("model", help="a Hugging Face name or a folder")
     _reading(add)
-    add("--calibration", type=Path, metavar="FILE", help="default: another bundled text")
+    add("--calibration", type=Path, metavar="FILE", help="texts or chats; default: a bundled text")
     add("--calibration-tokens", type=int, metavar="N", help="default: 2048")
     add("--kv-cache", action="store_true", help="hold the KV cache in int8")
+
+
+def _trusting(add: Any) -> None:
+    add("--trust-remote-code", action="store_true", help="let the model's own code run")
 
 
 def _reading(add: Any) -> None:
     add("--text", type=Path, metavar="FILE", help="to judge on; default: a bundled text")
     add("--tokens", type=int, metavar="N", help="to judge on; default: 4096")
-    add("--window", type=int, metavar="N", help="tokens in each pass; default: 512")
+    add(
+        "--window", type=int, metavar="N",
+        help="tokens in each pass; default: 512, or 2048 with an int8 KV cache",
+    )  # fmt: skip
     add("--chip", help=f"{CHIP_HELP} or npu:N")
+    _trusting(add)
 
 
 def survey(args: Namespace) -> Reply:
@@ -86,7 +112,7 @@ def survey(args: Namespace) -> Reply:
     lines, document, settings = [repr(found)], found.to_dict(inputs=args.inputs), {}
     if counts:
         lines.append(found.exclude_yaml(counts[-1]).rstrip())
-        document["exclude"], settings["exclude"] = found.exclude(counts[-1]), counts[-1]
+        document["exclude"], settings["exclude"] = found.export_exclude(counts[-1]), counts[-1]
     lines += write_figure("survey", args.out, args.inputs, survey=found, **settings)
     return Reply("\n".join(lines), document)
 
@@ -98,12 +124,33 @@ def tune(args: Namespace) -> Reply:
     from labkit.extras.models.tune import tune
 
     check_plan_path(args.out, files_among(args.text, args.calibration))
-    found = tune(args.model, args.text, **_given(args, "max_kl", *_READING, *_CALIBRATING))
+    options = _given(args, "max_kl", "weight_only", *_READING, *_CALIBRATING)
+    found = tune(args.model, args.text, **options)
     plan, data = found.save(args.out)
     files = [str(args.out.with_name(file.name)) for file in (plan, data)]
     lines = [repr(found), *(f"Wrote {file}" for file in files)]
     document = found.model_copy(update={"calibration_file": str(data)}).to_dict(inputs=args.inputs)
     return Reply("\n".join(lines), document | {"files": files}, int(not found.met))
+
+
+def export(args: Namespace) -> Reply:
+    """Quantize a model with msModelSlim, check it against the plan, and audit it."""
+    from labkit.extras.models.export import export
+
+    for stop in (signal.SIGTERM, signal.SIGHUP):  # these tidy up too, as Ctrl-C does
+        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup ignores one
+            signal.signal(stop, signal.default_int_handler)
+    options = _given(args, "calibration", "adapter", "device", "trust_remote_code")
+    found = export(args.model, args.plan, args.out, **options)
+    return Reply(repr(found), found.to_dict(), int(found.faulty))
+
+
+def tools(args: Namespace) -> Reply:
+    """Say whether msModelSlim is set up, or set it up."""
+    from labkit.extras.models.exporter.tools import tools
+
+    found = tools(args.tool if args.verb else None)
+    return Reply(repr(found), found.to_dict())
 
 
 def evaluate(args: Namespace) -> Reply:

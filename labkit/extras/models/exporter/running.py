@@ -23,6 +23,7 @@ from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import read_config
 from labkit.extras.models.exporter import environment
 from labkit.extras.models.exporter.datasets import is_multimodal, write_recipe
+from labkit.extras.models.exporter.router_biases import restore_router_biases
 from labkit.extras.models.exporter.staging import restore, stage
 from labkit.files.writing import destination
 from labkit.progress import progress_bar
@@ -79,6 +80,7 @@ def run_exporter(
             log = _new_log()
             said = _run(arguments, overlays, work, log, task)
             restore(model, work / "export")
+            restore_router_biases(model, work / "export")
             shutil.move(work / "export", whole)
             _open_as_usual(whole)
     except (OSError, SafetensorError, json.JSONDecodeError) as error:
@@ -108,7 +110,7 @@ def appearing(out: Path) -> Iterator[Path]:
 def _device(asked: str) -> str:
     """Return the tool's --device. By default that is an NPU, if the host has a real one."""
     if asked == "auto":
-        return "npu" if choose_backend("auto", "A2").label.startswith("measured") else "cpu"
+        return "npu" if choose_backend("auto", "A2").measured else "cpu"
     if not re.fullmatch(r"cpu|npu(:\d+(,\d+)*)?", str(asked)):
         raise LabError(f"device is {asked!r}, but must be cpu, npu, npu:N or npu:N,M,...")
     return asked
@@ -185,12 +187,14 @@ def _follow(process: subprocess.Popen[bytes], log: Path, task: str) -> None:
 
 
 def reason_in(log: str, code: int) -> str:
-    """Return the first cause of the tool's failure and its last error, in its own words."""
+    """Return why the tool failed, in its own words."""
     if code < 0:
         return f"it was killed by {signal.Signals(-code).name}. The usual cause is lack of memory."
-    raised = re.findall(r"^[\w.]*?(\w+(?:Error|Exception)\b.*(?:\n.+){0,4})", log, re.MULTILINE)
-    ends = dict.fromkeys(error[:800] for error in raised[:1] + raised[-1:])
-    return "\n".join(ends or log.strip().splitlines()[-3:])
+    raised = re.findall(r"^[\w.]*?(\w+(?:Error|Exception): .*(?:\nTIP: .*)?)", log, re.MULTILINE)
+    # Of an error that it did not expect, its own last word is only "Unexpected error".
+    told = re.findall(r"Original exception: (.*)", log)[-1:]
+    told += [error for error in raised[-1:] if not (told and error.startswith("Unexpected"))]
+    return "\n".join(line[:800] for line in told or log.strip().splitlines()[-3:])
 
 
 def _open_as_usual(export: Path) -> None:

@@ -2,15 +2,19 @@
 
 import json
 import os
+import re
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import save_file
+from tqdm import tqdm
 
 from labkit.errors import LabError
 from labkit.extras.models.exporter.environment import REFUSED_IN_PATHS
+from labkit.extras.models.loading import loading
 from labkit.files.readers.safetensors import shard_map
 
 Document = dict[str, Any]
@@ -24,7 +28,31 @@ SETTINGS = (
 CODE = ("*.py",)
 PICKLES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
 _INDEX = "model.safetensors.index.json"
+_DRAFT_SHARD = "model-00163-of-000163.safetensors"  # DeepSeek's adapters want a regular file
 _HEAD = "lm_head.weight"
+
+
+def model_folder(model: str | os.PathLike[str]) -> Path:
+    """Return the folder of a float model, after fetching it if `model` is a Hugging Face name."""
+    if not isinstance(model, str | os.PathLike):
+        raise LabError(f"model is a {type(model).__name__}. Save it, and give its folder or name.")
+    folder = Path(model).expanduser()
+    if not os.path.isdir(folder):
+        if not isinstance(model, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
+            raise LabError(f"There is no folder {model}. The working folder is {Path.cwd()}.")
+        with loading(model):
+            from huggingface_hub import snapshot_download
+
+            wanted = [*SETTINGS, *CODE, "*.safetensors", _INDEX]
+            fetch = partial(snapshot_download, model, ignore_patterns=["*/*", "consolidated*"])
+            folder = Path(fetch(allow_patterns=wanted, tqdm_class=tqdm))
+            if not any(folder.glob("*.safetensors")):
+                fetch(allow_patterns=list(PICKLES), tqdm_class=tqdm)
+    if not (folder / "config.json").is_file():
+        raise LabError(f"{model} has no config.json. Give the folder of a whole float model.")
+    if any(folder.glob("quant_model_description*.json")):
+        raise LabError(f"{model} is an export already. Give the float model that it was made from.")
+    return folder
 
 
 def files_of(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
@@ -111,7 +139,7 @@ def _stage_weights(source: Path, staged: Path, config: Document) -> bool:
 def _link(file: Path, link: Path) -> None:
     """The tool follows a symbolic link and judges the real path, so some files need a hard one."""
     real = file.resolve()
-    if not REFUSED_IN_PATHS.search(str(real)):
+    if not REFUSED_IN_PATHS.search(str(real)) and link.name != _DRAFT_SHARD:
         link.symlink_to(real)
         return
     try:

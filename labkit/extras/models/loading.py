@@ -23,7 +23,13 @@ from torch import Tensor, nn
 from labkit.ascend.backends.npu import NotInstalledError, load_torch_npu
 from labkit.errors import LabError, within_memory
 from labkit.extras.checkpoints.architecture import architecture_of
-from labkit.extras.checkpoints.folder import Config, plain_config, read_config, read_folder
+from labkit.extras.checkpoints.folder import (
+    DESCRIPTION,
+    Config,
+    plain_config,
+    read_config,
+    read_folder,
+)
 from labkit.extras.checkpoints.layouts import FLOAT
 from labkit.extras.models.layers import is_linear, separate_experts
 from labkit.extras.models.left_out import LeftOut, left_out, remove_towers
@@ -33,6 +39,8 @@ from labkit.extras.models.releases import dequantized, release_format, release_n
 from labkit.files.readers import Shelf, safetensors
 
 _ONE_FILE = "model.safetensors"
+_STAGES = "modules.json"  # sentence-transformers lists an embedding model's stages in it
+_OPTIONAL: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
 _DESCRIPTIONS = "quant_model_description*.json"
 # The endings of transformers' classes that do not predict the next token.
 _NOT_CAUSAL = re.compile(r"((?<!Head)(?<!Heads)Model|MaskedLM|Classification|Answering|CTC)$")
@@ -56,9 +64,11 @@ def open_model(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = F
     if Path(name).is_dir():
         _refuse_unfit(Path(name), name)
     with loading(name) as transformers:
-        folder = _folder_of(name, trust_remote_code)
-        module, dtype = skeleton_of(transformers, folder, trust_remote_code)
+        folder = Path(name) if _is_path(name) else _fetch_config(name, trust_remote_code)
+        module, dtype = skeleton_of(transformers, folder, trust_remote_code, name)
         tokenizer = tokenizer or tokenizer_of(transformers, name, trust_remote_code)
+        if not _is_path(name):
+            _fetch_weights(name)  # last, so that a refusal costs no long download
         config = read_config(folder)
         stored = _stored(folder, config)
         if any(folder.glob(_DESCRIPTIONS)):
@@ -127,25 +137,25 @@ def loading(name: str, fix: str = "") -> Iterator[Any]:
 
 
 def skeleton_of(
-    transformers: Any, folder: Path, trust_remote_code: bool = False
+    transformers: Any, folder: Path, trust_remote_code: bool = False, name: str = ""
 ) -> tuple[Any, torch.dtype]:
     """Return the weightless modules that config.json implies, and the dtype that it names."""
     if not (folder / "config.json").is_file():
         raise ValueError("there is no config.json")
-    stored = read_config(folder)
+    stored, name = read_config(folder), name or str(folder)
     known_as = architecture_of(stored.model_type).runs_as or stored.model_type
     is_own = known_as not in transformers.CONFIG_MAPPING
     if is_own:
         config = _own_config(transformers, folder, stored, trust_remote_code)
     else:
         config = transformers.CONFIG_MAPPING[known_as].from_dict(plain_config(stored.document))
-        _refuse_not_causal(str(folder), config, config.architectures or ())
+        _refuse_not_causal(name, config, config.architectures or ())
     named = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
     auto = transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         auto = auto if is_causal else transformers.AutoModelForImageTextToText
-    with within_memory(f"One block of {folder}"):
+    with within_memory(f"One block of {name}"):
         module = built(lambda: auto.from_config(config, trust_remote_code=is_own))
     return module, named if isinstance(named, torch.dtype) else torch.float32
 
@@ -215,26 +225,28 @@ def _refuse_bare_routers(module: Any, names: Mapping[str, str]) -> None:
             raise ValueError(f"its files lack {name}")
 
 
-def _folder_of(name: str, trust_remote_code: bool) -> Path:
-    if _is_path(name):
-        return Path(name)
+def _fetch_config(name: str, trust_remote_code: bool) -> Path:
+    """Download the small files that say what a model on the hub is, and return their folder."""
+    from huggingface_hub import snapshot_download
     from transformers.utils import cached_file
 
     folder = Path(cached_file(name, "config.json")).parent
-    optional = {"_raise_exceptions_for_missing_entries": False}
-    cached_file(name, "quant_model_description.json", **optional)
-    cached_file(name, "modules.json", **optional)
-    _refuse_unfit(folder, name)  # before its weights are fetched
+    for file in (DESCRIPTION, _STAGES):
+        cached_file(name, file, **_OPTIONAL)
+    _refuse_unfit(folder, name)
     if trust_remote_code and "auto_map" in read_config(folder).document:
-        from huggingface_hub import snapshot_download
-
-        snapshot_download(name, revision=folder.name, allow_patterns="*.py")
-    if cached_file(name, _ONE_FILE, **optional):
-        return folder
-    if index := cached_file(name, f"{_ONE_FILE}.index.json", **optional):
-        for file in sorted({shard.name for shard in safetensors.shard_map(Path(index)).values()}):
-            cached_file(name, file, **optional)
+        snapshot_download(name, allow_patterns="*.py")
     return folder
+
+
+def _fetch_weights(name: str) -> None:
+    from transformers.utils import cached_file
+
+    if cached_file(name, _ONE_FILE, **_OPTIONAL):
+        return
+    if index := cached_file(name, f"{_ONE_FILE}.index.json", **_OPTIONAL):
+        for file in sorted({shard.name for shard in safetensors.shard_map(Path(index)).values()}):
+            cached_file(name, file, **_OPTIONAL)
 
 
 def _stored(folder: Path, config: Config) -> Shelf:
@@ -369,7 +381,7 @@ def _refuse_unfit(folder: Path, name: str) -> None:
             raise _quantized(name)
     elif config.declared and not release_format(config):
         raise _quantized(name)
-    if (folder / "modules.json").is_file():  # sentence-transformers' list of stages
+    if (folder / _STAGES).is_file():
         raise _not_causal(name, "an embedding model")
 
 

@@ -16,7 +16,7 @@ from labkit.ascend.layouts import format_of
 from labkit.cli import main
 from labkit.extras.kernels.conform import read_capture
 from labkit.extras.kernels.diagnosis.cases import observed_origin, read_case
-from labkit.extras.models.plan import Step, read_plan
+from labkit.extras.models.plan import PreStep, Step, read_plan
 from labkit.extras.models.survey_result import as_survey
 from labkit.extras.models.tune_result import as_tuned
 from labkit.quant.layer_config import LayerConfig
@@ -87,6 +87,16 @@ def test_a_version_1_plan():
     assert (plan.smooth, plan.kv_cache) == (0.5, True)
     assert (plan.chip, plan.model_type) == ("A2", "qwen3_moe")
     assert plan.calibration == ("A first text.", "第二段文字。")
+
+
+def test_a_version_2_plan():
+    plan = read_plan(HERE / "plan-v2" / "plan.yaml")
+    assert plan.pre_steps == (
+        PreStep("quarot", {"block_size": 32}),
+        PreStep("iter_smooth", {"alpha": 0.5}),
+    )
+    assert plan.steps == (Step(LayerConfig("w8a8-dynamic"), ("model.language_model.layers.*",)),)
+    assert (plan.model_type, plan.calibration) == ("qwen3_vl", ("A first text.", "第二段文字。"))
 
 
 def test_a_version_1_case(capsys):

@@ -40,7 +40,6 @@ IMAGES = "calibImages"  # shipped with the tool, whose multimodal adapters refus
 _ONLINE = "transforms activations while the model runs, which a float model cannot hold"
 UNMODELLED = {
     "modelslim_v0": "is the older format, whose algorithms run as one and save no float model",
-    "multimodal_sd_modelslim_v1": "is for diffusion models",
     "modelslim_convert": "converts a stored model, and does not calibrate one",
     "float_sparse": "makes the weights sparse, which labkit does not model",
     "fa3_quant": "quantizes inside attention (FA3), which a survey does not model",
@@ -197,7 +196,9 @@ def refuse_unmodelled(document: Any, source: object) -> None:
     """Refuse a recipe whose format a plan does not have, and say why."""
     if not isinstance(document, dict):
         return
-    if reason := UNMODELLED.get(api := str(document.get("apiversion"))):
+    if (api := str(document.get("apiversion"))) == "multimodal_sd_modelslim_v1":
+        raise LabError(f"{source} is for a diffusion model. labkit takes language models only.")
+    if reason := UNMODELLED.get(api):
         raise unmodelled(f"{source} has apiversion {api}, which", reason)
     if isinstance(spec := document.get("spec"), dict) and spec.get("prior"):
         raise unmodelled(str(source), "has a prior stage, which a plan does not hold")

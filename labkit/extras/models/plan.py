@@ -147,6 +147,16 @@ class Plan:
         unknown = (pattern for pattern in dict.fromkeys(patterns) if pattern not in known)
         return [pattern for pattern in unknown if not any(fnmatchcase(n, pattern) for n in names)]
 
+    def smoothed_by_exporter(self) -> "Plan":
+        """Return the plan with its smoothing as the last pre-step."""
+        if not self.smooth:
+            return self
+        smooth = {"alpha": float(self.smooth), "enable_subgraph_type": list(SUBGRAPHS)}
+        validated(IterSmooth, smooth, "The plan's smoothing")
+        step = PreStep("iter_smooth", smooth | {"include": ["*"]})
+        others = tuple(each for each in self.transforms if not isinstance(each, Smoothing))
+        return replace(self, transforms=others, pre_steps=(*self.pre_steps, step))
+
     def without(self, layers: Sequence[str]) -> "Plan":
         """Return the plan with these layers in float."""
         steps = tuple(replace(step, exclude=(*step.exclude, *layers)) for step in self.steps)
@@ -267,11 +277,7 @@ def _processes_of(plan: Plan) -> list[dict[str, Any]]:
                 f"{transform.keyword} is not exportable. "
                 "Make the plan without it, or smooth instead."
             )
-    processes = [step.process for step in plan.pre_steps]
-    if plan.smooth:
-        smooth = {"alpha": float(plan.smooth), "enable_subgraph_type": list(SUBGRAPHS)}
-        validated(IterSmooth, smooth, "The plan's smoothing")
-        processes.append({"type": "iter_smooth", **smooth, "include": ["*"]})
+    processes = [step.process for step in plan.smoothed_by_exporter().pre_steps]
     # A step leaves layers that return float32, and a 16-bit model cannot run again after that. So
     # all that needs a run is one group. The later steps do not disturb what it measures.
     linear = [_linear_quant(step, architecture_of(plan.model_type)) for step in plan.steps]

@@ -41,7 +41,7 @@ from labkit.extras.models.texts import (
     unseen,
     window_for,
 )
-from labkit.extras.models.transformed import transformed
+from labkit.extras.models.transformed import can_transform, transformed
 from labkit.extras.models.tune_result import Tuned
 from labkit.files.tensors import read_dtype
 from labkit.quant.layer_config import LayerConfig
@@ -120,6 +120,8 @@ def survey(
     for step in chosen.steps:
         replace(step.config, dtype=runs_in)  # refuses a bad dtype before the work starts
     notes = [] if plan is None else _pattern_notes(opened, chosen)
+    if plan is not None and not opened.architecture.adapter.smooths and can_transform(opened):
+        chosen = chosen.smoothed_by_exporter()  # its pairs of layers are not labkit's
     chosen = replace(chosen.without(_excluded(opened, exclude)), calibration=())
     configs = chosen.configs_for(opened)
     if not configs and not chosen.kv_cache:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from labkit.errors import LabError
+from labkit.extras.checkpoints.folder import read_config
 from labkit.extras.models.exporter import environment, run_exporter
 from labkit.extras.models.exporter.staging import CODE, PICKLES, SETTINGS, files_of
 from labkit.extras.models.loading import open_model
@@ -58,6 +59,11 @@ def rotation_steps(model: Model, smooth: float = 0.0, block: int = BLOCK) -> tup
     """Return QuaRot in the largest blocks up to `block` that fit, and iter_smooth if `smooth`."""
     rotation = PreStep("quarot", {"block_size": math.gcd(block, *_rotated_sizes(model))})
     return (rotation, PreStep("iter_smooth", {"alpha": smooth})) if smooth else (rotation,)
+
+
+def can_transform(model: Model) -> bool:
+    """Say whether the exporter is set up, and has files of this model to read."""
+    return _objection(model, ()) is None
 
 
 def rotation_objection(model: Model) -> str | None:
@@ -130,7 +136,7 @@ def _objection(model: Model, steps: Sequence[PreStep]) -> str | None:
 
 def _quarot_objection(model: Model, step: PreStep) -> str | None:
     if not model.architecture.adapter.rotates:
-        return f"msModelSlim's adapter for {model.model_type} has no quarot."
+        return f"msModelSlim's adapter for {model.model_type} has no working quarot."
     block, sizes = step.settings.get("block_size", -1), _rotated_sizes(model)
     if isinstance(block, int) and block > 0 and any(size % block for size in sizes):
         return (
@@ -159,19 +165,15 @@ def _make(
 ) -> None:
     """Run the exporter, and give its output the folder's name only once it is whole."""
     assert model.folder
+    adapter = model.architecture.adapter
+    if objection := adapter.objection(read_config(model.folder).document, trust_remote_code):
+        raise LabError(objection)
     plan = Plan((), model_type=model.model_type, pre_steps=tuple(steps))
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # of a run that was killed
     try:
-        run_exporter(
-            model.folder,
-            plan_document(plan),
-            texts,
-            partial,
-            model.architecture.adapter.name,
-            trust_remote_code,
-            task="Transforming",
-        )
+        inputs = model.folder, plan_document(plan), texts
+        run_exporter(*inputs, partial, adapter.name, trust_remote_code, task="Transforming")
         described = read_json(partial / "quant_model_description.json")
         if name := next(filter(_UNFOLDED.search, described), None):
             raise unmodelled(f"The exporter's {name}", "has no place in a float model")

@@ -131,10 +131,21 @@ def can_quantize(calibration: Calibration, name: str, config: LayerConfig) -> bo
     return is_expert and not config.definition.scheme.is_static
 
 
+def is_weight_only(config: LayerConfig) -> bool:
+    """Return whether the scheme multiplies in 16 bits, and so gives up the quantized matmul."""
+    return config.definition.scheme.activations == "float"
+
+
 def size_bytes(model: Model, configs: Mapping[str, LayerConfig]) -> int:
     """Return the size of the whole model with these layers quantized, and all else in 16 bits."""
     saved = sum(weight_count(model, [n]) * (FLOAT_BITS - c.bits) for n, c in configs.items())
     return round((model.parameter_count * FLOAT_BITS - saved) / 8)
+
+
+def untied_bytes(model: Model) -> int:
+    """Return what an export adds for an output head that the model ties to its embeddings."""
+    each = sum(p.numel() for _, p in model.module.named_parameters(remove_duplicate=False))
+    return (each - model.parameter_count) * FLOAT_BITS // 8
 
 
 def block_factors(
@@ -171,7 +182,7 @@ def _shared_by_heads(factors: Tensor, rows: int, model: Model) -> tuple[Tensor, 
     """Average the factors of query heads that share a value head. Return them for both layers."""
     if rows == len(factors):
         return factors, factors
-    size = len(factors) // model.module.config.num_attention_heads
+    size = len(factors) // model.config.num_attention_heads
     heads = factors.reshape(rows // size, -1, size)
     mean = heads.mean(1, keepdim=True)
     return mean.expand_as(heads).flatten(), mean.flatten()

@@ -1,105 +1,113 @@
 """Find the smallest plan that meets a target. `tune`'s steps follow it, in the order it takes them.
 
-It cuts the texts into windows, calibrates, estimates each option's KL for each fused group,
-searches those for a ladder of plans, measures each plan in a full pass, and chooses one.
+`estimated` cuts the texts into windows, has the exporter rotate the model, calibrates, and
+estimates each option's KL for each fused group. `tuned` searches those for a ladder of plans,
+measures each plan in a full pass, and chooses one.
 """
 
 import math
+import re
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from labkit.ascend.backends import backend, choose_backend
+from labkit.ascend.backends import choose_backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
-from labkit.extras.models.calibration import Calibration, calibrated
-from labkit.extras.models.layers import shape_of
+from labkit.extras.checkpoints.folder import read_config
+from labkit.extras.models import search
+from labkit.extras.models.calibration import calibrated
 from labkit.extras.models.loading import open_model
-from labkit.extras.models.measure import PlanTrial, measure, trial_notes
-from labkit.extras.models.model import Model, weight_count, weight_share
-from labkit.extras.models.plan import Plan, Step, export_objection
-from labkit.extras.models.quantize import Setup, Target, size_bytes
-from labkit.extras.models.sensitivity import KV_CACHE, estimate_sensitivity
+from labkit.extras.models.measure import PlanTrial, float_kl, measure, trial_notes
+from labkit.extras.models.model import Model, weight_share
+from labkit.extras.models.options import CHOICES, FIXED, Offer, Start, offers_from
+from labkit.extras.models.plan import Plan, Step
+from labkit.extras.models.quantize import Setup, Target, size_bytes, untied_bytes
+from labkit.extras.models.sharing import digest
 from labkit.extras.models.texts import (
     CALIBRATION_TOKENS,
+    Entry,
     Text,
+    cache_note,
     check_sizes,
     count_tokens,
     files_among,
-    spread_windows,
+    samples,
     texts_of,
     unseen,
     window_for,
     windows,
 )
+from labkit.extras.models.transformed import (
+    Transformed,
+    rotation_objection,
+    rotation_steps,
+    transformed,
+)
 from labkit.extras.models.tune_result import Tuned, TunedPoint
-from labkit.quant.layer_config import FLOAT_BITS, LayerCalibration, LayerConfig, quantize_layer
-from labkit.quant.loaded_linear import serving_fault
+from labkit.quant.layer_config import LayerConfig
 from labkit.quant.recipes import default_dtype
-from labkit.quant.server_rules import Placement
-from labkit.quant.transforms import Transforms
-from labkit.quant.transforms.smoothing import Smoothing
 from labkit.torch_defaults import standard_defaults
 
-# The fastest first: w8a16 multiplies in 16 bits. Static W8A8 is no smaller than per-token W8A8, and
-# clips on text that passes its calibrated range, which no calibration text can show.
-CHOICES = (
-    LayerConfig("w8a8-dynamic"),
-    LayerConfig("w8a16"),
-    LayerConfig("w4a8", "ssz"),
-    LayerConfig("w4a8"),
-    LayerConfig("mxfp8"),
-    LayerConfig("mxfp4"),
-)
-_TRIED_ROWS = 64  # contracts ask whether N is a multiple of some number up to this
 ALPHAS = (0.0, 0.5, 0.75)
+ROTATED_ALPHAS = (0.5,)
 # The part of the target that a plan may use on the calibration text. New text is often harder.
 MARGIN = 2 / 3
-_BUDGETS = (1, 0.8, 0.6, 0.3)  # as fractions of that, since a full pass may exceed the estimate
-_STEPS = (1, 1 / 4, 1 / 16)  # and as fractions of the smallest plan's harm, for the curve
+# The part of its bytes that another plan must save, to be chosen over the 8-bit one. A few 4-bit
+# layers can spend all that is left of the target, and save next to nothing.
+LEAST_SAVING = 0.05
+_BUDGETS = (1, 0.7, 0.3)  # as fractions of the margin, since a full pass may exceed the estimate
+_CURVE = (1, 1 / 8)  # and as fractions of the smallest plan's harm, to show what else there is
 
 
-@dataclass(frozen=True)
-class Option:
-    """One way to treat a fused group, with what it costs and its estimated KL."""
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """All that does not depend on the target. It is of use until `estimated` ends."""
 
-    choice: LayerConfig | None  # None is float
-    size: float  # bytes
-    slowness: float  # tells apart options of one size
-    kl: float
-
-
-Menus = Mapping[str, Sequence[Option]]  # by group
+    model: Model  # the original
+    target: Target
+    kv_cache: bool
+    samples: tuple[str, ...]  # the calibration windows, as the exporter is given them
+    seen: list[Tensor]  # and as tokens
+    judged: list[Tensor]
+    offers: list[Offer]  # the first is of the original model, unsmoothed
+    notes: list[str]
+    bundled: bool  # the calibration text is labkit's own
+    sources: tuple[Path, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class _Selection:
-    """An option for every group, at one strength of smoothing."""
+    """An option for every group, from one offer."""
 
-    smooth: float
-    options: dict[str, Option]  # by group
-    kl: float
+    offer: Offer
+    options: search.Chosen
+
+    @property
+    def kl(self) -> float:
+        return search.total_kl(self.options)
 
     @property
     def size(self) -> float:
         return sum(option.size for option in self.options.values())
 
     @property
-    def slowness(self) -> float:
-        return sum(option.slowness for option in self.options.values())
+    def weight_only(self) -> float:
+        return min(math.fsum(option.weight_only for option in self.options.values()), 1.0)
 
 
-@standard_defaults()
 def tune(
     model: Any,
     text: Text = None,
     *,
     max_kl: float,
+    weight_only: float = 1.0,
     calibration: Text = None,
     tokens: int = 4096,
     calibration_tokens: int = CALIBRATION_TOKENS,
@@ -107,281 +115,283 @@ def tune(
     kv_cache: bool = False,
     chip: str | None = None,
     tokenizer: Any = None,
+    trust_remote_code: bool = False,
 ) -> Tuned:
     """Find the plan with the fewest bytes whose KL is at most `max_kl`, or else the nearest.
 
     It is chosen on `calibration` alone, and its KL is of `text`. Both are given as to `survey`.
-    `kv_cache` holds the KV cache in int8, and counts its harm. `.save("plan.yaml")` writes the
-    result for msModelSlim.
+    `weight_only` is the largest share of the weights that may be multiplied in 16 bits, as w8a16
+    is. `kv_cache` holds the KV cache in int8, and counts its harm. Rotation is tried if
+    msModelSlim is set up. `.save("plan.yaml")` writes the result for `export`.
     """
     if not (isinstance(max_kl, int | float) and 0 < max_kl < math.inf):
         raise LabError(f"max_kl is {max_kl!r}, but must be a number above 0, such as 0.02.")
+    if not (isinstance(weight_only, int | float) and 0 <= weight_only <= 1):
+        raise LabError(f"weight_only is {weight_only!r}, but must be a share in 0..1, such as 0.1.")
+    with estimated(
+        model,
+        text,
+        calibration=calibration,
+        tokens=tokens,
+        calibration_tokens=calibration_tokens,
+        window=window,
+        kv_cache=kv_cache,
+        chip=chip,
+        tokenizer=tokenizer,
+        trust_remote_code=trust_remote_code,
+    ) as estimates:
+        return tuned(estimates, max_kl, weight_only)
+
+
+@contextmanager
+def estimated(
+    model: Any,
+    text: Text = None,
+    *,
+    calibration: Text = None,
+    tokens: int = 4096,
+    calibration_tokens: int = CALIBRATION_TOKENS,
+    window: int | None = None,
+    kv_cache: bool = False,
+    chip: str | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+) -> Iterator[Estimates]:
+    """Take the first half of `tune`, which serves any number of targets."""
     check_sizes(window, tokens, calibration_tokens)
-    backend = choose_backend(chip, "A2")
-    judged_texts = texts_of(text, "evaluation")
-    calibration_texts = texts_of(calibration, "calibration")
-    opened = open_model(model, tokenizer)
-    if kv_cache and (backend.chip.family == "310P" or not opened.architecture.adapter.caches):
-        raise LabError(
-            f"An int8 KV cache of {opened.model_type} cannot be exported and served on "
-            f"{backend.chip.name}. Turn kv_cache off."
+    with standard_defaults(), ExitStack() as stack:
+        backend = choose_backend(chip, "A2")
+        judged_texts = texts_of(text, "evaluation")
+        calibration_texts = texts_of(calibration, "calibration")
+        opened = open_model(model, tokenizer, trust_remote_code=trust_remote_code)
+        target = Target(backend, default_dtype(opened.dtype, backend))
+        limits = _limits(opened, target, kv_cache)
+        if objection := _export_objection(opened, trust_remote_code):
+            limits.append(f"The plan cannot be exported here. {objection}")
+            warnings.warn(limits[-1], stacklevel=4)
+
+        window = window_for(opened, window, tokens, kv_cache)
+        given = samples(opened, calibration_texts, calibration_tokens, window, joined=kv_cache)
+        seen = windows(opened, given, 2 * calibration_tokens, opened.max_window, "calibration")
+        judged, overlap = _held_out(opened, judged_texts, seen, tokens, window, kv_cache)
+
+        smooths = opened.architecture.adapter.smooths
+        original = stack.enter_context(calibrated(opened, seen, kv_cache))
+        offers = offers_from(Start(original, ALPHAS if smooths else (0.0,)), target, kv_cache)
+        rotated, rotation_note = _rotated(opened, given, trust_remote_code)
+        if rotated:
+            observed = stack.enter_context(calibrated(rotated.model, seen, kv_cache))
+            alphas = ROTATED_ALPHAS if smooths else (0.0,)
+            start = Start(observed, alphas, rotated.steps, float_kl(original, observed))
+            offers += offers_from(start, target, kv_cache)
+
+        notes = [*overlap, *limits, rotation_note]
+        if kv_cache:
+            notes.append(cache_note(opened, judged))
+        yield Estimates(
+            model=opened,
+            target=target,
+            kv_cache=kv_cache,
+            samples=given,
+            seen=seen,
+            judged=judged,
+            offers=offers,
+            notes=notes,
+            bundled=calibration is None,
+            sources=files_among(text, calibration),
         )
 
-    window = window_for(opened, window, tokens)
-    samples = _samples(opened, calibration_texts, calibration_tokens, window)
-    seen = windows(opened, samples, 2 * calibration_tokens, opened.max_window, "calibration")
-    judged, overlap = _held_out(opened, judged_texts, seen, tokens, window)
-    target = Target(backend, default_dtype(opened.dtype, backend))
 
-    with calibrated(opened, seen, kv_cache) as observed:
-        menus = _menus(observed, target, kv_cache)
-        ladder = _ladder(menus, MARGIN * max_kl)
-        plans = [_plan(opened, target, each, kv_cache) for each in ladder]
-        setups = [_setup(opened, plan) for plan in plans]
-        # Each plan runs on both texts: its check decides the choice, and its trial is reported.
-        checks = [PlanTrial(setup, range(len(seen))) for setup in setups]
-        trials = [PlanTrial(setup, range(len(seen), len(seen) + len(judged))) for setup in setups]
-        measure(observed, target, seen + judged, checks + trials)
-    chosen = _choose(ladder, [check.score.kl for check in checks], MARGIN * max_kl)
-    points = [_point(opened, *parts) for parts in zip(ladder, plans, checks, trials, strict=True)]
-    notes = [*overlap, *_limits(opened), *trial_notes(observed, target, trials[chosen])]
-    tuned = Tuned(
-        model=opened.source or opened.name,
-        source=opened.source,
-        origin=backend.label,
-        dtype=dtype_name(target.dtype),
-        max_kl=max_kl,
-        tokens=count_tokens(judged),
-        calibration=samples,
-        bundled=calibration is None,
-        float_perplexity=trials[0].score.perplexity["float"],
-        float_bytes=size_bytes(opened, {}),
-        points=points,
-        chosen=chosen,
-        notes=notes,
-    )
-    tuned._model, tuned._sources = opened, files_among(text, calibration)
-    return tuned
+def _limits(model: Model, target: Target, kv_cache: bool) -> list[str]:
+    """Refuse what cannot be served, and return notes on what the family's plans lack."""
+    adapter, chip = model.architecture.adapter, target.backend.chip
+    if kv_cache and (chip.family == "310P" or not adapter.caches):
+        raise LabError(
+            f"An int8 KV cache of {model.model_type} cannot be exported and served on "
+            f"{chip.name}. Turn kv_cache off."
+        )
+    notes = []
+    if not adapter.smooths:
+        notes.append(
+            "Smoothing was not tried: labkit does not know how msModelSlim smooths "
+            f"{model.model_type}."
+        )
+    if untied := untied_bytes(model):
+        notes.append(
+            f"Sizes count {untied / 1e6:,.3g} MB for the output head, which an export stores "
+            "apart from the embeddings that it was tied to."
+        )
+    return notes
 
 
-def _samples(model: Model, texts: Sequence[str], tokens: int, window: int) -> tuple[str, ...]:
-    """Return the calibration windows as strings, which is how the exporter is given them."""
-    cut = spread_windows(model, texts, tokens, window)
-    cut.sort(key=Tensor.numel)  # the last one sets the KV cache's scales
-    decoded = (model.tokenizer.decode(ids[0], skip_special_tokens=True) for ids in cut)
-    # A window may start or end inside a character.
-    return tuple(filter(None, (text.strip("\N{REPLACEMENT CHARACTER}") for text in decoded)))
+def _export_objection(model: Model, trust_remote_code: bool) -> str | None:
+    """Return why the exporter cannot take the model's files. One in memory has none to judge."""
+    if model.folder is None:
+        return None
+    config = read_config(model.folder).document
+    return model.architecture.adapter.objection(config, trust_remote_code)
 
 
 def _held_out(
-    model: Model, texts: Sequence[str], seen: Sequence[Tensor], tokens: int, window: int
+    model: Model,
+    texts: Sequence[Entry],
+    seen: Sequence[Tensor],
+    tokens: int,
+    window: int,
+    joined: bool,
 ) -> tuple[list[Tensor], list[str]]:
     """Return windows to judge on that calibration has not seen, and a note if any had to go."""
-    given = windows(model, texts, tokens, window, "evaluation")
+    given = windows(model, texts, tokens, window, "evaluation", joined)
     kept = unseen(model, given, seen)
     if len(kept) == len(given):
         return kept, []
     if kept:
         lost = count_tokens(given) - count_tokens(kept)
         return kept, [f"The two texts overlap, so {lost:,} tokens were left out of the KL."]
-    own = windows(model, texts_of(None, "evaluation"), tokens, window, "evaluation")
+    own = windows(model, texts_of(None, "evaluation"), tokens, window, "evaluation", joined)
     if kept := unseen(model, own, seen):
         return kept, ["The two texts overlap throughout, so the KL is of labkit's own text."]
     raise LabError("The text and the calibration text overlap throughout. Give two different ones.")
 
 
-def _menus(calibration: Calibration, target: Target, kv_cache: bool) -> dict[float, Menus]:
-    """Return each group's options with their estimated KL, for each strength of smoothing."""
-    model = calibration.model
-    offered = _candidates(model, target)
-    used = [choice for choice in CHOICES if any(choice in own for own in offered.values())]
-    if not used:
-        raise LabError(f"No scheme for {model.name} can be served on {target.backend.chip.name}.")
-    alphas = ALPHAS if model.architecture.adapter.smooths else ALPHAS[:1]
-    tried = [(alpha, choice) for alpha in alphas for choice in used]
-    setups = []
-    for alpha, choice in tried:
-        config = replace(choice, transforms=_smoothing(alpha))
-        setups.append(Setup({name: config for name in offered if choice in offered[name]}))
-    *estimates, of_cache = estimate_sensitivity(
-        calibration, target, [*setups, Setup({}, kv_cache=kv_cache)]
-    )
-    menus: dict[float, dict[str, list[Option]]] = {alpha: {} for alpha in alphas}
-    for group, layers in model.architecture.scheme_groups(model.layers).items():
-        count = weight_count(model, layers)
-        for menu in menus.values():
-            menu[group] = [Option(None, size=count * FLOAT_BITS / 8, slowness=0, kl=0)]
-        for (alpha, choice), by_layer in zip(tried, estimates, strict=True):
-            kl = sum(by_layer.get(name, 0) for name in layers)
-            if choice in offered[layers[0]] and math.isfinite(kl):
-                size, slowness = count * choice.bits / 8, count * CHOICES.index(choice)
-                menus[alpha][group].append(Option(choice, size, slowness, kl))
-    if kv_cache:
-        for menu in menus.values():
-            menu[KV_CACHE] = [Option(None, size=0, slowness=0, kl=of_cache[KV_CACHE])]
-    return dict(menus)
-
-
-def _candidates(model: Model, target: Target) -> dict[str, list[LayerConfig]]:
-    """Return each layer's choices that can be exported and served. A group's are the same."""
-    exported = [choice for choice in CHOICES if not export_objection(choice)]
-
-    def serves(name: str, choice: LayerConfig) -> bool:
-        layer, (n, k) = model.layers[name], shape_of(model.layers[name])
-        # Shared experts are held to what is served beside any routed ones.
-        place = Placement(
-            target.backend.chip.name,
-            target.dtype,
-            kind=model.architecture.kind_of(name),
-            model_type=model.model_type,
-            routed_tag="W8A8_DYNAMIC",
-        )
-        return _serves(choice, n % _TRIED_ROWS + _TRIED_ROWS, k, layer.bias is not None, place)
-
-    found: dict[str, list[LayerConfig]] = {}
-    for layers in model.architecture.scheme_groups(model.layers).values():
-        offered = [choice for choice in exported if all(serves(name, choice) for name in layers)]
-        found |= dict.fromkeys(layers, offered)
-    return found
-
-
-@cache
-def _serves(choice: LayerConfig, n: int, k: int, has_bias: bool, placement: Placement) -> bool:
-    """Try a layer of ones, since only shapes and types decide it."""
-    config = replace(choice, dtype=placement.dtype)
-    chip, weight = backend(placement.chip), torch.ones(n, k)
+def _rotated(
+    model: Model, texts: Sequence[str], trust_remote_code: bool
+) -> tuple[Transformed | None, str]:
+    """Return the model as the exporter rotates it, if it can, and a note either way."""
+    if _export_objection(model, trust_remote_code):
+        return None, "Rotation was not tried, since only the exporter can apply it."
+    if objection := rotation_objection(model):
+        return None, f"Rotation was not tried. {objection}"
     try:
-        bias = torch.zeros(n) if has_bias else None
-        loaded = quantize_layer(weight, LayerCalibration.of(weight), config, chip, bias=bias)
-        loaded(weight[:1])
-        return not serving_fault(loaded.layer, placement)
-    except LabError:
-        return False
+        rotated = transformed(model, rotation_steps(model), texts, trust_remote_code)
+    except LabError as error:
+        # The message names folders, which a stored tuning must not.
+        warnings.warn(f"Tuning goes on without rotation. {error}", stacklevel=2)
+        return None, "Rotation was not tried, since msModelSlim failed at it."
+    return rotated, f"Rotation was tried. {rotated.note}"
 
 
-def _smoothing(alpha: float) -> Transforms:
-    return (Smoothing(alpha),) if alpha else ()
+def tuned(estimates: Estimates, max_kl: float, weight_only: float, curve: bool = True) -> Tuned:
+    """Take the second half of `tune`. `curve` adds plans to look at, and never sways the choice."""
+    model, budget = estimates.model, MARGIN * max_kl
+    offers = [replace(o, menus=search.limited(o.menus, weight_only)) for o in estimates.offers]
+    plain, contenders = _contenders(offers, budget)
+    ladder = _distinct([*contenders, *(_curve(offers, plain, budget) if curve else [])])
+    ladder.sort(key=lambda found: (found.size, found.weight_only))
+
+    # A contender's check decides the choice. Each plan's trial, on the other text, is reported.
+    seen, judged = len(estimates.seen), len(estimates.judged)
+    plans = {one: _plan(estimates, one) for one in ladder}
+    setups = {one: Setup(plan.configs_for(model), plan.kv_cache) for one, plan in plans.items()}
+    checks = {one: PlanTrial(setups[one], range(seen)) for one in contenders}
+    trials = {one: PlanTrial(setups[one], range(seen, seen + judged)) for one in ladder}
+    for start in dict.fromkeys(found.offer.start for found in ladder):
+        own = [t for one, t in (*checks.items(), *trials.items()) if one.offer.start is start]
+        measure(start.calibration, estimates.target, estimates.seen + estimates.judged, own, model)
+    measured = {found: check.score.kl for found, check in checks.items()}
+    chosen = _choose(measured, plain, budget)
+
+    left_out = trial_notes(chosen.offer.start.calibration, estimates.target, trials[chosen])
+    result = Tuned(
+        model=model.source or model.name,
+        source=model.source,
+        origin=estimates.target.backend.label,
+        dtype=dtype_name(estimates.target.dtype),
+        max_kl=max_kl,
+        max_weight_only_share=weight_only,
+        tokens=count_tokens(estimates.judged),
+        window=max(ids.shape[1] for ids in estimates.judged),
+        judged_sha256=digest([ids[0].tolist() for ids in estimates.judged]),
+        calibration=estimates.samples,
+        bundled=estimates.bundled,
+        float_perplexity=trials[chosen].score.perplexity["float"],
+        float_bytes=size_bytes(model, {}),
+        points=[_point(model, one, plans[one], measured.get(one), trials[one]) for one in ladder],
+        chosen=ladder.index(chosen),
+        notes=[*estimates.notes, *left_out],
+    )
+    result._model, result._sources = model, estimates.sources
+    return result
 
 
-def _ladder(menus: Mapping[float, Menus], budget: float) -> list[_Selection]:
-    """Return plans for a range of budgets, the smallest first. Each quantizes something."""
-    plain = menus[0.0]
-    least = min((o.kl for group in plain.values() for o in group if o.choice), default=0.0)
-    # No budget may fall below what the least harmful quantized option needs.
-    floor = (least + (plain[KV_CACHE][0].kl if KV_CACHE in plain else 0)) * (1 + 1e-9)
-
-    def each_alpha(
-        search: Callable[[Menus, float], dict[str, Option]], kl: float
-    ) -> list[_Selection]:
-        chosen = {alpha: search(menu, max(kl, floor)) for alpha, menu in menus.items()}
-        return [_Selection(alpha, options, _total_kl(options)) for alpha, options in chosen.items()]
-
-    def best(kl: float) -> _Selection:
-        return min(each_alpha(smallest, kl), key=lambda found: (found.size, found.kl))
-
-    top = best(math.inf).kl
-    budgets = [*(budget * part for part in _BUDGETS), *(top * part for part in _STEPS)]
-    fast = min(each_alpha(fastest, budget), key=lambda one: (one.size, one.slowness, one.kl))
-    ladder = {(found.size, found.slowness): found for found in (fast, *map(best, budgets))}
-    return [ladder[cost] for cost in sorted(ladder)]
+def _contenders(offers: Sequence[Offer], budget: float) -> tuple[_Selection, list[_Selection]]:
+    """Return the best 8-bit plan, and the plans to choose from, with that one first."""
+    plain = min((_Selection(o, search.eight_bit(o.menus)) for o in offers), key=lambda s: s.kl)
+    return plain, _distinct([plain, *(_smallest(offers, budget * part) for part in _BUDGETS)])
 
 
-def smallest(menus: Menus, budget: float) -> dict[str, Option]:
-    """Return the options with the fewest bytes, and at those sizes the least harm."""
-    return _knapsack(menus, budget, lambda option: option.size)
+def _curve(offers: Sequence[Offer], plain: _Selection, budget: float) -> list[_Selection]:
+    """Return plans from the smallest of all upwards, and the fastest 8-bit plan for the budget."""
+    top = _smallest(offers, math.inf).kl
+    fast = _Selection(plain.offer, search.fastest(plain.offer.menus, plain.options, budget))
+    return [fast, *(_smallest(offers, top * part) for part in _CURVE)]
 
 
-def fastest(menus: Menus, budget: float) -> dict[str, Option]:
-    """Return the options with the fewest bytes, and at those sizes the most speed."""
-    sized = smallest(menus, budget)
-    alike = {g: [o for o in menus[g] if o.size == chosen.size] for g, chosen in sized.items()}
-    return _knapsack(alike, budget, lambda option: option.slowness)
+def _smallest(offers: Sequence[Offer], budget: float) -> _Selection:
+    """Return the smallest plan of any offer within the budget. It always quantizes something."""
+    menus = offers[0].menus
+    harms = [option.kl for menu in menus.values() for option in menu if option.choice]
+    if not harms:
+        raise LabError("Only weight-only schemes can be served here. Allow more with weight_only.")
+    floor = (min(harms) + menus[FIXED][0].kl) * (1 + 1e-9)
+    found = (_Selection(o, search.smallest(o.menus, max(budget, floor))) for o in offers)
+    return min(found, key=lambda one: (one.size, one.kl))
 
 
-def _total_kl(chosen: Mapping[str, Option]) -> float:
-    """Return the sum of the options' estimated KL."""
-    return sum(option.kl for option in chosen.values())
+def _distinct(selections: Sequence[_Selection]) -> list[_Selection]:
+    """Return the first of each set of equal selections."""
+    first: dict[object, _Selection] = {}
+    for found in selections:
+        first.setdefault((found.offer, *found.options.values()), found)
+    return list(first.values())
 
 
-def _knapsack(menus: Menus, budget: float, cost: Callable[[Option], float]) -> dict[str, Option]:
-    """Return cheap options within the budget, or the least harmful if it is out of reach.
-
-    It is greedy, so near the best and not proven to be it.
-    """
-    chosen = {group: min(menu, key=lambda o: (cost(o), o.kl)) for group, menu in menus.items()}
-
-    def gain(move: tuple[str, Option]) -> float:
-        """Harm removed for each unit of cost. What goes past the budget counts for nothing."""
-        now, then = chosen[move[0]], move[1]
-        return min(now.kl - then.kl, excess) / (cost(then) - cost(now))
-
-    while (excess := _total_kl(chosen) - budget) > 0:
-        moves = [
-            (group, option)
-            for group, now in chosen.items()
-            for option in menus[group]
-            if option.kl < now.kl and cost(option) > cost(now)
-        ]
-        if not moves:
-            break
-        group, option = max(moves, key=gain)
-        chosen[group] = option
-    # A late, large step may have made an earlier one needless.
-    for group in sorted(chosen, key=lambda group: -cost(chosen[group])):
-        room = chosen[group].kl + max(budget - _total_kl(chosen), 0)
-        chosen[group] = min(
-            (o for o in menus[group] if o.kl <= room), key=lambda o: (cost(o), o.kl)
-        )
-    return chosen
-
-
-def _plan(model: Model, target: Target, found: _Selection, kv_cache: bool) -> Plan:
-    """Write the chosen options as a plan, with a step for each choice."""
+def _plan(estimates: Estimates, found: _Selection) -> Plan:
+    """Write the options as a plan, with a step for each choice, in the checkpoint's own names."""
+    model = estimates.model
     names: dict[LayerConfig, list[str]] = defaultdict(list)
     for group, layers in model.architecture.scheme_groups(model.layers).items():
         if choice := found.options[group].choice:
-            is_routed = model.architecture.kind_of(layers[0]) == "routed expert"
-            names[choice] += [f"{group}.*"] if is_routed else layers
-    steps = tuple(Step(choice, tuple(names[choice])) for choice in CHOICES if choice in names)
-    chip = target.backend.chip.name
-    return Plan(steps, _smoothing(found.smooth), kv_cache, chip=chip, model_type=model.model_type)
+            stored = [model.stored_name(name) for name in layers]
+            if model.architecture.kind_of(layers[0]) == "routed expert":
+                stored = [re.sub(r"\.\d+\.\w+$", ".*", stored[0])]  # the block's experts, as one
+            names[choice] += stored
+    return Plan(
+        steps=tuple(Step(choice, tuple(names[choice])) for choice in CHOICES if choice in names),
+        transforms=found.offer.transforms,
+        kv_cache=estimates.kv_cache,
+        chip=estimates.target.backend.chip.name,
+        model_type=model.model_type,
+        pre_steps=found.offer.start.pre_steps,
+    )
 
 
-def _setup(model: Model, plan: Plan) -> Setup:
-    return Setup(plan.configs(model.layers, model.architecture), plan.kv_cache)
-
-
-def _choose(ladder: Sequence[_Selection], measured: Sequence[float], budget: float) -> int:
-    """Return the smallest plan within the budget, and at that size the most accurate."""
-    every = range(len(ladder))
-    if within := [at for at in every if measured[at] <= budget]:
-        return min(within, key=lambda at: (ladder[at].size, measured[at]))
-    return min(every, key=measured.__getitem__)
+def _choose(measured: dict[_Selection, float], plain: _Selection, budget: float) -> _Selection:
+    """Return the smallest plan within the budget, or the 8-bit one if that is hardly larger."""
+    within = [found for found, kl in measured.items() if kl <= budget]
+    if not within:
+        return min(measured, key=measured.__getitem__)
+    smallest = min(within, key=lambda found: (found.size, measured[found]))
+    if plain in within and smallest.size > (1 - LEAST_SAVING) * plain.size:
+        return plain
+    return smallest
 
 
 def _point(
-    model: Model, found: _Selection, plan: Plan, check: PlanTrial, trial: PlanTrial
+    model: Model, found: _Selection, plan: Plan, calibration_kl: float | None, trial: PlanTrial
 ) -> TunedPoint:
     """Record a plan with its size, and its KL as estimated and as measured on both texts."""
     configs, shares = trial.setup.configs, {}
     for label in (step.config.label for step in plan.steps):
         shares[label] = weight_share(model, (n for n, c in configs.items() if c.label == label))
-    options = {group: option for group, option in found.options.items() if group != KV_CACHE}
+    options = {group: option for group, option in found.options.items() if group != FIXED}
     return TunedPoint(
         plan=plan,
         groups={group: o.choice.label if o.choice else "float" for group, o in options.items()},
         shares=shares | {"float": 1 - weight_share(model, configs)},
-        size_bytes=size_bytes(model, configs),
+        size_bytes=size_bytes(model, configs) + untied_bytes(model),
         estimated_kl=found.kl,
-        calibration_kl=check.score.kl,
+        calibration_kl=calibration_kl,
         kl=trial.score.kl,
         perplexity=trial.score.perplexity["quantized"],
     )
-
-
-def _limits(model: Model) -> list[str]:
-    if model.architecture.adapter.smooths:
-        return []
-    return [
-        f"Smoothing was not tried: labkit does not know how msModelSlim smooths {model.model_type}."
-    ]

@@ -1,23 +1,26 @@
 """What tuning found."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, computed_field, model_validator
 
 from labkit.ascend.backends import choose_backend
 from labkit.errors import LabError
+from labkit.extras.models.export_points import ExportPoint, export_points
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.model import Model
 from labkit.extras.models.opened_layer import reaching
 from labkit.extras.models.plan import Plan
-from labkit.extras.models.quantize import Target
+from labkit.extras.models.quantize import Target, is_weight_only
 from labkit.extras.models.sharing import digest, find_model, model_label, model_place
 from labkit.extras.models.texts import read_texts, windows
+from labkit.extras.models.transformed import transformed
 from labkit.files.documents import read_stored, stamp
 from labkit.files.places import find_place, place_of
 from labkit.files.tensors import read_dtype
@@ -36,13 +39,21 @@ class TunedPoint(BaseModel):
     shares: dict[str, float]  # of the weights, by the same labels
     size_bytes: int
     estimated_kl: float  # on the calibration text
-    calibration_kl: float | None = None  # measured there
+    calibration_kl: float | None = None  # measured there, if the plan could have been chosen
     kl: float  # measured on the other text
     perplexity: float
 
     @property
     def float_share(self) -> float:
         return self.shares.get("float", 0.0)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def weight_only_share(self) -> float:
+        """The share of the weights that are quantized, but multiplied in 16 bits."""
+        configs = {step.config.label: step.config for step in self.plan.steps}
+        slow = (label for label, config in configs.items() if is_weight_only(config))
+        return sum((self.shares.get(label, 0.0) for label in slow), 0.0)
 
 
 class Tuned(BaseModel):
@@ -55,7 +66,10 @@ class Tuned(BaseModel):
     origin: str
     dtype: str
     max_kl: float
+    max_weight_only_share: float = 1.0
     tokens: int
+    window: int | None = None  # the longest that the KL was measured on
+    judged_sha256: str = ""  # of those windows
     calibration: tuple[str, ...]  # empty if they were left out of the stored tuning
     calibration_sha256: str = ""
     calibration_file: str = ""  # where `labkit tune` wrote them
@@ -65,6 +79,7 @@ class Tuned(BaseModel):
     points: list[TunedPoint] = Field(min_length=1)  # the cheapest first
     chosen: int
     notes: list[str]  # what was left out, or could not be offered
+    exports: list[ExportPoint] = []  # to be drawn beside the plans
     _model: Model | None = PrivateAttr(None)
     _sources: tuple[Path, ...] = PrivateAttr(())
 
@@ -81,7 +96,8 @@ class Tuned(BaseModel):
         smoothing = (
             f"smoothed with alpha {point.plan.smooth:g}" if point.plan.smooth else "unsmoothed"
         )
-        heading = f"Shares of the weights, {smoothing}:"
+        rotation = "rotated and " if point.plan.pre_steps else ""
+        heading = f"Shares of the weights, {rotation}{smoothing}:"
         return "\n".join([title, self.summary, heading, *shares, *self.notes])
 
     __str__ = __repr__
@@ -111,6 +127,10 @@ class Tuned(BaseModel):
         return self.points[self.chosen].float_share
 
     @property
+    def weight_only_share(self) -> float:
+        return self.points[self.chosen].weight_only_share
+
+    @property
     def summary(self) -> str:
         point = self.points[self.chosen]
         verdict = f"It meets the target of {self.max_kl:g}"
@@ -120,8 +140,8 @@ class Tuned(BaseModel):
             f"{verdict}: KL {point.kl:.3g} on {self.tokens:,} tokens of other text, where "
             f"{point.estimated_kl:.3g} was estimated. Perplexity {self.float_perplexity:.2f} in "
             f"float and {point.perplexity:.2f} quantized. It quantizes {1 - point.float_share:.1%} "
-            f"of the weights, and takes {point.size_bytes / self.float_bytes:.0%} of the bytes."
-            f"{self.advice}"
+            f"of the weights, and takes {point.size_bytes / self.float_bytes:.0%} of the bytes, "
+            f"with {point.weight_only_share:.1%} weight-only.{self.advice}"
         )
 
     @property
@@ -135,6 +155,10 @@ class Tuned(BaseModel):
             " This text is harder than the calibration text. Calibrate on text like it, or take "
             f"plan {next(at for at, p in enumerate(self.points) if p.kl <= self.max_kl)}."
         )
+
+    def with_exports(self, evaluations: Mapping[str, Any]) -> "Tuned":
+        """Return a copy whose figure also shows these results of `evaluate`, by name."""
+        return self.model_copy(update={"exports": export_points(evaluations, self.judged_sha256)})
 
     def plan_at(self, index: int) -> Plan:
         """Return the plan of one point, with its calibration texts."""
@@ -152,6 +176,8 @@ class Tuned(BaseModel):
         """
         plan = self.plan_at(self.chosen if point is None else point)
         model = self._open_model()
+        if plan.pre_steps:
+            model = transformed(model, plan.pre_steps, self.calibration).model
         names = model.architecture.scheme_groups(model.layers).get(name, [name])
         if names[0] not in model.layers:
             raise LabError(f"{model.name} has no layer or group {name!r}.")
@@ -186,7 +212,7 @@ class Tuned(BaseModel):
 
     def to_dict(self, folder: Path = Path(), inputs: bool = False) -> dict[str, Any]:
         """Return the JSON object for a file in `folder`, with the user's texts only if `inputs`."""
-        headline = ("met", "kl", "perplexity", "float_share")
+        headline = ("met", "kl", "perplexity", "float_share", "weight_only_share")
         found = {name: getattr(self, name) for name in headline}
         found["quantized_share"] = 1 - self.float_share
         found |= self.model_dump() | {

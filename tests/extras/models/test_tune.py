@@ -10,7 +10,7 @@ import yaml
 
 import labkit
 from labkit.cli import main
-from labkit.extras.models.tune import Option, fastest, smallest
+from labkit.extras.models.search import Option, eight_bit, fastest, limited, smallest
 from labkit.quant.layer_config import LayerConfig
 from tests.support.models import byte_tokenizer, saved, tiny_model
 
@@ -38,7 +38,7 @@ def menu(size, fast_kl, slow_kl):
 def test_bytes_come_first_and_then_accuracy_or_speed():
     menus = {"a": menu(10, 5, 1), "b": menu(10, 2, 1), "c": menu(1, 9, 8)}
     assert [option.choice for option in smallest(menus, 3.5).values()] == [SLOW, SLOW, None]
-    assert [option.choice for option in fastest(menus, 3.5).values()] == [SLOW, FAST, None]
+    assert [option.choice for option in fastest(menus, smallest(menus, 3.5), 3.5).values()] == [SLOW, FAST, None]
 
 
 def test_the_search_keeps_its_budget_and_is_near_the_fewest_bytes():

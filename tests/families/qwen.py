@@ -18,7 +18,7 @@ TEXT = SIZES | {"num_key_value_heads": 2, "head_dim": 32, "attention_bias": Fals
 ROUTED = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
-    "moe_intermediate_size": 64,
+    "moe_intermediate_size": 192,  # no stack of experts is square
     "norm_topk_prob": True,
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
@@ -63,19 +63,27 @@ def named(model_type, architecture):
     return {"model_type": model_type, "architectures": [architecture]}
 
 
+def with_outliers(config):
+    """Return random weights whose embeddings have a few large channels, so that rotation pays."""
+    tensors = random_tensors(config)
+    (name,) = (name for name in tensors if "embed_tokens" in name)
+    tensors[name][:, ::64] *= 32
+    return tensors
+
+
 def write_qwen3(folder):
     config = named("qwen3", "Qwen3ForCausalLM") | TEXT
-    return write_release(folder, config, random_tensors(config))
+    return write_release(folder, config, with_outliers(config))
 
 
 def write_qwen3_moe(folder):
     config = named("qwen3_moe", "Qwen3MoeForCausalLM") | TEXT | ROUTED
-    return write_release(folder, config, split_experts(random_tensors(config)))
+    return write_release(folder, config, split_experts(with_outliers(config)))
 
 
 def write_qwen3_next(folder):
     config = named("qwen3_next", "Qwen3NextForCausalLM") | TEXT | ROUTED | SHARED | HYBRID
-    tensors = random_tensors(config)
+    tensors = with_outliers(config)
     return write_release(folder, config, split_experts(tensors | draft_head(tensors, "model")))
 
 
@@ -131,7 +139,7 @@ def qwen3_5(model_type, architecture, extra):
     rope = {key: text.pop(key) for key in ("rope_theta", "partial_rotary_factor")}
     rope |= {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [3, 3, 2]}
     config = with_tower(model_type, architecture, text | {"rope_parameters": rope}, [])
-    tensors = random_tensors(config)
+    tensors = with_outliers(config)
     # The experts of the main blocks are stacked, and the draft's are not.
     return config, tensors | split_experts(draft_head(tensors, "model.language_model"))
 
@@ -151,7 +159,7 @@ def write_qwen2_5_vl(folder):
     config["rope_scaling"] = {"type": "mrope", "mrope_section": [4, 6, 6]}
     config["vision_config"] = TOWER | {"hidden_act": "silu", "in_chans": 3, "patch_size": 14}
     config["vision_config"] |= {"window_size": 112, "fullatt_block_indexes": [1]}
-    tensors = renamed(random_tensors(config), r"^model\.language_model\.", "model.")
+    tensors = renamed(with_outliers(config), r"^model\.language_model\.", "model.")
     tensors = renamed(tensors, r"^model\.visual\.", "visual.")
     return write_seeing(folder, config, tensors, "Qwen2_5_VLProcessor")
 
@@ -159,7 +167,7 @@ def write_qwen2_5_vl(folder):
 def qwen3_vl(model_type, architecture, extra):
     rope = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 5, 5]}
     config = with_tower(model_type, architecture, TEXT | extra | {"rope_scaling": rope}, [0])
-    return config, random_tensors(config)
+    return config, with_outliers(config)
 
 
 def write_qwen3_vl(folder):
@@ -187,14 +195,14 @@ FAMILIES = (
     Family(
         "Qwen3-Next",
         write_qwen3_next,
-        (ATTENTION, EXPERTS, SHARED_EXPERT),
+        (ATTENTION, DELTA, EXPERTS, SHARED_EXPERT),
         (ROUTER, SHARED_GATE, "conv1d"),
     ),
-    Family("Qwen3.5", write_qwen3_5, (ATTENTION, MLP), (TOWER_LAYERS, "conv1d", "^mtp")),
+    Family("Qwen3.5", write_qwen3_5, (ATTENTION, DELTA, MLP), (TOWER_LAYERS, "conv1d", "^mtp")),
     Family(
         "Qwen3.5 MoE",
         write_qwen3_5_moe,
-        (ATTENTION, EXPERTS, SHARED_EXPERT),
+        (ATTENTION, DELTA, EXPERTS, SHARED_EXPERT),
         (TOWER_LAYERS, ROUTER, SHARED_GATE, "conv1d", "^mtp"),
     ),
     Family("Qwen2.5-VL", write_qwen2_5_vl, (ATTENTION, MLP), (TOWER_LAYERS,)),

@@ -57,6 +57,8 @@ class Family:
     in_float: tuple[str, ...] = ()
     trust_remote_code: bool = False
     chip: str = "A2"
+    adapter: str | None = None  # in place of the family's own
+    tokens: int | None = None  # fewer than usual, for a vocabulary that cannot shrink
 
 
 def random_tensors(config):

@@ -11,20 +11,22 @@ import shutil
 import sys
 import time
 import traceback
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
 import labkit
+from labkit.extras.models.loading import open_model
+from labkit.extras.models.transformed import rotation_steps
 from tests.families import latent, qwen, without_adapter
 from tests.families.release import Family
 from tests.server.loading import load
 
 FAMILIES = (*qwen.FAMILIES, *latent.FAMILIES, *without_adapter.FAMILIES)
-READING = {"tokens": 512, "window": 128}
-CALIBRATION_TOKENS = 256
+TOKENS, WINDOW, CALIBRATION_TOKENS = 512, 128, 256
 MAX_KL = 0.05
 # The export rounds in 16 bits where the tuning does not, and a router may then choose otherwise.
 KL_TOLERANCE = 0.25
@@ -32,7 +34,7 @@ PASSED, NOT_REACHED = "yes", "-"
 
 
 class RefusedError(Exception):
-    """The server's reason not to load an export."""
+    """A step cannot be taken, for the reason given."""
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Trip:
     family: Family
     folder: Path
     tuned: object = None
+    warned: str = ""  # what tune said of the export
 
     @property
     def model(self):
@@ -53,22 +56,45 @@ class Trip:
 
     @property
     def options(self):
-        trust = {"trust_remote_code": True} if self.family.trust_remote_code else {}
-        return READING | {"chip": self.family.chip} | trust
+        return {
+            "tokens": self.family.tokens or TOKENS,
+            "window": self.family.tokens or WINDOW,
+            "chip": self.family.chip,
+            "trust_remote_code": self.family.trust_remote_code,
+        }
+
+    @property
+    def calibrating(self):
+        return self.options | {"calibration_tokens": self.family.tokens or CALIBRATION_TOKENS}
 
     def survey(self):
-        found = labkit.survey(self.model, calibration_tokens=CALIBRATION_TOKENS, **self.options)
+        found = labkit.survey(self.model, **self.calibrating)
         assert 0 < found.kl < MAX_KL, f"W8A8 gives a KL of {found.kl}"
 
     def tune(self):
-        self.tuned = labkit.tune(
-            self.model, max_kl=MAX_KL, calibration_tokens=CALIBRATION_TOKENS, **self.options
-        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.tuned = labkit.tune(self.model, max_kl=MAX_KL, **self.calibrating)
+        self.warned = "\n".join(str(warning.message) for warning in caught)
         assert self.tuned.met, self.tuned.summary
+        assert "without rotation" not in self.warned, self.warned
+
+    def rotate(self):
+        """Survey the plan after rotation, since tune would just pass over a broken one."""
+        if not any("Rotation was tried" in note for note in self.tuned.notes):
+            raise RefusedError("no")
+        model = open_model(self.model, trust_remote_code=self.family.trust_remote_code)
+        plan = replace(self.tuned.plan, pre_steps=rotation_steps(model))
+        found = labkit.survey(self.model, plan=plan, **self.options)
+        assert found.kl < 2 * MAX_KL, f"Rotated, the plan gives a KL of {found.kl}"
 
     def export(self):
-        trust = self.family.trust_remote_code
-        labkit.export(self.model, plan=self.tuned, out=self.out, trust_remote_code=trust)
+        how = {"adapter": self.family.adapter, "trust_remote_code": self.family.trust_remote_code}
+        try:
+            labkit.export(self.model, self.tuned, self.out, **how)
+        except labkit.LabError as refusal:
+            assert str(refusal) in self.warned, f"tune did not foresee this: {refusal}"
+            raise
         stored = {}
         for file in self.out.glob("*.safetensors"):
             stored |= load_file(file)
@@ -99,6 +125,9 @@ class Trip:
         found = labkit.evaluate(self.out, self.model, **self.options)
         assert not found.faulty and not found.mismatch, str(found)
         figures = f"KL is {found.kl:.3g} as exported, and {self.tuned.kl:.3g} as tuned"
+        figures += (
+            f", with {self.tuned.plan.pre_steps} and {self.tuned.points[self.tuned.chosen].shares}"
+        )
         print(f"  {figures}", file=sys.stderr)
         assert abs(found.kl / self.tuned.kl - 1) <= KL_TOLERANCE, figures
         assert abs(found.quantized_share + self.tuned.float_share - 1) < 1e-6, str(found)
@@ -108,6 +137,7 @@ class Trip:
 STEPS = {
     "survey": None,
     "tune": None,
+    "rotate": "tune",
     "export": "tune",
     "audit": "export",
     "load": "export",

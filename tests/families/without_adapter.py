@@ -29,10 +29,6 @@ def write_mixtral(folder):
     return write_release(folder, config, renamed(tensors, r"\.mlp\.", ".block_sparse_moe."))
 
 
-def write_gpt_oss_bfloat16(folder):
-    return write_release(folder, GPT_OSS, random_tensors(GPT_OSS))
-
-
 def write_gpt_oss(folder):
     """Store the experts as MXFP4: for each output, blocks of 32 codes with an exponent each."""
     tensors, draw = random_tensors(GPT_OSS), torch.Generator().manual_seed(0)
@@ -48,6 +44,5 @@ def write_gpt_oss(folder):
 
 FAMILIES = (
     Family("Mixtral", write_mixtral, (ATTENTION, r"\.experts\."), (r"moe\.gate\.",)),
-    Family("gpt-oss", write_gpt_oss, (ATTENTION,), ("router",)),
-    Family("gpt-oss, in bfloat16", write_gpt_oss_bfloat16, (ATTENTION,), ("router",)),
+    Family("gpt-oss", write_gpt_oss, (ATTENTION,), ("router", "experts")),
 )

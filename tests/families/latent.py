@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -95,9 +96,8 @@ def write_with_code(folder, config, tensors, modeling="modeling_latent"):
     return folder
 
 
-def write_v3(folder, store=lambda *parts: parts):
-    """Store DeepSeek V3. Its adapter reads the draft's ends by the release's file and block."""
-    config, tensors = store(V3, with_draft(V3))
+def write_for_v3_adapter(folder, config, tensors):
+    """Store the draft's ends once more, in the file and the block where the adapter reads them."""
     write_with_code(folder, config, tensors)
     ends = rf"^model\.layers\.{BLOCKS}\.(?=enorm|hnorm|shared_head|eh_proj|embed_tokens)"
     last = {name: tensor.clone() for name, tensor in tensors.items() if re.search(ends, name)}
@@ -109,13 +109,17 @@ def write_v3(folder, store=lambda *parts: parts):
     return folder
 
 
+def write_v3(folder):
+    return write_for_v3_adapter(folder, V3, with_draft(V3))
+
+
 def write_v3_fp8(folder):
-    return write_v3(folder, in_fp8)
+    return write_for_v3_adapter(folder, *in_fp8(V3, with_draft(V3)))
 
 
-def write_v3_2(folder):
+def write_v3_2(folder, write=write_release):
     config = named("deepseek_v32", "DeepseekV32ForCausalLM") | INDEXED
-    return write_release(folder, *in_fp8(config, with_draft(config)))
+    return write(folder, *in_fp8(config, with_draft(config)))
 
 
 def write_kimi_k2(folder):
@@ -131,11 +135,11 @@ def write_glm_4_5(folder):
     return write_release(folder, config, with_draft(config))
 
 
-def write_glm_5(folder):
+def write_glm_5(folder, write=write_release):
     config = named("glm_moe_dsa", "GlmMoeDsaForCausalLM") | INDEXED
     config |= {"rope_interleave": True, "indexer_rope_interleave": True}
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
-    return write_release(folder, config, with_draft(config))
+    return write(folder, config, with_draft(config))
 
 
 def write_minimax_m2(folder):
@@ -258,6 +262,15 @@ ROUTER = (BLOCK + r"mlp\.gate\.weight", MAIN + r"mlp\.gate\.e_score_correction_b
 ABSORBED = ("kv_b_proj", *ROUTER)
 DRAFT = ("eh_proj", r"shared_head\.head")
 INDEXER = (r"indexer\.wk\.", r"indexer\.weights_proj")
+SPARSE = (LATENT_LAYERS, (*ABSORBED, *DRAFT, *INDEXER))
+
+
+def by_v3_adapter(name, write):
+    """Return a row that gets past an adapter which builds only the full release."""
+    store = partial(write, write=write_for_v3_adapter)
+    how = {"adapter": "DeepSeek-V3", "trust_remote_code": True}
+    return Family(f"{name}, by V3's adapter", store, *SPARSE, **how)
+
 
 FAMILIES = (
     Family("DeepSeek V3", write_v3, LATENT_LAYERS, (*ABSORBED, *DRAFT), trust_remote_code=True),
@@ -268,15 +281,18 @@ FAMILIES = (
         (*ABSORBED, *DRAFT),
         trust_remote_code=True,
     ),
-    Family("DeepSeek V3.2", write_v3_2, LATENT_LAYERS, (*ABSORBED, *DRAFT, *INDEXER)),
+    Family("DeepSeek V3.2", write_v3_2, *SPARSE),
+    by_v3_adapter("DeepSeek V3.2", write_v3_2),
     Family(
         "DeepSeek V4",
         write_v4,
         (r"attn\.(wq_a|wq_b|wkv)\.", r"experts\."),
         ("wo_a", "compressor", "weights_proj", r"ffn\.gate\.", "^head"),
+        tokens=128,
     ),
     Family("GLM-4.5", write_glm_4_5, (ATTENTION, MLPS), (*ROUTER, *DRAFT)),
-    Family("GLM-5", write_glm_5, LATENT_LAYERS, (*ABSORBED, *DRAFT, *INDEXER)),
+    Family("GLM-5", write_glm_5, *SPARSE),
+    by_v3_adapter("GLM-5", write_glm_5),
     Family("Kimi K2", write_kimi_k2, LATENT_LAYERS, ABSORBED, trust_remote_code=True),
     Family(
         "MiniMax M2",

@@ -23,6 +23,15 @@ def turned(x, positions, theta):
     return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
 
+def indexer(config):
+    """Hold the indexer's weights. It picks every token of a short text, so it need not run."""
+    size, heads = config.index_head_dim, config.index_n_heads
+    parts = {"wq_b": linear(config.q_lora_rank, heads * size), "k_norm": nn.LayerNorm(size)}
+    parts["wk"] = linear(config.hidden_size, size)
+    parts["weights_proj"] = linear(config.hidden_size, heads)
+    return nn.ModuleDict(parts)
+
+
 class Attention(nn.Module):
     def __init__(self, config):
         super().__init__()
@@ -35,6 +44,8 @@ class Attention(nn.Module):
         self.kv_a_layernorm = llama.LlamaRMSNorm(config.kv_lora_rank)
         self.kv_b_proj = linear(config.kv_lora_rank, heads * (plain + value))
         self.o_proj = linear(heads * value, hidden)
+        if hasattr(config, "index_topk"):
+            self.indexer = indexer(config)
 
     def forward(self, hidden_states, position_ids, **_):
         config = self.config

@@ -3,15 +3,19 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 
-def progress_bar(items: Iterable[Any] | None, task: str, **options: Any) -> Any:
+def progress_stream() -> TextIO:
+    """Return where progress is shown."""
     # Jupyter paints stderr as an error, and a command's stdout may be JSON.
-    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
-    return tqdm(items, task, leave=False, file=stream, delay=0.5, **options)
+    return sys.stdout if "ipykernel" in sys.modules else sys.stderr
+
+
+def progress_bar(items: Iterable[Any] | None, task: str, **options: Any) -> Any:
+    return tqdm(items, task, leave=False, file=progress_stream(), delay=0.5, **options)
 
 
 @contextmanager

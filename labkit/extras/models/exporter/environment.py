@@ -16,6 +16,7 @@ from importlib.metadata import distributions, version
 from pathlib import Path
 
 from labkit.errors import LabError
+from labkit.progress import progress_stream
 
 VERSION = "26.1.0"
 REFUSED_IN_PATHS = re.compile(r"[^A-Za-z0-9_./-]")  # by msModelSlim's get_valid_path
@@ -101,7 +102,7 @@ def search_path(*needs: list[str]) -> list[Path]:
 
 def report_stage(sentence: str) -> None:
     """Say what is happening, where a progress bar would."""
-    print(sentence, file=sys.stdout if "ipykernel" in sys.modules else sys.stderr, flush=True)
+    print(sentence, file=progress_stream(), flush=True)
 
 
 def _settings() -> ConfigParser:

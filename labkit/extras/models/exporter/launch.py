@@ -72,6 +72,7 @@ def end_with_parent(lifeline: int) -> None:
 
 def main() -> None:
     """Prepare this process, and hand over to the tool."""
+    del sys.path[0]  # the modules beside this script would hide packages, such as datasets
     _, lifeline, device, *arguments = sys.argv
     threading.Thread(target=end_with_parent, args=[int(lifeline)], daemon=True).start()
     if device == "cpu":

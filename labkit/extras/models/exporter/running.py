@@ -82,7 +82,7 @@ def run_exporter(
             restore(model, work / "export")
             restore_router_biases(model, work / "export")
             shutil.move(work / "export", whole)
-            _open_as_usual(whole)
+            _open_like(model, whole)
     except (OSError, SafetensorError, json.JSONDecodeError) as error:
         raise LabError(f"Cannot export {model} to {out}: {error}. Nothing was written.") from None
     return Run(out, log, device, tuple(pins), "labkit: the CPU stands in" in said)
@@ -100,11 +100,13 @@ def check_unused(out: str | os.PathLike[str]) -> Path:
 def appearing(out: Path) -> Iterator[Path]:
     """Yield a private path on the disk of `out`, which is renamed to that if all goes well."""
     nearest = next(folder for folder in out.parents if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise LabError(f"Cannot write in {nearest}. Choose another place for the export.")
     with TemporaryDirectory(prefix=".labkit-export-", dir=nearest) as folder:
         whole = Path(folder, "whole")
         yield whole
         out.parent.mkdir(parents=True, exist_ok=True)
-        whole.rename(out)  # fails if something has been put there meanwhile
+        whole.rename(check_unused(out))  # something may have been put there meanwhile
 
 
 def _device(asked: str) -> str:
@@ -197,10 +199,10 @@ def reason_in(log: str, code: int) -> str:
     return "\n".join(line[:800] for line in told or log.strip().splitlines()[-3:])
 
 
-def _open_as_usual(export: Path) -> None:
-    """The tool lets only its user read an export, and a server often runs as another."""
+def _open_like(model: Path, export: Path) -> None:
+    """Open an export as far as its model is. The tool would shut out a server's own user."""
     usual = export.parent / "usual"
     usual.mkdir()  # gets the mode that the umask allows
-    mode = usual.stat().st_mode & 0o777
+    mode = usual.stat().st_mode & (model.stat().st_mode | 0o700) & 0o777
     for path in [export, *export.rglob("*")]:
         path.chmod(mode if path.is_dir() else mode & 0o666)

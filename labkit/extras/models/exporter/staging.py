@@ -15,7 +15,9 @@ from tqdm import tqdm
 from labkit.errors import LabError
 from labkit.extras.models.exporter.environment import REFUSED_IN_PATHS
 from labkit.extras.models.loading import loading
+from labkit.files.readers import pickles
 from labkit.files.readers.safetensors import shard_map
+from labkit.progress import progress_stream
 
 Document = dict[str, Any]
 
@@ -26,10 +28,17 @@ SETTINGS = (
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken"),
 )
 CODE = ("*.py",)
-PICKLES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
+PICKLES = ("pytorch_model*.bin",)
 _INDEX = "model.safetensors.index.json"
 _DRAFT_SHARD = "model-00163-of-000163.safetensors"  # DeepSeek's adapters want a regular file
 _HEAD = "lm_head.weight"
+
+
+class _Bar(tqdm):
+    """A download's progress, as plain text that shows only if it takes a while."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"file": progress_stream(), "leave": False, "delay": 1})
 
 
 def model_folder(model: str | os.PathLike[str]) -> Path:
@@ -45,9 +54,9 @@ def model_folder(model: str | os.PathLike[str]) -> Path:
 
             wanted = [*SETTINGS, *CODE, "*.safetensors", _INDEX]
             fetch = partial(snapshot_download, model, ignore_patterns=["*/*", "consolidated*"])
-            folder = Path(fetch(allow_patterns=wanted, tqdm_class=tqdm))
+            folder = Path(fetch(allow_patterns=wanted, tqdm_class=_Bar))
             if not any(folder.glob("*.safetensors")):
-                fetch(allow_patterns=list(PICKLES), tqdm_class=tqdm)
+                fetch(allow_patterns=list(PICKLES), tqdm_class=_Bar)
     if not (folder / "config.json").is_file():
         raise LabError(f"{model} has no config.json. Give the folder of a whole float model.")
     if any(folder.glob("quant_model_description*.json")):
@@ -110,15 +119,14 @@ def _stage_weights(source: Path, staged: Path, config: Document) -> bool:
     else:
         shards = files_of(source, ("*.safetensors",))
     if not shards:
-        if not files_of(source, PICKLES):
-            raise LabError(f"{source} holds no weights. Give the folder of a whole float model.")
-        for file in files_of(source, PICKLES):
-            _link(file, staged / file.name)
-        return False
+        shards = [_converted(file, staged) for file in files_of(source, PICKLES)]
+    if not shards:
+        raise LabError(f"{source} holds no weights. Give the folder of a whole float model.")
     index: dict[str, str] = {}
     for shard in shards:
         name = "model-all.safetensors" if shard.name == "model.safetensors" else shard.name
-        _link(shard, staged / name)
+        if shard.parent != staged:
+            _link(shard, staged / name)
         with safe_open(shard, "pt") as tensors:
             index |= dict.fromkeys(tensors.keys(), name)
     embedding = next((name for name in index if name.endswith("embed_tokens.weight")), None)
@@ -134,6 +142,14 @@ def _stage_weights(source: Path, staged: Path, config: Document) -> bool:
         save_file(head, staged / index[_HEAD], {"format": "pt"})
     _write(staged / _INDEX, {"metadata": {}, "weight_map": index})
     return untie
+
+
+def _converted(file: Path, staged: Path) -> Path:
+    """Write a pickle's tensors as safetensors, so that the tool never opens a pickle."""
+    shard = staged / f"{file.stem}.safetensors"
+    tensors = {name: read().contiguous().clone() for name, read in pickles.read(file).items()}
+    save_file(tensors, shard, {"format": "pt"})
+    return shard
 
 
 def _link(file: Path, link: Path) -> None:

@@ -22,6 +22,7 @@ from labkit.extras.checkpoints.reader import open_checkpoint
 
 COUNTS = torch.tensor([5, 0, 1, 30])
 BLOCK = "model.layers.1.mlp.experts"
+DENSE = "model.layers.1.self_attn.o_proj"  # which is run in their place, if it is quantized
 
 
 def stand_in_for_the_servers_builds():
@@ -68,6 +69,11 @@ def by_the_server(folder, chip, x):
         return apply_moe_mlp(given, layer.quant_method.quant_method)[0].cpu()
 
 
+def dense_by_the_server(folder, x):
+    layer = rank.load_model(folder, rank=0, cards=1, ep=False, options={}).get_submodule(DENSE)
+    return torch.cat([layer.quant_method.apply(layer, rows.npu()).cpu() for rows in x.split(35)])
+
+
 def by_labkit(checkpoint, chip, x):
     experts = []
     for number in range(len(COUNTS)):
@@ -82,7 +88,12 @@ def compare(folder, chip):
     checkpoint = open_checkpoint(folder)
     shape = int(COUNTS.sum()), checkpoint.folder.config.document["hidden_size"]
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(checkpoint.folder.dtype)
-    ours, theirs = by_labkit(checkpoint, chip, x), by_the_server(folder, chip, x)
+    if DENSE in checkpoint.layers:  # many rows and one row take different kernels
+        x = torch.cat([x, x.flip(0)], 1)  # its heads are twice as wide as the hidden state
+        ours = torch.cat([checkpoint.layer(DENSE).served(rows, chip=chip) for rows in x.split(35)])
+        theirs = dense_by_the_server(folder, x)
+    else:
+        ours, theirs = by_labkit(checkpoint, chip, x), by_the_server(folder, chip, x)
     return {"values": int(theirs.count_nonzero()), "differ": int((ours != theirs).sum())}
 
 

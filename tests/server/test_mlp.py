@@ -1,4 +1,4 @@
-"""labkit's chain for routed experts, against the server's own MLP function on the virtual NPU."""
+"""labkit's calls for routed experts and dense W4A8, against the server's on the virtual NPU."""
 
 import json
 import os
@@ -61,6 +61,7 @@ WRITERS = {
     "A2": {
         "w8a8": lambda folder: routed("W8A8_DYNAMIC").write(folder),
         "w4a8": lambda folder: routed("W4A8_DYNAMIC").write(folder),
+        "dense w4a8": lambda folder: Export(tag="W4A8_DYNAMIC").write(folder),
         "w4a16": write_w4a16,
     },
     "950": {

@@ -29,6 +29,7 @@ from labkit.errors import ContractError, LabError, NotModelledError
 from labkit.extras.checkpoints.folder import Folder
 from labkit.extras.checkpoints.reader import Checkpoint
 from labkit.extras.checkpoints.report import Coverage, Finding
+from labkit.extras.checkpoints.served_layer import summed_scale_bias
 from labkit.extras.fused.groups import COUNTS
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
 from labkit.extras.fused.ops.grouped_matmul.contract import ALONG_M
@@ -38,7 +39,7 @@ from labkit.extras.fused.ops.quant_grouped_matmul_dequant import QuantGroupedMat
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.recipes import Scheme
 from labkit.quant.server_rules import Placement, mx_scale_alg, objection
-from labkit.quant.weights import Weight, code_sums
+from labkit.quant.weights import Weight
 from labkit.torch_defaults import standard_defaults
 
 _NUMBERED = ("w1", "w3", "w2")  # PROJECTIONS, as Mixtral, MiniMax and DeepSeek V4 store them
@@ -157,13 +158,10 @@ class _Stack:
 
     def scale_biases(self) -> Tensor:
         """Return 8 times the sum of each channel's real weights, as float32 [E, N]."""
-        sums = []
+        sums: list[Tensor] = []
         for expert in self.experts:
             layers, biases = expert.layers[self.projections], expert.scale_biases[self.projections]
-            for layer, stored in zip(layers, biases, strict=True):
-                if stored is None or stored.shape[:1] != layer.shape[:1]:
-                    stored = 8 * layer.weight.scale[:, 0] * code_sums(layer.weight.codes)
-                sums.append(stored.float().reshape(len(stored), -1).sum(1))
+            sums += map(summed_scale_bias, layers, biases)
         return self.backend.place(torch.cat(sums).reshape(len(self.experts), -1))
 
 

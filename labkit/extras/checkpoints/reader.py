@@ -18,9 +18,9 @@ from labkit.extras.checkpoints.layouts import (
     PARAMETERS,
     decode_layer,
 )
+from labkit.extras.checkpoints.served_layer import serve_stored
 from labkit.files.readers.safetensors import Shards
 from labkit.files.tensors import as_tensor, read_dtype
-from labkit.quant.loaded_linear import serve
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.server_rules import Placement
 from labkit.torch_defaults import standard_defaults
@@ -56,7 +56,8 @@ class StoredLayer:
         """
         runs_in = self.dtype if dtype is None else read_dtype(dtype)
         backend = choose_backend(chip, self.placement(None, runs_in).chip)
-        loaded = serve(self.quantized, backend, self.placement(backend.chip.name, runs_in))
+        placement = self.placement(backend.chip.name, runs_in)
+        loaded = serve_stored(self.quantized, backend, placement, self.tensors.get("scale_bias"))
         return loaded(as_tensor(x, "x"))
 
     @property

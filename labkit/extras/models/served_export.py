@@ -15,15 +15,16 @@ from labkit.errors import LabError, NotModelledError
 from labkit.extras.checkpoints.faults import Fault
 from labkit.extras.checkpoints.folder import Folder
 from labkit.extras.checkpoints.reader import Checkpoint, natural_order
+from labkit.extras.checkpoints.served_layer import serve_stored, stored_fault
 from labkit.extras.models.layers import is_grouped, is_linear, shape_of, swapped
-from labkit.extras.models.loading import bind, loading, skeleton_of, tokenizer_of
+from labkit.extras.models.loading import add_biases, bind, loading, skeleton_of, tokenizer_of
 from labkit.extras.models.model import Model
 from labkit.extras.models.names import stored_names
 from labkit.extras.models.serving import CACHE_NOTE, Int8Cache, has_cache, serving
 from labkit.extras.models.texts import windows
 from labkit.files.readers import Shelf
 from labkit.progress import progress_bar
-from labkit.quant.loaded_linear import LoadedLinear, run_anyway, serve, serving_fault
+from labkit.quant.loaded_linear import LoadedLinear, run_anyway
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.recipes import W8A8_MIX
 
@@ -182,12 +183,13 @@ class Export:
         kind = layer.scheme, placement, frozenset((p, e.shape, e.dtype) for p, e in stored.items())
         if kind not in self._faults:
             try:
-                fault = serving_fault(layer, placement)
+                fault = stored_fault(layer, placement)
                 self._faults[kind] = fault and f"The server could not serve them: {fault}"
             except NotModelledError:
                 self._faults[kind] = "The server's own calls for them are not modelled."
         if not self._faults[kind]:
-            return serve(layer, self.backend, placement)
+            sums = stored["scale_bias"].load() if "scale_bias" in stored else None
+            return serve_stored(layer, self.backend, placement, sums)
         start = f"{layer.scheme.tag} layers ran by the nearest calls."
         if not any(note.startswith(start) for note in self.notes):
             self.notes.add(f"{start} {self._faults[kind]}")
@@ -234,7 +236,7 @@ def open_export(
         tokenizer = tokenizer or tokenizer_of(transformers, name, trust_remote_code)
     shelf = _float_tensors(folder)
     names = stored_names(module, shelf)
-    biased = _add_biases(module, folder, names)
+    biased = add_biases(module, shelf)
     weights, _ = bind(module, shelf)
     model = _ExportedModel(name, name, module, weights, stored_dtype, tokenizer, stored_names=names)
     quantized = {name: names[name] for name in model.layers if names.get(name) in folder.layouts}
@@ -255,27 +257,6 @@ def open_export(
         if is_linear(module.get_submodule(layer)) and weights[f"{layer}.bias"]().any():
             misloaded[layer] = _DROPPED_BIAS
     return Export(folder, model, quantized, backend, dtype, notes, in_float, misloaded, biased)
-
-
-def _add_biases(model: Any, folder: Folder, names: Mapping[str, str]) -> frozenset[str]:
-    """Make room for stored biases that the config does not imply, and return their modules.
-
-    A norm then adds its bias. So does a linear layer, except while it is served.
-    """
-    added = set()
-    for name, module in model.named_modules():
-        weight = getattr(module, "weight", None)
-        if not isinstance(weight, Tensor) or getattr(module, "bias", None) is not None:
-            continue
-        is_stored = name in names and "bias" in folder.layers.get(names[name], {})
-        is_head = module is model.get_output_embeddings()  # which is in no stage, and gets none
-        if not is_stored or is_head or not (weight.dim() == 1 or is_linear(module)):
-            continue
-        module.bias = nn.Parameter(torch.empty(len(weight), device="meta"), requires_grad=False)
-        if weight.dim() == 1:
-            module.register_forward_hook(lambda norm, _, output: output + norm.bias)
-        added.add(name)
-    return frozenset(added)
 
 
 def _without_bias(layer: Any, x: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ def test_a_copy_of_the_description_is_not_read_in_its_place(tmp_path):
     ("config", "words"),
     [
         ({"model_type": ["llama"]}, "at model_type"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "already quantized"),
+        ({"text_config": {"quantization_config": {"quant_method": "gptq"}}}, "already quantized"),
     ],
 )
 def test_a_float_models_config_is_checked_too(tmp_path, config, words):

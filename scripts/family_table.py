@@ -1,6 +1,6 @@
 """Take every family through every step, and rewrite the table in docs/extras/families.md.
 
-    .venv/bin/python -m scripts.family_table [--check]
+    .venv/bin/python -m scripts.family_table [--check] [--jobs N]
 
 It needs msModelSlim (`labkit tools install msmodelslim`) and the server that LABKIT_SERVER names.
 A fault in any step leaves the page as it was, and makes the exit code 1.
@@ -12,6 +12,8 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -37,19 +39,22 @@ def rewritten(page: str, rows: Mapping[str, Mapping[str, str]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--check", action="store_true", help="fail if the page would change")
-    check = parser.parse_args().check
+    parser.add_argument("--jobs", type=int, default=1, help="how many families run at once")
+    given = parser.parse_args()
     if not exporter.is_installed() or "LABKIT_SERVER" not in os.environ:
         sys.exit("Run `labkit tools install msmodelslim` and set LABKIT_SERVER first.")
-    rows, faults = {}, []
-    with TemporaryDirectory() as work:
-        for family in FAMILIES:
-            rows[family.name], found = run_family(family, Path(work, folder_name(family)))
-            faults += found
-    if faults:
+    with (
+        TemporaryDirectory() as work,
+        ProcessPoolExecutor(given.jobs, get_context("spawn")) as pool,
+    ):
+        folders = [Path(work, folder_name(family)) for family in FAMILIES]
+        results = list(pool.map(run_family, FAMILIES, folders))
+    rows = {family.name: cells for family, (cells, _) in zip(FAMILIES, results, strict=True)}
+    if faults := [fault for _, found in results for fault in found]:
         sys.exit("\n".join([*faults, table(rows)]))
     old = PAGE.read_text(encoding="utf-8")
     new = rewritten(old, rows)
-    if not check:
+    if not given.check:
         PAGE.write_text(new, encoding="utf-8")
     elif new != old:
         print(*difflib.unified_diff(old.split("\n"), new.split("\n"), "page", "run"), sep="\n")

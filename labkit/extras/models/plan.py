@@ -47,6 +47,7 @@ from labkit.extras.models.sharing import digest
 from labkit.extras.models.texts import read_texts
 from labkit.files import documents
 from labkit.files.documents import validated
+from labkit.files.readers import safetensors
 from labkit.files.writing import SEAL, check_replaceable, destination, write_files
 from labkit.quant.layer_config import LayerConfig
 from labkit.quant.transforms import Transforms, transform_keywords, transforms_from
@@ -139,9 +140,13 @@ class Plan:
         return replace(self, steps=tuple(steps))
 
     def unmatched(self, model: Model) -> list[str]:
-        """Return the patterns that name no linear layer of the model."""
-        linear = (name for name, module in model.module.named_modules() if is_linear(module))
-        names = dict.fromkeys(map(model.stored_name, linear))
+        """Return the patterns that name no linear layer or router of the checkpoint."""
+        modules, is_router = model.module.named_modules(), model.architecture.is_router
+        names = [model.stored_name(n) for n, module in modules if is_linear(module) or is_router(n)]
+        unread = tuple(f"{part}." for part in (*model.left_out.towers, *model.left_out.drafts))
+        if unread and model.folder and any(model.folder.glob("*.safetensors")):
+            stored = safetensors.read_folder(model.folder)
+            names += [key.removesuffix(".weight") for key in stored if key.startswith(unread)]
         patterns = (pattern for step in self.steps for pattern in (*step.include, *step.exclude))
         known = {*names, *model.architecture.float_patterns}
         unknown = (pattern for pattern in dict.fromkeys(patterns) if pattern not in known)
@@ -344,7 +349,7 @@ def read_plan(name: str | os.PathLike[str]) -> Plan:
     plan = _plan_of(document.spec.process, architecture_of(label.model_type), path)
     plan = replace(plan, chip=label.chip, model_type=label.model_type)
     dataset = Path(label.calibration or document.spec.dataset)
-    shipped = environment.package() / "lab_calib" / dataset.name
+    shipped = environment.package() / "lab_calib" / dataset
     for place in (path.parent / dataset, path.parent / dataset.name, shipped):
         if os.path.isfile(place):
             return replace(plan, calibration=tuple(read_texts(place)), sources=(place.resolve(),))

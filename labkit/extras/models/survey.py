@@ -184,7 +184,7 @@ def _pattern_notes(model: Model, plan: Plan) -> list[str]:
     if idle := plan.unmatched(model):
         more = f" and {len(idle) - _LISTED} more" if len(idle) > _LISTED else ""
         notes.append(
-            f"No surveyed layer matches the plan's {', '.join(map(repr, idle[:_LISTED]))}{more}. "
+            f"No layer matches the plan's {', '.join(map(repr, idle[:_LISTED]))}{more}. "
             f"The checkpoint's names are like {model.stored_name([*model.layers][-1])}."
         )
     kept = (name for name in model.float_layers if is_linear(model.module.get_submodule(name)))

@@ -103,7 +103,8 @@ def reopened(
     if not (re.fullmatch(KEY, key) and folder.is_dir()):
         raise LabError(f"The transformed copy of {model.name} is no longer kept. Survey it again.")
     opened = open_model(folder, model.tokenizer, trust_remote_code=trust_remote_code)
-    kept = {name: getattr(model, name) for name in ("name", "source", "remarks", "stored_names")}
+    same = "name", "source", "remarks", "stored_names", "left_out"
+    kept = {name: getattr(model, name) for name in same}
     return Transformed(replace(opened, **kept), model, tuple(steps), folder)
 
 

@@ -22,6 +22,7 @@ from labkit.extras.models.survey_result import as_survey
 from labkit.extras.models.transformed import rotation_objection, rotation_steps, transformed
 from labkit.quant.layer_config import LayerConfig
 from tests.extras.models.test_survey import TEXT, TOKENIZER, faked, kl_of
+from tests.families.qwen import write_qwen3_5
 from tests.support.models import saved, tiny_model
 from tests.support.needs import tool
 
@@ -124,6 +125,14 @@ def test_a_plan_is_matched_against_the_checkpoints_names(tmp_path):
     assert set(found.export_exclude(2)) < stored and "experts.3.w2" in found.exclude_yaml(2)
     older = Plan((Step(DYNAMIC, ("model.layers.0.mlp.experts.*",)),)).respelt(open_model(folder))
     assert older.steps[0].include == ("model.layers.0.block_sparse_moe.experts.*",)
+
+
+@pytest.mark.long
+def test_a_vision_models_patterns_may_name_its_tower(tmp_path):
+    model = open_model(write_qwen3_5(tmp_path / "model"))
+    steps = (Step(DYNAMIC, ("model.language_model.*", "model.layers.*"), ("*visual*", "mtp*")),)
+    assert Plan(steps).unmatched(model) == ["model.layers.*"]
+    assert Plan(steps).configs_for(model).keys() == model.layers.keys()
 
 
 @pytest.mark.long

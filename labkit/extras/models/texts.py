@@ -74,7 +74,7 @@ def _read(path: Path) -> list[Entry]:
             lines = ((f"line {n} of {path}", line) for n, line in enumerate(file, 1))
             return [_entry(_parse(line, at), at) for at, line in lines if line.strip()]
         text = file.read()
-    if suffix != ".json" or not re.match(r"\s*[\[{]", text):
+    if suffix != ".json" or not re.match(r"\s*([\[{]|//|```)", text):
         return [text]
     entries = _parse(text, str(path))
     if isinstance(entries, dict) and "messages" in entries:

@@ -62,6 +62,8 @@ def test_plain_text_is_read_under_the_name_json(saved):
         ('{"text": "权重 😀'.encode()[:-2], "a.jsonl", "broken character"),
         (RARE.encode("utf-16")[:-1], "a.txt", "broken character|Save it as UTF-8"),
         ('["one", "tw', "a.json", "as JSON"),
+        ('```json\n["one"]\n```', "a.json", "as JSON"),
+        ('// exported\n["one"]', "a.json", "as JSON"),
         ('{"text": "a"}\n{"text": "b"}\n', "a.json", r"\.jsonl"),
         (bytes(range(256)), "a.txt", "not text"),
     ],

@@ -26,7 +26,7 @@ RECIPE = "default-w8a8"
 TEXTS, CHARACTERS = 4, 2000  # of calibration, from the start of valid.txt
 TOKENS, WINDOW = 1024, 512  # judged, from the start of test.txt
 HEADER = """\
-| Plan | Rotated | Weight-only | 4-bit | Float | Size | KL by `tune` | By `evaluate` | By the decoder |
+| Plan | Rotated | Weight-only | 4-bit | Float | Size | KL: `tune` | `evaluate` | The decoder |
 |---|---|---|---|---|---|---|---|---|"""
 
 

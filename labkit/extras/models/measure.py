@@ -214,10 +214,7 @@ def trial_notes(calibration: Calibration, target: Target, trial: PlanTrial) -> l
         stored, served = dtype_name(model.dtype), dtype_name(target.dtype)
         notes.append(f"The model is {stored}, and its quantized layers run in {served}.")
     if beyond := 1 - weight_share(model, model.layers):
-        notes.append(
-            f"{beyond:.1%} of the weights lie outside the blocks, or in experts of a form that "
-            "labkit cannot split. They stay in float."
-        )
+        notes.append(f"{beyond:.1%} of the weights cannot be quantized, and stay in float.")
     if idle := unreached_experts(calibration):
         notes.append(
             f"Calibration never reached {len(idle):,} experts, such as {idle[0]}. Their harm is "

@@ -1,6 +1,7 @@
 """Work out what each fused group may become, and estimate the harm of each such option."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -34,6 +35,8 @@ CHOICES = (
 )
 # A menu with one option: the harm that no choice avoids, of rotating and of an int8 KV cache.
 FIXED = "fixed harm"
+# msModelSlim's process_scale sums W4A8's scale_bias only for these, and the server refuses others.
+_W4A8_NAMES = re.compile(r"(up|gate|down|[qkvo])_proj|w[123]")
 _TRIED_ROWS = 64  # contracts ask whether N is a multiple of some number up to this
 
 
@@ -96,6 +99,8 @@ def servable_choices(model: Model, target: Target) -> dict[str, list[LayerConfig
     def serves(name: str, choice: LayerConfig) -> bool:
         layer, (n, k) = model.layers[name], shape_of(model.layers[name])
         kind = model.architecture.kind_of(name)
+        if choice.recipe == "w4a8" and not _W4A8_NAMES.search(model.stored_name(name)):
+            return False
         # SSZ is slow, and pays only where whole plans are in 4 bits.
         if choice.method == "ssz" and kind != "routed expert":
             return False

@@ -6,7 +6,6 @@ measures each plan in a full pass, and chooses one.
 """
 
 import math
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -59,7 +58,7 @@ ALPHAS = (0.0, 0.5, 0.75)
 ROTATED_ALPHAS = (0.5,)
 # The part of the target that a plan may use on the calibration text. New text is often harder.
 MARGIN = 2 / 3
-# The part of its bytes that another plan must save, to be chosen over the 8-bit one. A few 4-bit
+# The part of the layers' bytes that a plan must save, to be chosen over the 8-bit one. A few 4-bit
 # layers can spend all that is left of the target, and save next to nothing.
 LEAST_SAVING = 0.05
 _BUDGETS = (1, 0.7, 0.3)  # as fractions of the margin, since a full pass may exceed the estimate
@@ -80,6 +79,7 @@ class Estimates:
     notes: list[str]
     bundled: bool  # the calibration text is labkit's own
     sources: tuple[Path, ...]
+    trust_remote_code: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,6 +199,7 @@ def estimated(
             notes=notes,
             bundled=calibration is None,
             sources=files_among(text, calibration),
+            trust_remote_code=trust_remote_code,
         )
 
 
@@ -218,7 +219,7 @@ def _limits(model: Model, target: Target, kv_cache: bool) -> list[str]:
         )
     if untied := untied_bytes(model):
         notes.append(
-            f"Sizes count {untied / 1e6:,.3g} MB for the output head, which an export stores "
+            f"Sizes count {untied / 1e6:,.1f} MB for the output head, which an export stores "
             "apart from the embeddings that it was tied to."
         )
     return notes
@@ -311,6 +312,7 @@ def tuned(estimates: Estimates, max_kl: float, weight_only: float, curve: bool =
         notes=[*estimates.notes, *left_out],
     )
     result._model, result._sources = model, estimates.sources
+    result._trusted = estimates.trust_remote_code
     return result
 
 
@@ -352,10 +354,8 @@ def _plan(estimates: Estimates, found: _Selection) -> Plan:
     names: dict[LayerConfig, list[str]] = defaultdict(list)
     for group, layers in model.architecture.scheme_groups(model.layers).items():
         if choice := found.options[group].choice:
-            stored = [model.stored_name(name) for name in layers]
-            if model.architecture.kind_of(layers[0]) == "routed expert":
-                stored = [re.sub(r"\.\d+\.\w+$", ".*", stored[0])]  # the block's experts, as one
-            names[choice] += stored
+            is_routed = model.architecture.kind_of(layers[0]) == "routed expert"
+            names[choice] += [f"{group}.*"] if is_routed else layers
     return Plan(
         steps=tuple(Step(choice, tuple(names[choice])) for choice in CHOICES if choice in names),
         transforms=found.offer.transforms,
@@ -363,7 +363,7 @@ def _plan(estimates: Estimates, found: _Selection) -> Plan:
         chip=estimates.target.backend.chip.name,
         model_type=model.model_type,
         pre_steps=found.offer.start.pre_steps,
-    )
+    ).respelt(model)
 
 
 def _choose(measured: dict[_Selection, float], plain: _Selection, budget: float) -> _Selection:

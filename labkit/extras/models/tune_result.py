@@ -20,7 +20,7 @@ from labkit.extras.models.plan import Plan
 from labkit.extras.models.quantize import Target, is_weight_only
 from labkit.extras.models.sharing import digest, find_model, model_label, model_place
 from labkit.extras.models.texts import read_texts, windows
-from labkit.extras.models.transformed import transformed
+from labkit.extras.models.transformed import rotation_steps, transformed
 from labkit.files.documents import read_stored, stamp
 from labkit.files.places import find_place, place_of
 from labkit.files.tensors import read_dtype
@@ -81,6 +81,7 @@ class Tuned(BaseModel):
     notes: list[str]  # what was left out, or could not be offered
     exports: list[ExportPoint] = []  # to be drawn beside the plans
     _model: Model | None = PrivateAttr(None)
+    _trusted: bool = PrivateAttr(False)  # the model's own code may run; never stored
     _sources: tuple[Path, ...] = PrivateAttr(())
 
     @model_validator(mode="after")
@@ -171,17 +172,18 @@ class Tuned(BaseModel):
     def layer(self, name: str, point: int | None = None) -> dict[str, Any]:
         """Return the matmul explorer's inputs and settings for a layer, or a group's worst one.
 
-        It runs the calibration texts up to there, and takes the scheme and smoothing of the plan
-        at `point`, or else of the chosen one.
+        It runs the calibration texts up to there, and takes the scheme, rotation and smoothing of
+        the plan at `point`, or else of the chosen one.
         """
         plan = self.plan_at(self.chosen if point is None else point)
         model = self._open_model()
+        plan = plan.respelt(model)  # version 1 has transformers' names
         if plan.pre_steps:
-            model = transformed(model, plan.pre_steps, self.calibration).model
+            model = self._rotated(model, plan)
         names = model.architecture.scheme_groups(model.layers).get(name, [name])
         if names[0] not in model.layers:
             raise LabError(f"{model.name} has no layer or group {name!r}.")
-        if names[0] not in plan.configs(model.layers, model.architecture):
+        if names[0] not in plan.configs_for(model):
             raise LabError(f"This plan leaves {name} in float. Choose a smaller plan.")
         chip = (plan.chip or "A2") if self.origin.startswith("modelled") else "auto"
         target = Target(choose_backend(chip, "A2"), read_dtype(self.dtype))
@@ -205,6 +207,13 @@ class Tuned(BaseModel):
                 )
             self._model = open_model(self.source)
         return self._model
+
+    def _rotated(self, model: Model, plan: Plan) -> Model:
+        """Return the kept rotated model, or make it again. A file never chooses the steps."""
+        steps = rotation_steps(model)
+        if plan.pre_steps != steps:
+            raise LabError(f"This plan does not rotate {model.name} as tune does. Tune it again.")
+        return transformed(model, steps, self.calibration, self._trusted).model
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
         """Write msModelSlim's YAML, and its calibration data beside it. Returns both paths."""

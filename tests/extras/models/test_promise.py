@@ -11,11 +11,13 @@ from huggingface_hub import snapshot_download
 
 import labkit
 from labkit.ascend.backends import backend
+from labkit.extras.models import tune
 from labkit.extras.models.calibration import calibrated
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.measure import PlanTrial, measure
 from labkit.extras.models.quantize import Setup, Target
 from labkit.extras.models.texts import windows
+from labkit.extras.models.transformed import transformed
 from labkit.files.samples import MODEL
 from tests.support.needs import reference
 
@@ -52,22 +54,26 @@ def tuned():
         snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     except OSError:
         pytest.skip(f"needs {MODEL}")
-    found = labkit.tune(MODEL, max_kl=TARGET)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tune, "_curve", lambda *_: [])  # those plans are slow, and never chosen
+        found = labkit.tune(MODEL, max_kl=TARGET)
     print(found, [(point.shares, point.kl) for point in found.points], sep="\n")
     return found
 
 
 def kl_on(plan, kinds, tokens):
     """What a survey of the plan measures on each kind, without the survey's ranking and curve."""
-    model, judged, trials = open_model(MODEL), [], {}
-    setup = Setup(plan.configs(model.layers, model.architecture))
+    original, judged, trials = open_model(MODEL), [], {}
+    model = transformed(original, plan.pre_steps, ()).model if plan.pre_steps else original
+    setup = Setup(plan.configs_for(model))
     for kind, texts in kinds.items():
         own = windows(model, texts, tokens, 512, kind)
         trials[kind] = PlanTrial(setup, range(len(judged), len(judged) + len(own)))
         judged += own
     seen = windows(model, plan.calibration, 4096, 4096, "calibration")
     with calibrated(model, seen, False) as found:
-        measure(found, Target(backend("A2"), torch.bfloat16), judged, list(trials.values()))
+        target = Target(backend("A2"), torch.bfloat16)
+        measure(found, target, judged, list(trials.values()), original)
     measured = {kind: trial.score.kl for kind, trial in trials.items()}
     print(measured)
     return measured

@@ -61,6 +61,10 @@ LATENT_FEEDS = (
     Feed(("q_a_layernorm",), ("q_b_proj", "wq_b")),
     Feed(("kv_a_layernorm",), ("kv_b_proj",)),
 )
+V4_FEEDS = (
+    Feed(("input_layernorm",), ("kv_proj", "compressor.gate_proj", "indexer.gate_proj")),
+    Feed(("q_a_norm",), ("q_b_proj",)),
+)
 PRODUCERS = {
     "o_proj": ("v_proj", "qkv_proj", "kv_b_proj"),
     "down_proj": ("up_proj", "gate_up_proj"),
@@ -214,8 +218,9 @@ class Architecture:
 
     def norm_before(self, layer: str, modules: Collection[str]) -> str | None:
         """Return the nearest norm among `modules` that feeds the layer."""
-        parent, _, last = layer.rpartition(".")
-        norms = [norm for feed in self.feeds if last in feed.layers for norm in feed.norms]
+        parent = layer.rpartition(".")[0]
+        feeds = (f for f in self.feeds if any(layer.endswith(f".{end}") for end in f.layers))
+        norms = [norm for feed in feeds for norm in feed.norms]
         while parent:
             for norm in norms:
                 if f"{parent}.{norm}" in modules:
@@ -268,6 +273,7 @@ ARCHITECTURES = {
         GATE_UP | W13,
         Adapter("DeepSeek-V4-Flash", rotates=True, assumes=_V4_SIZES),
         float_only=V4_FLOAT_ONLY,
+        feeds=(*V4_FEEDS, ATTENTION_FEED, MLP_FEED),
     ),
     "gemma": Architecture(offset_norms=True),
     "gemma2": Architecture(offset_norms=True),

@@ -249,7 +249,7 @@ def evaluate(
     faults = _joined({} if mismatch else run.faults, export.misloaded)
     worst_first = sorted(faults.items(), key=lambda item: -item[1].error)
     perplexity = run.score.perplexity
-    notes = [*sorted(export.notes | export.in_float), *(exact.notes if exact else ()), _LEFT_OUT]
+    notes = [*sorted(export.notes | export.in_float), *(exact.remarks if exact else ()), _LEFT_OUT]
     if cached:
         notes.insert(0, cache_note(model, judged))
     if mismatch or rotated:

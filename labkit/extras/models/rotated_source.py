@@ -23,7 +23,14 @@ from labkit.extras.models.served_export import Export
 # Vectors [groups, count, size] of the float model, and the export's turned ones.
 Witness = tuple[Tensor, Tensor]
 
-_LATENTS = {"q_a_layernorm": "q_a_proj", "kv_a_layernorm": "kv_a_proj_with_mqa"}  # what each reads
+# The layer that each bottleneck's norm reads.
+_LATENTS = {
+    "q_a_layernorm": "q_a_proj",
+    "q_a_norm": "q_a_proj",
+    "kv_a_layernorm": "kv_a_proj_with_mqa",
+}
+_WRITERS = (".o_proj", ".o_b_proj", ".out_proj", ".down_proj")  # they add to the hidden state
+_MIXERS = ("fn", "hc_fn")  # DeepSeek V4's parameters that read its several hidden states
 _BLOCKS = 3  # whose layers are witnesses
 _VECTORS = 2  # for each channel, from one witness of the hidden state's turn
 _ROUNDS, _SETTLED = 50, 1e-3
@@ -85,15 +92,12 @@ class _Turned:
             return torch.full_like(values, 1.0 - self.exact.architecture.offset_norms)
         if part == "weight" and name in self.norms:
             values = values * _gains(self.exact, self.norms[name])
-        if part == "weight" and (turn := self._input_turn(name)) is not None:
+        turn = self.hidden if part in _MIXERS else self._input_turn(name)
+        if part in ("weight", *_MIXERS) and turn is not None:
             values = (values.unflatten(1, (-1, len(turn))) @ turn).flatten(1)
         if part in ("weight", "bias") and name in self.shapes:
             values = self._with_turned_rows(name, values.reshape(len(values), -1)).view_as(values)
         return values
-
-    def writes_hidden(self, name: str) -> bool:
-        """Say whether a layer's output is added to the hidden state."""
-        return name.rpartition(".")[2] in self.exact.architecture.sharding.by_input
 
     @cached_property
     def ends(self) -> tuple[str, str]:
@@ -160,7 +164,7 @@ class _Turned:
         return None
 
     def _with_turned_rows(self, name: str, values: Tensor) -> Tensor:
-        if self.hidden is not None and self.writes_hidden(name):
+        if self.hidden is not None and name.endswith(_WRITERS):
             return self.hidden.T @ values
         link = self.by_producer.get(name)
         if link is None or link.kind not in self.inner:

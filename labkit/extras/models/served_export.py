@@ -265,11 +265,7 @@ def _without_bias(layer: Any, x: Tensor) -> Tensor:
 
 def _float_tensors(folder: Folder) -> Shelf:
     """Return a reader for each tensor. A quantized weight reads as the values it stands for."""
-    shelf: Shelf = {
-        f"{layer}.{part}": entry.load
-        for layer, parts in folder.layers.items()
-        for part, entry in parts.items()
-    }
+    shelf: Shelf = {e.name: e.load for parts in folder.layers.values() for e in parts.values()}
     return shelf | {f"{layer}.weight": partial(_values, folder, layer) for layer in folder.layouts}
 
 

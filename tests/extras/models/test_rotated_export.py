@@ -127,9 +127,7 @@ def test_a_damaged_tensor_is_outvoted_and_named(tmp_path, name, damage, words):
 def test_a_rotation_that_changes_the_float_model_names_no_layer(tmp_path, monkeypatch):
     exact = source()
     sound = evaluated(model := rotated(exact), exact, tmp_path)
-    monkeypatch.setattr(
-        rotated_source._Turned, "writes_hidden", lambda _, name: name.endswith("down_proj")
-    )
+    monkeypatch.setattr(rotated_source, "_WRITERS", (".down_proj",))
     found = evaluated(model, exact, tmp_path)
     assert not found.suspects and "not known for llama" in found.mismatch
     assert found.kl == sound.kl

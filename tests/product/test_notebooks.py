@@ -20,11 +20,14 @@ def test_it_is_stripped_and_runs_offline_with_a_picture_for_each_explorer(
 ):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("LABKIT_TOOLS", str(tmp_path))
     # This hides g++. The simulation takes a minute, and has tests of its own.
     monkeypatch.setenv("PATH", str(tmp_path))
     notebook = nbformat.read(path, 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert not any(cell.outputs or cell.execution_count for cell in cells)
+    for cell in cells:  # setting the exporter up takes minutes, and has tests of its own
+        cell.source = cell.source.replace('tools(install="msmodelslim")', "tools()")
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": str(tmp_path)}}).execute()
     for cell in cells:
         if re.search(r"labkit.(explore|sweep)\(", cell.source) and not any(

@@ -1,4 +1,4 @@
-"""Which plan is the smallest that meets a target, and what do its neighbours cost?"""
+"""Which plan is the smallest that meets a target, and how does it compare with an export?"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,13 +16,15 @@ from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, decades
 from labkit.explorer.drawing.spots import Opening, Spots
 from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, PURPLE, RED
+from labkit.explorer.drawing.text import shorten
 from labkit.explorer.records import folder_of, unwrapped
 from labkit.explorer.result import Attachment, Result, Table, measure, percent_text
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
 from labkit.extras.models.block_maps import grid_of, size_axis, size_text
+from labkit.extras.models.export_points import ExportPoint
 from labkit.extras.models.layer_inputs import with_maker
 from labkit.extras.models.plan import plan_files
-from labkit.extras.models.tune_result import Tuned, as_tuned
+from labkit.extras.models.tune_result import Tuned, TunedPoint, as_tuned
 from labkit.files.documents import dump_json
 from labkit.quant.transforms import transform_words
 
@@ -46,6 +48,17 @@ class PlanPoints(Table):
     perplexity: list[float]
     float_share: list[float]
     smooth: list[float]
+    weight_only_share: list[float]
+    rotates: list[bool]
+
+
+@dataclass(frozen=True, eq=False)
+class ExportPoints(Table):
+    name: list[str]
+    size_bytes: list[int]
+    kl: list[float]
+    weight_only_share: list[float]
+    same_text: list[bool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +80,15 @@ class Planned(Result):
     met: bool = measure("Meets the target")
     perplexity: float = measure("Perplexity")
     size_bytes: int = measure("Size", "bytes")
+    weight_only_share: float = measure("Weights in weight-only layers", "%")
+    rotates: bool = measure("Rotated")
     float_share: float = measure("Weights in float", "%")
     smooth: float = measure("Smoothing")
     max_kl: float
     point: int
     chosen: int
     points: PlanPoints
+    exports: ExportPoints
     shares: SchemeShares
     groups: GroupSchemes
     opening: Callable[[str], Opening]  # of a group's worst layer
@@ -95,11 +111,10 @@ def run(context: Context, settings: Settings) -> Planned:
     point = points[at]
     schemes = list(dict.fromkeys(label for each in points for label in each.shares))
     schemes.sort(key=lambda label: label == "float")
-    words = transform_words(point.plan.transforms) or ["unsmoothed"]
-    if point.plan.kv_cache:
-        words.append("int8 KV cache")
+    cost = f"{size_text(point.size_bytes)}, {percent_text(point.weight_only_share)} weight-only"
+    rotation = "rotated" if _rotates(point) else "not rotated"
     return Planned(
-        title=", ".join([f"Plan {at}: {size_text(point.size_bytes)} at KL {point.kl:.3g}", *words]),
+        title=f"Plan {at}: KL {point.kl:.3g} at {cost}, {rotation}",
         summary=_summary(tuned, at),
         origin=tuned.origin,
         data=f"{tuned.label} in {tuned.dtype}, judged on {tuned.tokens:,} tokens",
@@ -110,6 +125,8 @@ def run(context: Context, settings: Settings) -> Planned:
         met=point.kl <= tuned.max_kl,
         perplexity=point.perplexity,
         size_bytes=point.size_bytes,
+        weight_only_share=point.weight_only_share,
+        rotates=_rotates(point),
         float_share=point.float_share,
         smooth=point.plan.smooth,
         max_kl=tuned.max_kl,
@@ -123,11 +140,24 @@ def run(context: Context, settings: Settings) -> Planned:
             perplexity=[each.perplexity for each in points],
             float_share=[each.float_share for each in points],
             smooth=[each.plan.smooth for each in points],
+            weight_only_share=[each.weight_only_share for each in points],
+            rotates=[_rotates(each) for each in points],
+        ),
+        exports=ExportPoints(
+            name=[each.name for each in tuned.exports],
+            size_bytes=[each.size_bytes for each in tuned.exports],
+            kl=[each.kl for each in tuned.exports],
+            weight_only_share=[each.weight_only_share for each in tuned.exports],
+            same_text=[each.same_text for each in tuned.exports],
         ),
         shares=SchemeShares(schemes, [point.shares.get(label, 0.0) for label in schemes]),
         groups=GroupSchemes(list(point.groups), list(point.groups.values())),
         opening=partial(_opening, context, at),
     )
+
+
+def _rotates(point: TunedPoint) -> bool:
+    return any(step.type == "quarot" for step in point.plan.pre_steps)
 
 
 def _opening(context: Context, at: int, group: str) -> Opening:
@@ -154,13 +184,34 @@ def _summary(tuned: Tuned, at: int) -> str:
         f"{percent_text(1 - point.float_share)} of the weights, and takes "
         f"{point.size_bytes / tuned.float_bytes:.0%} of the float model's bytes."
     )
-    if "w8a16" in point.shares:
-        text += " Its w8a16 layers save memory, but multiply in 16 bits."
+    text += f" It is {', '.join(transform_words(point.plan.transforms)) or 'unsmoothed'}."
+    if point.plan.kv_cache:
+        length = f", checked at {tuned.window:,} tokens" if tuned.window else ""
+        text += f" Its KV cache is int8{length}."
+    if point.weight_only_share:
+        text += " Its weight-only layers save memory, but multiply in 16 bits."
     if not tuned.bundled:
         text += " Its YAML brings your calibration texts only if you export with inputs."
+    if tuned.exports:
+        text += "".join(f" {_export_summary(tuned, export)}" for export in tuned.exports)
+        text += " An export's size also counts its scales."
     if tuned.notes:
-        text += "\nOf the chosen plan: " + "\n".join(tuned.notes)
+        text += "\nNotes on the search and the chosen plan: " + "\n".join(tuned.notes)
     return text
+
+
+def _export_summary(tuned: Tuned, export: ExportPoint) -> str:
+    text = f'The export "{export.name}" has KL {export.kl:.3g}'
+    if (export.origin, export.dtype) != (tuned.origin, tuned.dtype):
+        text += f" in {export.dtype}, {export.origin},"
+    if export.same_text:
+        text += " on the plans' text."
+    else:
+        text += (
+            f" on {export.tokens:,} tokens that are not known to be the plans', so do not compare "
+            "them. Tune and evaluate with the same text, tokens and window."
+        )
+    return text + (" Its evaluation suspects a fault in it." if export.faulty else "")
 
 
 def contents(context: Context, settings: Settings) -> Iterator[str]:
@@ -169,35 +220,79 @@ def contents(context: Context, settings: Settings) -> Iterator[str]:
     skipped: dict[str, Any] = dict.fromkeys(
         ["calibration_sha256", "calibration_file", "bundled", "source"], True
     )
-    skipped |= {"points": {"__all__": {"calibration_kl"}}}
+    # Records hold a hash of this, so a key that stored tunings lack must not change it.
+    skipped |= dict.fromkeys(["max_weight_only_share", "window", "judged_sha256"], True)
+    skipped |= {"points": {"__all__": {"calibration_kl", "weight_only_share"}}}
+    if not tuned.exports:
+        skipped["exports"] = True
     if tuned.calibration_sha256:  # the texts may or may not have been found
         skipped["calibration"] = True
-    yield dump_json(tuned.model_dump(exclude=skipped))
+    shown = tuned.model_dump(exclude=skipped)
+    for point in shown["points"]:
+        if not point["plan"].get("pre_steps"):
+            point["plan"].pop("pre_steps", None)
+    yield dump_json(shown)
 
 
 def choices(context: Context, settings: Settings) -> dict[str, list[str]]:
     return {"point": [str(at) for at in range(len(_tuned(context).points))]}
 
 
+def _export_names(exports: ExportPoints) -> list[str]:
+    pairs = zip(exports.name, exports.same_text, strict=True)
+    return [shorten(name, 1.2) + ("" if same else " (other text)") for name, same in pairs]
+
+
+def _readout(table: PlanPoints | ExportPoints) -> dict[str, list[str]]:
+    """Return the columns that plans and exports share, in words."""
+    return {
+        "KL": [f"{kl:.3g}" for kl in table.kl],
+        "Size": list(map(size_text, table.size_bytes)),
+        "Weight-only": list(map(percent_text, table.weight_only_share)),
+    }
+
+
 def kl_against_size(result: Planned, axes: Axes) -> Frame:
-    table, at = result.points, result.point
-    sizes, x = size_axis(table.size_bytes)
-    limits = decades([*table.kl, result.max_kl])
-    kl = np.clip(table.kl, *limits)
+    table, exports, at, count = result.points, result.exports, result.point, len(result.points.kl)
+    sizes, x = size_axis(table.size_bytes + exports.size_bytes)
+    limits = decades([*table.kl, *exports.kl, result.max_kl])
+    kl = np.clip(table.kl + exports.kl, *limits)
     plans = Spots(
-        {"Plan": table.point, "Size": list(map(size_text, table.size_bytes)), "KL": table.kl},
+        {"Plan": table.point, **_readout(table), "Rotated": list(map(_yes_or_no, table.rotates))},
         lambda point: Opening("tune", {"point": int(point)}),
         "show this plan",
     )
-    marks.line(
-        axes, sizes, kl, BLUE, marker="o", ms=4, lw=1, label="plans", clip_on=False, spots=plans
-    )
-    marks.level(axes, max(result.max_kl, limits[0]), GREEN, f"the target, {result.max_kl:g}")
+    look: dict[str, Any] = {"marker": "o", "ms": 4, "lw": 1, "clip_on": False, "spots": plans}
+    marks.line(axes, sizes[:count], kl[:count], BLUE, label="plans", **look)
+    marks.level(axes, max(result.max_kl, limits[0]), GREEN, f"target, {result.max_kl:g}")
     marks.star(axes, sizes[result.chosen], kl[result.chosen], ORANGE, "chosen")
-    look: dict[str, Any] = {"ms": 13, "mew": 1.5, "mfc": "none", "clip_on": False}
-    marks.dots(axes, sizes[at], kl[at], RED, label="this plan", spots=None, **look)
+    hollow: dict[str, Any] = {"mew": 1.5, "mfc": "none", "clip_on": False}
+    marks.dots(axes, sizes[at], kl[at], RED, label="this plan", ms=13, spots=None, **hollow)
+    for row, (name, marker) in enumerate(zip(_export_names(exports), cycle("sD^vPX"))):
+        spot = Spots({"": name} | {key: words[row] for key, words in _readout(exports).items()})
+        place = sizes[count + row], kl[count + row]
+        marks.dots(axes, *place, INK, label=name, marker=marker, ms=7, spots=spot, **hollow)
+    marks.point_values(axes, zip(sizes, kl, map(str, table.point), strict=False))
     y = Scale("KL (nats/token)", limits, log=True)
-    return Frame("Accuracy against size, for each plan", x, y)
+    return Frame("Error against size" + (": plans and exports" if exports.name else ""), x, y)
+
+
+def plan_list(result: Planned, axes: Axes) -> Frame:
+    table, exports = result.points, result.exports
+    names = [f"Plan {at}" for at in table.point]
+    rows = [
+        ("", *_readout(table), "Rotated"),
+        *zip(names, *_readout(table).values(), map(_yes_or_no, table.rotates), strict=True),
+        *zip(_export_names(exports), *_readout(exports).values(), strict=True),
+    ]
+    colours = [RED if at == result.point else BLUE for at in table.point]
+    colours = [INK, *colours, *[INK] * len(exports.name)]
+    marks.listing(axes, rows, (0, 0.26, 0.44, 0.64, 0.88), colours)
+    return Frame("What each one costs")
+
+
+def _yes_or_no(value: bool) -> str:
+    return "yes" if value else "no"
 
 
 def _spots(result: Planned, groups: list[str], scheme: str) -> Spots:
@@ -224,7 +319,9 @@ STUDY = Study(
     "tune",
     Settings,
     run,
-    [[kl_against_size], [plan_map]],
+    [[kl_against_size, plan_list]],
+    # A comparison with exports needs the whole height.
+    more_panels=lambda result: [] if result.exports.name else [[plan_map]],
     paths=("tuning",),
     choices=choices,
     contents=contents,

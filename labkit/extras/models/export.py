@@ -89,10 +89,10 @@ def export(
         raise LabError(f"{out} is inside the model's folder, which stays as it is. Choose another.")
     config, label = read_config(source), _label(document)
     model_type, usual = config.model_type, architecture_of(config.model_type).adapter
-    if label.get("model_type") not in (None, "", model_type):
+    made_for = str(label.get("model_type") or model_type)  # of a vision model, its language part
+    if made_for.removesuffix("_text") != model_type.removesuffix("_text"):
         raise LabError(
-            f"The plan is for a {label['model_type']} model, and {model} is a {model_type}. "
-            "Tune this one."
+            f"The plan is for a {made_for} model, and {model} is a {model_type}. Tune this one."
         )
     adapter = adapter or usual.name
     if adapter == usual.name and (reason := usual.objection(config.document, trust_remote_code)):

@@ -28,6 +28,7 @@ from labkit.extras.models.exporter.staging import restore, stage
 from labkit.files.writing import destination
 from labkit.progress import progress_bar
 
+_RAISED = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)): ", re.MULTILINE)
 _LAUNCH = Path(__file__).with_name("launch.py")
 
 
@@ -192,7 +193,7 @@ def reason_in(log: str, code: int) -> str:
     """Return why the tool failed, in its own words."""
     if code < 0:
         return f"it was killed by {signal.Signals(-code).name}. The usual cause is lack of memory."
-    raised = re.findall(r"^[\w.]*?(\w+(?:Error|Exception): .*(?:\nTIP: .*)?)", log, re.MULTILINE)
+    raised = [log[found.start(1) :].strip() for found in _RAISED.finditer(log)]
     # Of an error that it did not expect, its own last word is only "Unexpected error".
     told = re.findall(r"Original exception: (.*)", log)[-1:]
     told += [error for error in raised[-1:] if not (told and error.startswith("Unexpected"))]

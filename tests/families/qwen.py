@@ -188,24 +188,35 @@ MLP = BLOCK + r"mlp\.(gate|up|down)_proj"
 EXPERTS = BLOCK + r"mlp\.experts\."
 SHARED_EXPERT = BLOCK + r"mlp\.shared_expert\."
 ROUTER, SHARED_GATE, TOWER_LAYERS = r"mlp\.gate\.", "shared_expert_gate", r"visual\."
+DRAFT, HYBRID_FLOATS = "^mtp", (ROUTER, SHARED_GATE, "conv1d")
+HYBRID_LAYERS = (ATTENTION, DELTA, EXPERTS, SHARED_EXPERT)
 
+# The targets are low enough to make a plan mix 8-bit and 4-bit weights.
 FAMILIES = (
-    Family("Qwen3", write_qwen3, (ATTENTION, MLP)),
-    Family("Qwen3 MoE", write_qwen3_moe, (ATTENTION, EXPERTS), (ROUTER,)),
+    Family("Qwen3", write_qwen3, (ATTENTION, MLP), max_kl=0.004),
+    Family("Qwen3 MoE", write_qwen3_moe, (ATTENTION, EXPERTS), (ROUTER,), max_kl=0.008),
+    Family("Qwen3-Next", write_qwen3_next, HYBRID_LAYERS, HYBRID_FLOATS, max_kl=0.02),
     Family(
-        "Qwen3-Next",
-        write_qwen3_next,
-        (ATTENTION, DELTA, EXPERTS, SHARED_EXPERT),
-        (ROUTER, SHARED_GATE, "conv1d"),
+        "Qwen3.5",
+        write_qwen3_5,
+        (ATTENTION, DELTA, MLP),
+        (TOWER_LAYERS, "conv1d", DRAFT),
+        max_kl=0.004,
     ),
-    Family("Qwen3.5", write_qwen3_5, (ATTENTION, DELTA, MLP), (TOWER_LAYERS, "conv1d", "^mtp")),
     Family(
         "Qwen3.5 MoE",
         write_qwen3_5_moe,
-        (ATTENTION, DELTA, EXPERTS, SHARED_EXPERT),
-        (TOWER_LAYERS, ROUTER, SHARED_GATE, "conv1d", "^mtp"),
+        HYBRID_LAYERS,
+        (*HYBRID_FLOATS, TOWER_LAYERS, DRAFT),
+        max_kl=0.02,
     ),
-    Family("Qwen2.5-VL", write_qwen2_5_vl, (ATTENTION, MLP), (TOWER_LAYERS,)),
-    Family("Qwen3-VL", write_qwen3_vl, (ATTENTION, MLP), (TOWER_LAYERS,)),
-    Family("Qwen3-VL MoE", write_qwen3_vl_moe, (ATTENTION, EXPERTS), (TOWER_LAYERS, ROUTER)),
+    Family("Qwen2.5-VL", write_qwen2_5_vl, (ATTENTION, MLP), (TOWER_LAYERS,), max_kl=0.004),
+    Family("Qwen3-VL", write_qwen3_vl, (ATTENTION, MLP), (TOWER_LAYERS,), max_kl=0.004),
+    Family(
+        "Qwen3-VL MoE",
+        write_qwen3_vl_moe,
+        (ATTENTION, EXPERTS),
+        (TOWER_LAYERS, ROUTER),
+        max_kl=0.008,
+    ),
 )

@@ -57,6 +57,7 @@ class Family:
     in_float: tuple[str, ...] = ()
     trust_remote_code: bool = False
     chip: str = "A2"
+    max_kl: float = 0.05  # the target of its tuning
     adapter: str | None = None  # in place of the family's own
     tokens: int | None = None  # fewer than usual, for a vocabulary that cannot shrink
 

@@ -27,7 +27,6 @@ from tests.server.loading import load
 
 FAMILIES = (*qwen.FAMILIES, *latent.FAMILIES, *without_adapter.FAMILIES)
 TOKENS, WINDOW, CALIBRATION_TOKENS = 512, 128, 256
-MAX_KL = 0.05
 # The export rounds in 16 bits where the tuning does not, and a router may then choose otherwise.
 KL_TOLERANCE = 0.25
 PASSED, NOT_REACHED = "yes", "-"
@@ -69,12 +68,12 @@ class Trip:
 
     def survey(self):
         found = labkit.survey(self.model, **self.calibrating)
-        assert 0 < found.kl < MAX_KL, f"W8A8 gives a KL of {found.kl}"
+        assert 0 < found.kl < self.family.max_kl, f"W8A8 gives a KL of {found.kl}"
 
     def tune(self):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self.tuned = labkit.tune(self.model, max_kl=MAX_KL, **self.calibrating)
+            self.tuned = labkit.tune(self.model, max_kl=self.family.max_kl, **self.calibrating)
         self.warned = "\n".join(str(warning.message) for warning in caught)
         assert self.tuned.met, self.tuned.summary
         assert "without rotation" not in self.warned, self.warned
@@ -86,7 +85,7 @@ class Trip:
         model = open_model(self.model, trust_remote_code=self.family.trust_remote_code)
         plan = replace(self.tuned.plan, pre_steps=rotation_steps(model))
         found = labkit.survey(self.model, plan=plan, **self.options)
-        assert found.kl < 2 * MAX_KL, f"Rotated, the plan gives a KL of {found.kl}"
+        assert found.kl < 2 * self.family.max_kl, f"Rotated, the plan gives a KL of {found.kl}"
 
     def export(self):
         how = {"adapter": self.family.adapter, "trust_remote_code": self.family.trust_remote_code}
@@ -118,16 +117,19 @@ class Trip:
         if not server.loaded:
             print(server.traceback, file=sys.stderr)
             raise RefusedError(server.message)
-        held = [name for name, tensor in server.tensors.items() if tensor["dtype"] == "int8"]
-        assert held, "The server holds nothing in int8"
+        # It packs int4 into int32.
+        coded = [n for n, held in server.tensors.items() if held["dtype"] in ("int8", "int32")]
+        assert any("weight" in n for n in coded), "The server holds no quantized weight"
+        if any("experts" in pattern for pattern in self.family.quantized):
+            assert any("experts" in n for n in coded), "The server holds no quantized expert"
 
     def evaluate(self):
         found = labkit.evaluate(self.out, self.model, **self.options)
         assert not found.faulty and not found.mismatch, str(found)
         figures = f"KL is {found.kl:.3g} as exported, and {self.tuned.kl:.3g} as tuned"
-        figures += (
-            f", with {self.tuned.plan.pre_steps} and {self.tuned.points[self.tuned.chosen].shares}"
-        )
+        point = self.tuned.points[self.tuned.chosen]
+        steps = [step.type for step in point.plan.pre_steps]
+        figures += f", with {steps}, smoothing {point.plan.smooth} and {point.shares}"
         print(f"  {figures}", file=sys.stderr)
         assert abs(found.kl / self.tuned.kl - 1) <= KL_TOLERANCE, figures
         assert abs(found.quantized_share + self.tuned.float_share - 1) < 1e-6, str(found)

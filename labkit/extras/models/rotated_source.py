@@ -33,8 +33,8 @@ _WRITERS = (".o_proj", ".o_b_proj", ".out_proj", ".down_proj")  # they add to th
 _MIXERS = ("fn", "hc_fn")  # DeepSeek V4's parameters that read its several hidden states
 _BLOCKS = 3  # whose layers are witnesses
 _VECTORS = 2  # for each channel, from one witness of the hidden state's turn
-_ROUNDS, _SETTLED = 50, 1e-3
-_LEAST_MISFIT = 0.02  # so that no witness decides alone
+_ROUNDS, _SETTLED = 100, 2e-4
+_LEAST_MISFIT = 0.002  # what bfloat16 leaves
 _MOST_MISFIT = 0.35  # int4 leaves about 0.15, and unrelated vectors over 0.5
 
 

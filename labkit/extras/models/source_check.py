@@ -245,7 +245,9 @@ class BlockComparison:
     def _blame_norm(self, norm: str, names: list[str], gains: Tensor) -> None:
         """Blame a norm in place of its readers, if nearly all of them have wrong scales."""
         pairs = [self.found.keys() & {name, self._reader(name) or name} for name in names]
-        if sum(map(bool, pairs)) < max(2, 0.75 * len(names)):
+        # Smoothing never scales all channels alike, so then a single reader is proof enough.
+        is_scaled = not is_near_one(common_factor(gains) or 1.0)
+        if sum(map(bool, pairs)) < max(1 if is_scaled else 2, 0.75 * len(names)):
             return
         first = next((name for name in names if not self._reader(name)), names[0])
         stored, floats = self._stored(first), self._float(first)

@@ -124,6 +124,14 @@ def test_a_damaged_tensor_is_outvoted_and_named(tmp_path, name, damage, words):
 
 
 @long
+def test_a_scaled_norm_with_one_reader_is_named(tmp_path):
+    exact, name = source("deepseek_v3", **LATENT), f"{FIRST}.self_attn.q_a_layernorm"
+    model = copy.deepcopy(exact)
+    model.get_submodule(name).weight.mul_(4)
+    assert [each.name for each in evaluated(model, exact, tmp_path).suspects] == [name]
+
+
+@long
 def test_a_rotation_that_changes_the_float_model_names_no_layer(tmp_path, monkeypatch):
     exact = source()
     sound = evaluated(model := rotated(exact), exact, tmp_path)

@@ -1,6 +1,6 @@
 """Take every family through every step, and rewrite the table in docs/extras/families.md.
 
-    .venv/bin/python -m scripts.family_table [--check] [--jobs N]
+    .venv/bin/python -m scripts.family_table [--check]
 
 It needs msModelSlim (`labkit tools install msmodelslim`) and the server that LABKIT_SERVER names.
 A fault in any step leaves the page as it was, and makes the exit code 1.
@@ -12,8 +12,6 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,19 +37,17 @@ def rewritten(page: str, rows: Mapping[str, Mapping[str, str]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--check", action="store_true", help="fail if the page would change")
-    parser.add_argument("--jobs", type=int, default=1, help="how many families run at once")
     given = parser.parse_args()
     if not exporter.is_installed() or "LABKIT_SERVER" not in os.environ:
         sys.exit("Run `labkit tools install msmodelslim` and set LABKIT_SERVER first.")
-    with (
-        TemporaryDirectory() as work,
-        ProcessPoolExecutor(given.jobs, get_context("spawn")) as pool,
-    ):
-        folders = [Path(work, folder_name(family)) for family in FAMILIES]
-        results = list(pool.map(run_family, FAMILIES, folders))
-    rows = {family.name: cells for family, (cells, _) in zip(FAMILIES, results, strict=True)}
-    if faults := [fault for _, found in results for fault in found]:
-        sys.exit("\n".join([*faults, table(rows)]))
+    rows, faults = {}, []
+    with TemporaryDirectory() as work:
+        for family in FAMILIES:
+            rows[family.name], found = run_family(family, Path(work, folder_name(family)))
+            print(*found, sep="\n", end="", file=sys.stderr)
+            faults += [family.name] if found else []
+    if faults:
+        sys.exit(f"{table(rows)}These have faults, which are shown above: {'; '.join(faults)}.")
     old = PAGE.read_text(encoding="utf-8")
     new = rewritten(old, rows)
     if not given.check:

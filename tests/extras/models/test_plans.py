@@ -1,4 +1,4 @@
-"""Plans and their files. scripts/round_trip.py gives such files to msModelSlim itself."""
+"""Plans and their files. test_export_for_real.py gives such files to msModelSlim itself."""
 
 import json
 from dataclasses import replace

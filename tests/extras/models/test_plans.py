@@ -186,7 +186,7 @@ def test_rotation_is_written_before_smoothing(tmp_path):
 
 def test_the_older_format_is_sent_to_the_exporter(tmp_path):
     (tmp_path / "old.yaml").write_text("apiversion: modelslim_v0\nspec: {calib_cfg: {w_bit: 8}}")
-    with pytest.raises(LabError, match="older format.*labkit export"):
+    with pytest.raises(LabError, match=r"older format.*labkit export"):
         read_plan(tmp_path / "old.yaml")
 
 

@@ -19,6 +19,7 @@ from labkit.extras.checkpoints.faults import of_tensor, relative_error
 from labkit.extras.models.loading import copied
 from labkit.extras.models.model import Model
 from labkit.extras.models.served_export import Export
+from labkit.files.readers import Shelf
 
 # Vectors [groups, count, size] of the float model, and the export's turned ones.
 Witness = tuple[Tensor, Tensor]
@@ -58,7 +59,7 @@ def rotated_source(exact: Model, export: Export) -> RotatedSource | None:
         links = islice((link for link in turned.links if link.kind == kind), _BLOCKS)
         witnesses = [each for link in links for each in _link_witnesses(link, turned, export)]
         turned = replace(turned, inner={**turned.inner, kind: _fit(witnesses, smoothed=True)[0]})
-    weights = {key: partial(turned.read, key) for key in exact.weights}
+    weights: Shelf = {key: partial(turned.read, key) for key in exact.weights}
     return RotatedSource(replace(exact, module=copied(exact.module), weights=weights), hidden)
 
 
@@ -250,4 +251,5 @@ def _fit(witnesses: Sequence[Witness], *, smoothed: bool) -> tuple[Tensor, Tenso
 
 def _unit(vectors: Tensor) -> Tensor:
     """Scale each group alike, so that the whole has a norm of 1. NaN and inf count as 0."""
-    return normalize(vectors.nan_to_num(0, 0, 0), dim=(1, 2)) / len(vectors) ** 0.5
+    groups = normalize(vectors.nan_to_num(0, 0, 0).flatten(1))
+    return groups.reshape(vectors.shape) / len(groups) ** 0.5

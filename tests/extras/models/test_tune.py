@@ -161,7 +161,8 @@ def test_the_8_bit_plan_stays_unless_it_misses_or_another_saves_5_percent(size, 
 
 
 def test_a_latent_model_keeps_kv_b_proj_in_float_and_4_bits_for_names_that_load():
-    model = open_model(tiny_model("deepseek_v3", num_hidden_layers=1), byte_tokenizer())
+    latent = {"q_lora_rank": 64, "kv_lora_rank": 64, "num_key_value_heads": 4}
+    model = open_model(tiny_model("deepseek_v3", num_hidden_layers=1, **latent), byte_tokenizer())
     offered = servable_choices(model, Target(backend("A2"), torch.bfloat16))
     recipes = {name.split(".")[-1]: {c.recipe for c in own} for name, own in offered.items()}
     assert "kv_b_proj" not in recipes and "w4a8" in recipes["o_proj"]

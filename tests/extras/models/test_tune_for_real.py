@@ -17,7 +17,9 @@ SIZES = {"tokens": 512, "calibration_tokens": 512}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_model(DENSE, tmp_path_factory.mktemp("tuned") / "model")
+    # In bfloat16 the exporter's own rounding adds 40% to these narrow weights' error.
+    settings = DENSE | {"dtype": "float16"}
+    return write_model(settings, tmp_path_factory.mktemp("tuned") / "model")
 
 
 def test_a_rotated_plan_is_judged_against_the_original_and_exports(folder, tmp_path, monkeypatch):
@@ -46,4 +48,5 @@ def test_dense_layers_in_4_bits_export_as_predicted(folder, tmp_path):
     exported = labkit.export(folder, tuned, tmp_path / "export")
     assert set(exported.layers.values()) == {"W4A8_DYNAMIC"} and not exported.faulty
     found = labkit.evaluate(exported.folder, against=folder, tokens=512)
-    assert not found.faulty and tuned.kl == pytest.approx(found.kl, rel=0.25)
+    assert not found.suspects and not found.mismatch
+    assert tuned.kl == pytest.approx(found.kl, rel=0.25)

@@ -317,7 +317,7 @@ def tuned(estimates: Estimates, max_kl: float, weight_only: float, curve: bool =
 
 
 def _contenders(offers: Sequence[Offer], budget: float) -> tuple[_Selection, list[_Selection]]:
-    """Return the best 8-bit plan, and the plans to choose from, with that one first."""
+    """Return the best 8-bit plan, and the plans to choose from, which include it."""
     plain = min((_Selection(o, search.eight_bit(o.menus)) for o in offers), key=lambda s: s.kl)
     return plain, _distinct([plain, *(_smallest(offers, budget * part) for part in _BUDGETS)])
 
@@ -341,10 +341,11 @@ def _smallest(offers: Sequence[Offer], budget: float) -> _Selection:
 
 
 def _distinct(selections: Sequence[_Selection]) -> list[_Selection]:
-    """Return the first of each set of equal selections."""
+    """Return the first of each set of equal selections, of those that quantize something."""
     first: dict[object, _Selection] = {}
     for found in selections:
-        first.setdefault((found.offer, *found.options.values()), found)
+        if any(option.choice for option in found.options.values()):
+            first.setdefault((found.offer, *found.options.values()), found)
     return list(first.values())
 
 

@@ -147,6 +147,13 @@ def test_no_plan_passes_the_weight_only_share(folder, tmp_path, capsys, monkeypa
     assert "labkit tools install msmodelslim" in " ".join(tuned["notes"])
 
 
+def test_every_plan_quantizes_something_where_no_8_bit_scheme_is_left():
+    # In float16, A2 serves no dense w8a8-dynamic.
+    model, options = tiny_model(num_hidden_layers=1).half(), {"tokenizer": byte_tokenizer()}
+    tuned = labkit.tune(model, SENTENCE, max_kl=1e-9, weight_only=0, **options, **SIZES)
+    assert not tuned.met and all(point.plan.steps for point in tuned.points)
+
+
 def test_a_tied_head_counts_in_the_size():
     model = tiny_model(num_hidden_layers=1, tie_word_embeddings=True)
     tuned = labkit.tune(model, SENTENCE, max_kl=1000, tokenizer=byte_tokenizer(), **SIZES)

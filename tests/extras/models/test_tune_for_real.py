@@ -17,9 +17,7 @@ SIZES = {"tokens": 512, "calibration_tokens": 512}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    # In bfloat16 the exporter's own rounding adds 40% to these narrow weights' error.
-    settings = DENSE | {"dtype": "float16"}
-    return write_model(settings, tmp_path_factory.mktemp("tuned") / "model")
+    return write_model(DENSE, tmp_path_factory.mktemp("tuned") / "model")
 
 
 def test_a_rotated_plan_is_judged_against_the_original_and_exports(folder, tmp_path, monkeypatch):
@@ -31,7 +29,9 @@ def test_a_rotated_plan_is_judged_against_the_original_and_exports(folder, tmp_p
     exported = labkit.export(folder, tuned, tmp_path / "export")
     found = labkit.evaluate(exported.folder, against=folder, tokens=512)
     assert not exported.faulty and not found.faulty
-    assert tuned.kl == pytest.approx(found.kl, rel=0.25)
+    # The exporter's bfloat16 roundings add 40% to these narrow weights' error, and other codes of
+    # the same error move so small a model's KL by up to 25%. The ratio is 1.45.
+    assert 1 < found.kl / tuned.kl < 1.6
     assert tuned.perplexity["float"] == pytest.approx(found.perplexity["float"], rel=1e-6)
 
     name = "model.layers.0.mlp.down_proj"

@@ -30,6 +30,7 @@ from labkit.quant.transforms import transform_words
 
 _CHOSEN = -1
 _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", "#F0E442", RED)
+_FAR = 2  # a plan with this many times the KL of the target and of every export is only listed
 
 
 class Settings(StudySettings):
@@ -252,29 +253,41 @@ def _readout(table: PlanPoints | ExportPoints) -> dict[str, list[str]]:
     }
 
 
+def _near_exports(result: Planned) -> PlanPoints:
+    """Return the plans to draw. Far worse ones would squeeze the exports into a corner."""
+    table, kept = result.points, (result.point, result.chosen)
+    if not result.exports.name:
+        return table
+    most = _FAR * max(result.max_kl, *result.exports.kl)
+    rows = [at for at in table.point if table.kl[at] <= most or at in kept]
+    return PlanPoints(**{name: [column[at] for at in rows] for name, column in vars(table).items()})
+
+
 def kl_against_size(result: Planned, axes: Axes) -> Frame:
-    table, exports, at, count = result.points, result.exports, result.point, len(result.points.kl)
+    table, exports = _near_exports(result), result.exports
+    count, at, chosen = len(table.point), *map(table.point.index, (result.point, result.chosen))
     sizes, x = size_axis(table.size_bytes + exports.size_bytes)
     limits = decades([*table.kl, *exports.kl, result.max_kl])
     kl = np.clip(table.kl + exports.kl, *limits)
     plans = Spots(
         {"Plan": table.point, **_readout(table), "Rotated": list(map(_yes_or_no, table.rotates))},
-        lambda point: Opening("tune", {"point": int(point)}),
+        lambda row: Opening("tune", {"point": table.point[int(row)]}),
         "show this plan",
     )
     look: dict[str, Any] = {"marker": "o", "ms": 4, "lw": 1, "clip_on": False, "spots": plans}
-    marks.line(axes, sizes[:count], kl[:count], BLUE, label="plans", **look)
-    marks.level(axes, max(result.max_kl, limits[0]), GREEN, f"target, {result.max_kl:g}")
-    marks.star(axes, sizes[result.chosen], kl[result.chosen], ORANGE, "chosen")
+    marks.line(axes, sizes[:count], kl[:count], BLUE, **look)
+    marks.level(axes, max(result.max_kl, limits[0]), GREEN, "target")
+    marks.star(axes, sizes[chosen], kl[chosen], ORANGE, "chosen")
     hollow: dict[str, Any] = {"mew": 1.5, "mfc": "none", "clip_on": False}
-    marks.dots(axes, sizes[at], kl[at], RED, label="this plan", ms=13, spots=None, **hollow)
+    marks.dots(axes, sizes[at], kl[at], RED, label="shown", ms=13, spots=None, **hollow)
     for row, (name, marker) in enumerate(zip(_export_names(exports), cycle("sD^vPX"))):
         spot = Spots({"": name} | {key: words[row] for key, words in _readout(exports).items()})
         place = sizes[count + row], kl[count + row]
         marks.dots(axes, *place, INK, label=name, marker=marker, ms=7, spots=spot, **hollow)
-    marks.point_values(axes, zip(sizes, kl, map(str, table.point), strict=False))
-    y = Scale("KL (nats/token)", limits, log=True)
-    return Frame("Error against size" + (": plans and exports" if exports.name else ""), x, y)
+    others = [(sizes[row], kl[row], str(n)) for row, n in enumerate(table.point) if row != at]
+    marks.point_values(axes, others, below=True)
+    subject = "near the exports" if exports.name else "by plan"
+    return Frame(f"Error against size, {subject}", x, Scale("KL (nats/token)", limits, log=True))
 
 
 def plan_list(result: Planned, axes: Axes) -> Frame:

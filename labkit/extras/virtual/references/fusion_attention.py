@@ -27,7 +27,9 @@ from labkit.extras.virtual.references.launching import Ints, check_floats, refer
 _COPIES = 8  # of each softmax statistic, to fill a block of 32 bytes
 
 
-@reference(gradients=("query", "key", "value", "pse", "sink"), unmodelled=("padding_mask",))
+@reference(
+    gradients=("query", "key", "value", "pse", "sink"), unmodelled=("padding_mask",), on_310p=False
+)
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,

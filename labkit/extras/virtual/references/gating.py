@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.contract import dtype_in, multiple_of, need, one_of, rank_in, shape_in
+from labkit.errors import NotModelledError
 from labkit.extras.virtual.references.launching import check_floats, reference
 
 
@@ -29,7 +30,7 @@ def npu_moe_gating_top_k_softmax(
     return weights.to(x.dtype), experts.int(), rows.int()
 
 
-@reference(gradients=("x",), unmodelled=("input_ids", "tid2eid", "renorm"))
+@reference(gradients=("x",), unmodelled=("input_ids", "tid2eid", "renorm"), on_310p=False)
 def npu_moe_gating_top_k(
     x: Tensor,
     k: int,
@@ -55,6 +56,8 @@ def npu_moe_gating_top_k(
     check_floats(x=x, bias=bias)
     rank_in("x", x, 2, 2, no_rows=True)
     shape_in("bias", bias, x.shape[1:])
+    if norm_type == 2:
+        raise NotModelledError("norm_type=2, the root of softplus,")
     one_of("norm_type", norm_type, [0, 1])
     one_of("group_select_mode", group_select_mode, [0, 1])
     need(0 < k_group <= group_count, f"k_group is {k_group}, but must be 1 to {group_count}.")
@@ -71,7 +74,8 @@ def npu_moe_gating_top_k(
     weights = scores.gather(1, experts)
     if norm_type:
         weights = weights / (weights.sum(-1, keepdim=True) + eps)
-    return (weights * routed_scaling_factor).to(x.dtype), experts.int(), scores * bool(out_flag)
+    reported = scores if out_flag else torch.zeros_like(scores)
+    return (weights * routed_scaling_factor).to(x.dtype), experts.int(), reported
 
 
 def _largest(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -58,7 +58,7 @@ _UNMODELLED = [
 ]
 
 
-@reference(unmodelled=_UNMODELLED)
+@reference(unmodelled=_UNMODELLED, on_310p=False)
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,

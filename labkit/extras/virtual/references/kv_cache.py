@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from labkit.ascend.contract import dtype_in, need, one_of, rank_in, shape_in
+from labkit.ascend.formats.packing import ceil_div
 from labkit.errors import NotModelledError
 from labkit.extras.virtual.references.attention import to_bnsd
 from labkit.extras.virtual.references.launching import check_indices, reference
@@ -12,6 +13,7 @@ from labkit.extras.virtual.references.launching import check_indices, reference
 @reference(
     written=("key_cache", "value_cache"),
     unmodelled=("compress_lens", "compress_seq_offsets", "seq_lens"),
+    on_310p=False,
 )
 def npu_scatter_pa_kv_cache(
     key: Tensor,
@@ -37,6 +39,10 @@ def npu_scatter_pa_kv_cache(
     shape_in("slot_mapping", slot_mapping, [len(key)])
     tiled, used = cache_mode == "PA_NZ", slot_mapping >= 0
     slots = slot_mapping[used]
+    need(
+        len(slots.unique()) == len(slots),
+        "slot_mapping names a slot twice, and the chip may keep either token. Skip one with -1.",
+    )
     key_slots = _by_slot("key_cache", key_cache, key, slots, tiled)
     value_slots = _by_slot("value_cache", value_cache, value, slots, tiled)
     for cache, tokens in ((key_slots, key), (value_slots, value)):
@@ -69,7 +75,7 @@ def read_pages(
     dtype_in("block_table", blocks, torch.int32)
     pages = to_bnsd(name, cache, "BSH" if cache.dim() == 3 else "BNSD", heads)
     one_of("block_size", block_size, [pages.shape[2]])
-    count = -(-length // block_size)
+    count = ceil_div(length, block_size)
     need(count <= len(blocks), f"block_table has {len(blocks)} columns, but needs {count}.")
     check_indices("block_table", blocks[:count], len(pages))
     return pages[blocks[:count]].transpose(0, 1).flatten(1, 2)[:, :length]

@@ -45,12 +45,13 @@ def reference(
     gradients: Collection[str] = (),
     written: Collection[str] = (),
     unmodelled: Collection[str] = (),
+    on_310p: bool = True,
 ) -> Callable[[Function], Function]:
     """Make an operator of a function that has the name and the signature of the wheel's.
 
     `gradients` names the arguments that op-plugin's derivatives.yaml gives one, from the first
     output. `written` names those changed in place, and `unmodelled` those that must keep their
-    defaults.
+    defaults. `on_310p` is false where the kernel's page in ops-transformer omits that chip.
     """
 
     def decorate(function: Function) -> Function:
@@ -59,6 +60,8 @@ def reference(
         @wraps(function)
         def operator(*args: Any, **kwargs: Any) -> Any:
             with _as_the_device_refuses(name):
+                if not on_310p and machine.chip.family == "310P":
+                    raise ContractError("310P does not offer it. Use A2, A3 or 950.")
                 given = _bind(signature, args, kwargs, unmodelled)
             tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
             if all(tensor.is_meta for tensor in tensors.values()):

@@ -25,7 +25,7 @@ def npu_rotary_mul(
     return _rotate(rotary_mode, rotate, input=input, r1=r1, r2=r2)
 
 
-@reference()
+@reference(on_310p=False)
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Move the even channels of x [B, N, S, D] before the odd ones, and rotate by halves."""
     rank_in("x", x, 4, 4)
@@ -53,7 +53,7 @@ def npu_apply_rotary_pos_emb(
     return query.copy_(new_query), key.copy_(new_key)
 
 
-@reference()
+@reference(on_310p=False)
 def npu_mrope(
     positions: Tensor,
     query: Tensor,

@@ -16,7 +16,7 @@ from labkit.extras.virtual.references.launching import Ints, check_floats, check
 _UNQUANTIZED, _STATIC, _DYNAMIC = -1, 0, 1  # the values of quant_mode
 
 
-@reference(gradients=("tokens",), unmodelled=("padded_mode",))
+@reference(gradients=("tokens",), unmodelled=("padded_mode",), on_310p=False)
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -123,7 +123,9 @@ def npu_moe_init_routing_v2(
     if drop_pad_mode:
         expanded = expanded.unflatten(0, (expert_num, expert_capacity))
     groups = _group_list(counts[:-1], first, expert_num, expert_tokens_num_type)
-    return expanded, row_map.int(), groups * bool(expert_tokens_num_flag), row_scales
+    if not expert_tokens_num_flag:
+        groups = torch.zeros_like(groups)
+    return expanded, row_map.int(), groups, row_scales
 
 
 def _active_experts(given: Sequence[int], expert_num: int) -> Sequence[int]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
+import labkit
 from labkit.errors import NotModelledError
 from labkit.extras.virtual.machine import machine
 from labkit.extras.virtual.references import references
@@ -292,6 +293,39 @@ def test_gating_by_groups_is_deepseeks():
         for weights, experts in (run("npu_moe_gating_top_k", x, 3, **options)[:2], router(x)[-2:])
     )
     assert_same_with_gradients(ours, theirs, [x])
+
+
+def test_310p_refuses_the_operators_that_it_lacks():
+    labkit.emulate("310P")
+    x, slots = torch.ones(1, 1, 1, 32).half(), torch.tensor([0])
+    calls = {
+        "npu_fusion_attention": (x, x, x, 1, "BNSD"),
+        "npu_fused_infer_attention_score": (x[0], x[0], x[0]),
+        "npu_scatter_pa_kv_cache": (x[0], x[0], *torch.zeros(2, 1, 2, 1, 16).half(), slots),
+        "npu_interleave_rope": (x, x, x),
+        "npu_mrope": (slots, x[0, 0], x[0, 0], x[0, 0], 32),
+        "npu_moe_gating_top_k": (x[0, 0], 1),
+        "npu_moe_token_permute": (x[0, 0], slots),
+    }
+    for name, arguments in calls.items():
+        with pytest.raises(RuntimeError, match=f"{name}: 310P does not offer it"):
+            run(name, *arguments)
+    assert run("npu_swiglu", x).shape == (1, 1, 1, 16)  # which vllm-ascend calls there
+    labkit.emulate("A2")
+    for name, arguments in calls.items():
+        run(name, *arguments)
+
+
+def test_two_tokens_cannot_share_a_slot():
+    tokens, caches = torch.ones(2, 1, 16).half(), torch.zeros(2, 1, 1, 4, 16).half()
+    run("npu_scatter_pa_kv_cache", tokens, tokens, *caches, torch.tensor([-1, -1]))
+    with pytest.raises(RuntimeError, match="names a slot twice"):
+        run("npu_scatter_pa_kv_cache", tokens, tokens, *caches, torch.tensor([3, 3]))
+
+
+def test_a_score_that_the_chip_has_is_unmodelled_and_not_refused():
+    with pytest.raises(NotModelledError, match="norm_type=2"):
+        run("npu_moe_gating_top_k", torch.ones(1, 4), 1, norm_type=2)
 
 
 def test_there_is_no_gradient_where_the_vendor_has_none():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from labkit.ascend.formats.packing import round_up
 from labkit.extras.virtual.machine import machine
 
 # round_size in torch_npu's NPUCachingAllocator.cpp. A 950 needs no padding.
@@ -46,7 +47,7 @@ def count(host: Tensor, index: int) -> None:
     size = storage.nbytes()
     if size and machine.chip.family != "950":
         size += _PADDING_BYTES
-    block.size = -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
+    block.size = round_up(size, _BLOCK_BYTES)
     device = block.usage = usage[index]
     device.current += block.size
     if device.current > device.peak:

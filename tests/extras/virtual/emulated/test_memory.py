@@ -47,6 +47,22 @@ def test_each_device_counts_its_own_operators_outputs(before):
         torch.npu.mem_get_info("cpu")
 
 
+@pytest.mark.parametrize(
+    ("chip", "figures"),  # memory_size, ai_core_cnt, vector_core_cnt and l2_size in CANN's files
+    [
+        ("310P", (24000000000, 8, 7, 16777216)),
+        ("A2", (34359738368, 20, 40, 100663296)),
+        ("A3", (68719476736, 24, 48, 201326592)),
+        ("950", (137438953472, 32, 64, 134217728)),
+    ],
+)
+def test_a_card_has_the_figures_of_its_platform_file(chip, figures):
+    labkit.emulate(chip)
+    card = torch.npu.get_device_properties()
+    cores = card.cube_core_num, card.vector_core_num
+    assert (card.total_memory, *cores, card.L2_cache_size) == figures
+
+
 def test_the_accelerator_shares_the_current_device_and_stream():
     with torch.accelerator.device_index(1), torch.Stream() as stream:
         assert torch.ones(1, device="npu").device == stream.device == torch.device("npu:1")

@@ -27,8 +27,9 @@ class DeviceProperties:
 
 
 _GIB, _MIB = 2**30, 2**20
+# From src/platform/platform_config in CANN's runtime. 950's are those of Ascend950PR_9589.
 _CARDS = {
-    "310P": DeviceProperties("Ascend310P3", 24 * _GIB, 8, 7, 16 * _MIB),
+    "310P": DeviceProperties("Ascend310P3", 24 * 10**9, 8, 7, 16 * _MIB),
     "A2": DeviceProperties("Ascend910B4", 32 * _GIB, 20, 40, 96 * _MIB),
     "A3": DeviceProperties("Ascend910_9391", 64 * _GIB, 24, 48, 192 * _MIB),
     "950": DeviceProperties("Ascend950PR", 128 * _GIB, 32, 64, 128 * _MIB),

@@ -12,13 +12,14 @@ import torch
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import Folder
-from labkit.extras.checkpoints.footprint import MX_GROUP, Card, Loaded, Matrix
+from labkit.extras.checkpoints.footprint import Card, Loaded, Matrix
 from labkit.extras.checkpoints.report import Coverage, Effect, Finding
+from labkit.quant.quantizer import MX_GROUP
 from labkit.quant.recipes import FP8_BLOCK_SIZE
+from labkit.quant.server_rules import SCALE_BIAS_SLICES
 
 MAX_CARDS = 1024
 _SUGGESTED = 64  # a fix names counts of cards up to this, or up to the count that was asked for
-_SLICES = 16  # of K, in the scale_bias of a layer that is split along K
 
 # By method: what a card's share of the channels must be a multiple of, and why.
 Steps = dict[str, tuple[int, str]]
@@ -224,7 +225,7 @@ def _dense_rules(model: Loaded, matrix: Matrix) -> Iterator[_Rule]:
             rule = _Rule(matrix.columns, "input channels", _within_scales, fault)
             yield replace(rule, is_quantized=True, effect="numbers")
         elif method == "W4A8_DYNAMIC":
-            yield _Rule(_SLICES, "columns of scale_bias", is_quantized=True)
+            yield _Rule(SCALE_BIAS_SLICES, "columns of scale_bias", is_quantized=True)
     elif matrix.role in architecture.sharding.by_output:
         # Keys and values go by whole heads, which may be copied.
         if matrix.role not in (architecture.keys, architecture.values, "qkv_proj"):
@@ -245,7 +246,7 @@ def _expert_rules(model: Loaded, matrix: Matrix) -> Iterator[_Rule]:
     if matrix.method == "W4A16" and scale and scale.count > matrix.rows:
         step = max(matrix.rows * matrix.columns // scale.count, 1), "a group has one scale"
     elif matrix.method == "W4A8_DYNAMIC" and model.folder.source == "msmodelslim":
-        rule = _Rule(_SLICES, "columns of scale_bias", is_routed=True, is_quantized=True)
+        rule = _Rule(SCALE_BIAS_SLICES, "columns of scale_bias", is_routed=True, is_quantized=True)
         yield replace(rule, allows=_one_each, fault="are too few for {} cards")
         # With fewer cards the server loads them, but not those of each card's channels.
         yield replace(rule, allows=_evenly_or_too_few, effect="numbers")

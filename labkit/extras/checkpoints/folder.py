@@ -93,6 +93,10 @@ class Config:
     quantization: Quantization
     declared: dict[str, Any]  # the whole quantization_config
 
+    def value(self, key: str) -> Any:
+        """Return the language model's value for any key, unchecked, or None if there is none."""
+        return (self.document.get("text_config") or {}).get(key, self.document.get(key))
+
 
 class AttentionTypes(_Strict):
     kv_cache_type: str | None = None

@@ -16,8 +16,8 @@ from labkit.extras.checkpoints.folder import Folder, weight_of
 from labkit.extras.checkpoints.layouts import FLOAT, FLOAT_TYPES
 from labkit.extras.checkpoints.report import Coverage
 from labkit.files.readers.safetensors import Entry
+from labkit.quant.quantizer import MX_GROUP
 
-MX_GROUP = 32
 _FLOAT_BYTES = 2  # float16 or bfloat16, whatever the file holds
 _VOCABULARY_STEP = 64  # vLLM's DEFAULT_VOCAB_PADDING_SIZE
 # PROLOG_V3_SUPPORTED_INPUT_SIZES, and the schemes of `supports_prolog_v3_quantization`.
@@ -82,8 +82,7 @@ class Loaded:
 
     def size(self, key: str) -> int:
         """Return one of the language model's sizes from config.json, or 0 if it gives none."""
-        document = self.folder.config.document
-        value = (document.get("text_config") or {}).get(key, document.get(key))
+        value = self.folder.config.value(key)
         return value if type(value) is int and value > 0 else 0
 
     @cached_property

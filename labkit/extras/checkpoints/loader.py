@@ -185,7 +185,7 @@ def _unasked_correction(folder: Folder) -> Iterator[Finding]:
 
 def _float_only(folder: Folder) -> Iterator[Finding]:
     # Sparse attention takes kv_b_proj once the loader has widened its FP8 blocks.
-    is_widened = folder.source == "fp8" and "index_topk" in folder.config.document
+    is_widened = folder.source == "fp8" and folder.config.value("index_topk") is not None
     for ending in folder.architecture.float_only:
         if is_widened and ending == "kv_b_proj":
             continue

@@ -11,6 +11,7 @@ from labkit.ascend.layouts import NZ, format_of
 from labkit.errors import ContractError
 
 MAX_WIDTH = 65535
+_W4A8_MAX_K = 18432
 TO_ND = "Convert it with npu_format_cast(tensor, 2)."
 
 
@@ -55,6 +56,12 @@ def one_of(name: str, value: object, allowed: Collection[object]) -> None:
 def multiple_of(what: str, size: int, step: int) -> None:
     """Check that a size is a multiple of `step`."""
     need(size % step == 0, f"{what} is {size}, but must be a multiple of {step}. Pad it.")
+
+
+def grouped_w4a8_depth(k: int) -> None:
+    """Check K for the W4A8 form of npu_grouped_matmul, which also serves dense layers."""
+    multiple_of("K", k, 64)
+    need(k <= _W4A8_MAX_K, f"K is {k}, over W4A8's limit of {_W4A8_MAX_K}. Split the matmul.")
 
 
 def absent(when: str, **arguments: object) -> None:

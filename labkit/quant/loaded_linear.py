@@ -8,6 +8,7 @@ from torch import Tensor
 
 from labkit.ascend.backends import backend as backend_named
 from labkit.ascend.backends.base import Backend
+from labkit.ascend.contract import grouped_w4a8_depth
 from labkit.ascend.formats.records import INT4, INT8, dtype_name
 from labkit.ascend.formats.scales import scale_value
 from labkit.ascend.operator import Stages
@@ -16,7 +17,7 @@ from labkit.files.tensors import as_tensor, is_dense
 from labkit.quant import chains
 from labkit.quant.chains import Chain, Forward, Loading
 from labkit.quant.quantized_linear import QuantizedLinear
-from labkit.quant.recipes import UNQUANTIZED, Scheme
+from labkit.quant.recipes import UNQUANTIZED, W4A8_DYNAMIC, Scheme
 from labkit.quant.server_rules import Placement, mx_scale_alg, objection, offered
 from labkit.quant.transforms.base import UNCHANGED, FittedTransform
 from labkit.torch_defaults import standard_defaults
@@ -112,6 +113,11 @@ def serving_fault(layer: QuantizedLinear, placement: Placement) -> str | None:
         # The operator's advice is for whoever writes the call, so it is quoted.
         dtype = dtype_name(placement.dtype)
         return f'In {dtype}, vllm-ascend makes a call that the chip refuses: "{error}"'
+    try:
+        if layer.scheme is W4A8_DYNAMIC:  # the chain stands in for a grouped matmul
+            grouped_w4a8_depth(layer.shape[1])
+    except ContractError as error:
+        return f'vllm-ascend calls npu_grouped_matmul, which the chip refuses: "{error}"'
     return None
 
 

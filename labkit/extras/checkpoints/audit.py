@@ -29,7 +29,6 @@ from labkit.extras.checkpoints.layouts import Layout, MisfitError, decode_layer
 from labkit.extras.checkpoints.loader import check_input_scales, check_loader, check_parameters
 from labkit.extras.checkpoints.reader import natural_order
 from labkit.extras.checkpoints.report import AuditReport, Coverage, Effect, Finding, with_effect
-from labkit.extras.checkpoints.served_layer import stored_fault
 from labkit.extras.checkpoints.structure import (
     BLOCK_FAULT,
     MIXED_FAULT,
@@ -40,7 +39,7 @@ from labkit.extras.checkpoints.structure import (
 from labkit.files.readers.safetensors import Shards
 from labkit.files.tensors import read_dtype
 from labkit.progress import progress_bar
-from labkit.quant.loaded_linear import deq_scale_problem
+from labkit.quant.loaded_linear import deq_scale_problem, serving_fault
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales
 from labkit.quant.recipes import FP8_BLOCK, W4A8_DYNAMIC
 from labkit.quant.server_rules import KEEP_EXPONENTS, RELEASE, Placement, objection
@@ -274,11 +273,11 @@ def _effect_of_refusal(layer: QuantizedLinear, placement: Placement) -> Effect:
 
 def _refusal_with_fix(layer: QuantizedLinear, placement: Placement) -> str | None:
     """Say why a layer cannot be served. An operator's own advice is of no use to an exporter."""
-    refusal = stored_fault(layer, placement)
+    refusal = serving_fault(layer, placement)
     if refusal is None or _effect_of_refusal(layer, placement) != "call":
         return refusal
     other = torch.bfloat16 if placement.dtype == torch.float16 else torch.float16
-    if stored_fault(layer, replace(placement, dtype=other)):
+    if serving_fault(layer, replace(placement, dtype=other)):
         return f"{refusal} Exclude the layer in the recipe, or give it another scheme."
     return f"{refusal} Set dtype in config.json to {dtype_name(other)}, or use another scheme."
 

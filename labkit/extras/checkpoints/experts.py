@@ -423,12 +423,22 @@ def _first_experts(folder: Folder) -> dict[str, list[str]]:
 def _refusal(
     folder: Folder, names: list[str], chip: str, dtype: torch.dtype, slices: int
 ) -> str | None:
-    """Say why one card could not run its part of this expert, with the fix, unless it could."""
+    """Return `expert_refusal` for a stored expert."""
     layers = [replace(Checkpoint(folder).layer(name).quantized, bias=None) for name in names]
     placement = folder.placement(names[0], chip, dtype)
     if fault := objection(folder.layouts[names[0]].method, placement, folder.source):
         raise ContractError(fault)
-    config = folder.config.document.get("text_config") or folder.config.document
+    return expert_refusal(layers, placement, folder.config.document, slices)
+
+
+def expert_refusal(
+    layers: Sequence[QuantizedLinear], placement: Placement, config: Arguments, slices: int = 1
+) -> str | None:
+    """Say why one card could not run its part of this expert, with the fix, unless it could.
+
+    `config` is the model's config.json. Raises LabError where labkit cannot tell.
+    """
+    chip, dtype, config = placement.chip, placement.dtype, config.get("text_config") or config
     is_silu = config.get("hidden_activation", config.get("hidden_act", "silu")) in ("silu", "swish")
 
     def refusal(count: int, served_in: torch.dtype) -> str | None:

@@ -5,22 +5,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from labkit.ascend.backends import backend as backend_named
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import INT4
 from labkit.ascend.operator import Stages
 from labkit.ascend.ops.dynamic_quant import DynamicQuant
 from labkit.ascend.vector import packed
-from labkit.errors import ContractError
 from labkit.extras.fused.groups import COUNTS
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
 from labkit.extras.fused.ops.grouped_matmul.contract import ALONG_M
-from labkit.quant.loaded_linear import LoadedLinear, serve, serving_fault
+from labkit.quant.loaded_linear import LoadedLinear, serve
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.recipes import W4A8_DYNAMIC
 from labkit.quant.server_rules import Placement
 from labkit.quant.weights import code_sums
-from labkit.torch_defaults import standard_defaults
 
 
 def serve_stored(
@@ -31,7 +28,7 @@ def serve_stored(
     The original is AscendW4A8DynamicLinearMethod. A trace keeps npu_quant_matmul's inner stages.
     """
     loaded = serve(layer, backend, placement)
-    if not _is_grouped(layer, placement):
+    if layer.scheme is not W4A8_DYNAMIC or placement.kind == "routed expert":
         return loaded
     place, dtype = backend.place, placement.dtype
     weight = place(packed(layer.weight.codes.T.contiguous(), INT4)[None])
@@ -58,23 +55,6 @@ def serve_stored(
         return inner | {"y": y if bias is None else y + bias}
 
     return replace(loaded, forward=forward)
-
-
-@standard_defaults()
-def stored_fault(layer: QuantizedLinear, placement: Placement) -> str | None:
-    """Say why `serve_stored` could not run this layer there, if so, as `serving_fault` does."""
-    if (fault := serving_fault(layer, placement)) or not _is_grouped(layer, placement):
-        return fault
-    loaded = serve_stored(layer, backend_named(placement.chip), placement, None)
-    try:
-        loaded(torch.zeros(1, layer.shape[1]))
-    except ContractError as error:
-        return f'vllm-ascend makes a call that the chip refuses: "{error}"'
-    return None
-
-
-def _is_grouped(layer: QuantizedLinear, placement: Placement) -> bool:
-    return layer.scheme is W4A8_DYNAMIC and placement.kind != "routed expert"
 
 
 def summed_scale_bias(layer: QuantizedLinear, stored: Tensor | None) -> Tensor:

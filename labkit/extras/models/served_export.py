@@ -15,7 +15,7 @@ from labkit.errors import LabError, NotModelledError
 from labkit.extras.checkpoints.faults import Fault
 from labkit.extras.checkpoints.folder import Folder
 from labkit.extras.checkpoints.reader import Checkpoint, natural_order
-from labkit.extras.checkpoints.served_layer import serve_stored, stored_fault
+from labkit.extras.checkpoints.served_layer import serve_stored
 from labkit.extras.models.layers import is_grouped, is_linear, shape_of, swapped
 from labkit.extras.models.loading import add_biases, bind, loading, skeleton_of, tokenizer_of
 from labkit.extras.models.model import Model
@@ -24,7 +24,7 @@ from labkit.extras.models.serving import CACHE_NOTE, Int8Cache, has_cache, servi
 from labkit.extras.models.texts import windows
 from labkit.files.readers import Shelf
 from labkit.progress import progress_bar
-from labkit.quant.loaded_linear import LoadedLinear, run_anyway
+from labkit.quant.loaded_linear import LoadedLinear, run_anyway, serving_fault
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.recipes import W8A8_MIX
 
@@ -183,7 +183,7 @@ class Export:
         kind = layer.scheme, placement, frozenset((p, e.shape, e.dtype) for p, e in stored.items())
         if kind not in self._faults:
             try:
-                fault = stored_fault(layer, placement)
+                fault = serving_fault(layer, placement)
                 self._faults[kind] = fault and f"The server could not serve them: {fault}"
             except NotModelledError:
                 self._faults[kind] = "The server's own calls for them are not modelled."

@@ -14,6 +14,7 @@ from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.extras.models.calibration import Calibration, calibrated
+from labkit.extras.models.expert_limits import experts_fault
 from labkit.extras.models.layers import is_linear
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.measure import PlanTrial, measure, trial_notes, unreached_experts
@@ -270,7 +271,7 @@ def _survey(
         kl=whole.score.kl,
         layers=sorted(layers, key=lambda layer: layer.sqnr_db),
         curve=[_spared(model, setup, count, trial) for count, trial in curve.items()],
-        unservable=whole.unservable,
+        unservable=whole.unservable or _unservable_experts(model, target, configs),
         model_type=model.model_type,
         ranking=ranking,
         in_float=in_float,
@@ -290,6 +291,14 @@ def _survey(
         ],
         inputs=inputs,
     )
+
+
+def _unservable_experts(model: Model, target: Target, configs: Mapping[str, LayerConfig]) -> str:
+    for config in dict.fromkeys(configs.values()):
+        layers = [name for name in configs if configs[name] == config]
+        if fault := experts_fault(model, layers, config, target):
+            return fault
+    return ""
 
 
 def _sparing(setup: Setup, groups: Sequence[Sensitivity]) -> Setup:

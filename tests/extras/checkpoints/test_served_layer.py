@@ -5,7 +5,9 @@ import torch
 
 import labkit
 from labkit.ascend.formats.records import INT4
-from labkit.extras.checkpoints.served_layer import serve_stored, stored_fault
+from labkit.extras.checkpoints.served_layer import serve_stored
+from labkit.errors import ContractError
+from labkit.quant.loaded_linear import serving_fault
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.recipes import W4A8_DYNAMIC
 from labkit.quant.server_rules import Placement
@@ -27,6 +29,9 @@ def test_the_stored_scale_bias_counts_only_for_few_rows(rows, wanted):
     assert served(torch.ones(rows, 64)).unique().tolist() == [wanted]
 
 
-def test_a_depth_that_only_the_grouped_matmul_refuses_is_a_fault():
-    assert stored_fault(layer(64), ON_A2) is None
-    assert "npu_grouped_matmul" in stored_fault(layer(96), ON_A2)
+@pytest.mark.parametrize("depth", [96, 18432 + 64])
+def test_a_depth_that_only_the_grouped_matmul_refuses_is_a_fault(depth):
+    with pytest.raises(ContractError, match=f"npu_grouped_matmul.*K is {depth}"):
+        serve_stored(layer(depth), labkit.backend("A2"), ON_A2, None)(torch.ones(1, depth))
+    assert f"K is {depth}" in serving_fault(layer(depth), ON_A2)
+    assert serving_fault(layer(18432), ON_A2) is None

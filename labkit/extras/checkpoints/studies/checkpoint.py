@@ -21,13 +21,13 @@ from labkit.explorer.study import Preset, Study, StudySettings, UnmetError, cont
 from labkit.extras.checkpoints.example import is_example
 from labkit.extras.checkpoints.faults import CheckedMatrix
 from labkit.extras.checkpoints.reader import Checkpoint, StoredLayer, open_checkpoint
-from labkit.extras.checkpoints.served_layer import serve_stored, stored_fault
+from labkit.extras.checkpoints.served_layer import serve_stored
 from labkit.files.readers import Shelf, safetensors
 from labkit.files.samples import LAYERS, synthetic
 from labkit.files.tensors import describe, read_dtype
 from labkit.metrics import decibels, energy
 from labkit.quant.budget import Budget, serving_budget
-from labkit.quant.loaded_linear import LoadedLinear, run_anyway
+from labkit.quant.loaded_linear import LoadedLinear, run_anyway, serving_fault
 from labkit.studies.core.data import ChipChoice, chip_control, finite_rows
 from labkit.studies.core.layer import check_output_size
 from labkit.studies.core.tokens import Accuracy, Lines, draw_lines, line_sqnr_db, token_health
@@ -94,7 +94,7 @@ def run(context: Context, settings: Settings) -> Served:
     backend = context.backend(settings.chip, layer.placement(None, dtype).chip)
     quantized, placement = layer.quantized, layer.placement(backend.chip.name, dtype)
     warning, verb, calls = "", "served", "vllm-ascend's chain of operators"
-    if fault := stored_fault(quantized, placement):
+    if fault := serving_fault(quantized, placement):
         warning = f"vllm-ascend could not serve this layer. {fault} "
         verb, calls = "run anyway", "the nearest calls that the operators accept"
         served = run_anyway(quantized, backend, dtype)

@@ -15,6 +15,7 @@ from torch import Tensor, bfloat16, float16, float32, int8, int32
 from labkit.ascend.chips import Chip
 from labkit.ascend.contract import (
     dtype_in,
+    grouped_w4a8_depth,
     multiple_of,
     need,
     one_of,
@@ -40,7 +41,6 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _OUTPUTS = ("int8", "int32", "float16", "bfloat16", "float32")
 _SCALING = ("scale", "offset", "antiquant_scale", "antiquant_offset", "per_token_scale")
 _MX_BYTES = (torch.uint8, int8, torch.float8_e8m0fnu)
-_W4A8_MAX_K = 18432
 # (E, M, K, N) at which an NZ weight with groups of 256 gets a kernel of its own
 _W4A8_SPECIAL = ((1, 16, 256, 512), (256, 1024, 512, 32768))
 _MAX_GROUPS = 1024
@@ -353,8 +353,7 @@ def _check_w4a8(call: GroupedArguments, chip: Chip) -> None:
     upright = not any(map(is_transposed, call.weight))
     need(upright, "a W4A8 weight cannot be a transposed view. Pack it along N.")
     k, n = call.sizes
-    multiple_of("K", k, 64)
-    need(k <= _W4A8_MAX_K, f"K is {k}, over W4A8's limit of {_W4A8_MAX_K}. Split the matmul.")
+    grouped_w4a8_depth(k)
     groups = _scale_groups(call, "scale") or 1
     _per_expert(call, "scale", WORD_DTYPES, before=[groups])
     _per_expert(call, "bias", [float32])

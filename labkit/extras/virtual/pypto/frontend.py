@@ -12,7 +12,7 @@ from labkit.ascend.formats.packing import unpack_nibbles
 from labkit.ascend.formats.records import E2M1
 from labkit.ascend.layouts import PLAIN, format_of
 from labkit.errors import NoSuchModelError
-from labkit.extras.virtual.machine import machine
+from labkit.extras.virtual.machine import RefusalError, machine
 from labkit.extras.virtual.pypto.enums import (
     ON_A_DEVICE,
     DataType,
@@ -84,7 +84,9 @@ def _check_argument(name: str, host: torch.Tensor, declared: Tensor) -> None:
     if declared.explicit_format not in (None, _layout(host)):
         if host.dtype == torch.uint8:  # PyPTO then trusts that the caller has tiled the bytes
             raise NoSuchModelError("NZ bytes that were arranged by hand", ON_A_DEVICE)
-        require(False, f"{name} is {_layout(host).name}, but is declared {declared.format.name}.")
+        raise RefusalError(
+            f"{name} is {_layout(host).name}, but is declared {declared.format.name}."
+        )
     shape = list(host.shape)
     if declared.dtype is DataType.DT_FP4_E2M1:
         shape[-1] *= 2

@@ -96,9 +96,8 @@ class Tensor:
         return -self + other
 
     def __matmul__(self, other: "Tensor") -> "Tensor":
-        return self.matmul(
-            other, DataType.DT_INT32 if other.dtype.name == "DT_INT8" else other.dtype
-        )
+        out_dtype = DataType.DT_INT32 if other.dtype is DataType.DT_INT8 else other.dtype
+        return self.matmul(other, out_dtype)
 
     def _compare(self, other: object) -> Any:
         raise NotModelledError("A comparison of PyPTO tensors", ON_A_DEVICE)

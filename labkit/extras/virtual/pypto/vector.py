@@ -12,6 +12,7 @@ from labkit.extras.virtual.pypto.tensors import Tensor, common_valid, holding
 
 FLOATS = (DataType.DT_FP16, DataType.DT_BF16, DataType.DT_FP32)
 _NUMBERS = (*FLOATS, DataType.DT_INT16, DataType.DT_INT32)
+_BINARY = ("add", "sub", "mul", "div", "maximum", "minimum")
 
 
 def check_operands(name: str, *tensors: Tensor, dtypes: tuple[DataType, ...] = ()) -> None:
@@ -31,6 +32,8 @@ def _elementwise(
     def apply(input: Tensor, other: Tensor | float | None = None, **unknown: Any) -> Tensor:
         if unknown:
             raise NotModelledError(f"pypto.{name} with {' and '.join(unknown)}", ON_A_DEVICE)
+        if other is not None and name not in _BINARY:
+            raise NotModelledError(f"pypto.{name} with a second argument", ON_A_DEVICE)
         tensors = [input, other] if isinstance(other, Tensor) else [input]
         check_operands(name, *tensors, dtypes=dtypes)
         require(
@@ -38,7 +41,7 @@ def _elementwise(
             and (input.dtype in FLOATS or type(other) is not float),
             f"pypto.{name} needs one dtype, but got {input} and {other}. Use pypto.cast.",
         )
-        shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        shape = torch.broadcast_shapes(*(list(map(int, tensor.shape)) for tensor in tensors))
         operands = common_valid(tensors, range(-len(shape), 0))
         if isinstance(other, int | float):
             operands.append(torch.tensor(other, dtype=input.values.dtype))

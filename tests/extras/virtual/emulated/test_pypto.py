@@ -273,6 +273,25 @@ def test_tiles_do_not_outlive_their_kernel_and_other_modes_are_refused():
         pypto.jit(square, verify_options={"enable_pass_verify": True})(a)
 
 
+def test_a_tilde_negates_a_condition():
+    indices = list(pypto.loop(3))
+    assert [pypto.cond(~pypto.is_loop_begin(i)) for i in indices] == [False, True, True]
+    assert [pypto.cond(~((i > 0) & (i != 2))) for i in indices] == [True, False, True]
+
+
+def test_scalar_arithmetic_is_refused_where_cpp_and_python_differ():
+    size = pypto.SymbolicScalar(7)
+    assert [size // 2, size % 2, -size // 7, pypto.ceildiv(size, 2)] == [3, 1, -1, 4]
+    for differs in (lambda: -(-size // 2), lambda: (size - 8) % 2, lambda: size & 2):
+        with pytest.raises(NotModelledError, match="for a static size"):
+            differs()
+
+
+def test_a_second_argument_to_round_is_refused_by_name():
+    with pytest.raises(NotModelledError, match=r"pypto\.round with a second"):
+        run(lambda x: pypto.round(x, 1), (2, 2), torch.float32, torch.ones(2, 2))
+
+
 def test_labkits_own_kernel_runs_on_the_front_end():
     a, b, _ = operands()
     y = labkit.backend("npu").pypto_matmul(a, b, torch.half, b_trans=True, scale=0.5, relu=True)

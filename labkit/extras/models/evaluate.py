@@ -88,6 +88,7 @@ class Evaluation:
     size_bytes: int  # of all stored tensors
     quantized_share: float  # of the linear layers' and experts' weights
     weight_only_share: float  # of the same: quantized, but multiplied in float
+    rotated: bool | None  # None without a float model to tell that by
     prompt: str
     generated: str  # what follows the prompt
     suspects: list[Suspect]  # worst first
@@ -115,7 +116,10 @@ class Evaluation:
         if self.mismatch and self.kl > _SMALL_KL:
             return f"Undecided: KL is {self.kl:.3g}, but {self.mismatch}, so no layer can be named."
         if self.kl > _SMALL_KL:
-            return f"Undecided: {self._unexplained()}."
+            return (
+                f"Undecided: no damaged layer was found, so the KL of {self.kl:.3g} is the plan's "
+                f"own loss, with no engine involved. It grows most in {self._steepest()}."
+            )
         near = f"the checkpoint is near the float model (KL {self.kl:.2g})"
         if self.partly_float:
             return f"Undecided: {near}, but some of what it quantizes ran in float; see the notes."
@@ -176,17 +180,17 @@ class Evaluation:
                 "which is a fault unless the float model is as bad"
             )
         if self.kl is not None and self.kl > _LARGE_KL and not self.mismatch:
-            return self._unexplained()
+            return (
+                f"with no engine involved KL is {self.kl:.3g}, which no single layer explains. The "
+                f"error grows most in {self._steepest()}, so calibrate again or try a gentler plan"
+            )
         return None
 
-    def _unexplained(self) -> str:
+    def _steepest(self) -> str:
+        """Return the block in which the error grows most."""
         errors = [0.0, *self.drift.values()]
         growth = {block: errors[at + 1] - errors[at] for at, block in enumerate(self.drift)}
-        return (
-            f"with no engine involved KL is {self.kl:.3g}, which no single layer explains. The "
-            f"error grows most in {max(growth, key=growth.__getitem__)}, so calibrate again or "
-            "try a gentler plan"
-        )
+        return max(growth, key=growth.__getitem__)
 
 
 def _listed(title: str, items: list[Any], most: int) -> list[str]:
@@ -254,6 +258,7 @@ def evaluate(
         notes.insert(0, cache_note(model, judged))
     if mismatch or rotated:
         notes.insert(0, f"Layers were not compared, since {mismatch}." if mismatch else _ROTATED)
+    cannot_tell = rotated is None and (exact is None or bool(mismatch))
     meant = None
     if exact and not export.misloaded.keys().isdisjoint(model.layers):
         meant = _run(replace(export, as_meant=True), exact, rotated, judged).score.kl
@@ -272,6 +277,7 @@ def evaluate(
         size_bytes=index.size_bytes,
         quantized_share=weight_share(model, export.quantized),
         weight_only_share=weight_share(model, export.weight_only),
+        rotated=None if cannot_tell else rotated is not None,
         prompt=prompt,
         generated=generated,
         suspects=[Suspect(name, f.message) for name, f in worst_first],

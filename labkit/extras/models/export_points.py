@@ -19,6 +19,7 @@ class ExportPoint(BaseModel):
     name: str
     size_bytes: int  # as stored
     weight_only_share: float
+    rotated: bool | None = None  # if its evaluation could tell
     kl: float
     tokens: int
     same_text: bool  # whether it was judged on the tuning's own windows
@@ -41,6 +42,7 @@ def _point(name: str, found: Any, judged_sha256: str) -> ExportPoint:
         name=name,
         size_bytes=found.size_bytes,
         weight_only_share=found.weight_only_share,
+        rotated=found.rotated,
         kl=found.kl,
         tokens=found.tokens,
         same_text=found.judged_sha256 == judged_sha256,

@@ -254,7 +254,10 @@ def test_a_planted_fault_is_the_only_suspect(run, name, damage, words):
 @pytest.mark.parametrize(("factor", "start"), [(0.45, "Undecided"), (0.3, "Suspect")])
 def test_a_kl_that_no_layer_explains_does_not_clear_the_checkpoint(run, factor, start):
     found = run(lambda parts: [recalibrated(name, factor)(parts) for name in (Q, K, V, OUT)])
-    assert not found.suspects and "no single layer explains" in found.verdict, found.kl
+    assert not found.suspects and "grows most in model.layers." in found.verdict, found.kl
+    assert ("calibrate again" in found.verdict) == (start == "Suspect")
+    assert ("no damaged layer" in found.verdict) == ("plan's own" in found.verdict) != found.faulty
+    assert found.rotated is False
     assert found.verdict.startswith(start) and found.faulty == (start == "Suspect"), found.kl
 
 
@@ -383,7 +386,7 @@ def test_the_worst_suspect_comes_first(run):
 def test_another_model_gets_one_statement(run):
     found = run(against=llama(seed=1))
     assert not found.suspects and found.verdict.startswith("Undecided")
-    assert "are not those of" in found.mismatch
+    assert "are not those of" in found.mismatch and found.rotated is None
     with pytest.raises(labkit.LabError, match="not the model that was exported"):
         run(against=llama(hidden=64))
 

@@ -19,7 +19,7 @@ STORED = ROOT / "tests" / "stored" / "tuning-v2.json"
 def evaluation(**fields):
     usual = {"kl": 0.0123, "size_bytes": 2_500_000, "weight_only_share": 0.25, "tokens": 64}
     usual |= {"judged_sha256": "ours", "origin": "modelled", "dtype": "float16", "faulty": False}
-    return Mock(Evaluation, **usual | fields)
+    return Mock(Evaluation, **usual | {"rotated": True} | fields)
 
 
 def test_exports_are_named_and_one_of_other_text_says_so(tmp_path):
@@ -36,6 +36,7 @@ def test_exports_are_named_and_one_of_other_text_says_so(tmp_path):
     assert "mine (other" not in words and misplaced_words(screen, None) == []
     assert screen.summary.count("do not compare") == screen.summary.count("suspects a fault") == 1
     assert tuned.exports == []
+    assert "yes" in words  # no plan here is rotated
     assert (
         misplaced_words(on_screen(labkit.explore("tune", tuning=tuned)._view.sheet()), None) == []
     )

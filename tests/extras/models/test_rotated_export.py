@@ -99,6 +99,7 @@ def test_a_sound_rotated_export_is_compared_and_has_no_suspect(tmp_path, family,
     found = evaluated(rotated(exact), exact, tmp_path)
     assert (found.suspects, found.mismatch) == ([], "")
     assert "is rotated" in found.notes[0] and max(found.drift.values()) < 0.1
+    assert found.rotated is True
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ from labkit.quant.transforms import transform_words
 
 _CHOSEN = -1
 _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", "#F0E442", RED)
+_ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _FAR = 2  # a plan with this many times the KL of the target and of every export is only listed
 
 
@@ -59,6 +60,7 @@ class ExportPoints(Table):
     size_bytes: list[int]
     kl: list[float]
     weight_only_share: list[float]
+    rotates: list[bool | None]
     same_text: list[bool]
 
 
@@ -149,6 +151,7 @@ def run(context: Context, settings: Settings) -> Planned:
             size_bytes=[each.size_bytes for each in tuned.exports],
             kl=[each.kl for each in tuned.exports],
             weight_only_share=[each.weight_only_share for each in tuned.exports],
+            rotates=[each.rotated for each in tuned.exports],
             same_text=[each.same_text for each in tuned.exports],
         ),
         shares=SchemeShares(schemes, [point.shares.get(label, 0.0) for label in schemes]),
@@ -250,6 +253,7 @@ def _readout(table: PlanPoints | ExportPoints) -> dict[str, list[str]]:
         "KL": [f"{kl:.3g}" for kl in table.kl],
         "Size": list(map(size_text, table.size_bytes)),
         "Weight-only": list(map(percent_text, table.weight_only_share)),
+        "Rotated": [_ANSWERS[rotates] for rotates in table.rotates],
     }
 
 
@@ -270,7 +274,7 @@ def kl_against_size(result: Planned, axes: Axes) -> Frame:
     limits = decades([*table.kl, *exports.kl, result.max_kl])
     kl = np.clip(table.kl + exports.kl, *limits)
     plans = Spots(
-        {"Plan": table.point, **_readout(table), "Rotated": list(map(_yes_or_no, table.rotates))},
+        {"Plan": table.point, **_readout(table)},
         lambda row: Opening("tune", {"point": table.point[int(row)]}),
         "show this plan",
     )
@@ -294,18 +298,14 @@ def plan_list(result: Planned, axes: Axes) -> Frame:
     table, exports = result.points, result.exports
     names = [f"Plan {at}" for at in table.point]
     rows = [
-        ("", *_readout(table), "Rotated"),
-        *zip(names, *_readout(table).values(), map(_yes_or_no, table.rotates), strict=True),
+        ("", *_readout(table)),
+        *zip(names, *_readout(table).values(), strict=True),
         *zip(_export_names(exports), *_readout(exports).values(), strict=True),
     ]
     colours = [RED if at == result.point else BLUE for at in table.point]
     colours = [INK, *colours, *[INK] * len(exports.name)]
     marks.listing(axes, rows, (0, 0.26, 0.44, 0.64, 0.88), colours)
     return Frame("What each one costs")
-
-
-def _yes_or_no(value: bool) -> str:
-    return "yes" if value else "no"
 
 
 def _spots(result: Planned, groups: list[str], scheme: str) -> Spots:

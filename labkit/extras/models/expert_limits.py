@@ -1,9 +1,11 @@
 """Ask, before a model is quantized, whether the audit would refuse a scheme for its experts."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 
+from labkit.ascend.backends import backend
 from labkit.errors import LabError
 from labkit.extras.checkpoints.experts import PROJECTIONS, expert_refusal
 from labkit.extras.models.layers import shape_of
@@ -24,14 +26,21 @@ def experts_fault(
     gates = (name for name in routed if name.endswith(PROJECTIONS[0]))
     config = LayerConfig(choice.recipe, group_size=choice.group_size, dtype=target.dtype)
     place = Placement(target.backend.chip.name, target.dtype, "routed expert", model.model_type)
-    for shape in dict.fromkeys(shape_of(model.layers[name]) for name in gates):
-        try:
-            gate, down = (
-                quantize_layer(torch.ones(size), None, config, target.backend).layer
-                for size in (shape, shape[::-1])
-            )
-            if fault := expert_refusal([gate, gate, down], place, model.config.to_dict()):
-                return fault
-        except LabError:  # it is not modelled, and the audit does not refuse it either
-            continue
-    return None
+    activation = getattr(model.config, "hidden_activation", None)
+    activation = activation or getattr(model.config, "hidden_act", "silu")
+    shapes = dict.fromkeys(shape_of(model.layers[name]) for name in gates)
+    return next(filter(None, (_fault(shape, config, place, activation) for shape in shapes)), None)
+
+
+@cache
+def _fault(
+    shape: tuple[int, ...], config: LayerConfig, place: Placement, activation: str
+) -> str | None:
+    try:
+        gate, down = (
+            quantize_layer(torch.ones(size), None, config, backend(place.chip)).layer
+            for size in (shape, shape[::-1])
+        )
+        return expert_refusal([gate, gate, down], place, {"hidden_act": activation})
+    except LabError:  # it is not modelled, and the audit does not refuse it either
+        return None

@@ -2,10 +2,12 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from labkit.ascend.chips import CHIPS
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import architecture_of
 from labkit.extras.checkpoints.audit import audit
@@ -16,8 +18,9 @@ from labkit.extras.models.exporter.datasets import DATASET_KEYS, is_multimodal
 from labkit.extras.models.exporter.plan_check import check_plan
 from labkit.extras.models.exporter.running import appearing, check_unused
 from labkit.extras.models.loading import loading, tokenizer_of
-from labkit.extras.models.plan import Plan, plan_document, recipe_file
-from labkit.extras.models.texts import Text, as_strings, read_texts, texts_of
+from labkit.extras.models.plan import Plan, plan_document
+from labkit.extras.models.recipe_files import find_dataset, recipe_file, shipped_data
+from labkit.extras.models.texts import Entry, Text, as_strings, texts_of
 from labkit.extras.models.tune_result import Tuned, as_tuned
 from labkit.files import documents
 from labkit.torch_defaults import standard_defaults
@@ -83,11 +86,16 @@ def export(
     """
     folder = check_unused(out)
     environment.require_installed()
-    document, texts = _recipe(plan, has_texts=calibration is not None)
+    document, entries = _recipe(plan, has_texts=calibration is not None)
+    if calibration is not None:
+        entries = texts_of(calibration, "calibration")
+    label = _label(document)
+    if (chip := label.get("chip") or None) not in (None, *CHIPS):
+        raise LabError(f"The plan's chip is {chip!r}, but must be one of {', '.join(CHIPS)}.")
     source = model_folder(model)
     if folder.is_relative_to(source.resolve()):
         raise LabError(f"{out} is inside the model's folder, which stays as it is. Choose another.")
-    config, label = read_config(source), _label(document)
+    config = read_config(source)
     model_type, usual = config.model_type, architecture_of(config.model_type).adapter
     made_for = str(label.get("model_type") or model_type)  # of a vision model, its language part
     if made_for.removesuffix("_text") != model_type.removesuffix("_text"):
@@ -97,8 +105,8 @@ def export(
     adapter = adapter or usual.name
     if adapter == usual.name and (reason := usual.objection(config.document, trust_remote_code)):
         raise LabError(reason)
-    if calibration is not None:
-        entries = texts_of(calibration, "calibration")
+    texts: Sequence[str] = ()
+    if entries:
         with loading(str(model)) as transformers:
             texts = as_strings(tokenizer_of(transformers, str(source), trust_remote_code), entries)
     with appearing(folder) as whole:
@@ -107,7 +115,7 @@ def export(
         )
         try:
             layers, notes = check_plan(read_folder(whole), document)
-            report = audit(whole, chip=label.get("chip") or None)
+            report = audit(whole, chip=chip)
         except LabError as error:
             message = f"{error}\nNothing was written. msModelSlim's log is {run.log}"
             raise LabError(message) from None
@@ -123,7 +131,7 @@ def export(
     return Exported(folder, layers, size, report, origin, run.log, tuple(notes))
 
 
-def _recipe(plan: PlanLike, has_texts: bool) -> tuple[dict[str, Any], tuple[str, ...]]:
+def _recipe(plan: PlanLike, has_texts: bool) -> tuple[dict[str, Any], Sequence[Entry]]:
     """Return a plan's YAML document, and its texts unless they are among the tool's own."""
     if isinstance(plan, str | os.PathLike):
         file = recipe_file(plan)
@@ -140,7 +148,7 @@ def _recipe(plan: PlanLike, has_texts: bool) -> tuple[dict[str, Any], tuple[str,
     return plan_document(chosen), chosen.calibration
 
 
-def _yaml_recipe(file: Path, has_texts: bool) -> tuple[dict[str, Any], tuple[str, ...]]:
+def _yaml_recipe(file: Path, has_texts: bool) -> tuple[dict[str, Any], Sequence[Entry]]:
     document = documents.read_yaml(file)
     if not isinstance(document, dict) or not isinstance(document.get("spec"), dict):
         raise LabError(f"{file} has no `spec`, so it is no recipe of msModelSlim's.")
@@ -151,20 +159,19 @@ def _yaml_recipe(file: Path, has_texts: bool) -> tuple[dict[str, Any], tuple[str
     if label.get("calibration"):
         spec["dataset"] = label["calibration"]  # a vision model's `dataset` names images
     for key in spec.keys() & set(DATASET_KEYS):
-        if spec[key] is not None:
+        if spec[key]:
             spec[key] = _dataset(str(spec[key]), file)
     own = Path(spec.get("dataset") or "")
+    if own.is_absolute() and own.is_dir() and not is_multimodal(document):
+        raise LabError(f"{file.name} calibrates on a folder, {own}. Name a file of texts or chats.")
     holds_texts = own.is_absolute() and own.is_file() and own.stem != "index"
-    return document | {"spec": spec}, tuple(read_texts(own)) if holds_texts else ()
+    return document | {"spec": spec}, texts_of(own, "calibration") if holds_texts else ()
 
 
 def _dataset(name: str, recipe: Path) -> str:
     """Return the whole path of a recipe's data, or just the name of a set that the tool ships."""
-    for place in (recipe.parent / name, recipe.parent / Path(name).name, Path(name)):
-        if os.path.exists(place):
-            return str(place.absolute())
-    if os.path.exists(environment.package() / "lab_calib" / name):
-        return name
+    if place := find_dataset(name, recipe):
+        return name if place == shipped_data(name) else str(place)
     raise LabError(
         f"{recipe.name} calibrates on {name}, which is neither beside it nor among msModelSlim's "
         "own data. Give texts as --calibration."

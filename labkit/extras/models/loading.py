@@ -59,15 +59,15 @@ def open_model(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = F
     if not isinstance(model, str | os.PathLike):
         raise LabError(f"model is a {type(model).__name__}. Give a name, a folder or a model.")
     name = os.path.expanduser(model)
-    if (isinstance(model, os.PathLike) or _is_path(name)) and not Path(name).is_dir():
+    if (isinstance(model, os.PathLike) or is_path(name)) and not Path(name).is_dir():
         raise LabError(f"There is no folder {name}. The working folder is {Path.cwd()}.")
     if Path(name).is_dir():
         _refuse_unfit(Path(name), name)
     with loading(name) as transformers:
-        folder = Path(name) if _is_path(name) else _fetch_config(name, trust_remote_code)
+        folder = Path(name) if is_path(name) else _fetch_config(name, trust_remote_code)
         module, dtype = skeleton_of(transformers, folder, trust_remote_code, name)
         tokenizer = tokenizer or tokenizer_of(transformers, name, trust_remote_code)
-        if not _is_path(name):
+        if not is_path(name):
             _fetch_weights(name)  # last, so that a refusal costs no long download
         config = read_config(folder)
         stored = _stored(folder, config)
@@ -354,17 +354,17 @@ def _of_expert(whole: Callable[[], Tensor], origin: Origin, shape: torch.Size) -
     return up if origin.projection == "up_proj" else gate
 
 
-def _is_path(name: str) -> bool:
+def is_path(name: str) -> bool:
     """Return whether it cannot be meant as a name on the hub, which is like owner/model."""
     return Path(name).exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)
 
 
 def _lasting(name: str) -> str:
-    return str(Path(name).resolve()) if name and _is_path(name) else name
+    return str(Path(name).resolve()) if name and is_path(name) else name
 
 
 def _fix(name: str) -> str:
-    if _is_path(name):
+    if is_path(name):
         return "The folder needs config.json, the weights and the tokenizer of a causal model."
     return (
         f"There is no folder {name} in {Path.cwd()}, so it was taken for a name on the hub. "

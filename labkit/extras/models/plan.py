@@ -7,7 +7,6 @@ tuning, a plan is JSON.
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
@@ -19,7 +18,6 @@ from pydantic_core import core_schema
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import Architecture, architecture_of
-from labkit.extras.models.exporter import environment
 from labkit.extras.models.layers import is_linear
 from labkit.extras.models.model import Model
 from labkit.extras.models.modelslim import (
@@ -43,8 +41,9 @@ from labkit.extras.models.modelslim import (
     ungrouped,
     unmodelled,
 )
+from labkit.extras.models.recipe_files import find_dataset, recipe_file
 from labkit.extras.models.sharing import digest
-from labkit.extras.models.texts import read_texts
+from labkit.extras.models.texts import Entry, texts_of
 from labkit.files import documents
 from labkit.files.documents import validated
 from labkit.files.readers import safetensors
@@ -88,7 +87,7 @@ class Plan:
     steps: tuple[Step, ...]  # a layer gets the first that takes it, or stays in float
     transforms: Transforms = ()  # of every quantized layer
     kv_cache: bool = False  # int8, in every block
-    calibration: tuple[str, ...] = ()  # the texts that the export will be calibrated on
+    calibration: tuple[Entry, ...] = ()  # what the export will be calibrated on
     chip: str = ""  # the one that it was made for, if that is known
     model_type: str = ""
     # The files that its texts were read from. Saving never replaces one, nor makes it more open.
@@ -234,6 +233,8 @@ def _calibration_path(path: Path) -> Path:
 
 
 def _data_bytes(plan: Plan) -> bytes:
+    if not all(isinstance(text, str) for text in plan.calibration):
+        raise LabError("msModelSlim reads no chats, so a saved plan holds none. Export this one.")
     return documents.dump_json(plan.calibration).encode()
 
 
@@ -323,21 +324,6 @@ def needs_data(config: LayerConfig) -> bool:
     return config.definition.scheme.is_static or needs_hessian(config.method)
 
 
-def recipe_file(name: str | os.PathLike[str]) -> Path:
-    """Return a YAML's path, from that or from the name of a recipe that msModelSlim ships."""
-    if not isinstance(name, str | os.PathLike) or os.path.isfile(os.path.expanduser(name)):
-        return documents.existing(name)
-    shipped, stem = environment.shipped_recipes(), os.fspath(name).removesuffix(".yaml")
-    if stem in shipped:
-        return shipped[stem]
-    if not shipped:
-        hint = "For msModelSlim's own recipes, run `labkit tools install msmodelslim`."
-    else:
-        nearest = get_close_matches(stem, shipped, cutoff=0)
-        hint = f"msModelSlim ships no such recipe either. The nearest are {', '.join(nearest)}."
-    raise LabError(f"There is no file {name}. The working folder is {Path.cwd()}. {hint}")
-
-
 def read_plan(name: str | os.PathLike[str]) -> Plan:
     """Read a YAML or a shipped recipe. Without its dataset of texts, it has no calibration."""
     path = recipe_file(name)
@@ -348,12 +334,11 @@ def read_plan(name: str | os.PathLike[str]) -> Plan:
         documents.check_stamp(label.model_dump(), "plan", VERSION, path)
     plan = _plan_of(document.spec.process, architecture_of(label.model_type), path)
     plan = replace(plan, chip=label.chip, model_type=label.model_type)
-    dataset = Path(label.calibration or document.spec.dataset)
-    shipped = environment.package() / "lab_calib" / dataset
-    for place in (path.parent / dataset, path.parent / dataset.name, shipped):
-        if os.path.isfile(place):
-            return replace(plan, calibration=tuple(read_texts(place)), sources=(place.resolve(),))
-    return plan
+    dataset = find_dataset(label.calibration or document.spec.dataset, path)
+    if dataset is None or not dataset.is_file():
+        return plan
+    texts = tuple(texts_of(dataset, "calibration"))
+    return replace(plan, calibration=texts, sources=(dataset.resolve(),))
 
 
 def _plan_of(processes: list[Process], architecture: Architecture, source: object) -> Plan:

@@ -33,6 +33,7 @@ from labkit.extras.models.survey_result import (
 from labkit.extras.models.texts import (
     CALIBRATION_TOKENS,
     Text,
+    as_strings,
     cache_note,
     check_sizes,
     count_tokens,
@@ -133,7 +134,7 @@ def survey(
     seen_ids, subject, key = [ids[0].tolist() for ids in seen], opened, ""
     if chosen.pre_steps:
         whole = own_texts if calibration_tokens is None else ()
-        samples = whole or decoded(opened.tokenizer, seen_ids)
+        samples = as_strings(opened.tokenizer, whole) or decoded(opened.tokenizer, seen_ids)
         made = transformed(opened, chosen.pre_steps, samples, trust_remote_code)
         subject, key = made.model, made.folder.name
         notes.append(made.note)

@@ -55,15 +55,8 @@ def files_among(*texts: Text) -> tuple[Path, ...]:
 
 
 def read_texts(path: Path) -> list[str]:
-    """Return the texts of a plan's dataset. That holds no chats, as msModelSlim reads none."""
-    entries = _read(path)
-    texts = [entry for entry in entries if isinstance(entry, str)]
-    if len(texts) < len(entries):
-        raise LabError(
-            f"{path} holds chats, which msModelSlim cannot read. Take `dataset` out of the plan, "
-            "and give the file as `calibration` (--calibration FILE)."
-        )
-    return texts
+    """Return a file's plain texts, such as those that a tuning wrote."""
+    return [entry for entry in _read(path) if isinstance(entry, str)]
 
 
 def _read(path: Path) -> list[Entry]:

@@ -5,8 +5,8 @@ import torch
 
 import labkit
 from labkit.ascend.formats.records import INT4
-from labkit.extras.checkpoints.served_layer import serve_stored
 from labkit.errors import ContractError
+from labkit.extras.checkpoints.served_layer import serve_stored
 from labkit.quant.loaded_linear import serving_fault
 from labkit.quant.quantized_linear import QuantizedLinear
 from labkit.quant.recipes import W4A8_DYNAMIC

@@ -2,22 +2,25 @@
 
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from tokenizers import processors
 
+import labkit
 from labkit.errors import LabError
+from labkit.extras.models.plan import Plan, Step
 from labkit.extras.models.texts import (
     as_strings,
     cache_note,
-    read_texts,
     samples,
     spread_windows,
     texts_of,
     window_for,
     windows,
 )
-from tests.support.models import byte_tokenizer
+from labkit.quant.layer_config import LayerConfig
+from tests.support.models import byte_tokenizer, saved, tiny_model
 
 TEMPLATE = (
     "<s>{% for m in messages %}{% if m.role == 'robot' %}{{ raise_exception('No robots') }}"
@@ -76,8 +79,24 @@ def test_files_hold_chats_and_every_key(tmp_path, name):
     (tmp_path / name).write_text(lines if name == "a.jsonl" else json.dumps(entries))
     found = as_strings(model_with().tokenizer, texts_of(tmp_path / name, "calibration"))
     assert found == (WRITTEN, "code", "question", "words")
-    with pytest.raises(LabError, match=r"holds chats.*--calibration"):
-        read_texts(tmp_path / name)
+
+
+def test_a_recipes_dataset_of_chats_goes_through_the_template(tmp_path, monkeypatch):
+    folder = saved(tiny_model(vocab_size=259, num_hidden_layers=1), tmp_path / "model")
+    tokenizer = model_with("<s> $A").tokenizer
+    tokenizer.save_pretrained(folder)
+    plan = Plan((Step(LayerConfig("w8a8-dynamic")),), calibration=("a",))
+    recipe, dataset = plan.save(tmp_path / "plan.yaml")
+    dataset.write_text(json.dumps([{"messages": CHAT}]))
+    served = tokenizer.apply_chat_template(CHAT, return_dict=True)["input_ids"]
+    assert labkit.survey(folder, "Some words.", plan=recipe).inputs.calibration == [served]
+
+    tool = Mock(side_effect=LabError("The tool was reached."))
+    monkeypatch.setattr("labkit.extras.models.export.run_exporter", tool)
+    monkeypatch.setattr("labkit.extras.models.exporter.environment.is_installed", lambda: True)
+    with pytest.raises(LabError, match="reached"):
+        labkit.export(folder, recipe, tmp_path / "out")
+    assert [tokenizer(text).input_ids for text in tool.call_args.args[2]] == [served]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import labkit
 from labkit import LabError
 from labkit.cli import main
 from labkit.extras.checkpoints.folder import read_folder
-from labkit.extras.models.exporter import environment, model_folder, running
+from labkit.extras.models.exporter import environment, model_folder, running, staging
 from labkit.extras.models.exporter.datasets import write_recipe
 from labkit.extras.models.exporter.launch import CubeProducts
 from labkit.extras.models.exporter.plan_check import check_plan
@@ -201,3 +201,55 @@ def test_a_failure_is_told_by_its_cause():
     )
     assert running.reason_in(log, 1) == "KeyError('head_dim')"
     assert "SIGKILL" in running.reason_in(log, -9)
+
+
+def test_a_download_of_nothing_prints_nothing(capsys):
+    with staging._Bar(total=0, unit="B") as bar:
+        bar.set_description_str("Download complete")  # as the hub does
+    assert capsys.readouterr().err == ""
+
+
+def test_a_slow_download_shows_its_progress(capsys):
+    with staging._Bar(total=4, desc="Fetching", mininterval=0) as bar:
+        bar.start_t -= 2
+        bar.update(2)
+    assert "2/4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "模型"])
+def test_a_file_or_a_missing_chinese_folder_is_no_name_on_the_hub(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    Path("model.safetensors").touch()
+    with pytest.raises(LabError, match="There is no folder"):
+        model_folder(name)
+
+
+@pytest.mark.parametrize("config", [{}, {"auto_map": {"AutoConfig": "own.Config"}}])
+def test_scripts_reach_the_export_only_if_the_model_has_code(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").touch()
+    (tmp_path / "out").mkdir()
+    staging.restore(tmp_path, tmp_path / "out")
+    assert (tmp_path / "out" / "own.py").exists() == bool(config)
+
+
+def test_pip_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("pip.py").write_text("print('the code of a model')")
+    environment.home().mkdir(parents=True)
+    assert "--target" in environment._pip([], "--help")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("spec: {dataset: .}", "calibrates on a folder"),
+        ("{spec: {}, metadata: {label: {format: labkit-plan, chip: B9}}}", "chip is 'B9'"),
+    ],
+)
+def test_a_bad_recipe_is_refused_before_the_model_is_read(tmp_path, monkeypatch, recipe, message):
+    monkeypatch.setattr(environment, "is_installed", lambda: True)
+    (tmp_path / "recipe.yaml").write_text(recipe)
+    with pytest.raises(LabError, match=message):
+        labkit.export(tmp_path / "absent", tmp_path / "recipe.yaml", tmp_path / "out")

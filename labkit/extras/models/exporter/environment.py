@@ -144,7 +144,8 @@ def _overlay(folder: Path, requirements: list[str]) -> None:
 
 def _pip(requirements: list[str], *options: str) -> str:
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-input", *options]
-    done = subprocess.run([*command, *requirements], capture_output=True, text=True)
+    # -m imports from the working folder first, which could be a model's, with code in it.
+    done = subprocess.run([*command, *requirements], capture_output=True, text=True, cwd=home())
     if done.returncode:
         reason = "\n".join(done.stderr.strip().splitlines()[-5:])
         raise LabError(

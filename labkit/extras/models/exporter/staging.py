@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from tqdm import tqdm
 
 from labkit.errors import LabError
 from labkit.extras.models.exporter.environment import REFUSED_IN_PATHS
-from labkit.extras.models.loading import loading
+from labkit.extras.models.loading import is_path, loading
 from labkit.files.readers import pickles
 from labkit.files.readers.safetensors import shard_map
 from labkit.progress import progress_stream
@@ -40,6 +39,11 @@ class _Bar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"file": progress_stream(), "leave": False, "delay": 1})
 
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        """Draw only a bar that closing will clear. The hub also redraws those that never moved."""
+        is_due = self.last_print_t >= self.start_t + self.delay
+        return is_due and super().display(msg, pos)
+
 
 def model_folder(model: str | os.PathLike[str]) -> Path:
     """Return the folder of a float model, after fetching it if `model` is a Hugging Face name."""
@@ -47,7 +51,7 @@ def model_folder(model: str | os.PathLike[str]) -> Path:
         raise LabError(f"model is a {type(model).__name__}. Save it, and give its folder or name.")
     folder = Path(model).expanduser()
     if not os.path.isdir(folder):
-        if not isinstance(model, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model):
+        if not isinstance(model, str) or is_path(model):
             raise LabError(f"There is no folder {model}. The working folder is {Path.cwd()}.")
         with loading(model):
             from huggingface_hub import snapshot_download
@@ -98,7 +102,9 @@ def stage(source: Path, staged: Path, *, old_transformers: bool, trust_remote_co
 
 def restore(source: Path, export: Path) -> None:
     """Give an export the source's own tokenizer and code, and a config that names no folder."""
-    for file in files_of(source, SETTINGS + CODE):
+    # Unless a config names code, the scripts beside a model are its owner's, and may be private.
+    has_code = any("auto_map" in _read(file) for file in files_of(source, ("*config.json",)))
+    for file in files_of(source, SETTINGS + CODE if has_code else SETTINGS):
         if file.name != "config.json":
             shutil.copyfile(file, export / file.name)
     for file in files_of(export, ("*config.json",)):

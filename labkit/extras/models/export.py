@@ -88,7 +88,7 @@ def export(
     environment.require_installed()
     document, entries = _recipe(plan, has_texts=calibration is not None)
     if calibration is not None:
-        entries = texts_of(calibration, "calibration")
+        entries = _filled(calibration)
     label = _label(document)
     if (chip := label.get("chip") or None) not in (None, *CHIPS):
         raise LabError(f"The plan's chip is {chip!r}, but must be one of {', '.join(CHIPS)}.")
@@ -165,7 +165,15 @@ def _yaml_recipe(file: Path, has_texts: bool) -> tuple[dict[str, Any], Sequence[
     if own.is_absolute() and own.is_dir() and not is_multimodal(document):
         raise LabError(f"{file.name} calibrates on a folder, {own}. Name a file of texts or chats.")
     holds_texts = own.is_absolute() and own.is_file() and own.stem != "index"
-    return document | {"spec": spec}, texts_of(own, "calibration") if holds_texts else ()
+    return document | {"spec": spec}, _filled(own) if holds_texts else ()
+
+
+def _filled(calibration: Text) -> list[Entry]:
+    """Return the texts and chats. Given none, the tool would quietly take its own."""
+    entries = [entry for entry in texts_of(calibration, "calibration") if entry]
+    if not entries:
+        raise LabError("The calibration data holds no text. Give a few hundred tokens or more.")
+    return entries
 
 
 def _dataset(name: str, recipe: Path) -> str:

@@ -253,3 +253,37 @@ def test_a_bad_recipe_is_refused_before_the_model_is_read(tmp_path, monkeypatch,
     (tmp_path / "recipe.yaml").write_text(recipe)
     with pytest.raises(LabError, match=message):
         labkit.export(tmp_path / "absent", tmp_path / "recipe.yaml", tmp_path / "out")
+
+
+@pytest.mark.parametrize("calibration", [[], "", [""]])
+def test_no_calibration_text_never_means_the_tools_own(tmp_path, monkeypatch, calibration):
+    monkeypatch.setattr(environment, "is_installed", lambda: True)
+    (tmp_path / "recipe.yaml").write_text("spec: {}")
+    with pytest.raises(LabError, match="holds no text"):
+        labkit.export(tmp_path, tmp_path / "recipe.yaml", tmp_path / "out", calibration=calibration)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("tokenizer_config.json", "[]", "must hold a JSON object"),
+        ("config.json", '{"model_type": "llama"}', "needs hidden_size"),
+        ("config.json", '{"quantization_config": {"quant_method": "gptq"}}', "already quantized"),
+    ],
+)
+def test_a_model_with_unfit_settings_is_refused(tmp_path, name, text, message):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / name).write_text(text)
+    with pytest.raises(LabError, match=message):
+        stage(
+            model_folder(tmp_path), tmp_path / "new", old_transformers=True, trust_remote_code=False
+        )
+
+
+def test_fp8_by_compressed_tensors_needs_an_adapter_that_reads_fp8(tmp_path, monkeypatch):
+    declared = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": declared}))
+    monkeypatch.setattr(environment, "pins_of", lambda _: [])
+    monkeypatch.setattr(environment, "reads_fp8", lambda _: False)
+    with pytest.raises(LabError, match="cannot read an FP8 release"):
+        running.run_exporter(tmp_path, {}, [], tmp_path / "out", "GLM-4.5", device="cpu")

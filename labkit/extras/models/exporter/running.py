@@ -1,6 +1,5 @@
 """Runs msModelSlim once, in a folder of its own, so that its output appears whole or not at all."""
 
-import json
 import os
 import re
 import shutil
@@ -25,6 +24,7 @@ from labkit.extras.models.exporter import environment
 from labkit.extras.models.exporter.datasets import is_multimodal, write_recipe
 from labkit.extras.models.exporter.router_biases import restore_router_biases
 from labkit.extras.models.exporter.staging import restore, stage
+from labkit.extras.models.releases import release_format
 from labkit.files.writing import destination
 from labkit.progress import progress_bar
 
@@ -61,8 +61,7 @@ def run_exporter(
     """
     out = check_unused(out)
     device, pins = _device(device), environment.pins_of(adapter)
-    is_fp8 = read_config(model).quantization.quant_method == "fp8"
-    if is_fp8 and not environment.reads_fp8(adapter):
+    if release_format(read_config(model)) == "FP8" and not environment.reads_fp8(adapter):
         raise LabError(
             f"msModelSlim's {adapter} adapter cannot read an FP8 release. Export the 16-bit one."
         )
@@ -84,8 +83,8 @@ def run_exporter(
             restore_router_biases(model, work / "export")
             shutil.move(work / "export", whole)
             _open_like(model, whole)
-    except (OSError, SafetensorError, json.JSONDecodeError) as error:
-        raise LabError(f"Cannot export {model} to {out}: {error}. Nothing was written.") from None
+    except (OSError, SafetensorError) as error:
+        raise LabError(f"Cannot export {model}: {error}. Nothing was written.") from None
     return Run(out, log, device, tuple(pins), "labkit: the CPU stands in" in said)
 
 

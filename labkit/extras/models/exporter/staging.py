@@ -12,8 +12,10 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from labkit.errors import LabError
+from labkit.extras.checkpoints.folder import read_config
 from labkit.extras.models.exporter.environment import REFUSED_IN_PATHS
 from labkit.extras.models.loading import is_path, loading
+from labkit.files.documents import read_json
 from labkit.files.readers import pickles
 from labkit.files.readers.safetensors import shard_map
 from labkit.progress import progress_stream
@@ -31,6 +33,7 @@ PICKLES = ("pytorch_model*.bin",)
 _INDEX = "model.safetensors.index.json"
 _DRAFT_SHARD = "model-00163-of-000163.safetensors"  # DeepSeek's adapters want a regular file
 _HEAD = "lm_head.weight"
+_RELEASED_IN = ("fp8", "mxfp4", "compressed-tensors")  # by makers who publish no 16-bit weights
 
 
 class _Bar(tqdm):
@@ -65,6 +68,9 @@ def model_folder(model: str | os.PathLike[str]) -> Path:
         raise LabError(f"{model} has no config.json. Give the folder of a whole float model.")
     if any(folder.glob("quant_model_description*.json")):
         raise LabError(f"{model} is an export already. Give the float model that it was made from.")
+    method = read_config(folder).quantization.quant_method
+    if method and method not in _RELEASED_IN:
+        raise LabError(f"{model} is already quantized, by {method}. Give the float model.")
     return folder
 
 
@@ -90,7 +96,10 @@ def stage(source: Path, staged: Path, *, old_transformers: bool, trust_remote_co
         config = _without(config, "quantization_config")
     if config.get("model_type") in ("llama", "mistral", "qwen2") and not config.get("head_dim"):
         # Qwen3's adapter takes these too, and rotates by head_dim.
-        config = config | {"head_dim": config["hidden_size"] // config["num_attention_heads"]}
+        width, heads = config.get("hidden_size"), config.get("num_attention_heads")
+        if not (isinstance(width, int) and isinstance(heads, int) and heads):
+            raise LabError(f"{source}'s config.json needs hidden_size and num_attention_heads.")
+        config = config | {"head_dim": width // heads}
     if _stage_weights(source, staged, config):
         config = _untied(config)
     _write(staged / "config.json", config)
@@ -226,7 +235,7 @@ def _without(document: Document, *keys: str) -> Document:
 
 
 def _read(file: Path) -> Document:
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+    return read_json(file) if file.is_file() else {}
 
 
 def _write(file: Path, document: Document) -> None:

@@ -237,6 +237,7 @@ def test_routed_experts_run_as_grouped_matmuls(monkeypatch):
         GroupedMatmul, "model", lambda call, run: calls.append(call) or original(call, run)
     )
     found = run(model, exclude="*self_attn*")
+    calls = [call for call in calls if call.group_list.any()]  # the others only try a contract
     assert {(call.form, len(call.weight[0])) for call in calls} == {("w8a8", 4)}
     assert "separate matmuls" not in repr(found)
     assert max(len(call.x[0]) for call in calls) == 2 * len(TEXT)

@@ -23,7 +23,7 @@ from labkit.ascend.formats.records import INT4, INT32, dtype_name
 from labkit.ascend.formats.scales import e8m0_value, is_word, scale_value
 from labkit.errors import LabError, NotModelledError
 from labkit.extras.checkpoints.cards import check_cards, split
-from labkit.extras.checkpoints.experts import check_experts
+from labkit.extras.checkpoints.expert_contracts import check_experts
 from labkit.extras.checkpoints.folder import ConfigError, Folder, read_folder
 from labkit.extras.checkpoints.layouts import Layout, MisfitError, decode_layer
 from labkit.extras.checkpoints.loader import check_input_scales, check_loader, check_parameters
@@ -90,7 +90,7 @@ def audit(
     ]
     experts = check_experts(index, walk.chip, serving, coverage, tp=tp, ep=ep)
     cards = split(index, walk.chip, serving, tp, ep, coverage)
-    findings += [*with_effect("call", experts), *with_effect("load", cards.findings)]
+    findings += [*with_effect("call", experts), *cards.findings]
     walk.describe(coverage)
     if is_inferred:
         coverage.not_checked.append(

@@ -7,7 +7,8 @@ import torch
 
 from labkit.ascend.backends import backend
 from labkit.errors import LabError
-from labkit.extras.checkpoints.experts import PROJECTIONS, expert_refusal
+from labkit.extras.checkpoints.expert_contracts import expert_refusal
+from labkit.extras.checkpoints.experts import PROJECTIONS
 from labkit.extras.models.layers import shape_of
 from labkit.extras.models.model import Model
 from labkit.extras.models.quantize import Target

@@ -8,7 +8,8 @@ from torch.nn.functional import gelu
 
 import labkit
 from labkit.errors import ContractError, NotModelledError
-from labkit.extras.checkpoints.experts import Expert, check_experts, load_experts, swiglu
+from labkit.extras.checkpoints.expert_contracts import check_experts
+from labkit.extras.checkpoints.experts import Expert, load_experts, swiglu
 from labkit.extras.checkpoints.folder import read_folder
 from labkit.extras.checkpoints.report import Coverage
 from labkit.quant.server_rules import Placement

@@ -11,6 +11,7 @@ import torch
 from labkit.ascend.backends import backend
 from labkit.errors import LabError
 from labkit.extras.models.calibration import Calibration
+from labkit.extras.models.expert_limits import experts_fault
 from labkit.extras.models.layers import shape_of
 from labkit.extras.models.model import Model, weight_count, weight_share
 from labkit.extras.models.plan import PreStep, export_objection
@@ -117,6 +118,7 @@ def servable_choices(model: Model, target: Target) -> dict[str, list[LayerConfig
     found: dict[str, list[LayerConfig]] = {}
     for layers in model.architecture.scheme_groups(model.layers).values():
         offered = [choice for choice in exported if all(serves(name, choice) for name in layers)]
+        offered = [choice for choice in offered if not experts_fault(model, layers, choice, target)]
         found |= dict.fromkeys(layers, offered)
     if not any(found.values()):
         raise LabError(f"No scheme for {model.name} can be served on {target.backend.chip.name}.")

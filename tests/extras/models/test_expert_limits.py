@@ -29,7 +29,7 @@ def test_a_survey_says_that_the_server_refuses_the_depth(family):
     assert "K is 96" in labkit.survey(narrow(family), TEXT, **options).unservable
 
 
-@pytest.mark.parametrize("family", ["llama"])
+@pytest.mark.parametrize("family", NARROW)
 def test_tune_does_not_offer_it(family):
     model = open_model(narrow(family), byte_tokenizer())
     offered = servable_choices(model, Target(labkit.backend("A2"), torch.bfloat16))

@@ -4,7 +4,7 @@
 
 WIKITEXT is a folder with WikiText-2's valid.txt and test.txt. WORK keeps each plan and export, so
 that a stopped run goes on where it was; empty it to start again. The plans are those of
-`labkit tune --max-kl 0.02 --weight-only SHARE`, whose estimates are made once for both shares.
+`labkit tune --max-kl K --weight-only SHARE`, whose estimates are made once for all of them.
 Each export is judged by `labkit evaluate`, and by a decoder here that uses none of labkit's code.
 """
 
@@ -20,8 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import labkit
 from labkit.extras.models.tune import estimated, tuned
 
-MAX_KL = 0.02
-SHARES = (0.0, 0.1)
+GOALS = ((0.02, 0.0), (0.02, 0.1), (0.007, 0.1))  # --max-kl and --weight-only
 RECIPE = "default-w8a8"
 TEXTS, CHARACTERS = 4, 2000  # of calibration, from the start of valid.txt
 TOKENS, WINDOW = 1024, 512  # judged, from the start of test.txt
@@ -31,14 +30,14 @@ HEADER = """\
 
 
 def make_plans(model: str, text: Path, calibration: list[str], work: Path) -> list[Path]:
-    """Tune for each share, unless that is done, and return the tunings' files."""
-    files = [work / f"weight-only-{share:g}.json" for share in SHARES]
-    if not all(file.exists() for file in files):
+    """Make each tuning that is not there yet, and return all of their files."""
+    files = {goal: work / "max-kl-{:g}-weight-only-{:g}.json".format(*goal) for goal in GOALS}
+    if missing := [goal for goal, file in files.items() if not file.exists()]:
         with estimated(model, text, calibration=calibration, tokens=TOKENS, window=WINDOW) as found:
-            for share, file in zip(SHARES, files, strict=True):
-                tuning = tuned(found, MAX_KL, share, curve=False)
-                file.write_text(json.dumps(tuning.to_dict(work, inputs=True)))
-    return files
+            for goal in missing:
+                tuning = tuned(found, *goal, curve=False)
+                files[goal].write_text(json.dumps(tuning.to_dict(work, inputs=True)))
+    return list(files.values())
 
 
 def per_token_int8(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -122,8 +121,8 @@ def main() -> None:
     work.mkdir(parents=True, exist_ok=True)
 
     exports = {RECIPE: work / RECIPE}
-    for share, file in zip(SHARES, make_plans(model, text, calibration, work), strict=True):
-        folder = exports[f"--weight-only {share:g}"] = file.with_suffix("")
+    for goal, file in zip(GOALS, make_plans(model, text, calibration, work), strict=True):
+        folder = exports["--max-kl {:g} --weight-only {:g}".format(*goal)] = file.with_suffix("")
         if not folder.exists():
             labkit.export(model, file, folder)
     if not exports[RECIPE].exists():

@@ -226,10 +226,12 @@ def test_an_exported_plan_surveys_as_its_point_was_measured(folder, tmp_path):
     tuned = labkit.tune(folder, TEXT, calibration=CALIBRATION, max_kl=0.002, chip="A2")
     explorer = labkit.explore("tune", tuning=tuned)
     explorer.export(tmp_path / "plan.svg")
-    explorer.set(point=0)
+    other = 0 if tuned.chosen else len(tuned.points) - 1
+    explorer.set(point=other)
     explorer.export(tmp_path / "plan.svg", inputs=True)
     found = labkit.survey(folder, TEXT, plan=tmp_path / "plan.yaml")
-    assert tuned.chosen != 0 and found.kl == pytest.approx(tuned.points[0].kl, rel=1e-3)
+    assert found.kl == pytest.approx(tuned.points[other].kl, rel=1e-3)
+    assert found.kl != pytest.approx(tuned.kl, rel=1e-3)
     assert main(["run", str(tmp_path / "plan.json")]) == 0
 
 

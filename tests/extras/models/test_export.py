@@ -141,7 +141,9 @@ def test_two_installs_at_once_fetch_once_and_a_failed_one_leaves_nothing(monkeyp
 
     def pip(requirements, *options):
         if "--dry-run" in options:
-            return '{"install": [{"metadata": {"name": "msmodelslim", "version": "26.1.0"}}]}'
+            report = '{"install": [{"metadata": {"name": "msmodelslim", "version": "26.1.0"}}]}'
+            Path(options[-1]).write_text(report)
+            return
         Path(options[-1], "msmodelslim").mkdir()
         time.sleep(0.05)
         assert not environment.is_installed()
@@ -232,6 +234,14 @@ def test_scripts_reach_the_export_only_if_the_model_has_code(tmp_path, config):
     (tmp_path / "out").mkdir()
     staging.restore(tmp_path, tmp_path / "out")
     assert (tmp_path / "out" / "own.py").exists() == bool(config)
+
+
+def test_packages_install_from_a_kernel_which_makes_pip_print_in_colour(tmp_path, monkeypatch):
+    monkeypatch.setenv("LABKIT_TOOLS", str(tmp_path))
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as ipykernel does
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    overlay, _ = environment.search_path(["numpy"])
+    assert list(overlay.iterdir()) == []  # labkit's own numpy serves
 
 
 def test_pip_imports_nothing_from_the_working_folder(tmp_path, monkeypatch):

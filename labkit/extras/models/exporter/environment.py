@@ -14,6 +14,7 @@ import sys
 from configparser import ConfigParser
 from importlib.metadata import distributions, version
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from labkit.errors import LabError
 from labkit.progress import progress_stream
@@ -128,10 +129,7 @@ def _overlay(folder: Path, requirements: list[str]) -> None:
             report_stage(f"Installing {', '.join(requirements)} for the exporter, once.")
             try:
                 # With --target alone, pip would fetch torch again.
-                wanted = [*requirements, f"torch=={version('torch')}"]
-                report = json.loads(_pip(wanted, "--dry-run", "--report", "-"))
-                found = [item["metadata"] for item in report["install"]]
-                if lacking := [f"{item['name']}=={item['version']}" for item in found]:
+                if lacking := _lacking([*requirements, f"torch=={version('torch')}"]):
                     _pip(lacking, "--no-deps", "--target", str(partial))
                 partial.rename(folder)
             finally:
@@ -140,6 +138,15 @@ def _overlay(folder: Path, requirements: list[str]) -> None:
         raise LabError(
             f"Cannot write {folder}: {error.strerror or error}. Set LABKIT_TOOLS to another folder."
         ) from None
+
+
+def _lacking(requirements: list[str]) -> list[str]:
+    """Return the exact releases that pip would add to labkit's environment for these."""
+    # In a notebook pip colours what it prints, so the report goes to a file.
+    with NamedTemporaryFile(suffix=".json") as report:
+        _pip(requirements, "--dry-run", "--report", report.name)
+        found = [item["metadata"] for item in json.load(report)["install"]]
+    return [f"{item['name']}=={item['version']}" for item in found]
 
 
 def _pip(requirements: list[str], *options: str) -> str:

@@ -167,6 +167,16 @@ def test_a_version_2_tuning_finds_its_texts():
     assert tuned.plan.calibration == ("A first text.", "第二段文字。")
 
 
+def test_a_version_2_tuning_keeps_its_rotation_and_its_exports():
+    tuned = as_tuned(HERE / "tuning-v2-rotated.json")
+    assert [(step.type, step.settings) for step in tuned.plan.pre_steps] == [
+        ("quarot", {"block_size": 16})
+    ]
+    assert tuned.max_weight_only_share == 0.25 and tuned.weight_only_share == pytest.approx(2 / 9)
+    assert [(export.name, export.size_bytes) for export in tuned.exports] == [("mine", 148224)]
+    assert labkit.explore("tune", tuning=tuned).numbers["point"] == 2
+
+
 def test_a_version_1_tuning():
     numbers = labkit.explore("tune", tuning=HERE / "tuning-v1.json").numbers
     assert [numbers[key] for key in ("point", "kl", "met", "smooth")] == [1, 0.01, True, 0.5]

@@ -16,7 +16,7 @@ from labkit.ascend.backends.base import Backend
 from labkit.ascend.dtypes import FLOAT8_E8M0, REQUESTS
 from labkit.ascend.formats.records import E2M1, HIF8, INT4, Format
 from labkit.ascend.formats.rounding import code_values
-from labkit.ascend.formats.scales import e8m0_value, scale_value, to_e8m0
+from labkit.ascend.formats.scales import MX_GROUP, e8m0_value, scale_value, to_e8m0
 from labkit.ascend.operator import Stages
 from labkit.ascend.ops.dynamic_block_quant import DynamicBlockQuant
 from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
@@ -28,7 +28,6 @@ from labkit.ascend.ops.weight_quant_batchmatmul import WeightQuantBatchMatmul
 from labkit.ascend.vector import packed
 from labkit.errors import ContractError
 from labkit.quant.quantized_linear import QuantizedLinear, fold_bias
-from labkit.quant.quantizer import MX_GROUP
 from labkit.quant.recipes import FP8_BLOCK_SIZE, rounding_range
 from labkit.quant.weights import code_sums
 

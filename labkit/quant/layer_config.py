@@ -9,10 +9,10 @@ from torch import Tensor
 
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
+from labkit.ascend.formats.scales import MX_GROUP
 from labkit.errors import LabError
 from labkit.quant.loaded_linear import LoadedLinear, check_formats, run_anyway
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales, fold_bias
-from labkit.quant.quantizer import MX_GROUP
 from labkit.quant.recipes import Recipe, default_dtype, recipe_named
 from labkit.quant.scales import static_scale
 from labkit.quant.transforms import Transforms, fit_transforms

@@ -24,7 +24,7 @@ from labkit.ascend.formats.records import (
     read_format,
 )
 from labkit.ascend.formats.rounding import decode, encode, narrow, round_to_values, uniform_draws
-from labkit.ascend.formats.scales import SCALE_BITS, ScaleType, store_scale
+from labkit.ascend.formats.scales import MX_GROUP, SCALE_BITS, ScaleType, store_scale
 from labkit.ascend.vector import peak_step, shift, to_steps
 from labkit.errors import LabError
 from labkit.files.limits import check_size
@@ -52,7 +52,6 @@ Storage = Literal[
 ]  # fmt: skip
 Operand = Literal["x", "weight"]
 
-MX_GROUP = 32
 LARGEST_SEED = 2**32 - 1
 _STRIP_VALUES = 2**18  # worked on at a time, so that every pass over them stays in the cache
 # The fractions of a block's peak that MSE calibration tries.

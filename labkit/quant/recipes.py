@@ -13,8 +13,9 @@ from torch import Tensor
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import E2M1, E4M3, HIF8, INT4, INT8, PLAIN16, Format, FormatName
 from labkit.ascend.formats.rounding import grid
+from labkit.ascend.formats.scales import MX_GROUP
 from labkit.errors import LabError
-from labkit.quant.quantizer import MX_GROUP, Quantizer
+from labkit.quant.quantizer import Quantizer
 
 Activations = Literal["float", "static", "per-token", "per-group", "mx"]
 # Whose description of the checkpoint the server reads. Each has a loader of its own there.

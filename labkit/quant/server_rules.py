@@ -13,9 +13,9 @@ from typing import Any, Literal
 import torch
 
 from labkit.ascend.chips import CHIPS, Family
+from labkit.ascend.formats.scales import MX_GROUP
 from labkit.quant import chains
 from labkit.quant.chains import Chain
-from labkit.quant.quantizer import MX_GROUP
 from labkit.quant.recipes import Scheme, Source
 
 RELEASE = "0.35.0rc1"

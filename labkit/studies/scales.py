@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from labkit.ascend.backends.base import Backend
+from labkit.ascend.formats.scales import MX_GROUP
 from labkit.explorer.context import Context
 from labkit.explorer.drawing import marks
 from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero
@@ -20,7 +21,7 @@ from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Preset, Study, control
 from labkit.metrics import decibels
 from labkit.quant.distribution import distribution
-from labkit.quant.quantizer import MX_GROUP, Blocks, Calibration, Granularity, Quantizer, Storage
+from labkit.quant.quantizer import Blocks, Calibration, Granularity, Quantizer, Storage
 from labkit.quant.scales import row_peaks, row_squares
 from labkit.studies.core.data import (
     TENSORS,

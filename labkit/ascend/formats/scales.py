@@ -11,6 +11,7 @@ from labkit.ascend.formats.rounding import encode
 
 ScaleType = Literal["fp32", "19-bit", "19-bit-rounded", "fp16", "bf16", "e8m0"]
 SCALE_BITS = {"fp32": 32, "19-bit": 19, "19-bit-rounded": 19, "fp16": 16, "bf16": 16, "e8m0": 8}
+MX_GROUP = 32  # values that share an E8M0 scale in the MX formats
 
 # The fields of a float32, read as an int32.
 MANTISSA_BITS = 23

@@ -17,13 +17,12 @@ from labkit.ascend.cube import SUM_ORDER, CubeOperand, in_batch, in_tile, produc
 from labkit.ascend.fixpipe import FIXPIPE_HABITS, fixpipe, fixpipe_freedom
 from labkit.ascend.formats.packing import round_up
 from labkit.ascend.formats.records import E2M1, E4M3, E5M2, INT8, dtype_name
-from labkit.ascend.formats.scales import WORD_DTYPES, e8m0_value, word_offset, word_scale
+from labkit.ascend.formats.scales import MX_GROUP, WORD_DTYPES, e8m0_value, word_offset, word_scale
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages, Vendor
 from labkit.ascend.tiling import Index, by_tiles
 from labkit.errors import ContractError, LabError
 
 KIB = 1024
-MX_BLOCK = 32  # values along K that share an E8M0 scale; the scales are stored in pairs
 
 
 class _Dtypes(NamedTuple):
@@ -194,7 +193,7 @@ def _operand(stored: Tensor, transposed: bool) -> CubeOperand:
 
 def _block_scales(pairs: Tensor, depth: int) -> Tensor:
     """Spread E8M0 scales [R, K / 64, 2] to a float32 for each value, [R, K]."""
-    return e8m0_value(pairs.view(uint8).flatten(1)).repeat_interleave(MX_BLOCK, 1)[:, :depth]
+    return e8m0_value(pairs.view(uint8).flatten(1)).repeat_interleave(MX_GROUP, 1)[:, :depth]
 
 
 @dataclass(frozen=True, eq=False)
@@ -300,13 +299,13 @@ class PyptoMatmul(Operator):
             "MX needs both scale_a and scale_b, and FP4 (uint8) operands are always MX.",
         )
         *_, m, n = self.shape
-        pairs = math.ceil(self.operands[0].shape[-1] / (2 * MX_BLOCK))
+        pairs = math.ceil(self.operands[0].shape[-1] / (2 * MX_GROUP))
         for name, shape in (("scale_a", [m, pairs, 2]), ("scale_b", [pairs, n, 2])):
             dtype_in(name, getattr(self, name), torch.float8_e8m0fnu)
             shape_in(name, getattr(self, name), shape)
         shape_in("with MX, scale", self.words, [1, n])
         need(
-            tiles.k[0] % (2 * MX_BLOCK) == 0,
+            tiles.k[0] % (2 * MX_GROUP) == 0,
             f"tile kL0 is {tiles.k[0]}, but must be a multiple of 64 with MX scales.",
         )
 

@@ -57,7 +57,7 @@ from labkit.ascend.formats.records import (
     Format,
     dtype_name,
 )
-from labkit.ascend.formats.scales import WORD_DTYPES, e8m0_value, is_word, scale_value
+from labkit.ascend.formats.scales import MX_GROUP, WORD_DTYPES, e8m0_value, is_word, scale_value
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ascend.tiling import Index, by_tiles, once_per_band, spans
 from labkit.ascend.vector import to_float
@@ -67,7 +67,6 @@ Form = Literal["integer", "w4a8", "float8", "block", "mx"]
 _OPERANDS = {"int8": INT8, "int32": INT4, **FLOAT8, **FLOAT4}
 _OUTPUTS = ("int8", "int32", "float16", "bfloat16", "float32")
 W4A8_GROUP = 256
-_MX_BLOCK = 32
 
 # (output, has a per-token scale): the dtypes of scale, and of bias
 _INTEGER_ROWS = {
@@ -521,7 +520,7 @@ class QuantMatmul(MatmulArguments):
         x, batch, rows = self.left.rows(index), index[:-2], index[-2]
         if self.form == "mx":
             pairs = in_batch(self.pertoken_scale.view(torch.uint8), batch, rank=3)[rows]
-            return _scale_blocks(x, e8m0_value(pairs.flatten(1)), _MX_BLOCK)
+            return _scale_blocks(x, e8m0_value(pairs.flatten(1)), MX_GROUP)
         tall, _, depth = self.group_sizes or ()
         return _scale_blocks(x, in_batch(self.pertoken_scale, batch)[_numbers(rows) // tall], depth)
 
@@ -530,7 +529,7 @@ class QuantMatmul(MatmulArguments):
         batch, columns = index[:-2], index[-1]
         if self.form == "mx":
             pairs = in_batch(self.scale.view(torch.uint8), batch, rank=3)[:, columns]
-            depth, scale = _MX_BLOCK, e8m0_value(pairs.transpose(0, 1).flatten(1))
+            depth, scale = MX_GROUP, e8m0_value(pairs.transpose(0, 1).flatten(1))
         else:
             _, wide, depth = self.group_sizes or ()
             scale = in_batch(self.scale, batch).T[_numbers(columns) // wide]

@@ -10,11 +10,11 @@ from functools import cache
 
 import torch
 
+from labkit.ascend.formats.scales import MX_GROUP
 from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import Folder
 from labkit.extras.checkpoints.footprint import Card, Loaded, Matrix
 from labkit.extras.checkpoints.report import Coverage, Effect, Finding
-from labkit.quant.quantizer import MX_GROUP
 from labkit.quant.recipes import FP8_BLOCK_SIZE
 from labkit.quant.server_rules import SCALE_BIAS_SLICES
 

@@ -12,11 +12,11 @@ from functools import cached_property
 
 import torch
 
+from labkit.ascend.formats.scales import MX_GROUP
 from labkit.extras.checkpoints.folder import Folder, weight_of
 from labkit.extras.checkpoints.layouts import FLOAT, FLOAT_TYPES
 from labkit.extras.checkpoints.report import Coverage
 from labkit.files.readers.safetensors import Entry
-from labkit.quant.quantizer import MX_GROUP
 
 _FLOAT_BYTES = 2  # float16 or bfloat16, whatever the file holds
 _VOCABULARY_STEP = 64  # vLLM's DEFAULT_VOCAB_PADDING_SIZE

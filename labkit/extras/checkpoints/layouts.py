@@ -15,14 +15,13 @@ from torch import Tensor
 
 from labkit.ascend.formats.packing import unpack_nibbles
 from labkit.ascend.formats.records import E4M3, INT4, INT8, UINT8, dtype_name
-from labkit.ascend.formats.scales import e8m0_value, is_word, scale_value
+from labkit.ascend.formats.scales import MX_GROUP, e8m0_value, is_word, scale_value
 from labkit.errors import LabError, NotModelledError
 from labkit.extras.checkpoints.architecture import DEFAULT, Architecture
 from labkit.files.documents import validated
 from labkit.files.tensors import describe
 from labkit.quant import recipes
 from labkit.quant.quantized_linear import QuantizedLinear, StaticScales
-from labkit.quant.quantizer import MX_GROUP
 from labkit.quant.recipes import FP8_BLOCK, FP8_BLOCK_SIZE, Activations, Scheme
 from labkit.quant.weights import Weight
 

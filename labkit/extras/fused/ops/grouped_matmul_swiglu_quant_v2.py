@@ -18,7 +18,7 @@ from labkit.ascend.dtypes import FLOAT4, FLOAT8, FORMATS, TORCH_INT8, DType, typ
 from labkit.ascend.fixpipe import FIXPIPE_HABITS, dequantize
 from labkit.ascend.formats.records import INT4, INT8, Format
 from labkit.ascend.formats.rounding import narrow
-from labkit.ascend.formats.scales import WORD_DTYPES, e8m0_value
+from labkit.ascend.formats.scales import MX_GROUP, WORD_DTYPES, e8m0_value
 from labkit.ascend.layouts import NZ, format_of
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
@@ -41,7 +41,6 @@ _MAX_EXPERTS = 1024
 _MAX_COLUMNS = 10240
 _MAX_DEPTH, _MAX_INT4_DEPTH = 65535, 19999
 _FP8 = ["float8_e4m3fn", "float8_e5m2"]
-_MX_BLOCK = 32
 
 # Multiply by 1 / scale, and round to float16 on the way to int8 (CastFp32ToInt8Template).
 THROUGH_HALF = Habits(scaling="reciprocal", early=("shifted",))
@@ -330,7 +329,7 @@ def _project(
 def _mx_factors(scales: Tensor, depth: int) -> Tensor:
     """E8M0 scales [lines, K / 64, 2] as float32 [lines, K]."""
     factors = e8m0_value(scales.view(torch.uint8).flatten(1))
-    return factors.repeat_interleave(_MX_BLOCK, 1)[:, :depth]
+    return factors.repeat_interleave(MX_GROUP, 1)[:, :depth]
 
 
 def _int4_product(left: Tensor, right: Tensor, words: Tensor, habits: Habits) -> Tensor:

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from labkit.extras.models.tune import tune
     from labkit.extras.virtual.start import emulate
     from labkit.files.loading import load
-    from labkit.jupyter.entry import explore, report, sweep
+    from labkit.jupyter.entry import explore, sweep
+    from labkit.jupyter.report import report
+    from labkit.jupyter.results import open_result
     from labkit.quant.prepare import prepare
     from labkit.quant.quantizer import Quantizer
 
@@ -51,6 +53,7 @@ __all__ = [
     "layer_inputs",
     "load",
     "open_checkpoint",
+    "open_result",
     "prepare",
     "report",
     "survey",
@@ -75,8 +78,9 @@ _HOMES = {
     "layer_inputs": "extras.models.layer_inputs",
     "load": "files.loading",
     "open_checkpoint": "extras.checkpoints.reader",
+    "open_result": "jupyter.results",
     "prepare": "quant.prepare",
-    "report": "jupyter.entry",
+    "report": "jupyter.report",
     "survey": "extras.models.survey",
     "sweep": "jupyter.entry",
     "tools": "extras.models.exporter.tools",

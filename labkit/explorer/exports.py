@@ -63,13 +63,17 @@ def check_export(path: Path, attachments: Iterable[str] = ()) -> None:
     check_replaceable([path, *beside])
 
 
-def write_report(parts: Sequence[View | Figure | str], path: Path) -> Path:
-    """Write views, and the user's own figures and words, to one .html file. Return its path."""
+def write_report(parts: Sequence[View | Figure | str], path: Path, inputs: bool = False) -> Path:
+    """Write views, and the user's own figures and words, to one .html file. Return its path.
+
+    Passages of the user's texts are written only with `inputs`, and then for their owner alone.
+    """
     if path.suffix.lower() != ".html":
         raise LabError(f"{path} must end in .html.")
-    page = page_bytes([p.sheet(whole=True) if isinstance(p, View) else p for p in parts])
+    sheets = [part.sheet(whole=True) if isinstance(part, View) else part for part in parts]
+    page = page_bytes(sheets, inputs=inputs)
     views = [part for part in parts if isinstance(part, View)]
-    return write_files({path: page}, like=_sources(views))[0]
+    return write_files({path: page}, like=_sources(views), private=inputs)[0]
 
 
 def download_name(view: View, kind: str, layout: Layout = WHOLE) -> str:
@@ -107,7 +111,7 @@ def _unsealed_files(
     if kind in FIGURES:
         return {path.name: figure_bytes(sheet, kind, layout)}
     if kind == "html":
-        return {path.name: page_bytes([sheet], layout)}
+        return {path.name: page_bytes([sheet], layout, inputs)}
     if kind == "csv":
         return {path.name: _csv_bytes(sheet)}
     attached = sheet.files[kind].files(Path(path.name), inputs)

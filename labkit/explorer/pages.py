@@ -26,10 +26,18 @@ _TEMPLATES.filters["value_text"] = value_text
 _TEMPLATES.globals["zip"] = zip
 
 
-def page_bytes(parts: Sequence[Sheet | Figure | str], layout: Layout = WHOLE) -> bytes:
-    """Return an HTML page in UTF-8: sheets with their numbers, and the user's figures and words."""
+def page_bytes(
+    parts: Sequence[Sheet | Figure | str], layout: Layout = WHOLE, inputs: bool = False
+) -> bytes:
+    """Return an HTML page in UTF-8: sheets with their numbers, and the user's figures and words.
+
+    Listings that quote the user's texts are there only with `inputs`.
+    """
     page = _TEMPLATES.get_template("report.html").render(
-        parts=[_shown(part, layout) for part in parts], versions=versions(), seal=SEAL
+        parts=[_shown(part, layout) for part in parts],
+        inputs=inputs,
+        versions=versions(),
+        seal=SEAL,
     )
     return page.encode(errors="replace")
 

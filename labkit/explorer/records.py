@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
@@ -13,10 +13,11 @@ from pydantic import BaseModel, Field, model_validator
 from safetensors.torch import save
 
 from labkit.errors import LabError
+from labkit.explorer.context import Context, Value
 from labkit.explorer.inputs import FILE_OPTIONS, Given, fingerprint, given_path, given_tensor
 from labkit.explorer.layout import WHOLE, Layout
 from labkit.explorer.quantizer_setting import function_name, stored
-from labkit.explorer.study import Study
+from labkit.explorer.study import Study, UnmetError
 from labkit.explorer.view import View
 from labkit.files.digits import digits_of, with_digits
 from labkit.files.documents import dump_json, read_json, read_stored, stamp
@@ -99,9 +100,9 @@ def write_record(
         side |= {key: getattr(sheet, key) for key in ("origin", "data", "summary", "numbers")}
         for name, entry in side["inputs"].items():
             given = shown.context.inputs[name]
-            if shown.study.document and name in shown.study.paths:
+            if shown.study.stored and name in shown.study.paths:
                 key = "copy" if given.file else "inline"
-                entry[key] = shown.study.document(shown.context, folder, inputs)
+                entry[key] = shown.study.stored(shown.context).to_dict(folder, inputs)
             elif inputs and given.file is None:
                 file, data = _copy(name, given)
                 entry["paths"], copies[file] = [file], data
@@ -276,6 +277,17 @@ def _matching(name: str, place: Path, entry: StoredInput, options: dict[str, str
     if given.sha256 != entry.sha256:
         return None
     return replace(given, value=with_digits(given.value, entry.digits))
+
+
+def stored_result(context: Context, name: str, read: Callable[[Any, Path], Value]) -> Value:
+    """Return the result that the input `name` holds, be it in memory, in a file or in a record.
+
+    `read` takes the result, its file or its JSON object, and the folder where its places start.
+    """
+    if name not in context.inputs:
+        raise UnmetError(f"Give {name}: the result itself, or the JSON file that it saved.")
+    given = context.inputs[name]
+    return context.cached(name, None, lambda: read(unwrapped(given.value, name), folder_of(given)))
 
 
 def folder_of(given: Given) -> Path:

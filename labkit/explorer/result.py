@@ -77,6 +77,17 @@ class Table:
         return found
 
 
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """A table of words, which stands below the figure on screen and in an HTML page."""
+
+    title: str
+    columns: dict[str, list[str]]  # by heading
+    marked: tuple[int, ...] = ()  # the rows that stand out
+    # It quotes the user's text: a notebook never saves it, and a page has it only when asked.
+    private: bool = False
+
+
 @dataclass(frozen=True)
 class Attachment:
     """A further export. It may bring other files, which go beside it."""
@@ -96,6 +107,7 @@ class Result:
     preview: str = ""  # the sample, if only a sample was computed
     refusal: str = ""  # why the chip or the server would not run these settings
     files: dict[str, Attachment] = field(default_factory=dict)  # by suffix
+    listings: tuple[Listing, ...] = ()
     # Settings that an explorer takes over, so that the next run builds on this one.
     remember: dict[str, Any] = field(default_factory=dict)
     # What a setting opens one level down, as soon as its control is moved.

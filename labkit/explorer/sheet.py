@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 
 from labkit.explorer.drawing.frames import Frame
 from labkit.explorer.drawing.spots import Opening, notes_on
-from labkit.explorer.result import Attachment, Columns, Measure, Result
+from labkit.explorer.result import Attachment, Columns, Listing, Measure, Result
 from labkit.explorer.study import Study
 
 Drawing = Callable[[Axes], Frame]
@@ -53,6 +53,7 @@ class Sheet:
     tables: list[tuple[str, Columns]]  # the CSV
     overview: Columns  # the numbers in words, for a reader
     files: dict[str, Attachment] = field(default_factory=dict)
+    listings: tuple[Listing, ...] = ()
     openings: Mapping[str, Opening] = field(default_factory=dict)  # by setting
     swept: tuple[str, ...] = ()  # the settings that a sweep runs over
     cases: dict[str, dict[str, Any]] = field(default_factory=dict)  # a sweep's, with settings
@@ -92,6 +93,7 @@ def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
             "Value": [measure.text(numbers[name]) for name, measure in measures.items()],
         },
         files=result.files,
+        listings=result.listings,
         openings=result.openings,
     )
 
@@ -151,6 +153,11 @@ def side_by_side(study: Study, pinned: Sheet, now: Sheet, *, inputs_agree: bool)
         row_height=min(pinned.row_height, now.row_height),
         tables=_marked("pinned", pinned) + _marked("now", now),
         overview=_overview(pinned, now),
+        listings=tuple(
+            replace(listing, title=f"{tag}: {listing.title}")
+            for tag, side in (("A", pinned), ("B", now))
+            for listing in side.listings
+        ),
         paired=alike,
     )
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -224,9 +223,8 @@ class Study:
     slots: Callable[[Context, Any], dict[str, str]] | None = None
     # What it read from its paths, as text and tensors. A replay checks that this is unchanged.
     contents: Callable[[Context, Any], Iterable[Any]] = lambda context, settings: ()
-    # The JSON object that its one path holds, for a record in the given folder, which can then
-    # stand for that file. It holds the user's texts and tokens only if the last argument is true.
-    document: Callable[[Context, Path, bool], dict[str, Any]] | None = None
+    # The result that its one path holds, such as a survey. A record has a copy, from `to_dict`.
+    stored: Callable[[Context], Any] | None = None
     # What gains on this data, best first. It may be slow, so no slider waits for it.
     remedies: Callable[[Context, Any], list[Remedy]] | None = None
 

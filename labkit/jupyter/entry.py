@@ -1,19 +1,13 @@
-"""labkit.explore, labkit.sweep and labkit.report."""
+"""labkit.explore and labkit.sweep."""
 
 import copy
-import os
 import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from matplotlib.figure import Figure
 
 from labkit.errors import LabError
 from labkit.explorer.context import Context
-from labkit.explorer.drawing.style import DRAWING
-from labkit.explorer.exports import write_report
 from labkit.explorer.view import View
 from labkit.explorer.widgets.explorer import Explorer, tie_to_cell, view_of
 from labkit.progress import reporting_shares
@@ -51,25 +45,6 @@ def sweep(
     view = _open_view(study, values)
     view.sweep(over or {}, cases, seeds, y)
     return _open(view, pinned)
-
-
-def report(
-    explorers: Explorer | Iterable[Explorer | Figure | str], path: str | os.PathLike[str]
-) -> Path:
-    """Write explorers and sweeps, as they stand now, to one .html file that opens offline.
-
-    Your own matplotlib figures, and paragraphs of plain text, may stand among them.
-    """
-    is_list = isinstance(explorers, Iterable) and not isinstance(explorers, str)
-    listed: Any = explorers if is_list else [explorers]
-    taker = "Besides matplotlib figures and text, a report"
-    parts = [part if isinstance(part, Figure | str) else view_of(part, taker) for part in listed]
-    if not parts:
-        raise LabError(
-            "The report would be empty. Pass what labkit.explore or labkit.sweep returns."
-        )
-    with DRAWING:
-        return write_report(parts, Path(path))
 
 
 def _open(view: View, pinned: Explorer | None) -> Explorer:

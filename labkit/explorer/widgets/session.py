@@ -7,7 +7,7 @@ leave a stale picture in a notebook that is run without a browser.
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -404,6 +404,7 @@ class Session:
         private = {
             "code": view.code if view.code != view.saved_code else "",
             "errors": errors,
+            "listings": [asdict(each) for each in self.sheet.listings] if self.sheet else [],
             "slots": {name: self._slots[name].describe_privately() for name in hints},
         }
         self.channel.show(self._picture, self._describe(hints), private)

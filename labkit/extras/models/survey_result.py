@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
@@ -21,9 +21,9 @@ from labkit.extras.models.plan import Plan
 from labkit.extras.models.sharing import digest, find_model, model_label, model_place
 from labkit.extras.models.texts import Text, spread_windows, texts_of, windows
 from labkit.extras.models.transformed import reopened
-from labkit.files.documents import check_stamp, dump_json, read_json, stamp, validated
+from labkit.files.documents import check_stamp, read_json, stamp, validated
 from labkit.files.places import find_place, place_of
-from labkit.files.writing import SEAL, destination, write_files
+from labkit.jupyter.results import Explorable
 from labkit.torch_defaults import standard_defaults
 
 # Version 1 has only the keys without a default. Version 3 has plain paths and always the tokens,
@@ -136,7 +136,10 @@ class Spared(BaseModel):
     size_bytes: int | None = None
 
 
-class Survey(BaseModel):
+class Survey(BaseModel, Explorable):
+    """A model quantized one way, with its fused groups ranked by their harm."""
+
+    kind: ClassVar[str] = "survey"
     model_config = ConfigDict(frozen=True, populate_by_name=True, protected_namespaces=())
 
     model: str  # its name or folder; once stored, its label
@@ -282,14 +285,9 @@ class Survey(BaseModel):
         }
         return stamp("survey", VERSION) | self.model_copy(update=changes).model_dump(by_alias=True)
 
-    def save(self, path: str | os.PathLike[str], inputs: bool = True) -> None:
-        """Write it as JSON, which labkit.explore("survey", survey=path) opens.
-
-        With its tokens, the file is no more open to others than the texts' files.
-        """
-        path = destination(path)
-        document = self.to_dict(path.parent, inputs) | {"seal": SEAL}
-        write_files({path: dump_json(document).encode()}, like=self._sources if inputs else ())
+    @property
+    def text_files(self) -> tuple[Path, ...]:
+        return self._sources
 
 
 def as_survey(source: Survey | Path | dict[str, Any], folder: Path = Path()) -> Survey:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, computed_field, model_validator
 
@@ -24,6 +24,8 @@ from labkit.extras.models.transformed import rotation_steps, transformed
 from labkit.files.documents import read_stored, stamp
 from labkit.files.places import find_place, place_of
 from labkit.files.tensors import read_dtype
+from labkit.files.writing import destination
+from labkit.jupyter.results import Explorable
 from labkit.torch_defaults import standard_defaults
 
 VERSION = 2  # version 1 always has the texts, and never a source or a point's calibration_kl
@@ -56,9 +58,10 @@ class TunedPoint(BaseModel):
         return sum((self.shares.get(label, 0.0) for label in slow), 0.0)
 
 
-class Tuned(BaseModel):
+class Tuned(BaseModel, Explorable):
     """The chosen plan, with the others that were measured."""
 
+    kind: ClassVar[str] = "tuning"
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
     model: str  # its name or folder; once stored, its label
@@ -215,8 +218,20 @@ class Tuned(BaseModel):
             raise LabError(f"This plan does not rotate {model.name} as tune does. Tune it again.")
         return transformed(model, steps, self.calibration, self._trusted).model
 
-    def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Write msModelSlim's YAML, and its calibration data beside it. Returns both paths."""
+    @property
+    def text_files(self) -> tuple[Path, ...]:
+        return self._sources
+
+    def save(self, path: str | os.PathLike[str], inputs: bool = True) -> list[Path]:
+        """Write the whole tuning to a .json, or the chosen plan to a .yaml. Return the files.
+
+        The YAML is msModelSlim's, and has its calibration data beside it. A .json leaves out your
+        calibration texts if `inputs` is false.
+        """
+        if destination(path).suffix.lower() == ".json":
+            return super().save(path, inputs)
+        if not inputs and not self.bundled:
+            raise LabError("A YAML needs its calibration texts. Save a .json to leave them out.")
         return self.plan.save(path)
 
     def to_dict(self, folder: Path = Path(), inputs: bool = False) -> dict[str, Any]:

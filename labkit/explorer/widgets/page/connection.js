@@ -5,7 +5,7 @@ const KERNEL_GONE =
 
 class Connection {
   listeners = new Set();
-  private = { code: "", errors: [], slots: {} };
+  private = { code: "", errors: [], listings: [], slots: {} };
   percent = null;
   ended = ""; // why it no longer works
   spots = null; // {picture, marks}, of the last picture that they were asked for

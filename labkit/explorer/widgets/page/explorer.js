@@ -132,7 +132,9 @@ function figurePart(connection) {
   const [status, code, table] = ["status", "code", "table"].map((name) => box(`labkit-${name}`));
   const node = box("labkit-figure", placed("figure", box("", status)), frame, code, table);
   const notes = box("labkit-notes");
-  frame.after(notes);
+  const listings = box("labkit-listings");
+  let listed = "";
+  frame.after(notes, listings);
   const pointer = pointerOn(connection, frame, picture);
   node.prepend(pointer.trail);
   let png = null;
@@ -180,11 +182,22 @@ function figurePart(connection) {
       setText(status, state.status);
       setText(notes, state.notes);
       setText(code, connection.private.code || state.code);
+      const shown = state.current ? connection.private.listings : [];
+      if (listed !== JSON.stringify(shown)) {
+        listed = JSON.stringify(shown);
+        listings.replaceChildren(...shown.flatMap(listingOf));
+      }
       if (columns === JSON.stringify(state.table)) return;
       columns = JSON.stringify(state.table);
       table.replaceChildren(...tableOf(state.table));
     },
   };
+}
+
+function listingOf({ title, columns, marked }) {
+  const tables = tableOf(columns);
+  for (const at of marked) tables[0].rows[at + 1].classList.add("labkit-marked");
+  return [element("b", {}, title), ...tables];
 }
 
 function tableOf(columns) {

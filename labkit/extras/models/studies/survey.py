@@ -17,9 +17,9 @@ from labkit.explorer.drawing.frames import Frame, Scale, fitted, from_zero, numb
 from labkit.explorer.drawing.spots import Opening, Spots
 from labkit.explorer.drawing.style import BLUE, GREY, RED
 from labkit.explorer.drawing.text import shorten
-from labkit.explorer.records import folder_of, unwrapped
+from labkit.explorer.records import stored_result
 from labkit.explorer.result import Attachment, Result, Table, db_text, measure, percent_text
-from labkit.explorer.study import Study, StudySettings, UnmetError, control
+from labkit.explorer.study import Study, StudySettings, control
 from labkit.extras.models.block_maps import grid_of, place, size_unit
 from labkit.extras.models.layer_inputs import with_maker
 from labkit.extras.models.survey_result import Survey, as_survey
@@ -104,12 +104,7 @@ class Surveyed(Result):
 
 
 def _survey(context: Context) -> Survey:
-    if "survey" not in context.inputs:
-        raise UnmetError("Give survey: what labkit.survey returned, or a file that it saved.")
-    given = context.inputs["survey"]
-    return context.cached(
-        "survey", None, lambda: as_survey(unwrapped(given.value, "survey"), folder_of(given))
-    )
+    return stored_result(context, "survey", as_survey)
 
 
 def _ranked(context: Context) -> dict[str, list[str]]:
@@ -410,5 +405,5 @@ STUDY = Study(
     choices=choices,
     twins=twins,
     contents=contents,
-    document=lambda context, folder, inputs: _survey(context).to_dict(folder, inputs),
+    stored=_survey,
 )

@@ -17,9 +17,9 @@ from labkit.explorer.drawing.frames import Frame, Scale, decades
 from labkit.explorer.drawing.spots import Opening, Spots
 from labkit.explorer.drawing.style import BLUE, GREEN, INK, ORANGE, PURPLE, RED
 from labkit.explorer.drawing.text import shorten
-from labkit.explorer.records import folder_of, unwrapped
+from labkit.explorer.records import stored_result
 from labkit.explorer.result import Attachment, Result, Table, measure, percent_text
-from labkit.explorer.study import Study, StudySettings, UnmetError, control
+from labkit.explorer.study import Study, StudySettings, control
 from labkit.extras.models.block_maps import grid_of, size_axis, size_text
 from labkit.extras.models.export_points import ExportPoint
 from labkit.extras.models.layer_inputs import with_maker
@@ -98,12 +98,7 @@ class Planned(Result):
 
 
 def _tuned(context: Context) -> Tuned:
-    if "tuning" not in context.inputs:
-        raise UnmetError("Give tuning: what labkit.tune returned, or its JSON.")
-    given = context.inputs["tuning"]
-    return context.cached(
-        "tuning", None, lambda: as_tuned(unwrapped(given.value, "tuning"), folder_of(given))
-    )
+    return stored_result(context, "tuning", as_tuned)
 
 
 def run(context: Context, settings: Settings) -> Planned:
@@ -338,5 +333,5 @@ STUDY = Study(
     paths=("tuning",),
     choices=choices,
     contents=contents,
-    document=lambda context, folder, inputs: _tuned(context).to_dict(folder, inputs),
+    stored=_tuned,
 )

@@ -18,7 +18,8 @@ from labkit.extras.models.exporter.datasets import DATASET_KEYS, is_multimodal
 from labkit.extras.models.exporter.plan_check import check_plan
 from labkit.extras.models.exporter.running import appearing, check_unused
 from labkit.extras.models.loading import loading, tokenizer_of
-from labkit.extras.models.plan import Plan, plan_document
+from labkit.extras.models.plan import Plan
+from labkit.extras.models.plan_yaml import plan_document
 from labkit.extras.models.recipe_files import find_dataset, recipe_file, shipped_data
 from labkit.extras.models.texts import Entry, Text, as_strings, texts_of
 from labkit.extras.models.tune_result import Tuned, as_tuned

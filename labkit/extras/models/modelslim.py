@@ -50,7 +50,7 @@ UNMODELLED = {
     **dict.fromkeys(("module_func", "load", "saver"), "is one of the exporter's inner workings"),
 }
 MAX_PROCESSES = 1000  # anchors can make a short file hold any number
-# msModelSlim matches with wcmatch, which reads these otherwise than plan.matches does.
+# patterns.py follows the tool's wcmatch only in the usual forms of these, so a plan has none.
 _WCMATCH_ONLY = re.compile(r"[{\\]|\[[\^:]")
 
 
@@ -176,9 +176,8 @@ def ungrouped(processes: list[Process], source: object) -> Iterator[Process]:
             return
         process = waiting.pop()
         if process.type == "group":
-            waiting += validated(ProcessGroup, process.model_extra, f"A group of {source}").configs[
-                ::-1
-            ]
+            group = validated(ProcessGroup, process.model_extra, f"A group of {source}")
+            waiting += reversed(group.configs)
         else:
             yield process
     raise LabError(f"{source} has over {MAX_PROCESSES} steps. Merge those with the same qconfig.")

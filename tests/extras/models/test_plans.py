@@ -8,7 +8,8 @@ import yaml
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import architecture_of
-from labkit.extras.models.plan import Plan, PreStep, Step, check_plan_path, read_plan
+from labkit.extras.models.plan import Plan, PreStep, Step
+from labkit.extras.models.plan_yaml import check_plan_path, read_plan
 from labkit.quant.layer_config import LayerConfig
 from labkit.quant.transforms.rotation import Rotation
 from labkit.quant.transforms.smoothing import Smoothing

@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import translate
 from typing import Any
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import FLOAT, Folder
 from labkit.extras.checkpoints.reader import natural_order
+from labkit.extras.models.patterns import selects, unmatched
 
 ANY = "any quantized scheme"
 # The tag that the tool's saver writes, by the weight's dtype, and the activations' and their scope.
@@ -24,7 +24,6 @@ TAGS = {
     ("mxfp4", "mxfp8", "per_block"): "W4A8_MXFP",
     ("mxfp4", "mxfp4", "per_block"): "W4A4_MXFP4",
 }
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*|(\d{1,4})\.\.(\d{1,4}))\}")
 _BLOCK = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 
 
@@ -33,13 +32,8 @@ class Rule:
     """A step that quantizes linear layers. A layer gets the first that takes it."""
 
     tag: str
-    include: Mapping[str, re.Pattern[str]]  # by the pattern as it was written
-    exclude: Sequence[re.Pattern[str]]
-
-    def takes(self, layer: str) -> bool:
-        """Say whether the step includes the layer, and does not exclude it."""
-        is_included = any(pattern.match(layer) for pattern in self.include.values())
-        return is_included and not any(pattern.match(layer) for pattern in self.exclude)
+    include: Sequence[str]
+    exclude: Sequence[str]
 
 
 def check_plan(export: Folder, document: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:
@@ -58,15 +52,11 @@ def check_plan(export: Folder, document: Mapping[str, Any]) -> tuple[dict[str, s
     notes = _check_layers(export, tags, rules) if rules else []
     if not rules:
         notes.append("The layers were not held to the recipe, which has no step that lists them.")
-    unmatched = [
-        written
-        for rule in rules
-        for written, pattern in rule.include.items()
-        if not any(map(pattern.match, [*tags, *export.layers]))
-    ]
+    included = (pattern for rule in rules for pattern in rule.include)
+    idle = unmatched(included, [*tags, *export.layers])
     experts = [layer for layer in tags if export.architecture.kind_of(layer) == "routed expert"]
     in_float = [layer for layer in experts if tags[layer] == FLOAT]
-    missed = [written for written in unmatched if ".experts" in written]
+    missed = [pattern for pattern in idle if ".experts" in pattern]
     if in_float and missed and len(in_float) == len(experts):
         raise LabError(
             f"All {len(experts):,} matrices of the experts stayed in float: {missed[0]} matches no "
@@ -74,15 +64,16 @@ def check_plan(export: Folder, document: Mapping[str, Any]) -> tuple[dict[str, s
         )
     if in_float:
         notes.append(f"{len(in_float):,} of the experts' {len(experts):,} matrices are in float.")
-    if unmatched:
-        notes.append(f"No layer matches {_some(list(dict.fromkeys(unmatched)))}.")
+    if idle:
+        notes.append(f"No layer matches {_some(idle)}.")
     return tags, notes
 
 
 def _check_layers(export: Folder, tags: dict[str, str], rules: list[Rule]) -> list[str]:
     wrong, passed_over = [], []
     for layer, tag in tags.items():
-        wanted = next((rule.tag for rule in rules if rule.takes(layer)), FLOAT)
+        taking = (rule.tag for rule in rules if selects(layer, rule.include, rule.exclude))
+        wanted = next(taking, FLOAT)
         if tag == wanted or (wanted == ANY and tag != FLOAT):
             continue
         if tag == FLOAT and not _is_in_decoder(export, layer):
@@ -137,22 +128,7 @@ def _quantizing(step: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 def _rule(step: Mapping[str, Any]) -> Rule:
     weight, act = step["qconfig"]["weight"], step["qconfig"].get("act", {})
     formats = weight["dtype"], act.get("dtype", "float"), act.get("scope", "per_tensor")
-    include = {pattern: _compiled(pattern) for pattern in step.get("include", ["*"])}
-    return Rule(TAGS.get(formats, ANY), include, list(map(_compiled, step.get("exclude", []))))
-
-
-def _compiled(pattern: str) -> re.Pattern[str]:
-    """Read a pattern as the tool's wcmatch does: the shell's, with {a,b} and {1..9}."""
-    plain = (each.replace("[^", "[!") for each in _expanded(pattern))
-    return re.compile("|".join(map(translate, plain)))
-
-
-def _expanded(pattern: str) -> list[str]:
-    if not (braces := _BRACES.search(pattern)):
-        return [pattern]
-    choices = range(int(braces[2]), int(braces[3]) + 1) if braces[2] else braces[1].split(",")
-    before, after = pattern[: braces.start()], pattern[braces.end() :]
-    return [each for choice in choices for each in _expanded(f"{before}{choice}{after}")]
+    return Rule(TAGS.get(formats, ANY), step.get("include", ["*"]), step.get("exclude", []))
 
 
 def _some(names: Sequence[str]) -> str:

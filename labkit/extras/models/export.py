@@ -13,10 +13,16 @@ from labkit.extras.checkpoints.architecture import architecture_of
 from labkit.extras.checkpoints.audit import audit
 from labkit.extras.checkpoints.folder import read_config, read_folder
 from labkit.extras.checkpoints.report import AuditReport
-from labkit.extras.models.exporter import environment, model_folder, run_exporter
+from labkit.extras.models.exporter import environment, run_exporter
 from labkit.extras.models.exporter.datasets import DATASET_KEYS, is_multimodal
 from labkit.extras.models.exporter.plan_check import check_plan
-from labkit.extras.models.exporter.running import appearing, check_unused
+from labkit.extras.models.exporter.running import (
+    appearing,
+    check_adapter,
+    check_unused,
+    choose_device,
+)
+from labkit.extras.models.exporter.staging import model_folder, with_weights
 from labkit.extras.models.loading import loading, tokenizer_of
 from labkit.extras.models.plan import Plan
 from labkit.extras.models.plan_yaml import plan_document
@@ -93,6 +99,7 @@ def export(
     label = _label(document)
     if (chip := label.get("chip") or None) not in (None, *CHIPS):
         raise LabError(f"The plan's chip is {chip!r}, but must be one of {', '.join(CHIPS)}.")
+    device = choose_device(device)
     source = model_folder(model)
     if folder.is_relative_to(source.resolve()):
         raise LabError(f"{out} is inside the model's folder, which stays as it is. Choose another.")
@@ -106,11 +113,13 @@ def export(
     adapter = adapter or usual.name
     if adapter == usual.name and (reason := usual.objection(config.document, trust_remote_code)):
         raise LabError(reason)
+    check_adapter(adapter, config)
     texts: Sequence[str] = ()
     if entries:
         with loading(str(model)) as transformers:
             texts = as_strings(tokenizer_of(transformers, str(source), trust_remote_code), entries)
     with appearing(folder) as whole:
+        source = with_weights(model)  # last, so that a refusal costs no long download
         run = run_exporter(
             source, document, texts, whole, adapter, trust_remote_code, device=device
         )

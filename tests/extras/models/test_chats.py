@@ -94,6 +94,7 @@ def test_a_recipes_dataset_of_chats_goes_through_the_template(tmp_path, monkeypa
     tool = Mock(side_effect=LabError("The tool was reached."))
     monkeypatch.setattr("labkit.extras.models.export.run_exporter", tool)
     monkeypatch.setattr("labkit.extras.models.exporter.environment.is_installed", lambda: True)
+    monkeypatch.setattr("labkit.extras.models.export.check_adapter", Mock())
     with pytest.raises(LabError, match="reached"):
         labkit.export(folder, recipe, tmp_path / "out")
     assert [tokenizer(text).input_ids for text in tool.call_args.args[2]] == [served]

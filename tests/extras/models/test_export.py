@@ -3,8 +3,10 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,11 +17,11 @@ import labkit
 from labkit import LabError
 from labkit.cli import main
 from labkit.extras.checkpoints.folder import read_folder
-from labkit.extras.models.exporter import environment, model_folder, running, staging
+from labkit.extras.models.exporter import environment, running, staging
 from labkit.extras.models.exporter.datasets import write_recipe
 from labkit.extras.models.exporter.launch import CubeProducts
 from labkit.extras.models.exporter.plan_check import check_plan
-from labkit.extras.models.exporter.staging import stage
+from labkit.extras.models.exporter.staging import model_folder, stage
 
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
 PER_TOKEN = {"act": {"dtype": "int8", "scope": "per_token"}, "weight": {"dtype": "int8"}}
@@ -192,7 +194,7 @@ def test_what_is_no_float_model_is_refused(tmp_path):
 @pytest.mark.parametrize(("measured", "device"), [(True, "npu"), (False, "cpu")])
 def test_the_tool_gets_the_npu_of_a_host_that_has_a_real_one(monkeypatch, measured, device):
     monkeypatch.setattr(running, "choose_backend", lambda *_: SimpleNamespace(measured=measured))
-    assert running._device("auto") == device
+    assert running.choose_device("auto") == device
 
 
 def test_a_failure_is_told_by_its_cause():
@@ -293,7 +295,64 @@ def test_a_model_with_unfit_settings_is_refused(tmp_path, name, text, message):
 def test_fp8_by_compressed_tensors_needs_an_adapter_that_reads_fp8(tmp_path, monkeypatch):
     declared = {"quant_method": "compressed-tensors", "format": "float-quantized"}
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": declared}))
-    monkeypatch.setattr(environment, "pins_of", lambda _: [])
+    monkeypatch.setattr(environment, "adapters", lambda: {"GLM-4.5": "glm4_moe"})
     monkeypatch.setattr(environment, "reads_fp8", lambda _: False)
     with pytest.raises(LabError, match="cannot read an FP8 release"):
         running.run_exporter(tmp_path, {}, [], tmp_path / "out", "GLM-4.5", device="cpu")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Stand in for the hub and the tool. What is fetched of `files` appears in `cache`."""
+    files, cache = {"config.json": {"model_type": "llama"}}, tmp_path / "cache"
+
+    def snapshot_download(name, allow_patterns, **_):
+        cache.mkdir(exist_ok=True)
+        for file, document in files.items():
+            if any(fnmatch(file, pattern) for pattern in allow_patterns):
+                (cache / file).write_text(json.dumps(document))
+        return str(cache)
+
+    def export(out="out", **options):
+        label = {"format": "labkit-plan", "model_type": "llama"}
+        (tmp_path / "plan.yaml").write_text(json.dumps({"spec": {}, "metadata": {"label": label}}))
+        labkit.export("maker/model", tmp_path / "plan.yaml", tmp_path / out, **options)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    monkeypatch.setattr(environment, "is_installed", lambda: True)
+    monkeypatch.setattr(environment, "adapters", lambda: {"Qwen3-8B": "qwen3"})
+    monkeypatch.setattr("labkit.extras.models.export.run_exporter", Mock(side_effect=SystemExit))
+    return SimpleNamespace(files=files, cache=cache, export=export)
+
+
+def quantized_by(method):
+    return {"config.json": {"model_type": "llama", "quantization_config": {"quant_method": method}}}
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "message"),
+    [
+        ({}, {"adapter": "Qwen9"}, "no adapter 'Qwen9'"),
+        ({}, {"device": "cuda"}, "must be cpu, npu"),
+        ({}, {"out": "plan.yaml/out"}, "plan.yaml"),
+        ({"config.json": {"model_type": "qwen3"}}, {}, "plan is for a llama model"),
+        (quantized_by("gptq"), {}, "already quantized"),
+        (quantized_by("fp8"), {}, "cannot read an FP8 release"),
+        ({"quant_model_description.json": {}}, {}, "an export already"),
+    ],
+)
+def test_a_refusal_costs_no_download_of_weights(hub, files, options, message):
+    hub.files |= files | {"model.safetensors": {}}
+    with pytest.raises(LabError, match=message):
+        hub.export(**options)
+    assert not (hub.cache / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    "weights", [["model.safetensors", "pytorch_model.bin"], ["pytorch_model.bin"]]
+)
+def test_the_tool_gets_the_weights_and_pickles_only_for_lack_of_others(hub, weights):
+    hub.files |= dict.fromkeys(weights, 0)
+    with pytest.raises(SystemExit):
+        hub.export()
+    assert {file.name for file in hub.cache.iterdir()} == {"config.json", weights[0]}

@@ -80,10 +80,7 @@ def adapters() -> dict[str, str]:
 
 def pins_of(adapter: str) -> list[str]:
     """Return the requirements of an adapter, such as ["transformers==4.51.0"]."""
-    known = adapters()
-    if adapter not in known:
-        raise LabError(f"msModelSlim has no adapter {adapter!r}. It has {', '.join(known)}.")
-    pinned = json.loads(_settings()["ModelAdapterDependencies"].get(known[adapter], "{}"))
+    pinned = json.loads(_settings()["ModelAdapterDependencies"].get(adapters()[adapter], "{}"))
     return [name + wanted for name, wanted in (UNPINNED | pinned).items()]
 
 

@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 
 from labkit.ascend.backends import choose_backend
 from labkit.errors import LabError
-from labkit.extras.checkpoints.folder import read_config
+from labkit.extras.checkpoints.folder import Config, read_config
 from labkit.extras.models.exporter import environment
 from labkit.extras.models.exporter.datasets import is_multimodal, write_recipe
 from labkit.extras.models.exporter.router_biases import restore_router_biases
@@ -30,6 +30,12 @@ from labkit.progress import progress_bar
 
 _RAISED = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)): ", re.MULTILINE)
 _LAUNCH = Path(__file__).with_name("launch.py")
+# What torchrun and MPI tell a rank. Given WORLD_SIZE, transformers 4.51 joins the job's group to
+# load a model on an NPU. On several NPUs, the tool would listen on the job's MASTER_PORT.
+_OF_A_RANK = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
+    r"|(TORCHELASTIC_|PMI_|OMPI_COMM_WORLD_|MV2_COMM_WORLD_|MPI_LOCAL).*"
+)
 
 
 @dataclass(frozen=True)
@@ -60,11 +66,8 @@ def run_exporter(
     are none. `adapter` is the tool's --model_type. `task` labels the progress line.
     """
     out = check_unused(out)
-    device, pins = _device(device), environment.pins_of(adapter)
-    if release_format(read_config(model)) == "FP8" and not environment.reads_fp8(adapter):
-        raise LabError(
-            f"msModelSlim's {adapter} adapter cannot read an FP8 release. Export the 16-bit one."
-        )
+    check_adapter(adapter, read_config(model))
+    device, pins = choose_device(device), environment.pins_of(adapter)
     overlays = environment.search_path(pins, environment.VISION if is_multimodal(document) else [])
     seen = distributions(name="transformers", path=[*map(str, overlays), *sys.path])
     old = next(iter(seen)).version.startswith("4.")
@@ -88,6 +91,16 @@ def run_exporter(
     return Run(out, log, device, tuple(pins), "labkit: the CPU stands in" in said)
 
 
+def check_adapter(adapter: str, config: Config) -> None:
+    """Refuse an adapter that the tool lacks, or that cannot read the weights of this config."""
+    if adapter not in (known := environment.adapters()):
+        raise LabError(f"msModelSlim has no adapter {adapter!r}. It has {', '.join(known)}.")
+    if release_format(config) == "FP8" and not environment.reads_fp8(adapter):
+        raise LabError(
+            f"msModelSlim's {adapter} adapter cannot read an FP8 release. Export the 16-bit one."
+        )
+
+
 def check_unused(out: str | os.PathLike[str]) -> Path:
     """Return the real path of a folder to export to, which must be new or empty."""
     folder = Path(os.path.realpath(destination(out)))
@@ -109,7 +122,7 @@ def appearing(out: Path) -> Iterator[Path]:
         whole.rename(check_unused(out))  # something may have been put there meanwhile
 
 
-def _device(asked: str) -> str:
+def choose_device(asked: str) -> str:
     """Return the tool's --device. By default that is an NPU, if the host has a real one."""
     if asked == "auto":
         return "npu" if choose_backend("auto", "A2").measured else "cpu"
@@ -136,9 +149,10 @@ def _new_log() -> Path:
 
 
 def _run(arguments: list[str], overlays: list[Path], work: Path, log: Path, task: str) -> str:
-    """Run the tool to its end, and return what it printed."""
+    """Run the tool to its end, as no rank of any job, and return what it printed."""
+    alone = {name: value for name, value in os.environ.items() if not _OF_A_RANK.fullmatch(name)}
     inherited = filter(None, [os.environ.get("PYTHONPATH")])  # CANN's modules are found by it
-    variables = os.environ | {
+    variables = alone | {
         "PYTHONPATH": os.pathsep.join([*map(str, overlays), *inherited]),
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,7 @@ SETTINGS = (
 )
 CODE = ("*.py",)
 PICKLES = ("pytorch_model*.bin",)
+_DESCRIPTIONS = "quant_model_description*.json"
 _INDEX = "model.safetensors.index.json"
 _DRAFT_SHARD = "model-00163-of-000163.safetensors"  # DeepSeek's adapters want a regular file
 _HEAD = "lm_head.weight"
@@ -49,29 +49,44 @@ class _Bar(tqdm):
 
 
 def model_folder(model: str | os.PathLike[str]) -> Path:
-    """Return the folder of a float model, after fetching it if `model` is a Hugging Face name."""
+    """Return a float model's folder. Of a Hugging Face name, fetch all but the weights."""
     if not isinstance(model, str | os.PathLike):
         raise LabError(f"model is a {type(model).__name__}. Save it, and give its folder or name.")
     folder = Path(model).expanduser()
     if not os.path.isdir(folder):
         if not isinstance(model, str) or is_path(model):
             raise LabError(f"There is no folder {model}. The working folder is {Path.cwd()}.")
-        with loading(model):
-            from huggingface_hub import snapshot_download
-
-            wanted = [*SETTINGS, *CODE, "*.safetensors", _INDEX]
-            fetch = partial(snapshot_download, model, ignore_patterns=["*/*", "consolidated*"])
-            folder = Path(fetch(allow_patterns=wanted, tqdm_class=_Bar))
-            if not any(folder.glob("*.safetensors")):
-                fetch(allow_patterns=list(PICKLES), tqdm_class=_Bar)
+        folder = _fetch(model, *SETTINGS, *CODE, _DESCRIPTIONS)
     if not (folder / "config.json").is_file():
         raise LabError(f"{model} has no config.json. Give the folder of a whole float model.")
-    if any(folder.glob("quant_model_description*.json")):
+    if any(folder.glob(_DESCRIPTIONS)):
         raise LabError(f"{model} is an export already. Give the float model that it was made from.")
     method = read_config(folder).quantization.quant_method
     if method and method not in _RELEASED_IN:
         raise LabError(f"{model} is already quantized, by {method}. Give the float model.")
     return folder
+
+
+def with_weights(model: str | os.PathLike[str]) -> Path:
+    """Return the folder of a model that `model_folder` took, with its weights fetched too."""
+    if os.path.isdir(folder := Path(model).expanduser()):
+        return folder
+    # The settings are named again, as the hub may have a newer revision by now.
+    folder = _fetch(str(model), *SETTINGS, *CODE, "*.safetensors", _INDEX)
+    if not any(folder.glob("*.safetensors")):
+        _fetch(str(model), *PICKLES)
+    return folder
+
+
+def _fetch(name: str, *patterns: str) -> Path:
+    with loading(name):
+        from huggingface_hub import snapshot_download
+
+        others = ["*/*", "consolidated*"]
+        folder = snapshot_download(
+            name, allow_patterns=list(patterns), ignore_patterns=others, tqdm_class=_Bar
+        )
+    return Path(folder)
 
 
 def files_of(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

@@ -27,7 +27,7 @@ def block_times(calibration: Calibration, stage: str, recipe: Recipe) -> list[fl
             model.step(stage, flow)
 
     with model.loaded(stage):
-        layers = StageQuantizer(calibration, stage, target).layers(setup)
+        layers = StageQuantizer(calibration, stage, target, [setup]).layers(setup)
         return interleaved(quantized, lambda: model.step(stage, flow), rounds=3)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from labkit.command import CHIP_HELP, FIGURE_HELP, INPUTS_HELP, Reply, add_command
 from labkit.errors import LabError
 
-_READING = ("tokens", "window", "chip", "trust_remote_code")
+_READING = ("tokens", "window", "chip", "device", "trust_remote_code")
 _CALIBRATING = ("calibration", "calibration_tokens", "kv_cache")
 _RECIPE = ("plan", "recipe", "method", "asymmetric", "group_size", "dtype")
 
@@ -90,12 +90,14 @@ def _reading(add: Any) -> None:
         help="tokens in each pass; default: 512, or 2048 with an int8 KV cache",
     )  # fmt: skip
     add("--chip", help=f"{CHIP_HELP} or npu:N")
+    add("--device", help="where float passes run: cpu (the default), cuda[:N] or npu[:N]")
     _trusting(add)
 
 
 def survey(args: Namespace) -> Reply:
     """Quantize a causal model, and rank its fused groups by their part of the KL."""
     from labkit.explorer.exports import check_export
+    from labkit.extras.models.ranks import joined
     from labkit.extras.models.survey import survey
     from labkit.quant.transforms import TRANSFORMS
     from labkit.studies import write_figure
@@ -108,7 +110,8 @@ def survey(args: Namespace) -> Reply:
     patterns = [word for word in args.exclude if not _is_count(word)]
     options = _given(args, *_READING, *_CALIBRATING, *_RECIPE)
     options |= _given(args, *(kind.keyword for kind in TRANSFORMS))
-    found = survey(args.model, args.text, exclude=patterns, **options)
+    with joined():
+        found = survey(args.model, args.text, exclude=patterns, **options)
     lines, document, settings = [repr(found)], found.to_dict(inputs=args.inputs), {}
     if counts:
         lines.append(found.exclude_yaml(counts[-1]).rstrip())
@@ -119,13 +122,15 @@ def survey(args: Namespace) -> Reply:
 
 def tune(args: Namespace) -> Reply:
     """Find the smallest plan that meets a KL, and write it for msModelSlim."""
-    from labkit.extras.models.plan import check_plan_path
+    from labkit.extras.models.plan_yaml import check_plan_path
+    from labkit.extras.models.ranks import joined
     from labkit.extras.models.texts import files_among
     from labkit.extras.models.tune import tune
 
     check_plan_path(args.out, files_among(args.text, args.calibration))
     options = _given(args, "max_kl", "weight_only", *_READING, *_CALIBRATING)
-    found = tune(args.model, args.text, **options)
+    with joined():
+        found = tune(args.model, args.text, **options)
     plan, data = found.save(args.out)
     files = [str(args.out.with_name(file.name)) for file in (plan, data)]
     lines = [repr(found), *(f"Wrote {file}" for file in files)]
@@ -156,8 +161,11 @@ def tools(args: Namespace) -> Reply:
 def evaluate(args: Namespace) -> Reply:
     """Run a quantized checkpoint as served, and name its damaged layers."""
     from labkit.extras.models.evaluate import evaluate
+    from labkit.extras.models.ranks import joined
 
-    found = evaluate(args.folder, **_given(args, "against", "text", "prompt", "dtype", *_READING))
+    options = _given(args, "against", "text", "prompt", "dtype", *_READING)
+    with joined():
+        found = evaluate(args.folder, **options)
     return Reply(repr(found), found.to_dict(), int(found.faulty or bool(found.mismatch)))
 
 

@@ -2,14 +2,11 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from labkit.ascend.backends import choose_backend
 from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
@@ -17,19 +14,17 @@ from labkit.extras.checkpoints.audit import audit
 from labkit.extras.checkpoints.faults import Fault
 from labkit.extras.checkpoints.folder import Folder, read_folder
 from labkit.extras.models import source_check
+from labkit.extras.models.devices import backend_beside, choose_device, device_words
+from labkit.extras.models.export_run import run_exports
 from labkit.extras.models.loading import open_model
-from labkit.extras.models.measure import Score
-from labkit.extras.models.model import Flow, Model, weight_share
-from labkit.extras.models.rotated_source import RotatedSource, rotated_source
+from labkit.extras.models.model import Model, weight_share
 from labkit.extras.models.served_export import (
     Export,
-    continuation,
     has_tokenizer,
     open_export,
     prompt_ids,
 )
 from labkit.extras.models.sharing import digest
-from labkit.extras.models.source_check import BlockComparison, recording
 from labkit.extras.models.texts import (
     Text,
     cache_note,
@@ -40,17 +35,15 @@ from labkit.extras.models.texts import (
     windows,
 )
 from labkit.files.tensors import read_dtype
-from labkit.progress import progress_bar
 from labkit.torch_defaults import standard_defaults
 
 _SHOWN = 10  # suspects in the text
 _LARGE_KL = 0.1  # nats a token, or about a tenth more perplexity
 _SMALL_KL = 0.02  # what sound 8-bit exports lose; only under it is a checkpoint cleared
-_SAME_STATE = 1e-3  # a relative error; float32 leaves about 1e-6
 
 PROMPT = "The capital of France is"
 _LEFT_OUT = (
-    "No server was run. Norms, attention and float layers ran in float32 on the CPU, and nothing "
+    "No server was run. Norms, attention and float layers ran in float32 on {}, and nothing "
     "was split across devices."
 )
 _ROTATED = (
@@ -202,14 +195,6 @@ def _listed(title: str, items: list[Any], most: int) -> list[str]:
     return lines
 
 
-@dataclass(eq=False)
-class _Outcome:
-    score: Score = field(default_factory=Score)
-    faults: dict[str, Fault] = field(default_factory=dict)
-    drift: dict[str, float] = field(default_factory=dict)
-    mismatch: str = ""
-
-
 @standard_defaults()
 @torch.no_grad()
 def evaluate(
@@ -221,6 +206,7 @@ def evaluate(
     window: int | None = None,
     prompt: str = PROMPT,
     chip: str | None = None,
+    device: str | torch.device | None = None,
     dtype: Any = None,
     tokenizer: Any = None,
     trust_remote_code: bool = False,
@@ -237,7 +223,8 @@ def evaluate(
     check_sizes(window, tokens)
     texts = texts_of(text, "evaluation")
     runs_in = index.dtype if dtype is None else read_dtype(dtype)
-    backend = choose_backend(chip, index.home_chip(runs_in))
+    place = choose_device(device)
+    backend = backend_beside(place, chip, index.home_chip(runs_in))
     export, exact = _open(index, against, tokenizer, backend, runs_in, trust_remote_code)
     model = export.model
     cached = index.description.attention.kv_cache_type == "C8"
@@ -246,22 +233,17 @@ def evaluate(
     start = prompt_ids(model, prompt)
     errors = audit(folder, chip=chip, dtype=runs_in).errors
 
-    rotated = rotated_source(exact, export) if exact else None
-    run = _run(export, exact, rotated, judged)
-    generated = continuation(export, start, count_tokens(judged))
+    (run,) = run_exports([export], exact, judged, start, place)
     mismatch = run.mismatch
     faults = _joined({} if mismatch else run.faults, export.misloaded)
     worst_first = sorted(faults.items(), key=lambda item: -item[1].error)
     perplexity = run.score.perplexity
-    notes = [*sorted(export.notes | export.in_float), *(exact.remarks if exact else ()), _LEFT_OUT]
+    notes = [*sorted(export.notes | export.in_float), *(exact.remarks if exact else ())]
+    notes.append(_LEFT_OUT.format(device_words(place)))
     if cached:
         notes.insert(0, cache_note(model, judged))
-    if mismatch or rotated:
+    if mismatch or run.rotated:
         notes.insert(0, f"Layers were not compared, since {mismatch}." if mismatch else _ROTATED)
-    cannot_tell = rotated is None and (exact is None or bool(mismatch))
-    meant = None
-    if exact and not export.misloaded.keys().isdisjoint(model.layers):
-        meant = _run(replace(export, as_meant=True), exact, rotated, judged).score.kl
     return Evaluation(
         checkpoint=source_check.shown_name(model),
         against=source_check.shown_name(exact) if exact else None,
@@ -273,13 +255,13 @@ def evaluate(
         vocabulary=model.vocabulary,
         perplexity={**perplexity, "float": perplexity["float"] if exact else None},
         kl=run.score.kl if exact else None,
-        kl_as_meant=meant,
+        kl_as_meant=run.kl_as_meant,
         size_bytes=index.size_bytes,
         quantized_share=weight_share(model, export.quantized),
         weight_only_share=weight_share(model, export.weight_only),
-        rotated=None if cannot_tell else rotated is not None,
+        rotated=run.rotated,
         prompt=prompt,
-        generated=generated,
+        generated=run.generated,
         suspects=[Suspect(name, f.message) for name, f in worst_first],
         mismatch=mismatch,
         partly_float=bool(export.in_float),
@@ -318,64 +300,3 @@ def _open(
         exact = open_model(against, export.model.tokenizer, trust_remote_code=trusted)
     source_check.check_shapes(exact, export.model)
     return export, exact
-
-
-def _run(
-    export: Export, exact: Model | None, rotated: RotatedSource | None, judged: Sequence[Tensor]
-) -> _Outcome:
-    """Run the windows through both models a block at a time, and compare each block.
-
-    Blocks are compared with `rotated` if there is one, but the KL is always from `exact` itself.
-    """
-    model, run = export.model, _Outcome()
-    source = rotated.model if rotated else exact
-    flows = [model.enter(ids) for ids in judged]
-    floats = [exact.enter(ids) for ids in judged] if exact else []
-    compared = [rotated.model.enter(ids) for ids in judged] if rotated else floats
-    if exact:
-        source_check.check_finite(exact)
-    for stage in progress_bar(model.stages, "Running", unit="block"):
-        with export.served(stage) as block:
-            flows = [model.step(stage, flow) for flow in flows]
-        if exact and rotated:
-            with exact.loaded(stage):
-                source_check.check_finite(exact, stage)
-                floats = [exact.step(stage, flow) for flow in floats]
-        if source:
-            with model.loaded(stage), source.loaded(stage):
-                source_check.check_finite(source, stage)
-                with recording(source, stage, with_cache=block.cache is not None) as ranges:
-                    compared = [source.step(stage, flow) for flow in compared]
-                BlockComparison(source, model, stage, block, ranges, run.faults).run()
-            run.drift[stage] = _drift(flows, compared)
-        if not rotated:
-            floats = compared
-    for at, flow in enumerate(progress_bar(flows, "Scoring", unit="window")):
-        for rows in model.pieces(flow):
-            logits = model.logits(flow, rows)
-            wanted = exact.logits(floats[at], rows) if exact else logits
-            run.score.add(wanted, logits, flow.ids[:, rows])
-    if source:
-        if not math.isfinite(run.score.perplexity["float"]):
-            raise LabError(
-                f"The float model {source_check.shown_name(source)} gives NaN or inf on this "
-                "text, so nothing can be judged against it. Check its config and its weights."
-            )
-        run.faults |= source_check.outside_blocks(source, model)
-        run.mismatch = source_check.mismatch(source, export, run.faults)
-    if rotated:
-        turned = [replace(flow, hidden=flow.hidden @ rotated.hidden) for flow in floats]
-        if _drift(compared, turned) > _SAME_STATE:
-            run.mismatch = (
-                f"the export is rotated in a way that is not known for {model.model_type}"
-            )
-    return run
-
-
-def _drift(flows: Sequence[Flow], floats: Sequence[Flow]) -> float:
-    """Return the median token's relative error."""
-    errors = [
-        (ours.hidden - theirs.hidden).norm(dim=-1).flatten() / theirs.hidden.norm(dim=-1).flatten()
-        for ours, theirs in zip(flows, floats, strict=True)
-    ]
-    return float(torch.cat(errors).nan_to_num(torch.inf, torch.inf).median())

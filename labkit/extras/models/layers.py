@@ -29,6 +29,12 @@ def weight_of(module: Any) -> Tensor:
     return weight.T if _is_conv1d(module) else weight
 
 
+def bias_of(module: Any) -> Tensor | None:
+    """Return a layer's or a norm's bias on the CPU, if it has one."""
+    bias = getattr(module, "bias", None)
+    return None if bias is None else bias.cpu()
+
+
 def shape_of(module: Any) -> tuple[int, ...]:
     """Return a linear layer's [N, K], even if its weight is not loaded."""
     return tuple(module.weight.shape[:: -1 if _is_conv1d(module) else 1])
@@ -54,11 +60,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def watching(modules: Mapping[str, nn.Module], watcher: Watcher) -> Iterator[None]:
-    """Call `watcher` with each input and output of these modules."""
+    """Call `watcher` with each input and output of these modules, on the CPU."""
 
     def hook(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if inputs[0].numel():  # an expert may get no tokens
-            watcher(name, inputs[0], output)
+            watcher(name, inputs[0].cpu(), output.cpu())
 
     with ExitStack() as stack:
         for name, module in modules.items():
@@ -102,7 +108,8 @@ class Experts(nn.Module):
         owners = top_k_index.flatten()
         order, counts = owners.argsort(stable=True), owners.bincount(minlength=self.count)
         tokens = order // top_k_index.shape[-1]
-        y = (self.served or self._by_layers)(hidden_states[tokens], counts)
+        x = hidden_states[tokens]
+        y = (self.served or self._by_layers)(x, counts.cpu()).to(x.device)
         weighted = y * top_k_weights.flatten()[order, None]
         return torch.zeros_like(hidden_states).index_add(0, tokens, weighted)
 

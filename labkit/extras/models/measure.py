@@ -10,41 +10,19 @@ from torch import Tensor, nn
 
 from labkit.ascend.formats.records import dtype_name
 from labkit.extras.models.calibration import Calibration
+from labkit.extras.models.devices import device_words
 from labkit.extras.models.layers import experts_of, watching
-from labkit.extras.models.model import Flow, Model, weight_share
+from labkit.extras.models.model import CPU, Flows, Model, weight_share
 from labkit.extras.models.quantize import Setup, StageQuantizer, Target
+from labkit.extras.models.ranks import check_same, gathered, own_part
+from labkit.extras.models.score import Score, score_windows
 from labkit.extras.models.serving import CACHE_NOTE, serving
 from labkit.metrics import decibels
 from labkit.progress import progress_bar
 from labkit.quant.loaded_linear import LoadedLinear, serving_fault
 
-
-@dataclass
-class Score:
-    """Sums over the windows that were added."""
-
-    totals: Tensor = field(default_factory=lambda: torch.zeros(3, dtype=torch.float64))
-    predictions: int = 0
-
-    def add(self, exact: Tensor, quantized: Tensor, ids: Tensor) -> None:
-        """Add a window, from the two models' logits [T, vocabulary] for ids [1, T]."""
-        pieces = (tensor.split(8) for tensor in (exact[:-1], quantized[:-1], ids[0, 1:, None]))
-        for first, second, targets in zip(*pieces, strict=True):
-            p, q = first.log_softmax(-1), second.log_softmax(-1)
-            kl = (p.exp() * (p - q)).masked_fill(p.isinf(), 0).sum()
-            losses = -p.gather(1, targets).sum(), -q.gather(1, targets).sum()
-            self.totals += torch.stack([*losses, kl])
-        self.predictions += ids.shape[1] - 1
-
-    @property
-    def perplexity(self) -> dict[str, float]:
-        exact, quantized = (self.totals[:2] / self.predictions).exp().tolist()
-        return {"float": exact, "quantized": quantized}
-
-    @property
-    def kl(self) -> float:
-        """In nats per token. A model that overflows is infinitely far."""
-        return float((self.totals[2] / self.predictions).nan_to_num(torch.inf, torch.inf))
+Routes = dict[int, list[Tensor]]  # by window, the sorted experts [T, k] of each MoE layer
+Energies = dict[str, list[Tensor]]  # by layer, each token's signal and error [2, T] in each window
 
 
 @dataclass(frozen=True)
@@ -83,90 +61,101 @@ def measure(
     """
     model = calibration.model
     original = original or model
-    floats = [model.enter(ids) for ids in windows]
-    exact = floats if original is model else [original.enter(ids) for ids in windows]
-    flows = [{at: floats[at] for at in trial.windows} for trial in trials]
+    check_same("their tokens", [ids.tolist() for ids in windows])
+    costs = [ids.numel() * _passes(trials, at) for at, ids in enumerate(windows)]
+    own = {at: windows[at] for at in own_part(costs)}
+    floats = model.enter_all(own)
+    exact = floats if original is model else original.enter_all(own)
+    flows = [{at: floats[at] for at in trial.windows if at in own} for trial in trials]
     by_layer = next((trial for trial in trials if trial.by_layer), None)
     for stage in progress_bar(model.stages, "Measuring", unit="block"):
         if original is not model:
             with original.loaded(stage):
-                exact, routes = _float_step(original, stage, exact)
+                exact, routes = _routed_step(original, stage, exact)
         with model.loaded(stage):
-            quantizer = StageQuantizer(calibration, stage, target)
+            quantizer = StageQuantizer(calibration, stage, target, [t.setup for t in trials])
+            energies: Energies = defaultdict(list)
             if original is model:
-                exact, routes = _layer_step(quantizer, exact, by_layer)
+                exact, routes = _layer_step(quantizer, exact, by_layer, energies)
             elif by_layer:
-                floats, _ = _layer_step(quantizer, floats, by_layer)
-            for trial, own in zip(trials, flows, strict=True):
-                _quantized_step(quantizer, trial, own, routes)
-    for at, flow in enumerate(progress_bar(exact, "Scoring", unit="window")):
-        for rows in original.pieces(flow):
-            logits = original.logits(flow, rows)
-            for trial, own in zip(trials, flows, strict=True):
-                if at in own:
-                    trial.score.add(logits, model.logits(own[at], rows), flow.ids[:, rows])
+                floats, _ = _layer_step(quantizer, floats, by_layer, energies)
+            for trial, of_trial in zip(trials, flows, strict=True):
+                _quantized_step(quantizer, trial, of_trial, routes)
+            if by_layer:
+                _add_layers(by_layer, quantizer.layers(by_layer.setup), gathered(energies))
+    scores = score_windows(original, exact, [(model, of_trial) for of_trial in flows])
+    for trial, score in zip(trials, scores, strict=True):
+        trial.score = score
+        trial.routings = sum(gathered(trial.routings))
+        trial.rerouted = sum(gathered(trial.rerouted))
 
 
 def float_kl(original: Calibration, transformed: Calibration) -> float:
     """Return the KL that transforming cost by itself, on the windows that both were run on."""
-    score = Score()
-    for exact, flow in zip(original.outputs, transformed.outputs, strict=True):
-        for rows in original.model.pieces(exact):
-            logits = original.model.logits(exact, rows), transformed.model.logits(flow, rows)
-            score.add(*logits, flow.ids[:, rows])
+    exact, flows = ({at: c.outputs[at] for at in original.own} for c in (original, transformed))
+    (score,) = score_windows(original.model, exact, [(transformed.model, flows)])
     return max(score.kl, 0.0)  # rounding can take a KL of nothing below zero
 
 
-def _float_step(
-    model: Model, stage: str, flows: Sequence[Flow]
-) -> tuple[list[Flow], list[list[Tensor]]]:
+def _passes(trials: Sequence[PlanTrial], window: int) -> int:
+    """Count how often a window goes through the model, in float and quantized."""
+    return 1 + sum(1 + trial.by_layer for trial in trials if window in trial.windows)
+
+
+def _routed_step(model: Model, stage: str, flows: Flows) -> tuple[Flows, Routes]:
     """Return a loaded stage's outputs and routes for each window."""
-    outputs, routes = [], []
-    for flow in flows:
-        with _routing(model, stage) as chosen:
-            outputs.append(model.step(stage, flow))
-        routes.append(chosen)
+    outputs, routes = {}, {}
+    for at, flow in flows.items():
+        with _routing(model, stage) as routes[at]:
+            outputs[at] = model.step(stage, flow)
     return outputs, routes
 
 
 def _layer_step(
-    quantizer: StageQuantizer, flows: Sequence[Flow], trial: PlanTrial | None
-) -> tuple[list[Flow], list[list[Tensor]]]:
-    """Take a float step, and on the way measure each of the trial's layers alone."""
+    quantizer: StageQuantizer, flows: Flows, trial: PlanTrial | None, energies: Energies
+) -> tuple[Flows, Routes]:
+    """Take a float step, and on the way add each of the trial's layers alone to `energies`."""
     model, stage = quantizer.calibration.model, quantizer.stage
     if trial is None:
-        return _float_step(model, stage, flows)
+        return _routed_step(model, stage, flows)
     layers = quantizer.layers(trial.setup)
-    energies: dict[str, list[Tensor]] = defaultdict(list)
 
     def watch(name: str, x: Tensor, y: Tensor) -> None:
         parts = (part.square().sum(-1, dtype=torch.float64) for part in (y, layers[name](x) - y))
         energies[name].append(torch.stack(list(parts)).flatten(1))
 
-    outputs, routes = [], []
-    for at, flow in enumerate(flows):
+    outputs: Flows = {}
+    routes: Routes = {}
+    for at, flow in flows.items():
         watched = layers if at in trial.windows else {}
         with watching({name: model.layers[name] for name in watched}, watch):
-            output, route = _float_step(model, stage, [flow])
-        outputs += output
-        routes += route
-    trial.layers |= {name: _error(*torch.cat(parts, 1)) for name, parts in energies.items()}
-    trial.unservable = trial.unservable or _unservable(layers)
+            output, route = _routed_step(model, stage, {at: flow})
+        outputs |= output
+        routes |= route
     return outputs, routes
 
 
+def _add_layers(
+    trial: PlanTrial, layers: Mapping[str, LoadedLinear], by_rank: Sequence[Energies]
+) -> None:
+    for name in layers:
+        if parts := [part for energies in by_rank for part in energies[name]]:
+            trial.layers[name] = _error(*torch.cat(parts, 1))
+    trial.unservable = trial.unservable or _unservable(layers)
+
+
 def _quantized_step(
-    quantizer: StageQuantizer, trial: PlanTrial, flows: dict[int, Flow], routes: list[list[Tensor]]
+    quantizer: StageQuantizer, trial: PlanTrial, flows: Flows, routes: Routes
 ) -> None:
     model, stage, setup = quantizer.calibration.model, quantizer.stage, trial.setup
     with serving(model, stage, quantizer.layers(setup), quantizer.cache(setup)) as notes:
         trial.notes.update(notes)
-        for at, flow in flows.items():
-            with _routing(model, stage) as chosen:
-                flows[at] = model.step(stage, flow)
-            for ours, theirs in zip(chosen, routes[at], strict=True):
-                trial.routings += len(ours)
-                trial.rerouted += int((ours != theirs).any(-1).sum())
+        outputs, chosen = _routed_step(model, stage, flows)
+    flows |= outputs
+    for at in flows:
+        for ours, theirs in zip(chosen[at], routes[at], strict=True):
+            trial.routings += len(ours)
+            trial.rerouted += int((ours != theirs).any(-1).sum())
 
 
 @contextmanager
@@ -175,7 +164,7 @@ def _routing(model: Model, stage: str) -> Iterator[list[Tensor]]:
     chosen: list[Tensor] = []
 
     def hook(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        chosen.append((args[1] if len(args) > 1 else kwargs["top_k_index"]).sort().values)
+        chosen.append((args[1] if len(args) > 1 else kwargs["top_k_index"]).cpu().sort().values)
 
     with ExitStack() as stack:
         for experts in experts_of(model.module, stage).values():
@@ -210,6 +199,8 @@ def trial_notes(calibration: Calibration, target: Target, trial: PlanTrial) -> l
     """Return sentences on what a measured trial left out."""
     model = calibration.model
     notes = [*model.notes, *sorted(trial.notes)]
+    if model.device != CPU:
+        notes.append(f"Float passes and gradients ran in float32 on {device_words(model.device)}.")
     if model.dtype != target.dtype:
         stored, served = dtype_name(model.dtype), dtype_name(target.dtype)
         notes.append(f"The model is {stored}, and its quantized layers run in {served}.")

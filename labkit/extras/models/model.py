@@ -1,18 +1,22 @@
-"""A model's modules without their weights. A stage gets them only while it runs."""
+"""A model's modules without their weights. A stage gets them only while it runs.
+
+Weights and their arithmetic may be on a device. What goes in and comes out is always on the CPU.
+"""
 
 import ctypes
+import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.architecture import Architecture, architecture_of
@@ -21,6 +25,7 @@ from labkit.extras.models.left_out import LeftOut
 from labkit.files.readers import Shelf
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for its input
+CPU = torch.device("cpu")
 _LOGITS_AT_ONCE = 2**24  # 64 MB in float32
 _PLAIN = (Tensor, type(None), bool, int, float, str)
 _SELECTS = "an indexer only chooses tokens, so that its error cannot be ranked"
@@ -45,6 +50,9 @@ class Flow:
     calls: Mapping[str, Call]
 
 
+Flows = dict[int, Flow]  # the windows that one rank runs, by their place among all
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """The modules are labkit's own copy, so a user's model is never changed."""
@@ -59,6 +67,7 @@ class Model:
     stored_names: Mapping[str, str] = field(default_factory=dict)  # by transformers' names
     left_out: LeftOut = field(default_factory=LeftOut)
     folder: Path | None = None  # where its files are, unless it was passed in memory
+    device: torch.device = CPU
 
     @property
     def config(self) -> Any:
@@ -145,6 +154,18 @@ class Model:
         """Return the layers of a stage that can be quantized, by name."""
         return {name: layer for name, layer in self.layers.items() if name.startswith(f"{stage}.")}
 
+    def fingerprint(self) -> str:
+        """Hash each parameter's shape, and the values of the vectors, such as the norms' weights.
+
+        That tells two trainings of one architecture apart, and reads next to nothing.
+        """
+        found = hashlib.sha256()
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            found.update(f"{name} {parameter.shape}".encode())
+            if parameter.dim() == 1 and name in self.weights:
+                found.update(self.weights[name]().to(CPU, torch.float32).numpy().tobytes())
+        return found.hexdigest()
+
     @contextmanager
     def loaded(self, stage: str) -> Iterator[None]:
         """Give a stage its float32 weights, and free them afterwards."""
@@ -161,19 +182,28 @@ class Model:
     def enter(self, ids: Tensor) -> Flow:
         """Embed a window [1, T], and note the masks and positions that each block is given."""
         _, given, calls = self._without_blocks(ids)
-        return Flow(ids, given[0], calls)
+        return Flow(ids, *_moved((given[0], calls), CPU))
+
+    def enter_all(self, windows: Mapping[int, Tensor]) -> Flows:
+        """Embed each window."""
+        return {at: self.enter(ids) for at, ids in windows.items()}
+
+    def step_all(self, stage: str, flows: Flows) -> Flows:
+        """Run each window through a loaded stage."""
+        return {at: self.step(stage, flow) for at, flow in flows.items()}
 
     def step(self, stage: str, flow: Flow) -> Flow:
         """Run a loaded stage."""
         if stage in self._blocks:
-            args, kwargs = flow.calls[stage]
-            output = self._blocks[stage](flow.hidden, *args, **kwargs)
+            hidden, (args, kwargs) = _moved((flow.hidden, flow.calls[stage]), self.device)
+            output = self._blocks[stage](hidden, *args, **kwargs)
         else:
             outputs: list[Any] = []
             last = [*self._blocks.values()][-1]
             with last.register_forward_hook(lambda _, __, output: outputs.append(output)):
                 self._run(flow.ids)
             output = outputs[-1]
+        output = _moved(output, CPU)
         if isinstance(output, Tensor):
             return Flow(flow.ids, output, flow.calls)
 
@@ -185,7 +215,7 @@ class Model:
 
     def logits(self, flow: Flow, rows: slice = slice(None)) -> Tensor:
         """Return the logits [rows, vocabulary] of these tokens, from the last stage's output."""
-        return self._without_blocks(flow.ids, flow.hidden, rows)[0]
+        return self._without_blocks(flow.ids, flow.hidden.to(self.device), rows)[0].cpu()
 
     def pieces(self, flow: Flow) -> list[slice]:
         """Split a window into runs of tokens whose logits are small enough to hold.
@@ -196,12 +226,15 @@ class Model:
         return [slice(at, at + size + 1) for at in range(0, flow.ids.shape[1] - 1, size)]
 
     def _run(self, ids: Tensor) -> Tensor:
-        return self._with_ends(input_ids=ids, use_cache=False).logits[0]
+        return self.with_ends(input_ids=ids.to(self.device), use_cache=False).logits[0]
 
     @cached_property
-    def _with_ends(self) -> Any:
+    def with_ends(self) -> Any:
         """The module, once all outside its blocks is loaded: embeddings, final norm and head."""
         self._load([name for name in self._parameters("") if not name.startswith(f"{self._list}.")])
+        for module in self.module.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
         return self.module
 
     def _without_blocks(
@@ -315,7 +348,7 @@ class Model:
     def _refuse_too_large(self, stage: str) -> None:
         """Refuse a stage whose weights alone would fill the memory, and so end the process."""
         needed = 4 * sum(p.numel() for p in self.module.get_submodule(stage).parameters())
-        if needed > (memory := _memory_bytes()):
+        if self.device == CPU and needed > (memory := _memory_bytes()):
             raise LabError(
                 f"{stage} of {self.name} takes {needed / 1e9:.3g} GB in float32, and this machine "
                 f"has {memory / 1e9:.3g} GB. Use a machine with more memory."
@@ -327,7 +360,7 @@ class Model:
             read, wanted = self.weights[name], self.module.get_parameter(name).shape
             if read not in tied:
                 # A copy, since the user's own tensor may be one that autograd refuses.
-                tied[read] = read().detach().to("cpu", torch.float32, copy=True)
+                tied[read] = read().detach().to(CPU, torch.float32, copy=True).to(self.device)
             if tied[read].shape != wanted:
                 raise LabError(
                     f"{name} is {list(tied[read].shape)} in {self.name}, but its config implies "
@@ -355,6 +388,11 @@ def _with_arguments(calls: Mapping[str, Call], change: Callable[[Any], Any]) -> 
         name: (tuple(map(change, args)), {key: change(value) for key, value in kwargs.items()})
         for name, (args, kwargs) in calls.items()
     }
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """Move each tensor within a value, and one that occurs many times only once."""
+    return tree_map_only(Tensor, cache(lambda tensor: tensor.to(device)), value)
 
 
 def _in_any_block(name: str) -> str:

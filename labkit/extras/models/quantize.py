@@ -1,8 +1,9 @@
 """Make the quantized layers of one loaded stage, smoothed as msModelSlim smooths them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import INT8
 from labkit.errors import LabError
 from labkit.extras.models.calibration import Calibration, layer_inputs
-from labkit.extras.models.layers import weight_of
+from labkit.extras.models.layers import bias_of, weight_of
 from labkit.extras.models.model import Model, weight_count
+from labkit.extras.models.ranks import shared
 from labkit.extras.models.serving import Int8Cache
 from labkit.quant.layer_config import FLOAT_BITS, LayerCalibration, LayerConfig, quantize_layer
 from labkit.quant.loaded_linear import LoadedLinear
@@ -22,7 +24,10 @@ from labkit.quant.transforms.base import UNCHANGED, FittedTransform, Stats, chan
 from labkit.quant.transforms.smoothing import Smoothing, scale_channels, smoothing_factors
 from labkit.quant.weights import needs_hessian
 
+Job = tuple[str, LayerConfig]  # a layer, and how to quantize it
+Steps = dict[str, Any]  # what `quantize_layer` lets its caller keep, by slot
 _LEAST_PEAK = 1e-5
+_SLOW_METHOD = 30  # about what SSZ or GPTQ costs, in times min-max
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,26 +44,24 @@ class Target:
     dtype: torch.dtype
 
 
-@dataclass(eq=False)
 class StageQuantizer:
-    """Makes each layer once, however many setups share it."""
+    """Makes the layers that some setups need, each once. The ranks share that work."""
 
-    calibration: Calibration
-    stage: str
-    target: Target
-    _layers: dict[tuple[str, LayerConfig], LoadedLinear] = field(default_factory=dict)
-    _factors: dict[float, dict[str, Tensor]] = field(default_factory=dict)  # by alpha
+    def __init__(
+        self, calibration: Calibration, stage: str, target: Target, setups: Sequence[Setup]
+    ) -> None:
+        self.calibration, self.stage, self.target = calibration, stage, target
+        self._factors: dict[float, dict[str, Tensor]] = {}  # by alpha
+        self._layers: dict[Job, LoadedLinear] = {}
+        jobs = list(dict.fromkeys(job for setup in setups for job in self._jobs(setup)))
+        done = shared(self._quantize, jobs, [_cost(calibration.model, *job) for job in jobs])
+        for job, steps in zip(jobs, done, strict=True):
+            if job not in self._layers:
+                self._layers[job] = self._make(*job, _with_own_format(steps, job[1]))
 
     def layers(self, setup: Setup) -> dict[str, LoadedLinear]:
         """Return the stage's quantized layers under a setup, of those `can_quantize` allows."""
-        found = {}
-        for name in self.calibration.model.layers_of(self.stage):
-            config = setup.configs.get(name)
-            if config and can_quantize(self.calibration, name, config):
-                if (name, config) not in self._layers:
-                    self._layers[name, config] = self._make(name, config)
-                found[name] = self._layers[name, config]
-        return found
+        return {name: self._layers[name, config] for name, config in self._jobs(setup)}
 
     def cache(self, setup: Setup) -> Int8Cache | None:
         """Return the stage's int8 cache, with dynamic_cache's symmetric scale for each channel."""
@@ -69,9 +72,27 @@ class StageQuantizer:
         scales = {kind: symmetric_scale(s.peak, INT8).clamp(min=least) for kind, s in seen.items()}
         return Int8Cache(scales, dict.fromkeys(scales, torch.zeros(1)), self.target.dtype)
 
-    def _make(self, name: str, config: LayerConfig) -> LoadedLinear:
+    def _jobs(self, setup: Setup) -> Iterator[Job]:
+        for name in self.calibration.model.layers_of(self.stage):
+            config = setup.configs.get(name)
+            if config and can_quantize(self.calibration, name, config):
+                yield name, config
+
+    def _quantize(self, job: Job) -> Steps:
+        steps: Steps = {}
+        self._layers[job] = self._make(*job, steps)
+        return steps
+
+    def _make(self, name: str, config: LayerConfig, steps: Steps) -> LoadedLinear:
+        """Make a layer. The slow steps are taken from `steps`, or else done and added to it."""
+
+        def cached(slot: str, _: Hashable, make: Callable[[], Any]) -> Any:
+            if slot not in steps:
+                steps[slot] = make()
+            return steps[slot]
+
         model, backend = self.calibration.model, self.target.backend
-        weight, bias = weight_of(model.layers[name]), model.layers[name].bias
+        weight, bias = weight_of(model.layers[name]), bias_of(model.layers[name])
         config, seen = replace(config, dtype=self.target.dtype), None
         if name in self.calibration.stats:
             seen = LayerCalibration(self.calibration.stats[name], lambda: self._rows[name])
@@ -79,7 +100,9 @@ class StageQuantizer:
             config = uncalibrated(config)
         try:
             transform = self._fit(name, config.transforms)
-            loaded = quantize_layer(weight, seen, config, backend, bias=bias, transform=transform)
+            loaded = quantize_layer(
+                weight, seen, config, backend, bias=bias, transform=transform, cached=cached
+            )
         except LabError as error:
             error.args = (f"{name}: {error}",)
             raise
@@ -111,6 +134,16 @@ class StageQuantizer:
     def _rows(self) -> dict[str, Tensor]:
         model, flows = self.calibration.model, self.calibration.inputs(self.stage)
         return layer_inputs(model, self.stage, flows, model.layers_of(self.stage))
+
+
+def _cost(model: Model, name: str, config: LayerConfig) -> int:
+    return weight_count(model, [name]) * (1 if config.method == "min-max" else _SLOW_METHOD)
+
+
+def _with_own_format(steps: Steps, config: LayerConfig) -> Steps:
+    """Replace the copy of a format that another rank sent, as formats are compared by identity."""
+    own = config.definition.scheme.weight_format
+    return steps | {"weight": replace(steps["weight"], format=own)}
 
 
 def uncalibrated(config: LayerConfig) -> LayerConfig:

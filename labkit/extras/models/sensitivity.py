@@ -18,7 +18,9 @@ from labkit.errors import LabError
 from labkit.extras.models.calibration import Calibration
 from labkit.extras.models.model import Flow, Model
 from labkit.extras.models.quantize import Setup, StageQuantizer, Target
+from labkit.extras.models.ranks import check_same, gathered
 from labkit.extras.models.serving import changing_cache
+from labkit.extras.models.sharing import digest
 from labkit.progress import progress_bar
 
 KV_CACHE = "the KV cache"
@@ -31,7 +33,7 @@ KNEE = 6.0
 @dataclass(frozen=True, eq=False)
 class _Seen:
     x: Tensor
-    y: Tensor  # a node of the graph
+    y: Tensor  # a node of the graph, which may be on the device
 
 
 def estimate_sensitivity(
@@ -41,20 +43,39 @@ def estimate_sensitivity(
     model = calibration.model
     estimates: list[dict[str, float]] = [defaultdict(float) for _ in setups]
     predictions = sum(flow.ids.shape[1] - 1 for flow in calibration.outputs)
-    generator = torch.Generator().manual_seed(0)
-    gradients = [_loss_gradients(model, flow, generator) for flow in calibration.outputs]
+    check_same("their options", [_described(setup, target) for setup in setups])
+    gradients = _last_gradients(calibration)
     for stage in progress_bar(model.stages[::-1], "Weighing errors", unit="block"):
         with model.loaded(stage):
-            quantizer = StageQuantizer(calibration, stage, target)
-            for at, flow in enumerate(calibration.inputs(stage)):
-                has_cache = stage in calibration.cache_stats
-                seen, slopes, gradients[at] = _backward(
-                    model, stage, flow, gradients[at], has_cache
-                )
+            quantizer = StageQuantizer(calibration, stage, target, setups)
+            flows, has_cache = calibration.inputs(stage), stage in calibration.cache_stats
+            for at, later in gradients.items():
+                seen, slopes, gradients[at] = _backward(model, stage, flows[at], later, has_cache)
                 for setup, kl in zip(setups, estimates, strict=True):
                     for name, nats in _layer_kls(quantizer, setup, seen, slopes):
                         kl[name] += nats / predictions
-    return [dict(kl) for kl in estimates]
+    return [_summed(by_rank) for by_rank in zip(*gathered(estimates), strict=True)]
+
+
+def _described(setup: Setup, target: Target) -> tuple[object, ...]:
+    backend = target.backend.chip.name, target.backend.measured
+    return digest(repr(setup.configs)), setup.kv_cache, target.dtype, backend
+
+
+def _summed(parts: Sequence[dict[str, float]]) -> dict[str, float]:
+    names = sorted(set().union(*parts))
+    return {name: sum(part.get(name, 0.0) for part in parts) for name in names}
+
+
+def _last_gradients(calibration: Calibration) -> dict[int, list[Tensor]]:
+    """Return `_loss_gradients` for this rank's windows, with the labels that one rank draws."""
+    generator, gradients = torch.Generator().manual_seed(0), {}
+    for at, flow in enumerate(calibration.outputs):
+        if at in calibration.own:
+            gradients[at] = _loss_gradients(calibration.model, flow, generator)
+        elif count := flow.ids.shape[1] - 1:  # this takes as many random numbers
+            torch.ones(count, 1).multinomial(DRAWS, replacement=True, generator=generator)
+    return gradients
 
 
 def _loss_gradients(model: Model, flow: Flow, generator: torch.Generator) -> list[Tensor]:
@@ -85,7 +106,7 @@ def _backward(
     seen: dict[str, _Seen] = {}
 
     def keep(name: str, x: Tensor, y: Tensor) -> Tensor:
-        seen[name] = _Seen(x.detach(), y.requires_grad_())
+        seen[name] = _Seen(x.detach().cpu(), y.requires_grad_())
         return y.clone()  # the block may change its copy in place
 
     def hook(name: str, _: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
@@ -104,7 +125,8 @@ def _backward(
         for gradient in gradients
     ]
     earlier, *slopes = zip(*draws, strict=True)
-    return seen, dict(zip(seen, map(torch.stack, slopes), strict=True)), list(earlier)
+    stacked = (torch.stack(of_layer).cpu() for of_layer in slopes)
+    return seen, dict(zip(seen, stacked, strict=True)), list(earlier)
 
 
 def _layer_kls(
@@ -114,7 +136,7 @@ def _layer_kls(
     layers = {name: layer for name, layer in quantizer.layers(setup).items() if name in seen}
     architecture = quantizer.calibration.model.architecture
     for group in architecture.fused_groups(layers).values():
-        errors = {name: layers[name](seen[name].x) - seen[name].y for name in group}
+        errors = {name: layers[name](seen[name].x) - seen[name].y.cpu() for name in group}
         total = _nats(sum((slopes[name] * error).sum(-1) for name, error in errors.items()))
         yield from ((name, total / len(group)) for name in group)
     if cache := quantizer.cache(setup):

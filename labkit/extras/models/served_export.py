@@ -1,7 +1,7 @@
 """An export as a model that runs a block at a time, through the server's calls."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,8 +18,9 @@ from labkit.extras.checkpoints.reader import Checkpoint, natural_order
 from labkit.extras.checkpoints.served_layer import serve_stored
 from labkit.extras.models.layers import is_grouped, is_linear, shape_of, swapped
 from labkit.extras.models.loading import add_biases, bind, loading, skeleton_of, tokenizer_of
-from labkit.extras.models.model import Model
+from labkit.extras.models.model import Flow, Model
 from labkit.extras.models.names import stored_names
+from labkit.extras.models.ranks import rank, rank_count, sent
 from labkit.extras.models.serving import CACHE_NOTE, Int8Cache, has_cache, serving
 from labkit.extras.models.texts import windows
 from labkit.files.readers import Shelf
@@ -89,6 +90,11 @@ class Export:
         """Return the quantized layers whose input stays in float."""
         schemes = {name: self.folder.layouts[key].scheme for name, key in self.quantized.items()}
         return [name for name, each in schemes.items() if each and each.activations == "float"]
+
+    def fingerprint(self) -> tuple[object, ...]:
+        """Return what tells this export, and the way that it is run, from others."""
+        backend = self.backend.chip.name, self.backend.measured
+        return self.model.fingerprint(), self.folder.size_bytes, self.dtype, backend
 
     def weight(self, name: str) -> Tensor:
         """Read the float32 values that a module's weight stands for."""
@@ -303,14 +309,22 @@ def continuation(export: Export, prompt: Tensor, scored_tokens: int) -> str:
     count = min(max(scored_tokens // _SCORED_FOR_EACH, _FEWEST), _MOST)
     count = min(count, model.max_window - ids.shape[1])
     for _ in progress_bar(range(count), "Generating", unit="token"):
-        flow = model.enter(ids)
-        for stage in model.stages:
-            with export.served(stage):
-                flow = model.step(stage, flow)
-        logits = model.logits(flow, slice(-1, None))[0]
-        if logits.isnan().any() or int(logits.argmax()) == model.tokenizer.eos_token_id:
+        logits = model.logits(_relayed(export, model.enter(ids)), slice(-1, None))[0]
+        token = sent(None if logits.isnan().any() else int(logits.argmax()), 0)
+        if token in (None, model.tokenizer.eos_token_id):
             break
-        ids = torch.cat([ids, logits.argmax().reshape(1, 1)], 1)
+        ids = torch.cat([ids, torch.tensor([[token]])], 1)
     # Some tokenizers drop the space before a word that is decoded alone.
     start, whole = (model.tokenizer.decode(part[0].tolist()) for part in (prompt, ids))
     return str(whole.removeprefix(start))
+
+
+def _relayed(export: Export, flow: Flow) -> Flow:
+    """Run a few tokens through every stage. The ranks load one each, and then take turns."""
+    stages, count = export.model.stages, rank_count()
+    for start in range(0, len(stages), count):
+        turn = stages[start : start + count]
+        with export.served(turn[rank()]) if rank() < len(turn) else nullcontext():
+            for owner, stage in enumerate(turn):
+                flow = sent(export.model.step(stage, flow) if owner == rank() else None, owner)
+    return flow

@@ -20,7 +20,7 @@ from labkit.quant.loaded_linear import LoadedLinear
 from labkit.quant.transforms.base import UNCHANGED
 
 CACHE_NOTE = "Every token reads the int8 KV cache, as in decoding. A prefill reads floats."
-# Takes "k" or "v" and states [1, heads, T, size], and returns what attention is to read.
+# Takes "k" or "v" and states [1, heads, T, size] on the CPU, and returns what attention reads.
 Change = Callable[[str, Tensor], Tensor]
 UNGROUPED = (
     "Routed experts ran as separate matmuls: for their scheme, shape, transform or module, the "
@@ -126,7 +126,7 @@ def changing_cache(change: Change | None) -> Iterator[None]:
         return
     with _Attention(change) as attention:
         yield
-    if not attention.calls:
+    if not attention.calls and attention.is_used:
         raise LabError(
             "The int8 KV cache is modelled only for attention that runs through "
             'scaled_dot_product_attention. Load the model with attn_implementation="sdpa" '
@@ -138,10 +138,13 @@ class _Attention(TorchFunctionMode):
     def __init__(self, change: Change) -> None:
         super().__init__()
         self.change, self.calls = change, 0
+        self.is_used = False  # a rank may have no window to run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.is_used |= func is torch.nn.functional.linear
         if func is torch.nn.functional.scaled_dot_product_attention:
             self.calls += 1
             query, key, value, *rest = args
-            args = query, self.change("k", key), self.change("v", value), *rest
+            key, value = self.change("k", key.cpu()), self.change("v", value.cpu())
+            args = query, key.to(query.device), value.to(query.device), *rest
         return func(*args, **kwargs or {})

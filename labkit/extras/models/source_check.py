@@ -10,10 +10,10 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,10 +31,11 @@ from labkit.extras.checkpoints.faults import (
     relative_error,
     times,
 )
-from labkit.extras.models.layers import watching, weight_of
-from labkit.extras.models.model import Model
+from labkit.extras.models.layers import bias_of, watching, weight_of
+from labkit.extras.models.model import Flows, Model
+from labkit.extras.models.ranks import gathered, own_part
 from labkit.extras.models.served_export import ROUTER_BIAS, Export, ServedBlock
-from labkit.extras.models.serving import changing_cache
+from labkit.extras.models.serving import changing_cache, has_cache
 
 _FEW = 4  # faults that are still worth a look each
 
@@ -57,8 +58,8 @@ def check_shapes(exact: Model, export: Model) -> None:
 
 
 def check_finite(exact: Model, stage: str = "") -> None:
-    """Refuse NaN or inf in a loaded stage of the float model, or in all that it has loaded."""
-    for key, values in exact.module.get_submodule(stage).named_parameters(stage):
+    """Refuse NaN or inf in a loaded stage of the float model, or else in its ends."""
+    for key, values in exact.with_ends.get_submodule(stage).named_parameters(stage):
         if not values.is_meta and not all(bound.isfinite() for bound in values.aminmax()):
             raise LabError(
                 f"The float model {shown_name(exact)} holds NaN or inf in {key}, so nothing can "
@@ -73,16 +74,16 @@ def shown_name(model: Model) -> str:
 
 
 def outside_blocks(exact: Model, export: Model) -> dict[str, Fault]:
-    """Compare the embeddings, the final norm and the head, which both models have loaded."""
+    """Compare the embeddings, the final norm and the head."""
     blocks = tuple(f"{stage}." for stage in export.stages)
     found, seen = {}, set()
-    for key, values in export.module.named_parameters(remove_duplicate=False):
+    for key, values in export.with_ends.named_parameters(remove_duplicate=False):
         if key.startswith(blocks) or key not in exact.weights:
             continue
         if (readers := (export.weights[key], exact.weights[key])) in seen:  # tied in both
             continue
         seen.add(readers)
-        if fault := of_tensor(values, exact.module.get_parameter(key)):
+        if fault := of_tensor(values.cpu(), exact.with_ends.get_parameter(key).cpu()):
             found[key.removesuffix(".weight")] = fault
     return found
 
@@ -92,8 +93,10 @@ def mismatch(exact: Model, export: Export, found: Mapping[str, Fault]) -> str:
     if any("rotation" in part for parts in export.folder.layers.values() for part in parts):
         return "the export rotates some inputs as it runs, which is not modelled and was left out"
     name = shown_name(exact)
-    theirs, ours = (model.module.get_input_embeddings().weight for model in (exact, export.model))
-    if len(found) > _FEW and of_tensor(ours, theirs):
+    theirs, ours = (
+        model.with_ends.get_input_embeddings().weight for model in (exact, export.model)
+    )
+    if len(found) > _FEW and of_tensor(ours.cpu(), theirs.cpu()):
         return f"the export's embeddings and layers are not those of {name}"
     if sum(fault.unexplained for fault in found.values()) > max(_FEW, len(exact.layers) / 4):
         return f"many of the export's layers are scrambled, or not from {name}"
@@ -111,31 +114,40 @@ class Ranges:
 
     bounds: dict[str, Tensor] = field(default_factory=dict)  # each channel's peaks of x and of -x
     tokens: Counter[str] = field(default_factory=Counter)  # how many reached each layer
-    outputs: dict[str, float] = field(default_factory=dict)  # the largest RMS of any window
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # the largest RMS of any window
     cached: dict[str, Tensor] = field(default_factory=dict)  # peaks [heads, size] of "k" and "v"
 
 
-@contextmanager
-def recording(model: Model, stage: str, *, with_cache: bool) -> Iterator[Ranges]:
-    """Record the ranges of what runs through a stage while this lasts."""
-    ranges = Ranges()
+def recorded_step(
+    model: Model, stage: str, flows: Flows, *, with_cache: bool
+) -> tuple[Flows, Ranges]:
+    """Run a rank's windows through a loaded stage, and return the ranges of every rank's too."""
+    check_finite(model, stage)
+    own = Ranges()
 
     def watch(name: str, x: Tensor, y: Tensor) -> None:
         low, high = x.reshape(-1, x.shape[-1]).aminmax(dim=0)
-        _widen(ranges.bounds, name, torch.stack([high, -low]))
-        ranges.tokens[name] += x.shape[:-1].numel()
-        rms = float(y.norm()) / y.numel() ** 0.5
-        ranges.outputs[name] = max(rms, ranges.outputs.get(name, 0))
+        _widen(own.bounds, name, torch.stack([high, -low]))
+        own.tokens[name] += x.shape[:-1].numel()
+        _widen(own.outputs, name, y.norm() / y.numel() ** 0.5)
 
     def watch_cache(kind: str, states: Tensor) -> Tensor:
-        _widen(ranges.cached, kind, states[0].abs().amax(1))
+        _widen(own.cached, kind, states[0].abs().amax(1))
         return states
 
-    with (
-        watching(model.layers_of(stage), watch),
-        changing_cache(watch_cache if with_cache else None),
-    ):
-        yield ranges
+    change = watch_cache if with_cache and has_cache(model, stage) else None
+    with watching(model.layers_of(stage), watch), changing_cache(change):
+        outputs = model.step_all(stage, flows)
+    return outputs, _merged(gathered(own))
+
+
+def _merged(parts: Sequence[Ranges]) -> Ranges:
+    merged = Ranges(tokens=sum((part.tokens for part in parts), Counter()))
+    for part in parts:
+        for kind in ("bounds", "outputs", "cached"):
+            for name, peaks in getattr(part, kind).items():
+                _widen(getattr(merged, kind), name, peaks)
+    return merged
 
 
 def _widen(peaks: dict[str, Tensor], key: str, new: Tensor) -> None:
@@ -162,16 +174,29 @@ class BlockComparison:
         for name in self._matrices:
             if name not in readers:
                 fed[self.exact.architecture.norm_before(name, self._modules)].append(name)
+        gains: dict[str, Tensor] = {}
         for norm, names in fed.items():
-            gains = self._gains(norm)
+            gains |= dict.fromkeys(names, self._gains(norm))
             if norm:
-                self._shifts.update(dict.fromkeys(names, self._shift(norm, gains)))
-            for name in names:
-                self._compare(name, gains)
+                self._shifts.update(dict.fromkeys(names, self._shift(norm, gains[names[0]])))
+        self._compare_all(gains)
+        for norm, names in fed.items():
             if norm:
-                self._blame_norm(norm, names, gains)
+                self._blame_norm(norm, names, gains[names[0]])
         self._compare_others({*self._matrices, *filter(None, fed)})
         self._compare_cache()
+
+    def _compare_all(self, gains: Mapping[str, Tensor]) -> None:
+        """Compare this rank's part of the layers, and take over what the others found."""
+        sizes = {name: self._modules[name].weight.numel() for name in self._matrices}
+        names = list(gains)
+        for at in own_part(
+            [sizes[name] + sizes.get(self._reader(name) or "", 0) for name in names]
+        ):
+            self._compare(names[at], gains[names[at]])
+        for found, row_factors in gathered((self.found, self._row_factors)):
+            self.found.update(found)
+            self._row_factors.update(row_factors)
 
     def _compare(self, name: str, gains: Tensor) -> None:
         """Compare a layer whose input has been multiplied by `gains` [K]."""
@@ -288,10 +313,10 @@ class BlockComparison:
             folded = layer.folded_bias()
             stored = layer.bias if folded is None else folded
         else:
-            stored = self.export.layers[name].bias
+            stored = bias_of(self.export.layers[name])
         bias, expected = (
             torch.zeros(1) if each is None else each
-            for each in (stored, self.exact.layers[name].bias)
+            for each in (stored, bias_of(self.exact.layers[name]))
         )
         if name in self._shifts:
             unscaled = (self._shifts[name] / gains).nan_to_num(0, 0, 0)
@@ -302,12 +327,12 @@ class BlockComparison:
         parameters = self.export.module.get_submodule(self.stage).named_parameters(self.stage)
         for key, values in parameters:
             if key.rpartition(".")[0] not in done and key in self.exact.weights:
-                expected = self.exact.module.get_parameter(key)
-                self._note(key.removesuffix(".weight"), faults.of_tensor(values, expected))
+                expected = self.exact.module.get_parameter(key).cpu()
+                self._note(key.removesuffix(".weight"), faults.of_tensor(values.cpu(), expected))
         theirs = dict(self.exact.module.get_submodule(self.stage).named_buffers(self.stage))
         for key, buffer in self.export.module.get_submodule(self.stage).named_buffers(self.stage):
             if key.endswith(ROUTER_BIAS) and key in theirs:
-                self._note(key, faults.of_tensor(buffer, theirs[key]))
+                self._note(key, faults.of_tensor(buffer.cpu(), theirs[key].cpu()))
 
     def _compare_cache(self) -> None:
         if self.block.cache is None:
@@ -335,16 +360,15 @@ class BlockComparison:
         if not norm:
             return _ONE
         ours, theirs = (model.module.get_submodule(norm) for model in (self.export, self.exact))
-        probe = (-1.0) ** torch.arange(len(theirs.weight))[None]
-        first, second = (module(probe) - module(-probe) for module in (ours, theirs))
+        probe = ((-1.0) ** torch.arange(len(theirs.weight))[None]).to(self.exact.device)
+        first, second = ((module(probe) - module(-probe)).cpu() for module in (ours, theirs))
         # A channel that only the export shuts must not fit, and inf would fit anything.
         return (first / second).where((first != 0) | (second == 0), 1e-6)[0]
 
     def _shift(self, norm: str, gains: Tensor) -> Tensor:
         """Return what the export's norm adds, beyond the float one's bias times `gains`."""
         ours, theirs = (
-            getattr(model.module.get_submodule(norm), "bias", None)
-            for model in (self.export, self.exact)
+            bias_of(model.module.get_submodule(norm)) for model in (self.export, self.exact)
         )
         shift = torch.zeros_like(gains) if ours is None else ours
         return shift if theirs is None else shift - theirs * gains.nan_to_num()
@@ -384,7 +408,7 @@ class BlockComparison:
         return self.exact.architecture.reader_of(name, self._matrices)
 
     @cached_property
-    def _modules(self) -> dict[str, torch.nn.Module]:
+    def _modules(self) -> dict[str, Any]:
         """Return the float block's modules that have a weight."""
         modules = self.exact.module.get_submodule(self.stage).named_modules(prefix=self.stage)
         return {name: m for name, m in modules if isinstance(getattr(m, "weight", None), Tensor)}
@@ -392,4 +416,4 @@ class BlockComparison:
     @cached_property
     def _matrices(self) -> dict[str, None]:
         """Return the names of the linear layers and routers, as an ordered set."""
-        return dict.fromkeys(name for name in self._modules if self._float(name).dim() == 2)
+        return dict.fromkeys(name for name, m in self._modules.items() if m.weight.dim() == 2)

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.ascend.backends import choose_backend
 from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.extras.models.calibration import Calibration, calibrated
+from labkit.extras.models.devices import backend_beside, choose_device, placed
 from labkit.extras.models.expert_limits import experts_fault
 from labkit.extras.models.layers import is_linear
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.measure import PlanTrial, measure, trial_notes, unreached_experts
 from labkit.extras.models.model import Model, weight_share
-from labkit.extras.models.plan import Plan, Step, export_objection, matches, needs_data, read_plan
+from labkit.extras.models.patterns import matches
+from labkit.extras.models.plan import Plan, Step, export_objection, needs_data
+from labkit.extras.models.plan_yaml import read_plan
 from labkit.extras.models.quantize import Setup, Target, can_quantize, size_bytes
 from labkit.extras.models.sensitivity import KV_CACHE, estimate_sensitivity
 from labkit.extras.models.survey_result import (
@@ -76,6 +78,7 @@ def survey(
     exclude: str | Sequence[str] = (),
     dtype: Any = None,
     chip: str | None = None,
+    device: str | torch.device | None = None,
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     **transforms: float,
@@ -88,11 +91,13 @@ def survey(
     stands for `recipe` to `kv_cache`, and brings its calibration texts. msModelSlim itself applies
     its pre-steps, such as quarot. `exclude` names layers to leave in float, wildcards allowed.
     `transforms` are those of `prepare`, such as smooth=0.5, and a plan stands for them too.
+    `device` is where the float passes and gradients run: "cpu", "cuda" or "npu".
     """
     config = LayerConfig(recipe, method, asymmetric, group_size)
     chosen = _plan(plan, Plan((Step(config),), checked_transforms(transforms, "survey"), kv_cache))
     homes = [step.config.definition.scheme.home_chip for step in chosen.steps]
-    backend = choose_backend(chip, chosen.chip or ("950" if "950" in homes else "A2"))
+    place = choose_device(device)
+    backend = backend_beside(place, chip, chosen.chip or ("950" if "950" in homes else "A2"))
     check_sizes(
         window, tokens, CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
     )
@@ -146,8 +151,9 @@ def survey(
         readings={"judged": of_text, "calibration": of_calibration},
         transformed=key,
     )
-    with calibrated(subject, seen, chosen.kv_cache) as found:
-        result = _survey(found, opened, Target(backend, runs_in), inputs, configs, judged)
+    with calibrated(placed(subject, place), seen, chosen.kv_cache) as found:
+        original = found.model if subject is opened else placed(opened, place)
+        result = _survey(found, original, Target(backend, runs_in), inputs, configs, judged)
     result.notes.extend(notes)
     if chosen.kv_cache:
         result.notes.append(cache_note(opened, judged))

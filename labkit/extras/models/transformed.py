@@ -15,7 +15,8 @@ from labkit.extras.models.exporter.staging import CODE, PICKLES, SETTINGS, files
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.model import Model
 from labkit.extras.models.modelslim import step_objection, unmodelled
-from labkit.extras.models.plan import Plan, PreStep, plan_document
+from labkit.extras.models.plan import Plan, PreStep
+from labkit.extras.models.plan_yaml import plan_document
 from labkit.extras.models.sharing import digest
 from labkit.files.documents import read_json
 

@@ -14,20 +14,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from labkit.ascend.backends import choose_backend
 from labkit.ascend.formats.records import dtype_name
 from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import read_config
 from labkit.extras.models import search
 from labkit.extras.models.calibration import calibrated
+from labkit.extras.models.devices import backend_beside, choose_device, placed
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.measure import PlanTrial, float_kl, measure, trial_notes
-from labkit.extras.models.model import Model, weight_share
+from labkit.extras.models.model import CPU, Model, weight_share
 from labkit.extras.models.options import CHOICES, FIXED, Offer, Start, offers_from
 from labkit.extras.models.plan import Plan, Step
 from labkit.extras.models.quantize import Setup, Target, size_bytes, untied_bytes
+from labkit.extras.models.ranks import check_same
 from labkit.extras.models.sharing import digest
 from labkit.extras.models.texts import (
     CALIBRATION_TOKENS,
@@ -114,6 +116,7 @@ def tune(
     window: int | None = None,
     kv_cache: bool = False,
     chip: str | None = None,
+    device: str | torch.device | None = None,
     tokenizer: Any = None,
     trust_remote_code: bool = False,
 ) -> Tuned:
@@ -122,7 +125,8 @@ def tune(
     It is chosen on `calibration` alone, and its KL is of `text`. Both are given as to `survey`.
     `weight_only` is the largest share of the weights that may be multiplied in 16 bits, as w8a16
     is. `kv_cache` holds the KV cache in int8, and counts its harm. Rotation is tried if
-    msModelSlim is set up. `.save("plan.yaml")` writes the result for `export`.
+    msModelSlim is set up. `.save("plan.yaml")` writes the result for `export`. `device` is as
+    for `survey`.
     """
     if not (isinstance(max_kl, int | float) and 0 < max_kl < math.inf):
         raise LabError(f"max_kl is {max_kl!r}, but must be a number above 0, such as 0.02.")
@@ -137,6 +141,7 @@ def tune(
         window=window,
         kv_cache=kv_cache,
         chip=chip,
+        device=device,
         tokenizer=tokenizer,
         trust_remote_code=trust_remote_code,
     ) as estimates:
@@ -154,16 +159,18 @@ def estimated(
     window: int | None = None,
     kv_cache: bool = False,
     chip: str | None = None,
+    device: str | torch.device | None = None,
     tokenizer: Any = None,
     trust_remote_code: bool = False,
 ) -> Iterator[Estimates]:
     """Take the first half of `tune`, which serves any number of targets."""
     check_sizes(window, tokens, calibration_tokens)
     with standard_defaults(), ExitStack() as stack:
-        backend = choose_backend(chip, "A2")
+        place = choose_device(device)
+        backend = backend_beside(place, chip, "A2")
         judged_texts = texts_of(text, "evaluation")
         calibration_texts = texts_of(calibration, "calibration")
-        opened = open_model(model, tokenizer, trust_remote_code=trust_remote_code)
+        opened = placed(open_model(model, tokenizer, trust_remote_code=trust_remote_code), place)
         target = Target(backend, default_dtype(opened.dtype, backend))
         limits = _limits(opened, target, kv_cache)
         if objection := _export_objection(opened, trust_remote_code):
@@ -179,8 +186,9 @@ def estimated(
         original = stack.enter_context(calibrated(opened, seen, kv_cache))
         offers = offers_from(Start(original, ALPHAS if smooths else (0.0,)), target, kv_cache)
         rotated, rotation_note = _rotated(opened, given, trust_remote_code)
+        check_same("whether msModelSlim rotated the model", rotated is not None)
         if rotated:
-            observed = stack.enter_context(calibrated(rotated.model, seen, kv_cache))
+            observed = stack.enter_context(calibrated(placed(rotated.model, place), seen, kv_cache))
             alphas = ROTATED_ALPHAS if smooths else (0.0,)
             start = Start(observed, alphas, rotated.steps, float_kl(original, observed))
             offers += offers_from(start, target, kv_cache)
@@ -311,7 +319,7 @@ def tuned(estimates: Estimates, max_kl: float, weight_only: float, curve: bool =
         chosen=ladder.index(chosen),
         notes=[*estimates.notes, *left_out],
     )
-    result._model, result._sources = model, estimates.sources
+    result._model, result._sources = placed(model, CPU), estimates.sources
     result._trusted = estimates.trust_remote_code
     return result
 

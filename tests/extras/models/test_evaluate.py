@@ -10,7 +10,7 @@ import transformers
 
 import labkit
 from labkit.cli import main
-from labkit.extras.models.measure import Score
+from labkit.extras.models.score import Score
 from tests.support.exports import ascend, export_of
 from tests.support.faulty_exports import MODELS, Export
 from tests.support.models import byte_tokenizer, saved, tiny_model

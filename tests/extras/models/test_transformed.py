@@ -17,7 +17,8 @@ from labkit.extras.models import modelslim
 from labkit.extras.models import transformed as keeping
 from labkit.extras.models.exporter import environment, run_exporter
 from labkit.extras.models.loading import open_model
-from labkit.extras.models.plan import Plan, PreStep, Step, plan_document, read_plan
+from labkit.extras.models.plan import Plan, PreStep, Step
+from labkit.extras.models.plan_yaml import plan_document, read_plan
 from labkit.extras.models.survey_result import as_survey
 from labkit.extras.models.transformed import rotation_objection, rotation_steps, transformed
 from labkit.quant.layer_config import LayerConfig

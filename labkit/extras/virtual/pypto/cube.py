@@ -6,7 +6,7 @@ import torch
 
 from labkit.ascend.contract import product_shape
 from labkit.ascend.formats.packing import pack_nibbles
-from labkit.ascend.layouts import NZ, tagged
+from labkit.ascend.layouts import NZ, NZ_ROW_BYTES, NZ_ROWS, tagged
 from labkit.errors import NotModelledError
 from labkit.extras.virtual.pypto.enums import (
     ON_A_DEVICE,
@@ -17,7 +17,6 @@ from labkit.extras.virtual.pypto.enums import (
     require,
     torch_dtype,
 )
-from labkit.extras.virtual.pypto.frontend import NZ_ROW_BYTES, NZ_ROWS
 from labkit.extras.virtual.pypto.scope import current
 from labkit.extras.virtual.pypto.tensors import Tensor, common_valid, holding
 from labkit.extras.virtual.tensor import DeviceTensor, launch, on_host

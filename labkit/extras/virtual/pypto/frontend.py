@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from labkit.ascend.formats.packing import unpack_nibbles
 from labkit.ascend.formats.records import E2M1
-from labkit.ascend.layouts import PLAIN, format_of
+from labkit.ascend.layouts import NZ_ROW_BYTES, NZ_ROWS, PLAIN, format_of
 from labkit.errors import NoSuchModelError
 from labkit.extras.virtual.machine import RefusalError, machine
 from labkit.extras.virtual.pypto.enums import (
@@ -26,8 +26,6 @@ from labkit.extras.virtual.pypto.scope import check_options, nested
 from labkit.extras.virtual.pypto.tensors import Tensor, holding
 from labkit.extras.virtual.tensor import common_device, on_host
 from labkit.torch_defaults import standard_defaults
-
-NZ_ROWS, NZ_ROW_BYTES = 16, 32  # one tile of the NZ layout
 
 
 def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:

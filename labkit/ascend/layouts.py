@@ -23,6 +23,7 @@ class AclFormat(IntEnum):
 
 ND = AclFormat.ND.value
 NZ = AclFormat.FRACTAL_NZ.value  # the cube unit's tiles
+NZ_ROWS, NZ_ROW_BYTES = 16, 32  # one tile
 NZ_VARIANTS = range(50, 55)  # what a cast to NZ may give: the same, naming a tile's width
 PLAIN = (AclFormat.NCHW, AclFormat.NHWC, AclFormat.ND, AclFormat.NCDHW)  # row-major, by any name
 

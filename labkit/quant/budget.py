@@ -25,12 +25,6 @@ class Budget:
     error: Tensor  # [M, N] output minus reference
     terms: dict[str, Tensor]  # each [M, N]
 
-    def shares(self, counts: Tensor | None = None) -> dict[str, float]:
-        """Each term's projection on the total error. They sum to 1, though energies do not."""
-        weighted = (self.error if counts is None else self.error * counts).reshape(-1)
-        total = float(weighted @ self.error.reshape(-1)) or 1.0
-        return {name: float(weighted @ t.reshape(-1)) / total for name, t in self.terms.items()}
-
 
 def clipping_limits(stored: Weight) -> tuple[Tensor, Tensor]:
     """Return the real values below and above which it clips. They broadcast to its codes."""

@@ -107,11 +107,10 @@ def needs_hessian(method: WeightMethod) -> bool:
     return method in ("gptq", "gptq-ordered")
 
 
-def hessian_of(x: Tensor, earlier: Tensor | None = None) -> Tensor:
-    """Sum x.T @ x over the rows of x [..., K], and any earlier sum: float32 [K, K], on the CPU."""
+def hessian_of(x: Tensor) -> Tensor:
+    """Sum x.T @ x over the rows of x [..., K]: float32 [K, K], on the CPU."""
     rows = x.detach().reshape(-1, x.shape[-1]).float()
-    hessian = (rows.T @ rows).cpu()
-    return hessian if earlier is None else hessian + earlier
+    return (rows.T @ rows).cpu()
 
 
 def unquantized(weight: Tensor, dtype: torch.dtype) -> Weight:

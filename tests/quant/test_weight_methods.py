@@ -140,10 +140,9 @@ def test_a_degenerate_layer_is_stored_and_no_argument_changes(method, tokens):
     assert (error[:, 5] <= stored.scale[:, 0] / 2).all()  # the dead channel is simply rounded
 
 
-def test_a_hessian_is_a_running_sum_over_rows():
-    first = hessian_of(torch.tensor([[[300.0, 2]], [[0, 1]]], dtype=torch.float16))
-    assert hessian_of(torch.tensor([1.0, -1]), first).tolist() == [[90001, 599], [599, 6]]
-    assert first.tolist() == [[90000, 600], [600, 5]]
+def test_a_hessian_is_a_float32_sum_over_rows():
+    hessian = hessian_of(torch.tensor([[[300.0, 2]], [[0, 1]]], dtype=torch.float16))
+    assert hessian.tolist() == [[90000, 600], [600, 5]]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ _SCALE_MASK = 0xFFFFFFFF
 _OFFSET_MASK = 0x1FF
 _OFFSET_SIGN = 0x100
 
-E8M0_LARGEST, E8M0_NAN = 254, 255
+E8M0_ONE, E8M0_LARGEST, E8M0_NAN = 127, 254, 255
 _E8M0 = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [math.nan], dtype=torch.float32)
 
 

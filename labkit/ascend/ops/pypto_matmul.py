@@ -18,6 +18,7 @@ from labkit.ascend.fixpipe import FIXPIPE_HABITS, fixpipe, fixpipe_freedom
 from labkit.ascend.formats.packing import round_up
 from labkit.ascend.formats.records import E2M1, E4M3, E5M2, INT8, dtype_name
 from labkit.ascend.formats.scales import MX_GROUP, WORD_DTYPES, e8m0_value, word_offset, word_scale
+from labkit.ascend.layouts import NZ_ROWS
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages, Vendor
 from labkit.ascend.tiling import Index, by_tiles
 from labkit.errors import ContractError, LabError
@@ -288,8 +289,8 @@ class PyptoMatmul(Operator):
         nd_only(self.tensors(), but=() if self.a.dtype == float32 else ("a", "b"))
         nd_only({name: t for name, t in self.tensors().items() if t.dtype == float8_e5m2})
         need(
-            not is_nz(self.a) or tiles.m[0] % 16 == 0,
-            f"tile mL0 is {tiles.m[0]}, but must be a multiple of 16 when a is in NZ layout.",
+            not is_nz(self.a) or tiles.m[0] % NZ_ROWS == 0,
+            f"tile mL0 is {tiles.m[0]}, but must be a multiple of {NZ_ROWS} if a is in NZ layout.",
         )
 
     def _check_block_scales(self, tiles: Tiles) -> None:

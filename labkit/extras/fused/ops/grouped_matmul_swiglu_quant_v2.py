@@ -19,7 +19,7 @@ from labkit.ascend.fixpipe import FIXPIPE_HABITS, dequantize
 from labkit.ascend.formats.records import INT4, INT8, Format
 from labkit.ascend.formats.rounding import narrow
 from labkit.ascend.formats.scales import MX_GROUP, WORD_DTYPES, e8m0_value
-from labkit.ascend.layouts import NZ, format_of
+from labkit.ascend.layouts import NZ, NZ_ROW_BYTES, NZ_ROWS, format_of
 from labkit.ascend.operator import Evidence, Freedom, Operator, Roles, Run, Stages
 from labkit.ascend.ops.dynamic_mx_quant import DynamicMxQuant
 from labkit.ascend.tiling import Index, by_tiles
@@ -36,7 +36,6 @@ from labkit.extras.fused.swiglu import (
 )
 
 MX = 2  # as dequant_mode or quant_mode
-TILE_ROWS, TILE_BYTES = 16, 32  # of NZ
 _MAX_EXPERTS = 1024
 _MAX_COLUMNS = 10240
 _MAX_DEPTH, _MAX_INT4_DEPTH = 65535, 19999
@@ -117,7 +116,7 @@ class SwigluArguments(Operator):
             return CubeOperand(self.weight[expert], self.weight_format)
         weight = self.weight[0][expert]
         if weight.dim() == 4:
-            depth = weight.shape[1] * TILE_ROWS
+            depth = weight.shape[1] * NZ_ROWS
             # A view of a cast weight is only tagged here, so its values still lie row by row.
             # Without the tag, the caller has laid out the tiles.
             if format_of(weight) != NZ:
@@ -276,11 +275,11 @@ def _check_weights(call: SwigluArguments) -> None:
     if listed:
         require_nz(call)
     if first.dim() == 5:
-        per_tile = TILE_BYTES * 8 // call.weight_format.bits
-        multiple_of("for a 5-D weight, K", depth, TILE_ROWS)
+        per_tile = NZ_ROW_BYTES * 8 // call.weight_format.bits
+        multiple_of("for a 5-D weight, K", depth, NZ_ROWS)
         multiple_of("for a 5-D weight, N", columns, per_tile)
-        tiles = [experts, columns // per_tile, depth // TILE_ROWS]
-        shape_in("weight", first, [*tiles, TILE_ROWS, TILE_BYTES // first.itemsize])
+        tiles = [experts, columns // per_tile, depth // NZ_ROWS]
+        shape_in("weight", first, [*tiles, NZ_ROWS, NZ_ROW_BYTES // first.itemsize])
         if not first.is_contiguous():
             raise NotModelledError("a 5-D weight that is not contiguous")
         return

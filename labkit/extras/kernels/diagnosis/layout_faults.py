@@ -8,7 +8,7 @@ from torch import Tensor
 
 from labkit.ascend.formats.packing import as_bytes, round_up, swap_nibbles
 from labkit.ascend.formats.records import INT4
-from labkit.ascend.layouts import format_of, tagged
+from labkit.ascend.layouts import NZ_ROW_BYTES, NZ_ROWS, format_of, tagged
 from labkit.ascend.operator import Operator, Stages
 from labkit.extras.kernels.diagnosis.causes import (
     Variant,
@@ -20,8 +20,6 @@ from labkit.extras.kernels.diagnosis.causes import (
 )
 
 Change = Callable[[Tensor], Tensor]
-# NZ stores a matrix as strips of columns, each 16 values or 32 bytes wide, in tiles of 16 rows.
-NZ_SIDE, _NZ_BYTES = 16, 32
 
 
 def nibbles(call: Operator) -> Iterator[Variant]:
@@ -92,13 +90,14 @@ def _written(call: Operator, cause: str, story: str, change: Change) -> Variant:
 
 
 def _widths(tensors: list[Tensor]) -> list[int]:
-    return sorted({NZ_SIDE, _NZ_BYTES // tensors[0].itemsize}) if tensors else []
+    """Return the widths that NZ's strips of columns may have: a square tile's, or 32 bytes."""
+    return sorted({NZ_ROWS, NZ_ROW_BYTES // tensors[0].itemsize}) if tensors else []
 
 
 def _nz_orders(tensors: list[Tensor]) -> Iterator[Change]:
     for width in _widths(tensors):
         yield partial(_to_nz, width)
-        if any(t.dim() > 1 and (t.shape[-2] % NZ_SIDE or t.shape[-1] % width) for t in tensors):
+        if any(t.dim() > 1 and (t.shape[-2] % NZ_ROWS or t.shape[-1] % width) for t in tensors):
             yield partial(_to_padded_nz, width)
 
 
@@ -110,7 +109,7 @@ def _to_nz(width: int, matrix: Tensor) -> Tensor:
 def _to_padded_nz(width: int, matrix: Tensor) -> Tensor:
     """The start of the buffer in which zeros fill up the tiles at the edges."""
     *batch, rows, columns = matrix.shape
-    padded = matrix.new_zeros(*batch, round_up(rows, NZ_SIDE), round_up(columns, width))
+    padded = matrix.new_zeros(*batch, round_up(rows, NZ_ROWS), round_up(columns, width))
     padded[..., :rows, :columns] = matrix
     return _to_nz(width, padded).flatten(-2)[..., : rows * columns].reshape(matrix.shape)
 

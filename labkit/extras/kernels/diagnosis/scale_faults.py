@@ -13,6 +13,7 @@ from labkit.ascend.chips import Chip
 from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.scales import (
     E8M0_LARGEST,
+    E8M0_ONE,
     is_word,
     pack_word,
     scale_value,
@@ -33,7 +34,6 @@ from labkit.extras.kernels.diagnosis.causes import (
 )
 from labkit.extras.kernels.diagnosis.layout_faults import as_column_major, as_row_major
 
-_E8M0_ONE = 127  # the byte that stands for 1, and the usual wrong pad
 _SHARED: dict[str, Callable[[Tensor], Tensor]] = {
     "first value": lambda scale: scale.flatten()[0],
     "largest value": Tensor.max,
@@ -177,8 +177,8 @@ def _raised(name: str, power: int) -> Edit:
 
 def _power(power: int, scale: Tensor) -> Tensor:
     if scale.itemsize == 1:  # E8M0
-        exponent = (scale.view(torch.uint8).int() - _E8M0_ONE) * power
-        return (exponent + _E8M0_ONE).clamp(0, E8M0_LARGEST).byte().view(scale.dtype)
+        exponent = (scale.view(torch.uint8).int() - E8M0_ONE) * power
+        return (exponent + E8M0_ONE).clamp(0, E8M0_LARGEST).byte().view(scale.dtype)
     return _revalue(lambda value: value**power, scale)
 
 
@@ -231,7 +231,7 @@ def pads(call: Operator, observed: Stages) -> Iterator[Variant]:
     if count % 2 == 0:
         return
     axis %= call.input.dim()
-    pad: Tensor | int = _E8M0_ONE
+    pad: Tensor | int = E8M0_ONE  # the usual wrong pad
     if "mxscale" in observed:
         seen = _pad_of(axis, observed["mxscale"])
         pad = int(seen.max()) if len(seen.unique()) == 1 else seen

@@ -16,11 +16,11 @@ from labkit.ascend.chips import Chip
 from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import dtype_name
 from labkit.ascend.formats.rounding import code_values
+from labkit.ascend.layouts import NZ_ROWS
 from labkit.ascend.operator import Freedom, Operator, Stages, is_tensor_list
 from labkit.errors import LabError
 from labkit.extras.kernels.diagnosis.causes import FAITHFUL, Variant, activations, each, held
 from labkit.extras.kernels.diagnosis.groups import cut_groups
-from labkit.extras.kernels.diagnosis.layout_faults import NZ_SIDE
 from labkit.files.digits import Digits, digits_of, with_digits
 from labkit.files.readers.cases import GIVEN
 from labkit.files.tensors import as_tensor
@@ -196,10 +196,10 @@ def _conform(tensor: Tensor, model: Tensor, name: str, call: Operator) -> Tensor
 
 def _is_fractal(tensor: Tensor, model: Tensor) -> bool:
     """Whether it has the shape of the model's output in NZ: [..., strips, tiles, 16, width]."""
-    if model.dim() < 2 or tensor.dim() != model.dim() + 2 or tensor.shape[-1] < NZ_SIDE:
+    if model.dim() < 2 or tensor.dim() != model.dim() + 2 or tensor.shape[-1] < NZ_ROWS:
         return False
     *batch, rows, columns = model.shape
-    tiles = ceil_div(columns, tensor.shape[-1]), ceil_div(rows, NZ_SIDE), NZ_SIDE
+    tiles = ceil_div(columns, tensor.shape[-1]), ceil_div(rows, NZ_ROWS), NZ_ROWS
     return tensor.shape[:-1] == (*batch, *tiles)
 
 

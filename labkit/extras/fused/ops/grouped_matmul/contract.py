@@ -29,7 +29,7 @@ from labkit.ascend.dtypes import DType, type_name
 from labkit.ascend.formats.packing import ceil_div
 from labkit.ascend.formats.records import E1M2, E2M1, E4M3, HIF8, INT4, INT8, dtype_name
 from labkit.ascend.formats.scales import WORD_DTYPES, is_word
-from labkit.ascend.layouts import NZ, format_of
+from labkit.ascend.layouts import NZ, NZ_ROW_BYTES, NZ_ROWS, format_of
 from labkit.ascend.operator import Operator
 from labkit.ascend.ops.quant_matmul import is_e8m0, operand
 from labkit.errors import NotModelledError
@@ -44,7 +44,6 @@ _MX_BYTES = (torch.uint8, int8, torch.float8_e8m0fnu)
 # (E, M, K, N) at which an NZ weight with groups of 256 gets a kernel of its own
 _W4A8_SPECIAL = ((1, 16, 256, 512), (256, 1024, 512, 32768))
 _MAX_GROUPS = 1024
-_NZ_ROWS, _NZ_BYTES = 16, 32  # one tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,8 +279,8 @@ def _check_nz(call: GroupedArguments) -> None:
         weight = call.right(stored)
         outer, inner = ("N", "K") if is_transposed(stored) else ("K", "N")
         sizes = dict(zip("KN", weight.shape[-2:], strict=True))
-        across = 2 * _NZ_BYTES if weight.format is INT4 else _NZ_BYTES // stored.itemsize
-        multiple_of(f"with an NZ weight, {outer}", sizes[outer], _NZ_ROWS)
+        across = 2 * NZ_ROW_BYTES if weight.format is INT4 else NZ_ROW_BYTES // stored.itemsize
+        multiple_of(f"with an NZ weight, {outer}", sizes[outer], NZ_ROWS)
         multiple_of(f"with an NZ weight, {inner}", sizes[inner], across)
 
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from labkit.errors import LabError
-from labkit.explorer.sheet import Sheet, name_of
+from labkit.explorer.sheet import SCREEN_HEIGHT, Sheet, name_of
 
 NARROWEST, WIDEST = 2.5, 30  # inches
 _LEAST_PANEL = 3.2  # inches; panels that would be narrower go below one another
 _LEAST_HEIGHT = 2.8  # of a row on paper, where titles and legends take more lines
-_SCREEN_ROWS, _SCREEN_HEIGHT = 2, 3.9  # rows of panels, and their inches together
 
 
 @dataclass(frozen=True)
@@ -60,16 +59,21 @@ def _one_panel(sheet: Sheet, panel: str) -> Sheet:
 
 def screen_count(sheet: Sheet) -> int:
     """Return how many screens `on_screen` needs for all of the sheet's panels."""
-    return math.ceil(len(sheet.rows) / _SCREEN_ROWS)
+    return math.ceil(len(sheet.rows) / _screen_rows(sheet))
 
 
 def on_screen(sheet: Sheet, screen: int = 0) -> Sheet:
     """Return as much of a sheet as fits a laptop's window: two rows, and the first paragraph."""
-    start = _SCREEN_ROWS * (screen % screen_count(sheet))
-    rows_shown = min(len(sheet.rows), _SCREEN_ROWS)
+    rows = _screen_rows(sheet)
+    start = rows * (screen % screen_count(sheet))
+    rows_shown = min(len(sheet.rows), rows)
     return replace(
         sheet,
         summary=sheet.summary.partition("\n")[0],
-        rows=sheet.rows[start : start + _SCREEN_ROWS],
-        row_height=min(sheet.row_height, _SCREEN_HEIGHT / rows_shown),
+        rows=sheet.rows[start : start + rows],
+        row_height=min(sheet.row_height, SCREEN_HEIGHT / rows_shown),
     )
+
+
+def _screen_rows(sheet: Sheet) -> int:
+    return 1 if sheet.row_height >= SCREEN_HEIGHT else 2

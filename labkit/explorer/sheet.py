@@ -18,6 +18,7 @@ from labkit.explorer.result import Attachment, Columns, Listing, Measure, Result
 from labkit.explorer.study import Study
 
 Drawing = Callable[[Axes], Frame]
+SCREEN_HEIGHT = 3.9  # inches, of the panels on a laptop's screen
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
     """Make the sheet of one result, from the settings that had an effect on it."""
     numbers, measures = result.numbers, result.measures
     panels = [*study.panels, *study.more_panels(result)]
+    usual_height = 2.3 if len(panels) > 1 else 3.3
     facts = {"origin": result.origin, "data": result.data, **numbers}
     return Sheet(
         title=result.title,
@@ -80,7 +82,7 @@ def single(study: Study, settings: dict[str, Any], result: Result) -> Sheet:
             [NamedDrawing(panel.__name__, partial(panel, result)) for panel in row]
             for row in panels
         ],
-        row_height=2.3 if len(panels) > 1 else 3.3,
+        row_height=SCREEN_HEIGHT if study.tall else usual_height,
         numbers=numbers,
         measures=measures,
         tables=[
@@ -119,7 +121,8 @@ def _listed(values: Mapping[str, Any]) -> Columns:
 
 def side_by_side(study: Study, pinned: Sheet, now: Sheet, *, inputs_agree: bool) -> Sheet:
     """Join the pinned sheet, A, with the present one, B. Either may be a sweep."""
-    alike = pinned.swept == now.swept and len(pinned.rows) == len(now.rows)
+    same_rows = list(map(len, pinned.rows)) == list(map(len, now.rows))
+    alike = pinned.swept == now.swept and same_rows
     changes = {
         name: f"{study.title_of(name)} {value_text(pinned.settings[name])} → {value_text(value)}"
         for name, value in now.settings.items()

@@ -209,6 +209,7 @@ class Study:
         default=lambda result: (), kw_only=True
     )
     paths: tuple[str, ...] = ()  # inputs that are files or folders
+    tall: bool = field(default=False, kw_only=True)  # each row of panels fills a screen
     slow: bool = False  # waits for a Run button
     # What a run costs, in a sentence, where these settings are too slow even to open without Run.
     cost: Callable[[Context, Any], str | None] = lambda context, settings: None

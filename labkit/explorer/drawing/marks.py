@@ -200,7 +200,7 @@ def heat_map(axes: Axes, cells: np.ndarray, x: Limits, y: Limits, spots: Spots =
     note(axes, "cells", x, y, spots, sizes=cells)
 
 
-def tiles(axes: Axes, places: Any, colour: str, label: str, spots: Spots = PLAIN) -> None:
+def tiles(axes: Axes, places: Any, colour: str, label: str, spots: Spots | None = PLAIN) -> None:
     """Draw cells of a map of categories, at these columns and rows."""
     corners = np.array([(-0.45, -0.45), (0.45, -0.45), (0.45, 0.45), (-0.45, 0.45)])
     shapes = [corners + place for place in places]

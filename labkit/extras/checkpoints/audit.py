@@ -23,12 +23,20 @@ from labkit.ascend.formats.records import INT4, INT32, dtype_name
 from labkit.ascend.formats.scales import e8m0_value, is_word, scale_value
 from labkit.errors import LabError, NotModelledError
 from labkit.extras.checkpoints.cards import check_cards, split
+from labkit.extras.checkpoints.census import count_layers
 from labkit.extras.checkpoints.expert_contracts import check_experts
 from labkit.extras.checkpoints.folder import ConfigError, Folder, read_folder
 from labkit.extras.checkpoints.layouts import Layout, MisfitError, decode_layer
 from labkit.extras.checkpoints.loader import check_input_scales, check_loader, check_parameters
 from labkit.extras.checkpoints.reader import natural_order
-from labkit.extras.checkpoints.report import AuditReport, Coverage, Effect, Finding, with_effect
+from labkit.extras.checkpoints.report import (
+    AuditReport,
+    Coverage,
+    Effect,
+    Finding,
+    Subject,
+    with_effect,
+)
 from labkit.extras.checkpoints.structure import (
     BLOCK_FAULT,
     MIXED_FAULT,
@@ -46,6 +54,7 @@ from labkit.quant.server_rules import KEEP_EXPONENTS, RELEASE, Placement, object
 from labkit.torch_defaults import standard_defaults
 
 _PIECE = 2**22  # values widened at a time
+_NO_SERVER = "the model's accuracy; no server or device was run"
 _SCALE = re.compile(r"\.((weight|input|deq|kv_cache|k|v)_scale|weight_scale_inv|fa_[qkv]\.scale)$")
 
 
@@ -64,7 +73,7 @@ def audit(
     and `bytes_per_card`, and `checked` and `not_checked` say how far the audit went. `dtype` is
     what it will be served in; the default is the config's. All layers are judged for one `chip`:
     by default this host's NPU, or else A2 unless a layer needs another. `tp` cards share each
-    layer, but with `ep` each card holds whole routed experts.
+    layer, but with `ep` each card holds whole routed experts. The report can `explore` and `save`.
     """
     check_cards(tp, ep)
     coverage = Coverage()
@@ -74,7 +83,9 @@ def audit(
         coverage.checked.append(f"the types of the keys in {error.file.name}, to the first fault")
         coverage.not_checked.append(f"anything else, until {error.file.name} is corrected")
         finding = Finding("error", error.file.name, str(error), effect="load")
-        return AuditReport([_without_folder(finding, error.file.parent)], coverage)
+        coverage.not_checked.append(_NO_SERVER)
+        path = error.file.parent
+        return AuditReport([_without_folder(finding, path)], coverage, Subject(tp, ep), path)
     serving = index.dtype if dtype is None else read_dtype(dtype)
     if serving not in (torch.float16, torch.bfloat16):
         raise LabError(f"dtype is {dtype_name(serving)}, but must be float16 or bfloat16.")
@@ -98,10 +109,13 @@ def audit(
         )
     findings.sort(key=lambda finding: natural_order(finding.layer))
     findings = [_without_folder(finding, index.path) for finding in findings]
+    findings = [replace(finding, opens=finding.layer in walk.runnable) for finding in findings]
     # The bytes are counted from the headers, but the server allocates by the config.
     faults = {finding.fault for finding in findings if finding.fault}
     is_misshapen = any(f in (SHAPE_FAULT, BLOCK_FAULT) or f.startswith(MIXED_FAULT) for f in faults)
-    return AuditReport(findings, coverage, None if is_misshapen else cards.bytes_per_card)
+    size = None if is_misshapen else cards.bytes_per_card
+    subject = Subject(tp, ep, walk.chip, dtype_name(serving), index.model_type, count_layers(index))
+    return AuditReport(findings, coverage, subject, index.path, size)
 
 
 def _without_folder(finding: Finding, folder: Path) -> Finding:
@@ -125,6 +139,7 @@ class _Walk:
     refusals: dict[object, str | None] = field(default_factory=dict)
     unmodelled: set[object] = field(default_factory=set)
     noted: set[str] = field(default_factory=set)
+    runnable: set[str] = field(default_factory=set)  # decoded, and with usable values
     static: dict[str, StaticScales] = field(default_factory=dict)
 
     def findings(self) -> Iterator[Finding]:
@@ -160,7 +175,7 @@ class _Walk:
             coverage.not_checked.append("the tensors of the missing or damaged shards")
         if any(self.folder.description.attention.model_dump().values()):
             coverage.not_checked.append("the operators that run the quantized attention or cache")
-        coverage.not_checked.append("the model's accuracy; no server or device was run")
+        coverage.not_checked.append(_NO_SERVER)
 
     def _layer(self, name: str, tensors: dict[str, Tensor]) -> Iterator[Finding]:
         layout = self.folder.layouts.get(name)
@@ -178,6 +193,7 @@ class _Walk:
             if layer is not None:
                 decoded = set(used)
             if layer is not None and not bad_values:
+                self.runnable.add(name)
                 yield from _check_layer(name, layer, used.get("scale_bias"), placement)
                 if layer.static:  # copied, so that the shard can be closed
                     self.static[name] = deepcopy(layer.static)

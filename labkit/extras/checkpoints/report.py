@@ -1,11 +1,19 @@
-"""What an audit found, what it checked, and what it could not."""
+"""What an audit found, what it checked, and what it could not; and how that is stored."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args
 
 from jinja2 import Template
+from pydantic import BaseModel, model_validator
 
+from labkit.extras.checkpoints.census import LayerCount
+from labkit.files.documents import read_stored, stamp
+from labkit.files.places import find_place, place_of
+from labkit.jupyter.results import Explorable
+
+VERSION = 1
 Severity = Literal["error", "warning", "note"]
 # What an error does to the server: it stops the load, an operator's call, or nothing at all.
 Effect = Literal["load", "call", "numbers"]
@@ -15,7 +23,12 @@ _EFFECTS = {
     "numbers": "The server loads it, and computes wrong numbers.",
 }
 _BRIEFLY = {"load": "fails to load", "call": "fails to run", "numbers": "wrong numbers"}
+# Each finding's label, from the worst.
+SEVERITIES = (*(f"error ({words})" for words in _BRIEFLY.values()), "warning", "note")
 _COLOURS = {"error": "#d03b3b", "warning": "#b07400", "note": "inherit"}
+# A place hides all names but the last, so it leads to this name inside the export. A real file may
+# be a link to another folder, as in the Hugging Face cache.
+_INSIDE = "export"
 _NAMED = 5  # layers on the line of a fault that they share
 # The classes keep Jupyter from reading a name with dollar signs as mathematics.
 _HTML = """\
@@ -49,6 +62,7 @@ class Finding:
     # Names a fault whose message differs from layer to layer, so that it can be shown once.
     fault: str | None = field(default=None, compare=False)
     effect: Effect | None = None  # every error in a report has one
+    opens: bool = field(default=False, compare=False)  # the checkpoint study can run the layer
 
     @property
     def label(self) -> str:
@@ -74,16 +88,35 @@ class Coverage:
     not_checked: list[str] = field(default_factory=list)
 
 
-class AuditReport(list[Finding]):
+@dataclass(frozen=True)
+class Subject:
+    """What was audited, and for which server."""
+
+    tp: int
+    ep: bool
+    chip: str | None = None  # it and the dtype are unknown if the config could not be read
+    dtype: str | None = None
+    model_type: str = ""
+    layers: tuple[LayerCount, ...] = ()
+
+
+class AuditReport(list[Finding], Explorable):
     """A finding for each layer, errors first. It shows a shared fault once, with a count."""
 
+    kind: ClassVar[str] = "audit"
+
     def __init__(
-        self, findings: Iterable[Finding], coverage: Coverage, bytes_per_card: int | None = None
+        self,
+        findings: Iterable[Finding],
+        coverage: Coverage,
+        subject: Subject,
+        folder: Path,
+        bytes_per_card: int | None = None,
     ) -> None:
         order = get_args(Severity)
         super().__init__(sorted(findings, key=lambda finding: order.index(finding.severity)))
         self.checked, self.not_checked = coverage.checked, coverage.not_checked
-        self.bytes_per_card = bytes_per_card
+        self.subject, self.folder, self.bytes_per_card = subject, folder.resolve(), bytes_per_card
 
     @property
     def errors(self) -> list[Finding]:
@@ -101,44 +134,46 @@ class AuditReport(list[Finding]):
         """Say whether the server would load the export, rightly or not."""
         return self.effect != "load"
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the findings, the verdict and the coverage, for JSON."""
-        keys = "severity", "effect", "layer", "message"
-        return {
-            "findings": [{key: getattr(finding, key) for key in keys} for finding in self],
+    @property
+    def faults(self) -> list[list[Finding]]:
+        """Return the findings in groups, each of which shares a cause and a fix."""
+        groups: dict[tuple[str, str], list[Finding]] = {}
+        for finding in self:
+            key = finding.label, finding.fault or finding.message
+            groups.setdefault(key, []).append(finding)
+        return list(groups.values())
+
+    def to_dict(self, folder: Path = Path(), inputs: bool = False) -> dict[str, Any]:
+        """Return the JSON object for a file in `folder`. It holds no text of the user's."""
+        return stamp("audit", VERSION) | {
+            "findings": [dict(vars(finding)) for finding in self],
             "loads": self.loads,
             "bytes_per_card": self.bytes_per_card,
             "checked": self.checked,
             "not_checked": self.not_checked,
+            "source": place_of(self.folder / _INSIDE, folder),
+            "subject": asdict(self.subject),
         }
 
     def __repr__(self) -> str:
-        lines = []
-        for first, layers in self._faults():
-            lines.append(f"{first.label}: {_named(layers)}: {first.message}")
-        lines.append(self._verdict())
+        lines = [f"{each[0].label}: {layers_text(each)}: {each[0].message}" for each in self.faults]
+        lines.append(self.verdict)
         for title, phrases in self._ending():
             lines += [f"{title}:", *(f"  - {phrase}" for phrase in phrases)]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        faults = [(first, len(layers), _named(layers)) for first, layers in self._faults()]
+        faults = [(fault[0], len(fault), layers_text(fault)) for fault in self.faults]
         return Template(_HTML, autoescape=True).render(
-            verdict=self._verdict(), faults=faults, ending=self._ending(), colours=_COLOURS
+            verdict=self.verdict, faults=faults, ending=self._ending(), colours=_COLOURS
         )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
-    def _faults(self) -> list[tuple[Finding, list[str]]]:
-        """Return the first finding of each fault, and the layers that have it."""
-        groups: dict[tuple[str, str], list[Finding]] = {}
-        for finding in self:
-            key = finding.label, finding.fault or finding.message
-            groups.setdefault(key, []).append(finding)
-        return [(group[0], [each.layer for each in group]) for group in groups.values()]
-
-    def _verdict(self) -> str:
+    @property
+    def verdict(self) -> str:
+        """Count the findings, and say what the server would do."""
         errors = len(self.errors)
         others = len(self) - errors
         sentences = [f"{errors:,} error(s), {others:,} other finding(s) in what was checked."]
@@ -153,6 +188,35 @@ class AuditReport(list[Finding]):
         return [("Checked", self.checked), ("Not checked", self.not_checked)]
 
 
-def _named(layers: list[str]) -> str:
-    rest = f" and {len(layers) - _NAMED:,} more" if len(layers) > _NAMED else ""
-    return ", ".join(layers[:_NAMED]) + rest
+class _Stored(BaseModel):
+    findings: list[Finding]
+    bytes_per_card: int | None
+    checked: list[str]
+    not_checked: list[str]
+    source: str
+    subject: Subject
+
+    @model_validator(mode="after")
+    def _errors_have_effects(self) -> "_Stored":
+        if any(finding.label not in SEVERITIES for finding in self.findings):
+            raise ValueError("each error must have an effect, and no other finding may")
+        return self
+
+
+def as_audit(source: AuditReport | Path | dict[str, Any], folder: Path = Path()) -> AuditReport:
+    """Return an audit, from that, its file, or a JSON object whose places start at `folder`."""
+    if isinstance(source, AuditReport):
+        return source
+    stored = read_stored(source, _Stored, "audit", VERSION)
+    inside = find_place(stored.source, source.parent if isinstance(source, Path) else folder)
+    coverage = Coverage(stored.checked, stored.not_checked)
+    return AuditReport(
+        stored.findings, coverage, stored.subject, inside.parent, stored.bytes_per_card
+    )
+
+
+def layers_text(findings: list[Finding], most: int = _NAMED) -> str:
+    """Name the first few layers of some findings, and count the rest."""
+    layers = list(dict.fromkeys(finding.layer for finding in findings))
+    rest = f" and {len(layers) - most:,} more" if len(layers) > most else ""
+    return ", ".join(layers[:most]) + rest

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from labkit.errors import LabError
+from labkit.extras.checkpoints.census import block_of, plain_name
 from labkit.extras.checkpoints.folder import Config, Folder, plain_config, weight_of
 from labkit.extras.checkpoints.layouts import FLOAT, FLOAT_TYPES, PARAMETERS
 from labkit.extras.checkpoints.loader import dropped_bias
@@ -20,9 +21,6 @@ Shapes = dict[str, tuple[int, ...]]
 MAX_BLOCKS = 1000
 # Faults after which the stored model is not the one that config.json describes.
 SHAPE_FAULT, BLOCK_FAULT, MIXED_FAULT = "shape", "absent block", "mixed "
-# Exporters, and releases of transformers, nest the same tensors under different wrappers.
-_WRAPPERS = {"model", "language_model", "module"}
-_BLOCK = re.compile(r"layers\.(\d{1,9})\.")
 _ABSENT = "config.json implies {}, but no shard holds it. Export it again."
 
 
@@ -152,7 +150,9 @@ def check_completeness(folder: Folder, coverage: Coverage) -> Iterator[Finding]:
     gives wrong numbers.
     """
     stored = {
-        _key(entry.name): entry for parts in folder.layers.values() for entry in parts.values()
+        plain_name(entry.name): entry
+        for parts in folder.layers.values()
+        for entry in parts.values()
     }
     count = folder.config.settings.num_hidden_layers
     if folder.damage:
@@ -164,7 +164,7 @@ def check_completeness(folder: Folder, coverage: Coverage) -> Iterator[Finding]:
             "error", "config.json", f"{cause} Copy it from the float model.", effect="load"
         )
         return
-    blocks = {block for key in stored if (block := _block(key)) is not None}
+    blocks = {block for key in stored if (block := block_of(key)) is not None}
     is_counted = count is not None and bool(blocks)
     if count is not None and blocks:
         yield from _blocks(folder, blocks, count)
@@ -179,27 +179,17 @@ def check_completeness(folder: Folder, coverage: Coverage) -> Iterator[Finding]:
             yield from _ends(stored)
         yield from _correction_biases(folder)
         return
-    implied = max(spellings, key=lambda shapes: sum(_key(name) in stored for name in shapes))
+    implied = max(spellings, key=lambda shapes: sum(plain_name(name) in stored for name in shapes))
     yield from _shapes(folder, stored, implied)
     yield from _added_biases(folder, stored, implied)
     if is_counted:  # a whole block that is absent has been reported
-        implied = {n: shape for n, shape in implied.items() if _block(_key(n)) in (None, *blocks)}
+        implied = {n: shape for n, shape in implied.items() if block_of(n) in (None, *blocks)}
     yield from _absent(folder, stored, implied, coverage)
-
-
-def _key(name: str) -> str:
-    words = [word for word in name.split(".") if word not in _WRAPPERS]
-    return ".".join(words).replace(".weight_packed", ".weight")
-
-
-def _block(key: str) -> int | None:
-    found = _BLOCK.match(key)
-    return int(found[1]) if found else None
 
 
 def _blocks(folder: Folder, stored: set[int], count: int) -> Iterator[Finding]:
     limit = count + folder.config.settings.draft_blocks
-    tagged = {_block(_key(name)) for name in folder.description.tags}
+    tagged = {block_of(name) for name in folder.description.tags}
     for block in sorted(set(range(count)) - stored):
         # The server looks up the tags of each fused layer that it builds.
         is_refused = folder.source == "msmodelslim" and block not in tagged
@@ -214,7 +204,7 @@ def _blocks(folder: Folder, stored: set[int], count: int) -> Iterator[Finding]:
 
 def _ends(stored: dict[str, Entry]) -> Iterator[Finding]:
     """Check for what any language model has outside its blocks, whatever the names."""
-    outside = [key for key in stored if _block(key) is None]
+    outside = [key for key in stored if block_of(key) is None]
     if not any(re.search("emb|wte", key) for key in outside):
         yield Finding("error", "model.embed_tokens", _ABSENT.format("an embedding"))
     has_norms = any("norm" in key for key in stored)
@@ -240,7 +230,7 @@ def _absence(parts: list[str]) -> str:
 
 
 def _added_biases(folder: Folder, stored: dict[str, Entry], implied: Shapes) -> Iterator[Finding]:
-    shapes = {_key(name): shape for name, shape in implied.items()}
+    shapes = {plain_name(name): shape for name, shape in implied.items()}
     with Shards() as shards:
         for key, entry in stored.items():
             module, _, part = key.rpartition(".")
@@ -254,7 +244,7 @@ def _added_biases(folder: Folder, stored: dict[str, Entry], implied: Shapes) -> 
 
 def _shapes(folder: Folder, stored: dict[str, Entry], implied: Shapes) -> Iterator[Finding]:
     for name, shape in implied.items():
-        entry = stored.get(_key(name))
+        entry = stored.get(plain_name(name))
         if entry is None:
             continue
         layer, _, part = entry.name.rpartition(".")
@@ -287,25 +277,25 @@ def _absent(
 ) -> Iterator[Finding]:
     """Report each missing parameter, unless an unknown weight could be it under another name."""
     head = f"{folder.architecture.head}.weight"
-    known = {_key(name) for name in implied} | {head}
+    known = {plain_name(name) for name in implied} | {head}
     unknown = [
         key
         for key, entry in stored.items()
         if key not in known and (key.endswith(".weight") or len(entry.shape) > 2)
     ]
-    doubtful_blocks = {_block(key) for key in unknown if "mtp" not in key}
+    doubtful_blocks = {block_of(key) for key in unknown if "mtp" not in key}
     roles = {_role(key) for key in stored}
-    reported = {_key(name) for name in _listed_but_absent(folder)}
-    folding = {_key(layer) for layer in folder.layouts if folder.folds_bias(layer)}
+    reported = {plain_name(name) for name in _listed_but_absent(folder)}
+    folding = {plain_name(layer) for layer in folder.layouts if folder.folds_bias(layer)}
     absent: dict[str, list[str]] = {}
     unmatched = []
     for name in implied:
-        key, (layer, _, part) = _key(name), name.rpartition(".")
-        is_folded = part == "bias" and _key(layer) in folding
+        key, (layer, _, part) = plain_name(name), name.rpartition(".")
+        is_folded = part == "bias" and plain_name(layer) in folding
         is_tied = key == head and folder.config.settings.tie_word_embeddings
         if key in stored or key in reported or is_folded or is_tied:
             continue
-        if _block(key) in doubtful_blocks and _role(key) not in roles:
+        if block_of(key) in doubtful_blocks and _role(key) not in roles:
             unmatched.append(name)
         else:
             absent.setdefault(layer, []).append(part)

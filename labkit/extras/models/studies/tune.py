@@ -23,7 +23,7 @@ from labkit.explorer.study import Study, StudySettings, control
 from labkit.extras.models.block_maps import grid_of, size_axis, size_text
 from labkit.extras.models.export_points import ExportPoint
 from labkit.extras.models.layer_inputs import with_maker
-from labkit.extras.models.plan import plan_files
+from labkit.extras.models.plan_yaml import plan_files
 from labkit.extras.models.tune_result import Tuned, TunedPoint, as_tuned
 from labkit.files.documents import dump_json
 from labkit.quant.transforms import transform_words

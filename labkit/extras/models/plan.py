@@ -222,12 +222,3 @@ def _from_stored(given: Any) -> Plan:
         model_type=stored.model_type,
         pre_steps=stored.pre_steps,
     )
-
-
-def __getattr__(name: str) -> Any:
-    """Forward the names that moved, until their importers follow."""
-    if name not in ("check_plan_path", "plan_files", "plan_document", "read_plan", "matches"):
-        raise AttributeError(name)
-    from labkit.extras.models import patterns, plan_yaml
-
-    return getattr(patterns if name == "matches" else plan_yaml, name)

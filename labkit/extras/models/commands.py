@@ -54,11 +54,13 @@ def add_commands(subparsers: Any) -> None:
     add("tool", nargs="?", choices=["msmodelslim"], default="msmodelslim")
 
     add = add_command(subparsers, evaluate)
-    add("folder", type=Path, help="an AscendV1, compressed-tensors or FP8 export")
-    add("--against", metavar="MODEL", help="the float model that it was made from")
+    add("folder", type=Path, nargs="+", help="AscendV1, compressed-tensors or FP8; up to six")
+    add("--against", metavar="MODEL", help="the float model that they were made from")
     _reading(add)
     add("--prompt", metavar="TEXT", help="what the generated sentence starts from")
     add("--dtype", help="what it will be served in; default: the config's")
+    add("--out", type=Path, help=FIGURE_HELP)
+    add("--inputs", action="store_true", help=INPUTS_HELP)
 
 
 def _transforms(add: Any) -> None:
@@ -159,14 +161,22 @@ def tools(args: Namespace) -> Reply:
 
 
 def evaluate(args: Namespace) -> Reply:
-    """Run a quantized checkpoint as served, and name its damaged layers."""
+    """Run quantized checkpoints as served, name their damaged layers, and compare them."""
+    from labkit.explorer.exports import check_export
+    from labkit.extras.models.comparison import Comparison
     from labkit.extras.models.evaluate import evaluate
     from labkit.extras.models.ranks import joined
+    from labkit.studies import write_figure
 
+    if args.out:
+        check_export(args.out)
     options = _given(args, "against", "text", "prompt", "dtype", *_READING)
     with joined():
-        found = evaluate(args.folder, **options)
-    return Reply(repr(found), found.to_dict(), int(found.faulty or bool(found.mismatch)))
+        found = evaluate(args.folder if args.folder[1:] else args.folder[0], **options)
+    lines = [repr(found), *write_figure("evaluation", args.out, args.inputs, evaluation=found)]
+    exports = found.exports if isinstance(found, Comparison) else [found]
+    code = int(any(each.faulty or each.mismatch for each in exports))
+    return Reply("\n".join(lines), found.to_dict(inputs=args.inputs), code)
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:

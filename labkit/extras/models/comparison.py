@@ -232,7 +232,7 @@ def compare(exports: Sequence[Evaluation]) -> Comparison:
 def as_evaluated(
     source: Evaluation | Comparison | Path | dict[str, Any], folder: Path = Path()
 ) -> Evaluation | Comparison:
-    """Return either result, from that, its file, or a JSON object whose places start at `folder`."""
+    """Return either result, from that, its file, or an object whose places start at `folder`."""
     if isinstance(source, Evaluation | Comparison):
         return source
     document = read_json(source) if isinstance(source, Path) else source

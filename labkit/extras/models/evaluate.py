@@ -1,47 +1,51 @@
-"""Run an export as it would be served, beside the float model if there is one."""
+"""Run exports as they would be served, beside the float model if there is one."""
 
-import math
-import os
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from labkit.ascend.backends.base import Backend
 from labkit.ascend.formats.records import dtype_name
-from labkit.errors import LabError
 from labkit.extras.checkpoints.audit import audit
-from labkit.extras.checkpoints.faults import Fault
-from labkit.extras.checkpoints.folder import Folder, read_folder
-from labkit.extras.models import source_check
-from labkit.extras.models.devices import backend_beside, choose_device, device_words
-from labkit.extras.models.export_run import run_exports
-from labkit.extras.models.loading import open_model
-from labkit.extras.models.model import Model, weight_share
-from labkit.extras.models.served_export import (
-    Export,
-    has_tokenizer,
-    open_export,
-    prompt_ids,
+from labkit.extras.models.candidates import (
+    Place,
+    Several,
+    common_tokens,
+    has_int8_cache,
+    open_all,
+    read_folders,
 )
+from labkit.extras.models.comparison import Comparison, compare
+from labkit.extras.models.devices import choose_device, device_words
+from labkit.extras.models.evaluation_result import (
+    PROMPT,
+    Evaluation,
+    Given,
+    Sources,
+    Suspect,
+    WindowMeans,
+)
+from labkit.extras.models.export_run import ExportRun, run_exports
+from labkit.extras.models.intervals import kl_interval
+from labkit.extras.models.model import Model, weight_share
+from labkit.extras.models.passages import worst_passages
+from labkit.extras.models.score import Score
+from labkit.extras.models.served_export import Export
 from labkit.extras.models.sharing import digest
+from labkit.extras.models.source_check import shown_name
+from labkit.extras.models.survey_result import Reading
 from labkit.extras.models.texts import (
     Text,
     cache_note,
     check_sizes,
     count_tokens,
+    files_among,
     texts_of,
-    window_for,
-    windows,
 )
-from labkit.files.tensors import read_dtype
 from labkit.torch_defaults import standard_defaults
 
-_SHOWN = 10  # suspects in the text
-_LARGE_KL = 0.1  # nats a token, or about a tenth more perplexity
-_SMALL_KL = 0.02  # what sound 8-bit exports lose; only under it is a checkpoint cleared
-
-PROMPT = "The capital of France is"
 _LEFT_OUT = (
     "No server was run. Norms, attention and float layers ran in float32 on {}, and nothing "
     "was split across devices."
@@ -50,155 +54,16 @@ _ROTATED = (
     "The export is rotated, so its layers were set against the float model's after the same "
     "rotation, which was inferred from the tensors."
 )
-
-
-@dataclass(frozen=True)
-class Suspect:
-    """A layer that does not fit the float model's, or that the server misloads, and how."""
-
-    name: str
-    message: str
-
-    def __repr__(self) -> str:
-        return f"{self.name}: {self.message}"
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """What running an export showed, and whether that points to the checkpoint or the engine."""
-
-    checkpoint: str
-    against: str | None
-    origin: str  # modelled or measured, and on which chip
-    dtype: str
-    tokens: int
-    window: int  # the longest that was run
-    judged_sha256: str  # of those tokens, which tells whether two results are of one text
-    vocabulary: int
-    perplexity: dict[str, float | None]  # "float", which needs `against`, and "quantized"
-    kl: float | None  # in nats per token
-    kl_as_meant: float | None  # with the biases and input scales that the server loses, if any
-    size_bytes: int  # of all stored tensors
-    quantized_share: float  # of the linear layers' and experts' weights
-    weight_only_share: float  # of the same: quantized, but multiplied in float
-    rotated: bool | None  # None without a float model to tell that by
-    prompt: str
-    generated: str  # what follows the prompt
-    suspects: list[Suspect]  # worst first
-    mismatch: str  # why layers could not be compared, or ""
-    partly_float: bool  # whether something that is stored quantized ran in float
-    drift: dict[str, float]  # the median token's relative error after each block
-    audit_errors: list[str]
-    notes: list[str]
-
-    @property
-    def faulty(self) -> bool:
-        """Say whether the verdict suspects the checkpoint."""
-        return self._suspicion() is not None
-
-    @property
-    def verdict(self) -> str:
-        """Say in a sentence whether to suspect the checkpoint or the engine."""
-        if suspicion := self._suspicion():
-            return f"Suspect the checkpoint: {suspicion}."
-        if self.kl is None:
-            return (
-                "Undecided without the float model: the audit finds no error, so suspect the "
-                "engine if it serves much worse than this, and the checkpoint if this is bad too."
-            )
-        if self.mismatch and self.kl > _SMALL_KL:
-            return f"Undecided: KL is {self.kl:.3g}, but {self.mismatch}, so no layer can be named."
-        if self.kl > _SMALL_KL:
-            return (
-                f"Undecided: no damaged layer was found, so the KL of {self.kl:.3g} is the plan's "
-                f"own loss, with no engine involved. It grows most in {self._steepest()}."
-            )
-        near = f"the checkpoint is near the float model (KL {self.kl:.2g})"
-        if self.partly_float:
-            return f"Undecided: {near}, but some of what it quantizes ran in float; see the notes."
-        if self.mismatch:
-            return f"On this text {near}, though {self.mismatch}, so no layer was checked."
-        return (
-            f"If it serves badly, suspect the engine or its settings: on this text {near}, and no "
-            "damaged layer was found."
-        )
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return every field and the verdict, for JSON."""
-        return asdict(self) | {"verdict": self.verdict, "faulty": self.faulty}
-
-    def __repr__(self) -> str:
-        figures = f"Perplexity {self.perplexity['quantized']:,.5g}"
-        if self.kl is not None:
-            figures += f", against {self.perplexity['float']:,.5g} in float; KL {self.kl:.3g}"
-        figures += f", on {self.tokens:,} tokens in windows of up to {self.window:,}."
-        if self.kl_as_meant is not None:
-            figures += (
-                " That is as the server loads it. With every bias and input scale as stored, the "
-                f"KL would be {self.kl_as_meant:.2g}."
-            )
-        lines = [
-            f"{self.checkpoint} in {self.dtype}, {self.origin}",
-            figures,
-            f"It takes {self.size_bytes / 1e6:,.1f} MB. {self.quantized_share:.1%} of the linear "
-            f"layers' weights are quantized, and {self.weight_only_share:.1%} are weight-only.",
-            f"It continues {self.prompt!r} with {self.generated!r}.",
-            *_listed("Suspects, worst first", self.suspects, _SHOWN),
-            *_listed("Audit errors", self.audit_errors, 3),
-            self.verdict,
-            *_listed("Notes", self.notes, len(self.notes)),
-        ]
-        return "\n".join(lines)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
-
-    def _suspicion(self) -> str | None:
-        """Return the reason to suspect the checkpoint, if there is one."""
-        if self.suspects:
-            more = f" and {len(self.suspects) - 1:,} more" if self.suspects[1:] else ""
-            first = self.suspects[0].name
-            return f"with no engine involved, it departs from the float model at {first}{more}"
-        if self.audit_errors:
-            return (
-                f"its audit finds {len(self.audit_errors):,} error(s) for this chip and dtype, so "
-                "mend those before you blame the engine"
-            )
-        perplexity = self.perplexity["quantized"]
-        if perplexity is None or not math.isfinite(perplexity):
-            return f"in {self.dtype} it overflows with no engine involved"
-        if self.kl is None and perplexity > self.vocabulary / 2:  # a blind guess scores all of it
-            return (
-                "with no engine involved, it predicts this text hardly better than a blind guess, "
-                "which is a fault unless the float model is as bad"
-            )
-        if self.kl is not None and self.kl > _LARGE_KL and not self.mismatch:
-            return (
-                f"with no engine involved KL is {self.kl:.3g}, which no single layer explains. The "
-                f"error grows most in {self._steepest()}, so calibrate again or try a gentler plan"
-            )
-        return None
-
-    def _steepest(self) -> str:
-        """Return the block in which the error grows most."""
-        errors = [0.0, *self.drift.values()]
-        growth = {block: errors[at + 1] - errors[at] for at, block in enumerate(self.drift)}
-        return max(growth, key=growth.__getitem__)
-
-
-def _listed(title: str, items: list[Any], most: int) -> list[str]:
-    if not items:
-        return []
-    lines = [f"{title}:", *(f"  - {item}" for item in items[:most])]
-    if len(items) > most:
-        lines.append(f"  and {len(items) - most:,} more")
-    return lines
+_MIXED_CACHES = (
+    "Another export has an int8 KV cache, so this one was judged on the same windows, which may "
+    "be longer than it would get alone."
+)
 
 
 @standard_defaults()
 @torch.no_grad()
 def evaluate(
-    folder: str | os.PathLike[str],
+    folder: Place | Several,
     against: Any = None,
     *,
     text: Text = None,
@@ -210,93 +75,123 @@ def evaluate(
     dtype: Any = None,
     tokenizer: Any = None,
     trust_remote_code: bool = False,
-) -> Evaluation:
+) -> Evaluation | Comparison:
     """Run a quantized checkpoint as served, for its perplexity and its words after `prompt`.
 
-    `against` is the float model that it was made from: a Hugging Face name, a folder or a loaded
+    A list of up to six folders, or a dict of them by label, gives a comparison on the same windows.
+    `against` is the float model that they were made from: a Hugging Face name, a folder or a loaded
     model. With it you also get the KL, and `suspects`: the damaged layers, worst first.
     `text` is a string, a list of strings or chats, a Path, or None for the bundled one. `window`
     defaults to 512, or 2,048 with an int8 KV cache, and `dtype` to the config's. Weights stay on
     disk, and are run a block at a time. A model's own code runs only with `trust_remote_code`.
     """
-    index = read_folder(folder)
+    folders = read_folders(folder)
     check_sizes(window, tokens)
     texts = texts_of(text, "evaluation")
-    runs_in = index.dtype if dtype is None else read_dtype(dtype)
     place = choose_device(device)
-    backend = backend_beside(place, chip, index.home_chip(runs_in))
-    export, exact = _open(index, against, tokenizer, backend, runs_in, trust_remote_code)
-    model = export.model
-    cached = index.description.attention.kv_cache_type == "C8"
-    longest = window_for(model, window, tokens, kv_cache=cached)
-    judged = windows(model, texts, tokens, longest, "evaluation", joined=cached)
-    start = prompt_ids(model, prompt)
-    errors = audit(folder, chip=chip, dtype=runs_in).errors
+    given = Given(against, tokenizer, trust_remote_code, files_among(text))
+    exports, exact = open_all(list(folders.values()), given, chip, dtype, place)
+    judged, start = common_tokens(exports, texts, tokens, window, prompt)
+    audits = [audit(each.folder.path, chip=chip, dtype=each.dtype).errors for each in exports]
+    runs = run_exports(exports, exact, judged, start, place)
 
-    (run,) = run_exports([export], exact, judged, start, place)
-    mismatch = run.mismatch
-    faults = _joined({} if mismatch else run.faults, export.misloaded)
-    worst_first = sorted(faults.items(), key=lambda item: -item[1].error)
-    perplexity = run.score.perplexity
-    notes = [*sorted(export.notes | export.in_float), *(exact.remarks if exact else ())]
-    notes.append(_LEFT_OUT.format(device_words(place)))
-    if cached:
-        notes.insert(0, cache_note(model, judged))
-    if mismatch or run.rotated:
-        notes.insert(0, f"Layers were not compared, since {mismatch}." if mismatch else _ROTATED)
-    return Evaluation(
-        checkpoint=source_check.shown_name(model),
-        against=source_check.shown_name(exact) if exact else None,
-        origin=backend.label,
-        dtype=dtype_name(runs_in),
-        tokens=count_tokens(judged),
-        window=max(ids.shape[1] for ids in judged),
-        judged_sha256=digest([ids[0].tolist() for ids in judged]),
-        vocabulary=model.vocabulary,
-        perplexity={**perplexity, "float": perplexity["float"] if exact else None},
-        kl=run.score.kl if exact else None,
-        kl_as_meant=run.kl_as_meant,
-        size_bytes=index.size_bytes,
-        quantized_share=weight_share(model, export.quantized),
-        weight_only_share=weight_share(model, export.weight_only),
-        rotated=run.rotated,
-        prompt=prompt,
-        generated=run.generated,
-        suspects=[Suspect(name, f.message) for name, f in worst_first],
-        mismatch=mismatch,
-        partly_float=bool(export.in_float),
-        drift={} if mismatch else run.drift,
-        audit_errors=[f"{error.layer}: {error.message}" for error in errors],
-        notes=notes,
+    ids, tokenizer = [each[0].tolist() for each in judged], exports[0].model.tokenizer
+    reading = Reading(
+        tokens=tokens,
+        window=max(map(len, ids)),
+        joined=has_int8_cache(exports),
+        bundled=text is None,
+        file="".join(map(str, given.text_files)),
+        sha256=digest(ids),
     )
+    results = []
+    for label, export, run, errors in zip(folders, exports, runs, audits, strict=True):
+        path, source = str(export.folder.path.resolve()), exact.source if exact else ""
+        result = Evaluation(
+            checkpoint=label,
+            against=shown_name(exact) if exact else None,
+            tokens=count_tokens(judged),
+            window=reading.window,
+            judged_sha256=reading.sha256,
+            prompt=prompt,
+            audit_errors=[f"{error.layer}: {error.message}" for error in errors],
+            notes=_notes(export, run, exact, judged, reading.joined, place),
+            passages=worst_passages(tokenizer, judged, run.score.windows) if exact else [],
+            sources=Sources(export=path, against=source, reading=reading, judged=ids),
+            **_findings(export, run),
+            **_scores(run.score, has_float=exact is not None),
+        )
+        result._given = given
+        results.append(result)
+    return compare(results) if isinstance(folder, list | tuple | Mapping) else results[0]
 
 
-def _joined(compared: dict[str, Fault], misloaded: dict[str, Fault]) -> dict[str, Fault]:
-    """Merge both kinds of fault. A layer that has both is ranked by the comparison."""
+def _findings(export: Export, run: ExportRun) -> dict[str, Any]:
+    """Return an evaluation's fields on what the export is, and on what is wrong with it."""
+    return {
+        "origin": export.backend.label,
+        "chip": export.backend.chip.name,
+        "dtype": dtype_name(export.dtype),
+        "vocabulary": export.model.vocabulary,
+        "size_bytes": export.folder.size_bytes,
+        "quantized_share": weight_share(export.model, export.quantized),
+        "weight_only_share": weight_share(export.model, export.weight_only),
+        "partly_float": bool(export.in_float),
+        "rotated": run.rotated,
+        "generated": run.generated,
+        "kl_as_meant": run.kl_as_meant,
+        "suspects": _suspects(export, run),
+        "mismatch": run.mismatch,
+        "drift": {} if run.mismatch else run.drift,
+    }
+
+
+def _scores(score: Score, has_float: bool) -> dict[str, Any]:
+    """Return an evaluation's fields on how well the export predicts the text."""
+    each = [Score({at: tokens}) for at, tokens in score.windows.items()]
+    means = WindowMeans(
+        predictions=[len(tokens.kl) for tokens in score.windows.values()],
+        loss=[float(tokens.loss.double().mean()) for tokens in score.windows.values()],
+        kl=[window.kl for window in each] if has_float else [],
+        top1=[window.top1 for window in each] if has_float else [],
+    )
+    return {
+        "windows": means,
+        "perplexity": {**score.perplexity, **({} if has_float else {"float": None})},
+        "kl": score.kl if has_float else None,
+        "kl_interval": kl_interval(means.kl, means.predictions),
+        "top1": score.top1 if has_float else None,
+    }
+
+
+def _suspects(export: Export, run: ExportRun) -> list[Suspect]:
+    """Merge both kinds of fault, worst first. A layer that has both is ranked by the comparison."""
+    compared = {} if run.mismatch else run.faults
     both = {
         name: replace(compared[name], message=f"{compared[name].message} {fault.message}")
-        for name, fault in misloaded.items()
+        for name, fault in export.misloaded.items()
         if name in compared
     }
-    return compared | misloaded | both
+    faults = sorted((compared | export.misloaded | both).items(), key=lambda item: -item[1].error)
+    return [Suspect(name=name, message=fault.message) for name, fault in faults]
 
 
-def _open(
-    index: Folder, against: Any, tokenizer: Any, backend: Backend, dtype: torch.dtype, trusted: bool
-) -> tuple[Export, Model | None]:
-    """Open both models with the tokenizer given, or else the export's, or the float model's."""
-    if tokenizer is None and not has_tokenizer(index):
-        if against is None:
-            raise LabError(
-                f"{index.path} has no tokenizer. Copy the float model's tokenizer files into it, "
-                "or name that model with `against`."
-            )
-        exact = open_model(against, trust_remote_code=trusted)
-        export = open_export(index, backend, dtype, exact.tokenizer, trusted)
-    else:
-        export = open_export(index, backend, dtype, tokenizer, trusted)
-        if against is None:
-            return export, None
-        exact = open_model(against, export.model.tokenizer, trust_remote_code=trusted)
-    source_check.check_shapes(exact, export.model)
-    return export, exact
+def _notes(
+    export: Export,
+    run: ExportRun,
+    exact: Model | None,
+    judged: Sequence[Tensor],
+    any_int8_cache: bool,
+    device: torch.device,
+) -> list[str]:
+    notes = []
+    if run.mismatch:
+        notes.append(f"Layers were not compared, since {run.mismatch}.")
+    elif run.rotated:
+        notes.append(_ROTATED)
+    if has_int8_cache([export]):
+        notes.append(cache_note(export.model, judged))
+    elif any_int8_cache:
+        notes.append(_MIXED_CACHES)
+    notes += sorted(export.notes | export.in_float)
+    return [*notes, *(exact.remarks if exact else ()), _LEFT_OUT.format(device_words(device))]

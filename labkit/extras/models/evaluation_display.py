@@ -87,7 +87,7 @@ def comparison_text(found: "Comparison") -> str:
     if lines:
         lines += [_LEGEND, ""]
     lines += _list_lines([_own(each, found) for each in found.exports])
-    for caption, frame in _tables(found):
+    for caption, frame in captioned_tables(found):
         lines += ["", caption, _aligned(frame)]
     lines += ["", found.verdict, *_list_lines([("Notes", found.notes)])]
     return "\n".join(lines).lstrip()
@@ -95,20 +95,20 @@ def comparison_text(found: "Comparison") -> str:
 
 def evaluation_html(found: "Evaluation") -> str:
     """Return the same as `evaluation_text`, with the verdict first."""
-    tables = [(" ".join(_summary(found)), _rounded([found]))]
+    tables = [(" ".join(_summary(found)), rounded_table([found]))]
     return _html(found.verdict, tables, [*_faults(found), ("Notes", found.notes)], [found])
 
 
 def comparison_html(found: "Comparison") -> str:
     """Return the same as `comparison_text`, with the verdict first and with every passage."""
     lists = [*(_own(each, found) for each in found.exports), ("Notes", found.notes)]
-    return _html(found.verdict, _tables(found), lists, found.exports)
+    return _html(found.verdict, captioned_tables(found), lists, found.exports)
 
 
 def _html(
     verdict: str, tables: list[Captioned], lists: list[Listed], exports: Sequence["Evaluation"]
 ) -> str:
-    passages = [(_departs(each), list(map(_passage, each.passages))) for each in exports]
+    passages = [(_departs(each), list(map(passage_table, each.passages))) for each in exports]
     template = Template(_HTML, autoescape=True)
     return template.render(
         verdict=verdict, tables=tables, lists=lists, passages=passages, legend=_LEGEND
@@ -122,25 +122,27 @@ def _summary(found: "Evaluation") -> list[str]:
         if found.kl_interval:
             figures += f" (95% interval {_span(found.kl_interval)})"
         figures += f"; top-1 agreement {found.top1:.1%}"
-    figures += f", on {_extent(found)}."
+    figures += f", on {extent_of(found)}."
     if found.kl is not None and len(found.windows.predictions) == 1:
         figures += " One window gives no interval."
     return [
         f"{found.checkpoint} in {found.dtype}, {found.origin}.",
-        " ".join([figures, *_as_meant(found)]),
+        " ".join([figures, *as_meant_words(found)]),
         f"It takes {found.size_bytes / 1e6:,.1f} MB. {found.quantized_share:.1%} of the linear "
         f"layers' weights are quantized, and {found.weight_only_share:.1%} are weight-only.",
         *_continuation(found),
     ]
 
 
-def _extent(found: "Evaluation") -> str:
+def extent_of(found: "Evaluation") -> str:
+    """Say how many tokens and windows were judged."""
     count = len(found.windows.predictions)
     windows = "one window" if count == 1 else f"{count:,} windows of up to {found.window:,}"
     return f"{found.tokens:,} tokens in {windows}"
 
 
-def _as_meant(found: "Evaluation") -> list[str]:
+def as_meant_words(found: "Evaluation") -> list[str]:
+    """Return a sentence on the KL as meant, if the server loads the export otherwise."""
     if found.kl_as_meant is None:
         return []
     return [
@@ -166,7 +168,7 @@ def _own(export: "Evaluation", found: "Comparison") -> Listed:
     """Return what a comparison says of one export alone."""
     faults = _first([*export.suspects, *export.audit_errors], _ERRORS)
     notes = [note for note in export.notes if note not in found.notes]
-    items = [export.verdict, *faults, *_as_meant(export), *_continuation(export), *notes]
+    items = [export.verdict, *faults, *as_meant_words(export), *_continuation(export), *notes]
     return export.checkpoint, items
 
 
@@ -175,14 +177,15 @@ def _first(items: Sequence[Any], most: int) -> list[str]:
     return [*map(str, items[:most]), *more]
 
 
-def _tables(found: "Comparison") -> list[Captioned]:
+def captioned_tables(found: "Comparison") -> list[Captioned]:
+    """Return the table of exports and that of their differences, each with its caption."""
     first = found.exports[0]
     runs = dict.fromkeys(f"in {each.dtype}, {each.origin}" for each in found.exports)
-    caption = f"On {_extent(first)}, {'; '.join(runs)}."
+    caption = f"On {extent_of(first)}, {'; '.join(runs)}."
     if first.kl is not None:
         caption += f" The float model, {first.against}, has a perplexity of "
         caption += f"{first.perplexity['float']:,.5g}."
-    tables = [(caption, _rounded(found.exports))]
+    tables = [(caption, rounded_table(found.exports))]
     if found.deciding:
         name = "KL" if found.measure == "kl" else "the log of the perplexity"
         caption = f"Differences in {name}, with 95% intervals that hold for all pairs at once."
@@ -190,7 +193,8 @@ def _tables(found: "Comparison") -> list[Captioned]:
     return tables
 
 
-def _rounded(exports: Sequence["Evaluation"]) -> pd.DataFrame:
+def rounded_table(exports: Sequence["Evaluation"]) -> pd.DataFrame:
+    """Return the table of exports as text, with the digits that are worth reading."""
     rows = []
     for each in exports:
         row = {"Export": each.checkpoint + (" (suspect)" if each.faulty else "")}
@@ -223,8 +227,8 @@ def _departs(export: "Evaluation") -> str:
     return f"Where {export.checkpoint} departs most"
 
 
-def _passage(passage: Passage) -> Captioned:
-    """Quote each token, which shows its spaces and escapes its control characters."""
+def passage_table(passage: Passage) -> Captioned:
+    """Return a caption and a table. Quoting shows spaces, and escapes control characters."""
     rows = [
         {
             "Text": repr(each.token),
@@ -240,7 +244,7 @@ def _passage(passage: Passage) -> Captioned:
 
 def _passage_lines(export: "Evaluation", passages: Sequence[Passage]) -> list[str]:
     lines = ["", f"{_departs(export)}:"] if passages else []
-    for caption, frame in map(_passage, passages):
+    for caption, frame in map(passage_table, passages):
         lines += [caption, _aligned(frame)]
     return lines
 

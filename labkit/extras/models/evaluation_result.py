@@ -202,6 +202,11 @@ class Evaluation(BaseModel, Explorable):
         return display.table_of([self])
 
     @property
+    def given(self) -> Given:
+        """What `evaluate` was passed. One that was read from a file has none of it."""
+        return self._given
+
+    @property
     def text_files(self) -> tuple[Path, ...]:
         return self._given.text_files
 

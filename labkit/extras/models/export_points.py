@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from labkit.errors import LabError
-from labkit.extras.models.evaluate import Evaluation
+from labkit.extras.models.evaluation_result import Evaluation
 
 _MOST = 6  # that the figure can tell apart
 

@@ -1,15 +1,13 @@
 """Find where an export departs most from the float model, and spell that out token by token."""
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from labkit.extras.models.measure import TokenScores
+from labkit.extras.models.score import TokenScores
 
 _COUNT = 3
 _BEFORE, _AFTER = 4, 2  # tokens on each side of the worst
@@ -45,7 +43,7 @@ class Passage(BaseModel):
 
 
 def worst_passages(
-    tokenizer: Any, judged: Sequence[Tensor], scores: Mapping[int, "TokenScores"]
+    tokenizer: Any, judged: Sequence[Tensor], scores: Mapping[int, TokenScores]
 ) -> list[Passage]:
     """Return up to three passages that share no token, worst first. A KL of NaN counts as inf."""
     left = {at: scores[at].kl.nan_to_num(torch.inf, torch.inf) for at in sorted(scores)}
@@ -76,11 +74,11 @@ def token_text(tokenizer: Any, before: list[int], token: int) -> str:
     A token that ends inside a character, or has no text, ends in its number, as "<172>".
     """
     start, whole = _whole_text(tokenizer, before), _decode(tokenizer, [*before, token])
-    text = whole[len(os.path.commonprefix([start, whole])) :].rstrip(_BROKEN)
+    text = whole[len(start) :].rstrip(_BROKEN)
     return f"{text}<{token}>" if whole.endswith(_BROKEN) or not text else text
 
 
-def _prediction(tokenizer: Any, ids: list[int], scores: "TokenScores", row: int) -> Prediction:
+def _prediction(tokenizer: Any, ids: list[int], scores: TokenScores, row: int) -> Prediction:
     before, theirs, ours = ids[: row + 1], int(scores.float_choice[row]), int(scores.choice[row])
     return Prediction(
         token=token_text(tokenizer, before, ids[row + 1]),

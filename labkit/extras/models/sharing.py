@@ -19,7 +19,10 @@ def model_label(name: str, model_type: str) -> str:
 
 def model_place(source: str, folder: Path) -> str:
     """Return a hub name as it is, and for a model's folder the place of its config."""
-    return place_of(Path(source, _CONFIG), folder) if os.path.isabs(source) else source
+    if not os.path.isabs(source):
+        return source
+    # The config itself may be a link that leads out of the folder, as in Hugging Face's cache.
+    return Path(place_of(Path(source, "any file"), folder)).with_name(_CONFIG).as_posix()
 
 
 def find_model(place: str, folder: Path) -> str:

@@ -46,6 +46,7 @@ def inputs_of(study, folder):
     given = {
         "compare": {"observed": x.half(), "golden": x},
         "diagnose": {"operator": "npu_dynamic_quant", "input": x.half(), "observed": -observed},
+        "audit": {"audit": STORED / "audit-v1.json"},
         "faults": {},
         "survey": {"survey": STORED / "survey-v3.json"},
         "tune": {"tuning": STORED / "tuning-v1.json"},

@@ -16,7 +16,8 @@ from labkit.ascend.layouts import format_of
 from labkit.cli import main
 from labkit.extras.kernels.conform import read_capture
 from labkit.extras.kernels.diagnosis.cases import observed_origin, read_case
-from labkit.extras.models.plan import PreStep, Step, read_plan
+from labkit.extras.models.plan import PreStep, Step
+from labkit.extras.models.plan_yaml import read_plan
 from labkit.extras.models.survey_result import as_survey
 from labkit.extras.models.tune_result import as_tuned
 from labkit.quant.layer_config import LayerConfig
@@ -175,6 +176,14 @@ def test_a_version_2_tuning_keeps_its_rotation_and_its_exports():
     assert tuned.max_weight_only_share == 0.25 and tuned.weight_only_share == pytest.approx(2 / 9)
     assert [(export.name, export.size_bytes) for export in tuned.exports] == [("mine", 148224)]
     assert labkit.explore("tune", tuning=tuned).numbers["point"] == 2
+
+
+def test_a_version_1_audit():
+    audit = labkit.open_result(HERE / "audit-v1.json")
+    assert [finding.effect for finding in audit] == ["load", *["numbers"] * 3, None]
+    assert (audit.loads, audit.bytes_per_card, len(audit.not_checked)) == (False, 380_672, 3)
+    numbers = audit.explore().numbers
+    assert [numbers[key] for key in ("chip", "dtype", "tp", "ep")] == ["A2", "bfloat16", 2, True]
 
 
 def test_a_version_1_tuning():

@@ -46,6 +46,7 @@ def inputs_of(name, folder, monkeypatch):
         monkeypatch.setattr("labkit.studies.timing._work", lambda _, m, k, n: [k * n, k, k + n + m])
     x = torch.arange(64).reshape(2, 32).half()
     return {
+        "audit": {"audit": STORED / "audit-v1.json"},
         "survey": {"survey": STORED / "survey-v3.json"},
         "tune": {"tuning": STORED / "tuning-v1.json"},
         "compare": {"observed": x + 1, "golden": x},

@@ -55,6 +55,7 @@ from labkit.torch_defaults import standard_defaults
 
 _PIECE = 2**22  # values widened at a time
 _NO_SERVER = "the model's accuracy; no server or device was run"
+_STILL_FINITE = ("zero weight_scale", "negative weight_scale")  # faults with which a layer runs
 _SCALE = re.compile(r"\.((weight|input|deq|kv_cache|k|v)_scale|weight_scale_inv|fa_[qkv]\.scale)$")
 
 
@@ -139,7 +140,7 @@ class _Walk:
     refusals: dict[object, str | None] = field(default_factory=dict)
     unmodelled: set[object] = field(default_factory=set)
     noted: set[str] = field(default_factory=set)
-    runnable: set[str] = field(default_factory=set)  # decoded, and with usable values
+    runnable: set[str] = field(default_factory=set)  # by the checkpoint study
     static: dict[str, StaticScales] = field(default_factory=dict)
 
     def findings(self) -> Iterator[Finding]:
@@ -192,8 +193,9 @@ class _Walk:
             placement = self.folder.placement(name, self.chip, self.dtype)
             if layer is not None:
                 decoded = set(used)
-            if layer is not None and not bad_values:
+            if layer is not None and all(bad.fault in _STILL_FINITE for bad in bad_values):
                 self.runnable.add(name)
+            if layer is not None and not bad_values:
                 yield from _check_layer(name, layer, used.get("scale_bias"), placement)
                 if layer.static:  # copied, so that the shard can be closed
                     self.static[name] = deepcopy(layer.static)

@@ -4,6 +4,7 @@ The rules are those of vLLM's parallel layers and of vllm-ascend's quantization 
 tensor parallelism with or without expert parallelism.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -19,6 +20,9 @@ from labkit.quant.recipes import FP8_BLOCK_SIZE
 from labkit.quant.server_rules import SCALE_BIAS_SLICES
 
 MAX_CARDS = 1024
+# From op-plugin's manual: the longest group_list of npu_grouped_matmul and of its form with SwiGLU,
+# and the largest moe_expert_num of npu_moe_distribute_dispatch_v2.
+_MAX_EXPERTS = 1024
 _SUGGESTED = 64  # a fix names counts of cards up to this, or up to the count that was asked for
 
 # By method: what a card's share of the channels must be a multiple of, and why.
@@ -134,6 +138,10 @@ def split(
     for layer, rule in _rules(model):
         rules.setdefault(rule, []).append(layer)
     findings = [*_broken(rules, model, tp, ep), *_expert_parallelism(model, tp, ep)]
+    if chip != "310P":
+        findings += _expert_count(model.experts, tp, ep)
+    elif model.experts > _MAX_EXPERTS:
+        coverage.not_checked.append(f"whether 310P's operators take {model.experts:,} experts")
     if tp > 1:
         experts = ", with whole experts on each" if ep else ""
         coverage.checked.append(f"that sizes, groups and codes divide among {tp} cards{experts}")
@@ -186,6 +194,26 @@ def _expert_parallelism(model: Loaded, tp: int, ep: bool) -> Iterator[Finding]:
             "than others, and the server cannot balance their load (EPLB)."
         )
         fix = f"Prefer a count of cards that divides {model.experts:,}."
+        yield Finding("warning", "config.json", f"{cause} {fix}")
+
+
+def _expert_count(experts: int, tp: int, ep: bool) -> Iterator[Finding]:
+    """Hold the routed experts of a block to the operators' limit, on each card and in all."""
+    held = math.ceil(experts / tp) if ep else experts
+    if held > _MAX_EXPERTS:
+        cause = (
+            f"A card holds {held:,} experts of a block, but a grouped matmul takes at most "
+            f"{_MAX_EXPERTS:,}."
+        )
+        least = math.ceil(experts / _MAX_EXPERTS)
+        fix = f"Serve it on {least} or more cards with --enable-expert-parallel (here, --ep)."
+        yield Finding("error", "config.json", f"{cause} {fix}", effect="call")
+    elif experts > _MAX_EXPERTS:
+        cause = (
+            f"A block has {experts:,} experts, but the operator that dispatches tokens among cards "
+            f"(MC2) takes at most {_MAX_EXPERTS:,}. The server picks it by chip, cards and batch."
+        )
+        fix = "Try a small batch on the server before you rely on it."
         yield Finding("warning", "config.json", f"{cause} {fix}")
 
 

@@ -172,17 +172,20 @@ class Tuned(BaseModel, Explorable):
         return replace(self.points[index].plan, calibration=self.calibration, sources=self._sources)
 
     @standard_defaults()
-    def layer(self, name: str, point: int | None = None) -> dict[str, Any]:
+    def layer(
+        self, name: str, point: int | None = None, trust_remote_code: bool = False
+    ) -> dict[str, Any]:
         """Return the matmul explorer's inputs and settings for a layer, or a group's worst one.
 
         It runs the calibration texts up to there, and takes the scheme, rotation and smoothing of
         the plan at `point`, or else of the chosen one.
         """
         plan = self.plan_at(self.chosen if point is None else point)
-        model = self._open_model()
+        trusted = self._trusted or trust_remote_code
+        model = self._open_model(trusted)
         plan = plan.respelt(model)  # version 1 has transformers' names
         if plan.pre_steps:
-            model = self._rotated(model, plan)
+            model = self._rotated(model, plan, trusted)
         names = model.architecture.scheme_groups(model.layers).get(name, [name])
         if names[0] not in model.layers:
             raise LabError(f"{model.name} has no layer or group {name!r}.")
@@ -196,7 +199,7 @@ class Tuned(BaseModel, Explorable):
             values = stage.values_of(stage.worst_of(names, target))
         return values | {"dtype": self.dtype, "chip": chip}
 
-    def _open_model(self) -> Model:
+    def _open_model(self, trusted: bool) -> Model:
         if not self.calibration:
             raise LabError(
                 "A layer is opened on the tuning's calibration texts, which were not found. Keep "
@@ -208,15 +211,15 @@ class Tuned(BaseModel, Explorable):
                     "A layer is opened by running the model, and this tuning does not say where "
                     "that is. Tune the model again, from its name or folder."
                 )
-            self._model = open_model(self.source)
+            self._model = open_model(self.source, trust_remote_code=trusted)
         return self._model
 
-    def _rotated(self, model: Model, plan: Plan) -> Model:
+    def _rotated(self, model: Model, plan: Plan, trusted: bool) -> Model:
         """Return the kept rotated model, or make it again. A file never chooses the steps."""
         steps = rotation_steps(model)
         if plan.pre_steps != steps:
             raise LabError(f"This plan does not rotate {model.name} as tune does. Tune it again.")
-        return transformed(model, steps, self.calibration, self._trusted).model
+        return transformed(model, steps, self.calibration, trusted).model
 
     @property
     def text_files(self) -> tuple[Path, ...]:

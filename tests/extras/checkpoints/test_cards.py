@@ -96,6 +96,22 @@ def test_heads_that_do_not_divide_are_the_only_finding_and_name_the_counts_that_
     ]
 
 
+@pytest.mark.parametrize(
+    ("count", "tp", "ep", "expected"),
+    [
+        (1024, 1, False, []),
+        (1025, 1, False, [("error (fails to run)", "A card holds 1,025 experts")]),
+        (2048, 2, False, [("error (fails to run)", "on 2 or more cards with --enable-expert")]),
+        (2048, 2, True, [("warning", "dispatches tokens")]),
+        (2050, 2, True, [("error (fails to run)", "on 3 or more cards")]),
+    ],
+)
+def test_the_operators_take_1024_experts(count, tp, ep, expected):
+    findings = on(export(experts(count, "W8A8_DYNAMIC", 64, 64)), tp, ep).findings
+    for finding, (label, words) in zip(findings, expected, strict=True):
+        assert finding.label == label and words in finding.message
+
+
 def test_a_block_of_deepseek_v3_on_16_cards():
     tag, attention = "W8A8_DYNAMIC", f"{BLOCK}.self_attn"
     layers = experts(256, tag, 7168, 2048) | mlp(f"{BLOCK}.mlp.shared_experts", tag, 7168, 2048)

@@ -96,6 +96,23 @@ def test_a_tunings_group_opens_as_a_survey_of_that_plan_measures_it(survey, tune
     assert torch.equal(tuned.layer(group, 0)["x"], explorer._view.context.inputs["x"].value)
 
 
+def test_a_saved_tuning_reopens_whole(tuned, tmp_path):
+    (file,) = tuned.save(tmp_path / "tuning.json")
+    again = labkit.open_result(file)
+    assert repr(again) == repr(tuned) and str(tuned.model) not in file.read_text()
+    for name, found in (("first", tuned), ("second", again)):
+        found.plan_at(0).save(tmp_path / name / "plan.yaml")
+    for name in ("plan.yaml", "plan.calibration.json"):
+        first, second = (tmp_path / side / name for side in ("first", "second"))
+        assert first.read_bytes() == second.read_bytes()
+    assert torch.equal(again.layer(PLANTED_LAYER, 0)["x"], tuned.layer(PLANTED_LAYER, 0)["x"])
+
+    (bare,) = tuned.save(tmp_path / "bare.json", inputs=False)
+    assert CALIBRATION in file.read_text() and CALIBRATION not in bare.read_text()
+    with pytest.raises(labkit.LabError, match="YAML needs its calibration texts"):
+        tuned.save(tmp_path / "bare.yaml", inputs=False)
+
+
 def test_a_tuning_without_its_texts_or_its_model_says_what_it_needs(tuned):
     stored = ROOT / "tests" / "stored" / "tuning-v1.json"
     for tuning, needed in ((tuned.to_dict(), "calibration texts"), (stored, "Tune the model")):

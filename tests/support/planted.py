@@ -1,11 +1,13 @@
-"""A survey of a tiny model, one of whose layers gets an outlier channel."""
+"""Tiny models with planted trouble: an outlier channel in a survey, and faults in an export."""
 
 import torch
 
 import labkit
+from tests.support.exports import export_of
 from tests.support.models import saved, tiny_model
 
 PLANTED_LAYER, PLANTED_CHANNEL = "model.layers.1.mlp.down_proj", 23
+PLANTED_NORM = "model.layers.0.post_attention_layernorm"
 TEXT = "The quick brown fox jumps over the lazy dog. Pack my box with five dozen jugs."
 CALIBRATION = "Sphinx of black quartz, judge my vow. How vexingly quick daft zebras jump!"
 
@@ -26,3 +28,21 @@ def planted_survey(folder, **options):
     found = labkit.survey(planted_model(folder), TEXT, calibration=CALIBRATION, **options)
     found.save(folder / "survey.json")
     return folder / "survey.json"
+
+
+def planted_exports(folder):
+    """A float model's folder, and three exports: of 8 bits, of 7, and one with a wrong scale."""
+    model = tiny_model().bfloat16().float().requires_grad_(False)
+    source = saved(model, folder / "model")
+    sound, coarse = export_of(model, folder / "int8"), export_of(model, folder / "int7", top=63)
+    model.get_submodule(PLANTED_LAYER).weight[PLANTED_CHANNEL] *= 9
+    model.get_submodule(PLANTED_NORM).weight *= 3
+    return source, [sound, coarse, export_of(model, folder / "damaged")]
+
+
+def planted_comparison(folder):
+    """The file of their comparison, in which `damaged` has the planted layer and norm."""
+    source, exports = planted_exports(folder)
+    found = labkit.evaluate(exports, source, text=TEXT + CALIBRATION, window=20, chip="A2")
+    found.save(folder / "comparison.json")
+    return folder / "comparison.json"

@@ -172,7 +172,10 @@ def _same(first: Any, second: Any) -> bool:
         return first.shape == second.shape and not any(
             differs(*piece).any() for piece in pieces(first, second)
         )
-    return bool(first == second)
+    if first != second:
+        return False
+    # An audit is a list, and two with the same findings may be of different exports.
+    return not isinstance(first, list) or vars(first) == vars(second)
 
 
 def fingerprint(parts: Iterable[Tensor | str]) -> str:

@@ -11,7 +11,7 @@ from labkit.cli import main
 from labkit.explorer.layout import on_screen
 from labkit.extras.checkpoints.census import LayerCount, block_of, kind_of
 from labkit.extras.checkpoints.finding_map import MAX_ROWS, map_findings
-from labkit.extras.checkpoints.report import AuditReport, Coverage, Finding, Subject
+from labkit.extras.checkpoints.report import AuditReport, Coverage, Finding, Subject, as_audit
 from tests.support.faulty_exports import Export
 from tests.support.figures import misplaced_words
 from tests.support.page import Page
@@ -52,7 +52,7 @@ def test_each_finding_is_on_the_map_and_opens_where_its_layer_runs(audit):
     explorer = audit.explore()
     page = Page(explorer)
     assert page.state["title"] == "Audit for A3 in bfloat16, tp 2, ep on: 4 error(s)"
-    found = {s.values[0]: (s.label, s.opens) for s in page.spots() if "Worst finding" in s.values}
+    found = {s.values[0]: (s.label, s.opens) for s in page.spots() if "Cause and fix" in s.values}
     assert found == {
         "x.safetensors": ("error (fails to load)", False),
         O_PROJ: ("error (wrong numbers)", True),
@@ -66,7 +66,7 @@ def test_each_finding_is_on_the_map_and_opens_where_its_layer_runs(audit):
         assert explorer.settings == {"layer": layer, "dtype": "bfloat16", "chip": "A3"}
         page.back()
     explorer.set(fault=2)
-    assert [spot.values[0] for spot in page.spots() if "Worst finding" in spot.values] == [O_PROJ]
+    assert [spot.values[0] for spot in page.spots() if "Cause and fix" in spot.values] == [O_PROJ]
     assert list(explorer.tables["findings"]["fault"]) == [1, 2, 3, 4, 5]
 
 
@@ -101,6 +101,7 @@ def test_the_report_has_every_fault_and_what_was_not_checked(audit, tmp_path):
     assert "Not checked: Memory beyond the weights" in page and "No server was run" in page
 
 
+@pytest.mark.long
 def test_a_clean_audit_is_no_empty_report(tmp_path, capsys):
     folder, figure = Export().write(tmp_path / "sound"), tmp_path / "figure.svg"
     assert main(["audit", str(folder), "--out", str(figure)]) == 0
@@ -111,6 +112,15 @@ def test_a_clean_audit_is_no_empty_report(tmp_path, capsys):
     assert clean == [] and "14 quantized" in labkit.report(clean, tmp_path / "r.html").read_text()
 
 
+def test_two_audits_with_the_same_findings_are_not_the_same_data(audit):
+    other = as_audit(audit.to_dict() | {"subject": {"tp": 1, "ep": False}})
+    pair = view("audit", audit=audit)
+    pair.pin()
+    pair.update(audit=other)
+    assert other == audit and pair.sheet().title.endswith("the data differ")
+
+
+@pytest.mark.long
 def test_an_audit_that_stopped_at_the_config_draws(tmp_path):
     folder = labkit.example_checkpoint(tmp_path)
     (folder / "config.json").write_text('{"dtype": 5}')
@@ -130,6 +140,7 @@ def test_layers_of_a_lost_shard_are_not_shown_as_checked(tmp_path):
     assert {state for (block, _), state in states.items() if block == 0} == {"quantized", "float"}
 
 
+@pytest.mark.long
 def test_hundreds_of_experts_in_61_blocks_and_too_many_kinds(tmp_path):
     blocks = tuple(range(61))
     layers = [LayerCount(f"attn.kind_{n}", "float", 1, blocks) for n in range(30)]

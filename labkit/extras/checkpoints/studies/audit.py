@@ -264,7 +264,6 @@ def _spots(result: Audited, cells: list[Cell]) -> Spots:
     worst = [cell.findings[0] for cell in cells]
     values = {
         "": [layers_text(cell.findings, 1) for cell in cells],
-        "Worst finding": [finding.label for finding in worst],
         "Cause and fix": [finding.message for finding in worst],
     }
     return Spots(

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from labkit.extras.models.intervals import RISK, difference_interval, kl_interval, student_t
+from labkit.extras.models.intervals import RISK, mean_interval, student_t
 
 TRIALS = 1000
 COUNTS = (2, 3, 4, 6, 8, 16, 64)
@@ -53,15 +53,13 @@ def short_texts(count: int) -> np.ndarray:
     return RANDOM.lognormal(4.5, 1, count).clip(1, 511).astype(int)
 
 
-def simulated() -> dict[str, tuple[Text, Callable]]:
-    """Return each kind of simulated text, with labkit's interval for it."""
-    gap, kl = difference_interval, kl_interval
+def simulated() -> dict[str, Text]:
+    """Return each kind of simulated text."""
     return {
-        "Gap: normal": (lambda n: (1 + RANDOM.normal(size=(1, n)), long_text(n)), gap),
-        "Gap: heavy tails": (lambda n: (1 + RANDOM.standard_t(3, (1, n)), long_text(n)), gap),
-        "Gap: skewed, unequal windows": (lambda n: (lognormal(0.5, n), short_texts(n)), gap),
-        "Gap: very skewed": (lambda n: (lognormal(1, n), long_text(n)), gap),
-        "KL: very skewed": (lambda n: (lognormal(1, n), long_text(n)), kl),
+        "Normal": lambda n: (1 + RANDOM.normal(size=(1, n)), long_text(n)),
+        "Heavy tails": lambda n: (1 + RANDOM.standard_t(3, (1, n)), long_text(n)),
+        "Skewed, unequal windows": lambda n: (lognormal(0.5, n), short_texts(n)),
+        "Very skewed": lambda n: (lognormal(1, n), long_text(n)),
     }
 
 
@@ -78,36 +76,43 @@ def real(rows: np.ndarray, weights: np.ndarray) -> Text:
     return text
 
 
-def coverage(text: Text, count: int, ours: Callable, at_once: bool = False) -> str:
-    """Return the percentages of labkit's, Student's and the percentile intervals that hold 1."""
+def coverage(text: Text, count: int, at_once: bool, told: bool) -> str:
+    """Return the percentages of labkit's, Student's and the percentile intervals that hold 1.
+
+    With `at_once` every row's must. With `told`, count instead the rows that are told from zero.
+    """
     held = []
     for _ in range(TRIALS):
         rows, weights = text(count)
         risk = [RISK / len(rows)] if at_once else []
-        methods = ours, student, percentile
+        methods = mean_interval, student, percentile
         ends = np.array([[method(row, weights, *risk) for method in methods] for row in rows])
         holds = (ends[..., 0] <= 1) & (ends[..., 1] >= 1)
-        held.append(holds.all(0) if at_once else holds.mean(0))
+        if told:
+            held.append((ends[..., 0] > 0).mean(0))
+        else:
+            held.append(holds.all(0) if at_once else holds.mean(0))
     return "**{:.0f}** / {:.0f} / {:.0f}".format(*100 * np.mean(held, 0))
 
 
 def main() -> None:
     """Print the table, a row at a time."""
 
-    def row(name: str, text: Text, ours: Callable, at_once: bool = False) -> None:
-        cells = [coverage(text, count, ours, at_once) for count in COUNTS]
+    def row(name: str, text: Text, at_once: bool = False, told: bool = False) -> None:
+        cells = [coverage(text, count, at_once, told) for count in COUNTS]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
     print(f"| Windows | {' | '.join(map(str, COUNTS))} |\n{'|---' * (1 + len(COUNTS))}|")
-    for name, (text, ours) in simulated().items():
-        row(name, text, ours)
+    for name, text in simulated().items():
+        row(name, text)
     for file in sys.argv[1:]:
         windows = [each["windows"] for each in json.loads(Path(file).read_text())["exports"]]
         kls = np.array([each["kl"] for each in windows])
         gaps = np.array([second - first for first, second in combinations(kls, 2)])
         weights = np.array(windows[0]["predictions"])
-        row("Real: each KL", real(kls, weights), kl_interval)
-        row("Real: all gaps at once", real(gaps, weights), difference_interval, at_once=True)
+        row("Real: each KL", real(kls, weights))
+        row("Real: all gaps at once", real(gaps, weights), at_once=True)
+        row("Real: gaps told from zero", real(gaps, weights), at_once=True, told=True)
 
 
 if __name__ == "__main__":

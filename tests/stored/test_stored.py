@@ -186,6 +186,20 @@ def test_a_version_1_audit():
     assert [numbers[key] for key in ("chip", "dtype", "tp", "ep")] == ["A2", "bfloat16", 2, True]
 
 
+def test_a_version_1_evaluation():
+    found = labkit.open_result(HERE / "evaluation-v1.json")
+    assert [suspect.name for suspect in found.suspects] == ["model.layers.1.mlp.gate_proj"]
+    assert found.faulty and found.top1 == 9 / 46 and "departs most" in repr(found)
+    assert list(map(len, found.sources.judged)) == [12, 12, 12, 12, 3]
+
+
+def test_a_version_1_comparison():
+    found = labkit.open_result(HERE / "comparison-v1.json")
+    assert found.table.faulty.to_dict() == {"coarse": False, "fine": False, "damaged": True}
+    assert [each.told_apart for each in found.deciding] == [False, True, True]
+    assert found.best is None and "too short to tell coarse from fine" in found.verdict
+
+
 def test_a_version_1_tuning():
     numbers = labkit.explore("tune", tuning=HERE / "tuning-v1.json").numbers
     assert [numbers[key] for key in ("point", "kl", "met", "smooth")] == [1, 0.01, True, 0.5]

@@ -99,13 +99,11 @@ def _reading(add: Any) -> None:
 def survey(args: Namespace) -> Reply:
     """Quantize a causal model, and rank its fused groups by their part of the KL."""
     from labkit.explorer.exports import check_export
-    from labkit.extras.models.ranks import joined
+    from labkit.extras.models.ranks import joined, rank
     from labkit.extras.models.survey import survey
     from labkit.quant.transforms import TRANSFORMS
     from labkit.studies import write_figure
 
-    if args.out:
-        check_export(args.out, ["yaml"])
     counts = [int(word) for word in args.exclude if _is_count(word)]
     if counts and not 0 <= counts[-1] <= 128:
         raise LabError(f"--exclude is {counts[-1]}, but must lie in 0..128.")
@@ -113,6 +111,8 @@ def survey(args: Namespace) -> Reply:
     options = _given(args, *_READING, *_CALIBRATING, *_RECIPE)
     options |= _given(args, *(kind.keyword for kind in TRANSFORMS))
     with joined():
+        if args.out and rank() == 0:
+            check_export(args.out, ["yaml"])
         found = survey(args.model, args.text, exclude=patterns, **options)
     lines, document, settings = [repr(found)], found.to_dict(inputs=args.inputs), {}
     if counts:
@@ -125,13 +125,14 @@ def survey(args: Namespace) -> Reply:
 def tune(args: Namespace) -> Reply:
     """Find the smallest plan that meets a KL, and write it for msModelSlim."""
     from labkit.extras.models.plan_yaml import check_plan_path
-    from labkit.extras.models.ranks import joined
+    from labkit.extras.models.ranks import joined, rank
     from labkit.extras.models.texts import files_among
     from labkit.extras.models.tune import tune
 
-    check_plan_path(args.out, files_among(args.text, args.calibration))
     options = _given(args, "max_kl", "weight_only", *_READING, *_CALIBRATING)
     with joined():
+        if rank() == 0:
+            check_plan_path(args.out, files_among(args.text, args.calibration))
         found = tune(args.model, args.text, **options)
     plan, data = found.save(args.out)
     files = [str(args.out.with_name(file.name)) for file in (plan, data)]
@@ -165,13 +166,13 @@ def evaluate(args: Namespace) -> Reply:
     from labkit.explorer.exports import check_export
     from labkit.extras.models.comparison import Comparison
     from labkit.extras.models.evaluate import evaluate
-    from labkit.extras.models.ranks import joined
+    from labkit.extras.models.ranks import joined, rank
     from labkit.studies import write_figure
 
-    if args.out:
-        check_export(args.out)
     options = _given(args, "against", "text", "prompt", "dtype", *_READING)
     with joined():
+        if args.out and rank() == 0:
+            check_export(args.out)
         found = evaluate(args.folder if args.folder[1:] else args.folder[0], **options)
     lines = [repr(found), *write_figure("evaluation", args.out, args.inputs, evaluation=found)]
     exports = found.exports if isinstance(found, Comparison) else [found]

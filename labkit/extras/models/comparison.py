@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from labkit.extras.models import evaluation_display as display
 from labkit.extras.models.evaluation_result import VERSION, Evaluation
-from labkit.extras.models.intervals import RISK, difference_interval, growth_needed
+from labkit.extras.models.intervals import RISK, growth_needed, mean_interval
 from labkit.files.documents import read_json, read_stored, stamp
 from labkit.jupyter.results import Explorable
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MOST_EXPORTS = 6  # that a figure can tell apart; each also holds its embeddings and head in memory
 Measure = Literal["kl", "top1", "loss"]
+_TIES_NAMED = 3  # in a verdict
 _FAR_MORE = 100  # times the text, past which an estimate of the tokens needed says little
 
 
@@ -96,7 +97,7 @@ class Comparison(BaseModel, Explorable):
     def best(self) -> str | None:
         """The label of the sound export whose KL is below every other sound one's, beyond doubt."""
         sound = self._sound()
-        if not sound or self.measure != "kl" or _doubt(sound[0]) or self._ties():
+        if not sound or self.measure != "kl" or _doubt(sound[0]) or not self._is_clear():
             return None
         return sound[0].checkpoint
 
@@ -162,12 +163,17 @@ class Comparison(BaseModel, Explorable):
         sound = (each for each in self.exports if not each.faulty)
         return sorted(sound, key=lambda each: _mean(each, self.measure))
 
-    def _ties(self) -> dict[str, Difference]:
-        """Return the sound exports that were not told from the best, each with its difference."""
-        leader, *others = (each.checkpoint for each in self._sound())
+    def _ties(self) -> list[Difference]:
+        """Return the pairs of sound exports that were not told apart, the best's first."""
         pairs = {frozenset((each.first, each.second)): each for each in self.deciding}
-        found = {other: pairs[frozenset((leader, other))] for other in others}
-        return {other: each for other, each in found.items() if not each.told_apart}
+        ranked = combinations([each.checkpoint for each in self._sound()], 2)
+        found = (pairs[frozenset(labels)] for labels in ranked)
+        return [each for each in found if not each.told_apart]
+
+    def _is_clear(self) -> bool:
+        """Say whether the best sound export was told from every other."""
+        leader = self._sound()[0].checkpoint
+        return all(leader not in (each.first, each.second) for each in self._ties())
 
     def _ranking(self) -> list[str]:
         """Return the verdict's sentences on the sound exports."""
@@ -179,42 +185,23 @@ class Comparison(BaseModel, Explorable):
             lead = f"has the lowest perplexity, {leader.perplexity['quantized']:,.5g}"
         if not others:
             sentences = [f"{name} is the only export that is not suspect."]
-        elif ties:
-            sentences = [f"Undecided: {name} {lead}.", *self._on_ties(leader, ties)]
-        else:
+        elif self._is_clear():
             rest = _joined([each.checkpoint for each in others])
             start = f"{name} is nearest the float model: it" if self.best else name
             sentences = [f"{start} {lead}, and this text tells it from {rest}."]
+        else:
+            sentences = [f"Undecided: {name} {lead}."]
         if self.measure != "kl":
-            return [
-                *sentences,
+            sentences.append(
                 "None is recommended without the float model, since damage can lower a "
-                "perplexity too. Name that model with `against`.",
-            ]
-        if doubt := _doubt(leader):
+                "perplexity too. Name that model with `against`."
+            )
+        elif doubt := _doubt(leader):
             sentences.append(f"{name} is not recommended, since {doubt}.")
-        smallest = min([leader, *others], key=lambda each: each.size_bytes)
-        if (saved := 1 - smallest.size_bytes / leader.size_bytes) >= 0.01:
-            sentences.append(f"{smallest.checkpoint} is {saved:.0%} smaller than {name}.")
-        return sentences
-
-    def _on_ties(self, leader: Evaluation, ties: dict[str, Difference]) -> list[str]:
-        sentences = []
-        for other, difference in ties.items():
-            both = f"{leader.checkpoint} from {other}"
-            short = f"The text was too short to tell {both}"
-            needed = difference.tokens_needed
-            if difference.identical:
-                sentences.append(f"Nothing tells {both}: they score the same on every window.")
-            elif not math.isfinite(difference.value):
-                sentences.append(f"No interval tells {both}, since a score is not finite.")
-            elif difference.interval is None:
-                sentences.append(f"{short}: one window gives no interval. Give 8 or more.")
-            elif needed is None or needed > _FAR_MORE * leader.tokens:
-                sentences.append(f"{short}, and {_FAR_MORE} times as much may not do it.")
-            else:
-                sentences.append(f"{short}: if the gap is real, about {needed:,} tokens would.")
-        return sentences
+        sentences += [_on_tie(each, leader.tokens) for each in ties[:_TIES_NAMED]]
+        if unnamed := ties[_TIES_NAMED:]:
+            sentences.append(f"Nor does it tell {len(unnamed)} more pair(s) apart.")
+        return sentences + _price(leader, others)
 
 
 def compare(exports: Sequence[Evaluation]) -> Comparison:
@@ -255,7 +242,7 @@ def _difference(first: Evaluation, second: Evaluation, measure: Measure, risk: f
         second=second.checkpoint,
         measure=measure,
         value=_mean(second, measure) - _mean(first, measure),
-        interval=difference_interval(gaps, weights, risk),
+        interval=mean_interval(gaps, weights, risk),
         identical=not any(gaps),
         tokens_needed=None,
     )
@@ -269,6 +256,36 @@ def _difference(first: Evaluation, second: Evaluation, measure: Measure, risk: f
 def _mean(export: Evaluation, measure: Measure) -> float:
     weights, values = export.windows.predictions, getattr(export.windows, measure)
     return float(sum(w * value for w, value in zip(weights, values, strict=True)) / sum(weights))
+
+
+def _on_tie(difference: Difference, tokens: int) -> str:
+    """Say why a text of so many tokens did not tell two exports apart, and what would."""
+    both, needed = f"{difference.first} from {difference.second}", difference.tokens_needed
+    short = f"The text was too short to tell {both}"
+    if difference.identical:
+        return f"Nothing tells {both}: they score the same on every window."
+    if not math.isfinite(difference.value):
+        return f"No interval tells {both}, since a score is not finite."
+    if difference.interval is None:
+        return f"{short}: one window gives no interval. Give 8 or more."
+    if needed is None or needed > _FAR_MORE * tokens:
+        return f"{short}, and {_FAR_MORE} times as much may not do it."
+    return f"{short}: if the gap is real, about {needed:,} tokens would."
+
+
+def _price(leader: Evaluation, others: Sequence[Evaluation]) -> list[str]:
+    """Return sentences on what the best export costs in size and in 16-bit matmuls."""
+    name, sentences = leader.checkpoint, []
+    smallest = min([leader, *others], key=lambda each: each.size_bytes)
+    if (saved := 1 - smallest.size_bytes / leader.size_bytes) >= 0.01:
+        sentences.append(f"{smallest.checkpoint} is {saved:.0%} smaller than {name}.")
+    least = min([leader, *others], key=lambda each: each.weight_only_share)
+    if leader.weight_only_share - least.weight_only_share >= 0.01:
+        sentences.append(
+            f"{name} is {leader.weight_only_share:.0%} weight-only, and {least.checkpoint} "
+            f"{least.weight_only_share:.0%}."
+        )
+    return sentences
 
 
 def _doubt(export: Evaluation) -> str | None:

@@ -80,10 +80,10 @@ def evaluation_text(found: "Evaluation") -> str:
 
 
 def comparison_text(found: "Comparison") -> str:
-    """Return each export's worst passage and own verdict, and then the tables and the choice."""
+    """Return each export's two worst passages and own verdict, and then the tables and the choice."""
     lines = []
     for each in found.exports:
-        lines += _passage_lines(each, each.passages[:1])
+        lines += _passage_lines(each, each.passages[:2])
     if lines:
         lines += [_LEGEND, ""]
     lines += _list_lines([_own(each, found) for each in found.exports])
@@ -211,6 +211,8 @@ def rounded_table(exports: Sequence["Evaluation"]) -> pd.DataFrame:
 
 def _pair(difference: "Difference") -> dict[str, str]:
     apart = "yes" if difference.told_apart else "no"
+    if difference.tokens_needed:
+        apart += f" (about {difference.tokens_needed:,} tokens might)"
     return {
         "Pair": f"{difference.second} less {difference.first}",
         "Difference": f"{difference.value:+.3g}",

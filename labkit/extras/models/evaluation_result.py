@@ -132,7 +132,7 @@ class Evaluation(BaseModel, Explorable):
     kl_interval: tuple[float, float] | None  # 95%; None for one window, or a KL that is not finite
     top1: float | None  # the share of tokens at which both models' likeliest token is the same
     kl_as_meant: float | None  # with the biases and input scales that the server loses, if any
-    size_bytes: int  # of all stored tensors
+    size_bytes: PositiveInt  # of all stored tensors
     quantized_share: float  # of the linear layers' and experts' weights
     weight_only_share: float  # of the same: quantized, but multiplied in float
     rotated: bool | None  # None without a float model to tell that by

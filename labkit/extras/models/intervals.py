@@ -1,8 +1,8 @@
 """Put an interval on a mean over tokens, by resampling the windows that they came in.
 
 The tokens of a window are alike, so the window is the unit. With a few windows a percentile
-bootstrap is far too narrow, so this is the symmetric bootstrap-t, with jackknife standard errors,
-and never narrower than Student's t. scripts/interval_coverage.py measures all three.
+bootstrap is far too narrow, so this is the bootstrap-t, with jackknife standard errors, and on
+neither side narrower than Student's t. scripts/interval_coverage.py measures all three.
 """
 
 import math
@@ -20,34 +20,29 @@ _RESAMPLES = 4000
 _MOST_UNITS = 64  # past this, neighbouring windows are pooled, which also bounds time and memory
 _POWER = 0.84  # standard errors to spare, with which a real gap shows four times in five
 _MOST_GROWTH = 1e6
-_TWICE = 1.256  # the x for which exp(x) is 1 + 2x
 
 
-def difference_interval(
-    gaps: Sequence[float], weights: Sequence[int], risk: float = RISK
+def mean_interval(
+    values: Sequence[float], weights: Sequence[int], risk: float = RISK
 ) -> Interval | None:
-    """Return the interval of the weighted mean of each window's gap between two exports.
+    """Return the interval of the weighted mean of a value for each window.
 
-    A window is drawn with both its scores, so the resampling is paired. One window, or a gap that
-    is not finite, gives None.
+    If each is the gap between two exports on that window, the resampling is paired. One window, or
+    a value that is not finite, gives None.
     """
-    if not _has_interval(gaps):
+    if not _has_interval(values):
         return None
-    mean, reach = _mean_and_reach(*_units(gaps, weights), risk)
-    return mean - reach, mean + reach
+    means, sizes = _units(values, weights)
+    mean, error = map(float, _jackknife(means, sizes))
+    least = student_t(risk, len(means) - 1)
+    low, high = np.quantile(_resampled_t(means, sizes, mean), [risk / 2, 1 - risk / 2]).tolist()
+    return mean - error * max(high, least), mean + error * max(-low, least)
 
 
 def kl_interval(kls: Sequence[float], weights: Sequence[int]) -> Interval | None:
-    """Return the interval of the weighted mean of each window's KL, or None as above.
-
-    A few windows tend to miss the rare large KLs, so the upper end is taken on a log scale, up to
-    twice as far away. The lower end is at least zero.
-    """
-    if not _has_interval(kls):
-        return None
-    mean, reach = _mean_and_reach(*_units(np.maximum(kls, 0).tolist(), weights), RISK)
-    high = mean * math.exp(reach / mean) if reach < _TWICE * mean else mean + 2 * reach
-    return max(mean - reach, 0.0), high
+    """Return the `mean_interval` of each window's KL, without what lies under zero."""
+    found = mean_interval(kls, weights)
+    return found and (max(found[0], 0.0), max(found[1], 0.0))
 
 
 def growth_needed(gaps: Sequence[float], weights: Sequence[int], risk: float) -> float | None:
@@ -91,16 +86,14 @@ def _units(values: Sequence[float], weights: Sequence[int]) -> tuple[Floats, Flo
     return np.add.reduceat(np.multiply(values, weights), starts) / sizes, sizes
 
 
-def _mean_and_reach(values: Floats, sizes: Floats, risk: float) -> tuple[float, float]:
-    """Return the weighted mean, and how far its interval reaches to each side."""
-    mean, error = map(float, _jackknife(values, sizes))
+def _resampled_t(values: Floats, sizes: Floats, mean: float) -> Floats:
+    """Return how far each resample's mean is above `mean`, in its own standard errors."""
     drawn = _draws(len(values))
     # A resample of one value over and over has no spread, but for rounding.
     drawn = drawn[np.ptp(values[drawn], axis=1) > 1e-9 * np.ptp(values)]
     means, errors = _jackknife(values[drawn], sizes[drawn])
-    ratios = abs(means - mean)[errors > 0] / errors[errors > 0]
-    resampled = float(np.quantile(ratios, 1 - risk)) if len(ratios) else 0.0
-    return mean, error * max(resampled, student_t(risk, len(values) - 1))
+    found = (means - mean)[errors > 0] / errors[errors > 0]
+    return found if len(found) else np.zeros(1)
 
 
 @cache

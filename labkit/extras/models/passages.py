@@ -11,6 +11,7 @@ from labkit.extras.models.score import TokenScores
 
 _COUNT = 3
 _BEFORE, _AFTER = 4, 2  # tokens on each side of the worst
+_OPENING = 8  # tokens at a window's start, where a model has next to no context
 _CONTEXT = 80  # characters
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a tokenizer gives for part of a character
 _MOST_BYTES = 4  # of a character in UTF-8
@@ -45,7 +46,10 @@ class Passage(BaseModel):
 def worst_passages(
     tokenizer: Any, judged: Sequence[Tensor], scores: Mapping[int, TokenScores]
 ) -> list[Passage]:
-    """Return up to three passages that share no token, worst first. A KL of NaN counts as inf."""
+    """Return up to three passages that share no token, worst first. A KL of NaN counts as inf.
+
+    The largest KLs tend to lie in the windows' openings, so only one passage is taken from those.
+    """
     left = {at: scores[at].kl.nan_to_num(torch.inf, torch.inf) for at in sorted(scores)}
     found = []
     for _ in range(_COUNT):
@@ -65,6 +69,9 @@ def worst_passages(
         )
         found.append(passage)
         kl[max(peak - _BEFORE - _AFTER, 0) : peak + _BEFORE + _AFTER + 1] = 0
+        if peak < _OPENING:
+            for each in left.values():
+                each[:_OPENING] = 0
     return found
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from labkit.extras.models.intervals import (
-    difference_interval,
     growth_needed,
     kl_interval,
+    mean_interval,
     student_t,
 )
 
@@ -28,47 +28,50 @@ def test_students_t_is_scipys(risk, freedom, wanted):
 
 def test_two_windows_give_scipys_paired_t_interval():
     # scipy.stats.ttest_rel([0.5, 0.9], [0.4, 0.6]).confidence_interval()
-    assert difference_interval([0.1, 0.3], [7, 7]) == pytest.approx((-1.07062, 1.47062), rel=1e-5)
+    assert mean_interval([0.1, 0.3], [7, 7]) == pytest.approx((-1.07062, 1.47062), rel=1e-5)
 
 
 def test_skewed_unequal_windows_give_the_bootstrap_t_of_scipys_resamples():
     gaps, weights = [0.2, 0.1, 0.4, 0.3, 2.0, 0.25, 0.15, 0.7], [511] * 6 + [300, 40]
-    # The weighted mean, and its reach from 100,000 resamples by scipy.stats.bootstrap.
-    low, high = difference_interval(gaps, weights)
-    assert (low + high) / 2 == pytest.approx(np.average(gaps, weights=weights))
-    assert (high - low) / 2 == pytest.approx(2.774, rel=0.05)
+    # The lower end is Student's. The upper is from 100,000 resamples by scipy.stats.bootstrap.
+    low, high = mean_interval(gaps, weights)
+    assert low == pytest.approx(-0.12621, abs=1e-5) and high == pytest.approx(3.806, rel=0.05)
 
 
 @pytest.mark.parametrize("values", [[0.1], [0.1, math.inf], [0.1, math.nan, 0.2]])
 def test_one_window_or_an_overflow_gives_no_interval(values):
     weights = [5] * len(values)
-    assert difference_interval(values, weights) is kl_interval(values, weights) is None
+    assert mean_interval(values, weights) is kl_interval(values, weights) is None
     assert growth_needed(values, weights, 0.05) is None
 
 
 def test_equal_values_and_their_rounding_leave_the_interval_narrow():
-    assert difference_interval([0.0] * 5, [9] * 5) == kl_interval([0, -1e-9], [9, 9]) == (0, 0)
+    assert mean_interval([0.0] * 5, [9] * 5) == kl_interval([-1e-9, -1e-9], [9, 9]) == (0, 0)
     gaps = [(n + 1) / 511 - n / 511 for n in (400, 431, 470, 499)] + [3 / 511]
-    assert len(set(gaps)) > 2 and difference_interval(gaps, [511] * 5)[1] < 10 / 511
+    assert len(set(gaps)) > 2 and mean_interval(gaps, [511] * 5)[1] < 10 / 511
 
 
-def test_a_kls_interval_stays_above_zero_and_reaches_further_up():
-    assert kl_interval([0.01, 0.05], [9, 9]) == pytest.approx((0, 0.03 + 2 * 12.706 * 0.02), 1e-4)
-    low, high = kl_interval([0.0299, 0.0301], [9, 9])
-    assert (low, high) == pytest.approx((0.03 - 0.0012706, 0.03 * math.exp(0.042354)), 1e-4)
+def test_a_kls_interval_stays_above_zero():
+    assert kl_interval([0.01, 0.05], [9, 9]) == pytest.approx((0, 0.03 + 12.706 * 0.02), 1e-4)
+
+
+def test_exchanging_the_exports_mirrors_the_interval():
+    gaps = np.array([0.2, 0.1, 0.4, 0.3, 2.0])
+    low, high = mean_interval(gaps, [9] * 5)
+    assert mean_interval(-gaps, [9] * 5) == pytest.approx((-high, -low))
 
 
 def test_many_windows_are_pooled_and_give_the_normal_interval():
     values = np.random.default_rng(0).normal(size=50_000)
-    low, high = difference_interval(values, [3] * len(values))
-    assert (low + high) / 2 == pytest.approx(values.mean())
+    low, high = mean_interval(values, [3] * len(values))
+    assert (low + high) / 2 == pytest.approx(values.mean(), abs=1e-3)
     assert (high - low) / 2 == pytest.approx(1.96 / 50_000**0.5, rel=0.25)
 
 
 def test_six_skewed_windows_hold_the_truth_where_a_percentile_bootstrap_gives_84_in_100():
     random = np.random.default_rng(0)
     texts = random.lognormal(-0.125, 0.5, (300, 6))
-    intervals = [difference_interval(text, [511] * 5 + [150]) for text in texts]
+    intervals = [mean_interval(text, [511] * 5 + [150]) for text in texts]
     assert 0.92 < np.mean([low <= 1 <= high for low, high in intervals]) < 0.99
 
 

@@ -14,7 +14,7 @@ from labkit.ascend.cube import uses_int_mm
 
 NAMES = (
     *("operators", "formats", "grouped", "threads", "sliders", "memory"),
-    *("model", "depth", "audit", "files", "compare", "dispatch"),
+    *("model", "depth", "audit", "files", "compare", "dispatch", "ranks"),
 )
 
 

@@ -19,10 +19,10 @@ from labkit.errors import LabError
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-# A rank may wait for hours while another rotates a model. One that dies closes its connections,
-# which the others see at once.
-_PATIENCE = timedelta(days=1)
-_is_joined = False  # a group that the caller's own program made is not labkit's to use
+# A rank that dies closes its connections, which the others see at once. These limits are for a
+# host that falls silent. Before the work, one may spend hours fetching or rotating a model.
+_START_PATIENCE, _WORK_PATIENCE = timedelta(days=1), timedelta(hours=1)
+_work_group: Any = None  # a group that the caller's own program made is not labkit's to use
 
 
 class _Stopped(BaseException):
@@ -36,7 +36,6 @@ def joined() -> Iterator[None]:
         yield
         return
     number, count = os.environ["RANK"], os.environ["WORLD_SIZE"]
-    signal.signal(signal.SIGTERM, _on_termination)
     try:
         with (
             open(os.devnull, "w") as nowhere,
@@ -51,26 +50,23 @@ def joined() -> Iterator[None]:
         ) from None
     except LabError as error:
         raise LabError(f"Rank {number} of {count}: {error}") from None
-    finally:
-        # All that is left is to say why it failed, or to write the whole result.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if number != "0":
         raise SystemExit(0)
 
 
 def rank() -> int:
     """Return this process's number among those that share the work."""
-    return distributed.get_rank() if _is_joined else 0
+    return distributed.get_rank() if _work_group else 0
 
 
 def rank_count() -> int:
     """Return how many processes share the work."""
-    return distributed.get_world_size() if _is_joined else 1
+    return distributed.get_world_size() if _work_group else 1
 
 
 def local_rank() -> int | None:
     """Return this process's number among those of its host, or None if it works alone."""
-    return int(os.environ["LOCAL_RANK"]) if _is_joined else None
+    return int(os.environ["LOCAL_RANK"]) if _work_group else None
 
 
 def own_part(costs: Sequence[float]) -> list[int]:
@@ -93,16 +89,19 @@ def gathered(value: Value) -> list[Value]:
 
 def sent(value: Any, owner: int) -> Any:
     """Return the value that one rank has. What the others give is ignored."""
-    if not _is_joined:
+    if not _work_group:
         return value
     box = [value]
     with _in_contact():
-        distributed.broadcast_object_list(box, owner)
+        distributed.broadcast_object_list(box, owner, _work_group)
     return value if owner == rank() else box[0]
 
 
 def check_same(what: str, value: object) -> None:
-    """Refuse to go on unless all ranks have this value, as a mix of their work would be wrong."""
+    """Wait for every rank, and refuse to go on unless all have this value."""
+    if _work_group:
+        with _in_contact():
+            distributed.barrier()
     first, *others = gathered(value)
     for number, other in enumerate(others, 1):
         if other != first:
@@ -124,17 +123,20 @@ def _owners(costs: Sequence[float]) -> list[int]:
 @contextmanager
 def _group() -> Iterator[None]:
     """Form the group, and at the end wait until every rank has finished."""
-    global _is_joined
+    global _work_group
     with _in_contact():
         # What ranks exchange is in the host's memory, so gloo serves beside any device.
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
-    _is_joined = True
+        distributed.init_process_group("gloo", timeout=_START_PATIENCE)
+        _work_group = distributed.new_group(timeout=_WORK_PATIENCE)
+    signal.signal(signal.SIGTERM, _on_termination)
     try:
         yield
         with _in_contact():
-            distributed.barrier()
+            distributed.barrier(_work_group)
     finally:
-        _is_joined = False
+        # All that is left is to say why it failed, or to write the whole result.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _work_group = None
         distributed.destroy_process_group()
 
 

@@ -19,8 +19,10 @@ def emulate(*arguments, folder=ROOT):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
-def test_the_tests_that_need_the_virtual_npu(tmp_path):
-    done = emulate("-m", "pytest", "-q", "tests/extras/virtual/emulated", f"--basetemp={tmp_path}")
+@pytest.mark.parametrize("marks", ["not long", pytest.param("long", marks=pytest.mark.long)])
+def test_the_tests_that_need_the_virtual_npu(marks, tmp_path):
+    options = "-q", "-m", marks, f"--basetemp={tmp_path}"
+    done = emulate("-m", "pytest", *options, "tests/extras/virtual/emulated")
     assert done.returncode == 0, done.stdout[-6000:]
 
 

@@ -8,12 +8,18 @@ from playwright.sync_api import expect
 
 from tests.support.browser import CHROMIUM, command, jupyter_lab, press, write_notebook
 from tests.support.needs import tool
-from tests.support.planted import PLANTED_CHANNEL, PLANTED_LAYER, planted_survey
+from tests.support.planted import (
+    PLANTED_CHANNEL,
+    PLANTED_LAYER,
+    planted_comparison,
+    planted_survey,
+)
 
 CELLS = [
     "import labkit\nlabkit.explore('channels', x='x.npy')",
     "labkit.sweep('error', over={'bits': [4, 6, 8]})",
     "labkit.explore('survey', survey='survey.json')",
+    "labkit.open_result('exports/comparison.json').explore()",
 ]
 OUTLIER = np.ones((8, 16), np.float32)
 OUTLIER[5, 11] = -37.5
@@ -27,6 +33,7 @@ def notebook(tmp_path_factory):
     folder, sent = tmp_path_factory.mktemp("lab"), []
     np.save(folder / "x.npy", OUTLIER)
     planted_survey(folder)
+    planted_comparison(folder / "exports")
     write_notebook(folder / "pointing.ipynb", *CELLS)
     with jupyter_lab(folder) as (page, visit):
         page.on("websocket", lambda line: line.on("framesent", lambda data: sent.append(data)))
@@ -138,3 +145,14 @@ def test_three_clicks_lead_from_a_survey_to_the_channel_that_does_the_damage(not
     for study in ("output", "matmul", "survey"):
         figure_of(cell).press("Escape")
         expect(code).to_contain_text(f"labkit.explore('{study}'")
+
+
+def test_a_click_on_a_suspect_opens_its_damage(notebook):
+    cell = notebook[0].nth(3)
+    code = cell.locator(".labkit-code")
+    expect(cell.locator(".labkit-listings")).to_contain_text("Where damaged departs most")
+    click(cell, f"Suspect: {PLANTED_LAYER}.*Enter to", "End")
+    expect(code).to_contain_text(re.compile(rf"explore\('suspect'.*layer='{PLANTED_LAYER}'"))
+    assert f"channel: {PLANTED_CHANNEL}." in find(cell, "Error by output channel", "l")
+    figure_of(cell).press("Escape")
+    expect(code).to_contain_text("labkit.explore('evaluation'")

@@ -23,7 +23,7 @@ from labkit.extras.models.evaluation_result import Evaluation, Suspect
 _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", GREY)  # red is kept for suspects
 _LISTED = 8  # suspects
 _MOST_PAIRS = 6
-_NUMBERED = 4  # the most points of a panel that have room for their words
+_NUMBERED = 4  # the most rows of a panel that have room for their values
 _PAIR_WIDTH, _NAME_WIDTH = 1.4, 1.3  # inches
 _WIDE = 30  # the ratio of largest to least past which an axis is logarithmic
 _OPEN = "open this suspect"
@@ -272,10 +272,9 @@ def _ring_suspects(result: Judged, axes: Axes, rings: list[_Ring]) -> None:
         "Suspects here": [len(each) for each in found],
     }
     spots = Spots(words, lambda at: result.opening(exports[at], found[at][0].name), _OPEN)
-    marks.ring(axes, x, y, "has a suspect", spots)
-    if len(rings) <= _NUMBERED:
-        names = [_short(each[0].name) for each in found]
-        marks.point_values(axes, zip(x, y, names, strict=True), below=True)
+    is_lone = sum(map(len, found)) == 1
+    label = f"suspect: {_short(found[0][0].name)}" if is_lone else "has a suspect"
+    marks.ring(axes, x, y, shorten(label, 2.5), spots)
 
 
 def _short(layer: str) -> str:

@@ -239,6 +239,29 @@ def test_an_expert_ruins_only_the_tokens_that_are_routed_to_it(tmp_path):
 
 
 @long
+def test_a_routers_bias_shows_in_the_sum_of_its_experts(tmp_path):
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    source = tiny_model("deepseek_v3", **MODELS["deepseek_v3"]).bfloat16()
+    source.get_buffer(name).copy_(torch.tensor([0.5, 0, -0.5, 0]))
+    sheet = view(
+        "suspect", evaluation=judged(Export("deepseek_v3").write(tmp_path), source)
+    ).sheet()
+    assert sheet.numbers["output"] == "model.layers.1.mlp" and sheet.numbers["sqnr_db"] < 10
+    assert misplaced_words(on_screen(sheet), None) == []
+
+
+@long
+def test_a_scale_of_nan_is_drawn_as_the_worst(tmp_path):
+    source = tiny_model("qwen3", **MODELS["qwen3"]).bfloat16()
+    export = Export().change(f"{PLANTED_LAYER}.weight_scale", lambda scale: scale * math.nan)
+    explorer = judged(export.write(tmp_path), source, window=20).explore()
+    page = Page(explorer)
+    page.click(PLANTED_LAYER, panel="inf at the top")
+    assert page.errors == {} and explorer.numbers["output"] == PLANTED_LAYER
+    assert explorer.numbers["sqnr_db"] == -math.inf and explorer.numbers["ruined_share"] == 1
+
+
+@long
 def test_without_a_float_model_what_the_server_drops_shows(tmp_path):
     export = Export().add(f"{PLANTED_LAYER}.bias", torch.full((128,), 100.0))
     damage = damage_in(judged(export.write(tmp_path), None), PLANTED_LAYER)

@@ -25,7 +25,7 @@ from labkit.studies.core.tokens import Accuracy, Lines, draw_lines, line_sqnr_db
 
 _TOKENS = 512  # it takes whole windows until it has so many
 _NEAR_DB = 6  # an output this near the worst one shows the same damage
-_SOUND_DB = 25  # what sound 8-bit layers reach
+_SOUND_DB = 20  # the outputs of a sound 8-bit block lie above it
 
 
 class Settings(StudySettings):

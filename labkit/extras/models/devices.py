@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 
 from labkit.ascend.backends import choose_backend
 from labkit.ascend.backends.base import Backend
@@ -49,9 +49,13 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 def backend_beside(device: torch.device, chip: str | None, home_chip: str) -> Backend:
-    """Return the back end for quantized layers. Unless a chip is named, an NPU runs its own."""
-    is_own = device.type == "npu" and chip in (None, "auto", "npu")
-    return choose_backend(str(device) if is_own else chip, home_chip)
+    """Return the back end for quantized layers. Unless a chip is named, an NPU runs them."""
+    if chip not in (None, "auto", "npu"):
+        return choose_backend(chip, home_chip)
+    found = choose_backend(str(device) if device.type == "npu" else chip, home_chip)
+    if device.type != "npu" and isinstance(found, NpuBackend) and (number := local_rank()):
+        return NpuBackend(number % torch.npu.device_count())  # type: ignore[attr-defined]
+    return found
 
 
 def placed(model: Model, device: torch.device) -> Model:
@@ -80,24 +84,48 @@ def true_float32(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(vendor.device(device.index))
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        for owner, switch in _shortcuts(device):
+        stack.enter_context(_PlainAttention())
+        for owner, switch, off in _shortcuts(device):
             stack.callback(setattr, owner, switch, getattr(owner, switch))
-            setattr(owner, switch, False)
+            setattr(owner, switch, off)
         try:
             yield
         except torch.OutOfMemoryError:
             raise LabError(
                 f"{device} ran out of memory. It must hold one block, the embeddings and the head "
-                "in float32. Free it, shorten `window`, or leave `device` out."
+                "in float32, and an NPU that block's quantized layers too. Free it, shorten "
+                "`window`, or leave `device` out."
             ) from None
 
 
-def _shortcuts(device: torch.device) -> list[tuple[Any, str]]:
-    if device.type == "cuda":
-        return [(torch.backends.cuda.matmul, "allow_tf32"), (torch.backends.cudnn, "allow_tf32")]
-    npu = torch.npu  # type: ignore[attr-defined]
-    return [(npu.matmul, "allow_hf32"), (npu.conv, "allow_hf32")]
+def _shortcuts(device: torch.device) -> list[tuple[Any, str, object]]:
+    """Return each switch that trades bits for speed, with its owner and the value for off."""
+    if device.type == "npu":
+        npu = torch.npu  # type: ignore[attr-defined]
+        return [(owner, "allow_hf32", False) for owner in (npu.matmul, npu.conv)]
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if torch.__version__ < "2.9":
+        return [(owner, "allow_tf32", False) for owner in (matmul, cudnn)]
+    return [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv)]
+
+
+class _PlainAttention(TorchFunctionMode):
+    """Runs attention as matmuls and a softmax, since no switch governs a fused kernel's bits.
+
+    torch_npu by default ignores `sdpa_kernel` (ScaledDotProductAttentionKernelNpuOpApi.cpp).
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_attend if func is scaled_dot_product_attention else func)(*args, **kwargs or {})
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **options: Any
+) -> Tensor:
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = query.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -torch.inf)
+    found = torch._scaled_dot_product_attention_math(query, key, value, attn_mask, *rest, **options)
+    return found[0]
 
 
 def _cuda_index(index: int | None) -> int:

@@ -129,6 +129,7 @@ def export(
         except LabError as error:
             message = f"{error}\nNothing was written. msModelSlim's log is {run.log}"
             raise LabError(message) from None
+    report.folder = folder.resolve()  # it was audited before it got its name
     if run.stood_in:
         notes.append("The adapter asks for an NPU by name. The CPU stood in for it.")
     if texts and is_multimodal(document):

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import labkit
 from labkit.cli import main
 from labkit.extras.models import ranks
 from labkit.extras.models.model import Model
@@ -124,6 +126,19 @@ def test_rank_0_alone_prints_and_writes(model, command, capsys):
     assert main(words) == 0
     whole_models.assert_alike(json.loads(done.stdout), json.loads(capsys.readouterr().out))
     assert written and written == sorted(os.listdir("out"))
+
+
+@long
+def test_two_ranks_run_on_two_virtual_npus(model):
+    words = "survey", model, "--calibration", "seen.txt", *SMALL, "--device", "npu", "--json"
+    emulated = "-m", "labkit", "emulate", "--devices", 2, "-m", "labkit"
+    done = subprocess.run(**torchrun(2, *emulated, *words), timeout=600)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    with sdpa_kernel(SDPBackend.MATH):
+        alone = labkit.survey(model, Path("text.txt"), calibration=Path("seen.txt"), window=32)
+    assert found["kl"] == pytest.approx(alone.kl, rel=1e-6)
+    assert found["origin"].startswith("modelled on a virtual")
 
 
 # Runs the command, with a change to one rank.

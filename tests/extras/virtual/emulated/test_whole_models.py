@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import labkit
 from labkit.extras.models import devices
@@ -20,7 +21,7 @@ def survey(**options):
 @pytest.mark.parametrize("case", whole_models.CASES)
 def test_the_device_gives_the_cpus_result_and_says_modelled(case, tmp_path, launched):
     torch.manual_seed(0)
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+    with sdpa_kernel(SDPBackend.MATH):
         expected = case(tmp_path, chip="A2")
     assert not launched
     torch.manual_seed(0)
@@ -29,6 +30,17 @@ def test_the_device_gives_the_cpus_result_and_says_modelled(case, tmp_path, laun
     assert any("float32 on a virtual NPU (npu:1)" in note for note in found["notes"])
     assert any("matmul" in call.name for call in launched)
     whole_models.assert_alike(found, expected, but=("origin", "notes"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", [whole_models.survey_of_experts, whole_models.damaged_export])
+def test_a_modelled_chip_runs_beside_the_device_as_it_must_beside_a_gpu(case, tmp_path, launched):
+    torch.manual_seed(0)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = case(tmp_path, chip="A2")
+    torch.manual_seed(0)
+    whole_models.assert_alike(case(tmp_path, chip="A2", device="npu"), expected, but=("notes",))
+    assert not launched
 
 
 def test_one_block_at_a_time_is_on_the_device_in_true_float32(monkeypatch):
@@ -60,6 +72,12 @@ def test_hardware_would_say_measured_unless_a_chip_is_named(as_real):
     assert survey(device="npu", chip="950").origin.startswith("modelled")
 
 
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_each_rank_of_a_host_takes_its_own_npu(device, monkeypatch):
+    monkeypatch.setattr(devices, "local_rank", lambda: 1)
+    assert devices.backend_beside(devices.choose_device(device), None, "A2").index == 1
+
+
 def test_a_device_that_multiplies_in_fewer_bits_is_refused(monkeypatch):
     def as_310p(x, weight):
         return x @ weight.T if x.is_cpu else x.half().float() @ weight.half().float().T
@@ -77,5 +95,5 @@ def test_a_full_device_and_an_absent_one_are_named(monkeypatch):
         raise torch.OutOfMemoryError("NPU out of memory.")
 
     monkeypatch.setattr(Model, "step", full)
-    with pytest.raises(labkit.LabError, match="npu:0 ran out of memory. It must hold one block"):
+    with pytest.raises(labkit.LabError, match="npu:0 ran out of memory"):
         survey(device="npu")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from labkit.extras.models.intervals import RISK, mean_interval, student_t
+from labkit.extras.models.intervals import RISK, growth_needed, mean_interval, student_t
 
 TRIALS = 1000
 COUNTS = (2, 3, 4, 6, 8, 16, 64)
@@ -95,6 +95,20 @@ def coverage(text: Text, count: int, at_once: bool, told: bool) -> str:
     return "**{:.0f}** / {:.0f} / {:.0f}".format(*100 * np.mean(held, 0))
 
 
+def advice(text: Text, count: int) -> float:
+    """Return how often a gap that was not told from zero is, on as much new text as was advised."""
+    told = []
+    while len(told) < TRIALS:
+        rows, weights = text(count)
+        risk = RISK / len(rows)
+        for at, row in enumerate(rows):
+            growth = growth_needed(row, weights, risk)
+            if mean_interval(row, weights, risk)[0] <= 0 and growth and growth <= 100:
+                longer, sizes = text(round(count * growth))
+                told.append(mean_interval(longer[at], sizes, risk)[0] > 0)
+    return float(np.mean(told))
+
+
 def main() -> None:
     """Print the table, a row at a time."""
 
@@ -113,6 +127,7 @@ def main() -> None:
         row("Real: each KL", real(kls, weights))
         row("Real: all gaps at once", real(gaps, weights), at_once=True)
         row("Real: gaps told from zero", real(gaps, weights), at_once=True, told=True)
+        print(f"After 6 windows, the advised text tells {advice(real(gaps, weights), 6):.0%}.")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ Several = Sequence[Place] | Mapping[str, Place]
 
 def read_folders(given: Place | Several) -> dict[str, Folder]:
     """Read each export's headers, and return them by a label that names no folder above it."""
+    paths: list[Any]
     if isinstance(given, Mapping):
         paths = list(given.values())
     else:

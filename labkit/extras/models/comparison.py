@@ -118,6 +118,11 @@ class Comparison(BaseModel, Explorable):
             "speak of more text like this one: another language, task or length may rank the "
             "exports otherwise."
         ]
+        if any(not (each.told_apart or each.identical) for each in self.deciding):
+            notes.append(
+                "To judge more tokens, give a longer `text` and raise `tokens`. Keep the window: "
+                "short ones give undue weight to their first tokens, which have no context."
+            )
         if len({(each.chip, each.dtype) for each in self.exports}) > 1:
             runs = [f"{each.checkpoint} on {each.chip} in {each.dtype}" for each in self.exports]
             notes.append(
@@ -267,7 +272,7 @@ def _on_tie(difference: Difference, tokens: int) -> str:
     if not math.isfinite(difference.value):
         return f"No interval tells {both}, since a score is not finite."
     if difference.interval is None:
-        return f"{short}: one window gives no interval. Give 8 or more."
+        return f"{short}: one window gives no interval. Give text for 8 or more."
     if needed is None or needed > _FAR_MORE * tokens:
         return f"{short}, and {_FAR_MORE} times as much may not do it."
     return f"{short}: if the gap is real, about {needed:,} tokens would."

@@ -80,7 +80,7 @@ def evaluation_text(found: "Evaluation") -> str:
 
 
 def comparison_text(found: "Comparison") -> str:
-    """Return each export's two worst passages and own verdict, and then the tables and the choice."""
+    """Return each export's two worst passages and own verdict, then the tables and the choice."""
     lines = []
     for each in found.exports:
         lines += _passage_lines(each, each.passages[:2])

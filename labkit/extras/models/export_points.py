@@ -6,9 +6,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from labkit.errors import LabError
+from labkit.extras.models.comparison import MOST_EXPORTS, Comparison
 from labkit.extras.models.evaluation_result import Evaluation
-
-_MOST = 6  # that the figure can tell apart
 
 
 class ExportPoint(BaseModel):
@@ -28,10 +27,16 @@ class ExportPoint(BaseModel):
     faulty: bool  # whether its evaluation suspects it
 
 
-def export_points(evaluations: Mapping[str, Any], judged_sha256: str) -> list[ExportPoint]:
+def export_points(
+    evaluations: Mapping[str, Any] | Comparison, judged_sha256: str
+) -> list[ExportPoint]:
     """Return a point for each named evaluation, beside a tuning whose windows have this hash."""
-    if not isinstance(evaluations, Mapping) or len(evaluations) > _MOST:
-        raise LabError(f'Give up to {_MOST} exports by name, such as {{"mine": evaluation}}.')
+    if isinstance(evaluations, Comparison):
+        evaluations = {each.checkpoint: each for each in evaluations.exports}
+    if not isinstance(evaluations, Mapping) or len(evaluations) > MOST_EXPORTS:
+        raise LabError(
+            f'Give up to {MOST_EXPORTS} exports by name, such as {{"mine": evaluation}}.'
+        )
     return [_point(str(name), found, judged_sha256) for name, found in evaluations.items()]
 
 

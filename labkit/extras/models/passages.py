@@ -64,7 +64,7 @@ def worst_passages(
             window=window,
             start=rows[0] + 1,
             kl=float(kl[peak]),
-            context=_whole_text(tokenizer, ids[: rows[0] + 1])[-_CONTEXT:],
+            context=_whole_text(tokenizer, ids[: rows[0] + 1])[-_CONTEXT:].lstrip(_BROKEN),
             predictions=[_prediction(tokenizer, ids, scores[window], row) for row in rows],
         )
         found.append(passage)

@@ -195,7 +195,7 @@ def test_mixed_caches_and_dtypes_share_their_windows_and_say_so(tmp_path):
     found = labkit.evaluate(folders, text=["the quick", "brown fox"], tokenizer=tokenizer)
     assert [each.windows.predictions for each in found.exports] == [[17], [17]]
     assert "Another export has an int8 KV cache" in found["plain"].notes[0]
-    assert "plain on A2 in bfloat16 and c8 on A2 in float16" in found.notes[1]
+    assert "plain on A2 in bfloat16 and c8 on A2 in float16" in " ".join(found.notes)
     assert found.table.kl.isna().all() and not found["plain"].passages
 
 

@@ -50,3 +50,10 @@ def test_an_export_needs_a_name_and_a_kl(given):
 
 def test_a_stored_tuning_keeps_the_hash_that_earlier_records_hold():
     assert _contents(labkit.explore("tune", tuning=STORED)._view).startswith("f97ef3c16dfdcc6e")
+
+
+def test_a_comparison_stands_for_its_exports_by_their_labels():
+    shown = as_tuned(STORED).with_exports(
+        labkit.open_result(STORED.with_name("comparison-v1.json"))
+    )
+    assert [each.name for each in shown.exports] == ["coarse", "fine", "damaged"]

@@ -16,7 +16,7 @@ from tests.support.defaults import both_ways, changed_defaults, operator_calls
 from tests.support.exports import ascend
 from tests.support.models import saved, tiny_model
 from tests.support.needs import ROOT
-from tests.support.planted import planted_comparison
+from tests.support.planted import shared_comparison
 
 STORED = ROOT / "tests" / "stored"
 TEXT, CALIBRATION = "The quick brown fox jumps over the lazy dog. " * 4, "abba cab, " * 20
@@ -42,7 +42,7 @@ def inputs_of(study, folder):
         (folder / "op_statistic.csv").write_text("OP Type,Count,Total Time(us)\nMatMul,2,7.5\n")
         return {"path": folder / "op_statistic.csv"}
     if study in ("evaluation", "suspect"):
-        return {"evaluation": planted_comparison(folder)}
+        return {"evaluation": shared_comparison()}
     if study == "checkpoint":
         return {"folder": labkit.example_checkpoint(folder / "example")}
     observed, _ = labkit.backend("A2").npu_dynamic_quant(x.half())

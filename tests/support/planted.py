@@ -1,5 +1,9 @@
 """Tiny models with planted trouble: an outlier channel in a survey, and faults in an export."""
 
+import functools
+import tempfile
+from pathlib import Path
+
 import torch
 
 import labkit
@@ -46,3 +50,14 @@ def planted_comparison(folder):
     found = labkit.evaluate(exports, source, text=TEXT + CALIBRATION, window=20, chip="A2")
     found.save(folder / "comparison.json")
     return folder / "comparison.json"
+
+
+def shared_comparison():
+    """That file, made once for all the tests that only read it."""
+    return _kept_comparison()[0]
+
+
+@functools.cache
+def _kept_comparison():
+    folder = tempfile.TemporaryDirectory()  # which lasts as long as the cache holds it
+    return planted_comparison(Path(folder.name)), folder

@@ -12,7 +12,7 @@ from labkit.explorer.view import View
 from labkit.extras.kernels.simulation import Simulation, Task
 from labkit.studies import study_named
 from tests.support.needs import ROOT
-from tests.support.planted import planted_comparison
+from tests.support.planted import shared_comparison
 
 STORED = ROOT / "tests" / "stored"
 
@@ -36,7 +36,7 @@ def inputs_of(name, folder, monkeypatch):
     if name == "checkpoint":
         return {"folder": labkit.example_checkpoint(folder)}
     if name in ("evaluation", "suspect"):
-        return {"evaluation": planted_comparison(folder)}
+        return {"evaluation": shared_comparison()}
     if name == "profile":
         (folder / "times.csv").write_text("Type,Duration(us)\nMatMul,30\nAdd,10\nCast,1\n")
         return {"path": folder / "times.csv"}

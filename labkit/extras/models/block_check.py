@@ -70,10 +70,10 @@ def check_block(
         source = rotated.model if rotated else exact
         load = source.loaded
     block, flows = block_name(suspect), [source.enter(ids) for ids in windows]
-    if block is None:
-        return _ends(export.model, source, load, suspect, flows)
     stages = source.stages
-    stage = next(stage for stage in stages if suspect.startswith(f"{stage}."))
+    stage = next((stage for stage in stages if suspect.startswith(f"{stage}.")), None)
+    if block is None or stage is None:
+        return _ends(export.model, source, load, suspect, flows)
     flows = _through(source, load, stages[: stages.index(stage)], flows)
     names, holder = _comparable(source, block), _holder(source, suspect)
     with load(stage), _recording(source, {holder, *names}) as wanted:
@@ -111,8 +111,8 @@ def _ends(
         return [embedded]
     (last,) = _through(source, load, source.stages, flows[:1])
     rows = source.pieces(last)[0]  # all tokens' logits may not fit in memory
-    logits = ([each.logits(last, rows)] for each in (source, model))
-    return [embedded, _compared(names[head], *logits, True)]
+    wanted, found = [source.logits(last, rows)], [model.logits(last, rows)]
+    return [embedded, _compared(names[head], wanted, found, follows_suspect=True)]
 
 
 def _comparable(model: Model, block: str) -> set[str]:
@@ -156,7 +156,7 @@ def _compared(
     name: str, wanted: list[Tensor], found: list[Tensor], follows_suspect: bool
 ) -> ComparedOutput:
     reference = torch.cat(wanted).cpu().double()
-    signal = reference.square()
+    signal = reference.square().nan_to_num(0, 0)  # an export as meant may overflow too
     noise = (torch.cat(found).cpu() - reference).square().nan_to_num(torch.inf, torch.inf)
     by_token, by_channel = (Energies(signal.sum(axis), noise.sum(axis)) for axis in (1, 0))
     return ComparedOutput(name, by_token, by_channel, follows_suspect)

@@ -24,7 +24,7 @@ from tests.support.planted import (
     PLANTED_LAYER,
     PLANTED_NORM,
     TEXT,
-    planted_comparison,
+    shared_comparison,
 )
 from tests.support.studies import view
 
@@ -33,8 +33,8 @@ HALF_DB = 20 * math.log10(2)  # the SQNR of an error that is half its signal
 
 
 @pytest.fixture(scope="module")
-def file(tmp_path_factory):
-    return planted_comparison(tmp_path_factory.mktemp("planted"))
+def file():
+    return shared_comparison()
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +91,12 @@ def test_a_click_shows_the_planted_row_and_no_earlier_damage(file):
     page.click(PLANTED_NORM, panel="Suspects")
     # A norm that is 3 times too large leaves its reader an error of twice the signal.
     outputs = explorer.tables["outputs"].set_index("output").sqnr_db
+    assert explorer.numbers["output"] == "model.layers.0.mlp.gate_proj"
     assert outputs["model.layers.0.mlp.gate_proj"] == pytest.approx(-HALF_DB, abs=0.1)
     assert outputs["model.layers.0.self_attn.o_proj"] > 25
 
 
+@long
 def test_the_menu_opens_a_suspect_and_a_wrong_name_is_refused(found):
     page = Page(found.explore())
     page.move("suspect", PLANTED_LAYER)
@@ -119,6 +121,7 @@ def test_a_folder_that_moved_is_named_and_the_figure_stays(file, tmp_path, gone,
     assert page.state["study"] == "evaluation" and page.state["current"]
 
 
+@long
 def test_passages_are_on_screen_and_in_files_only_when_asked(found, tmp_path):
     explorer, context = found.explore(), found["damaged"].passages[0].context
     listings = Page(explorer).channel.private["listings"]
@@ -130,6 +133,7 @@ def test_passages_are_on_screen_and_in_files_only_when_asked(found, tmp_path):
         assert holds == ({".html", ".json"} if inputs else set())
 
 
+@long
 def test_a_comparison_pins_beside_one_of_its_exports(found):
     explorer = found.explore()
     explorer.pin()
@@ -170,7 +174,7 @@ def without_float(found):
     [
         (overflowing, "The worst 8 of 702 suspects"),
         pytest.param(lambda f: compare([f["int8"], overflowing(f)]), "inf at the top", marks=long),
-        (oddly_named, "#2 − #1"),
+        pytest.param(oddly_named, "#2 − #1", marks=long),
         pytest.param(of_one_window, "one window gives no interval", marks=long),
         pytest.param(without_float, "Perplexity in each window", marks=long),
         pytest.param(lambda f: without_float(f)["int8"], "with no float model", marks=long),

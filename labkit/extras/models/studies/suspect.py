@@ -25,6 +25,7 @@ from labkit.studies.core.tokens import Accuracy, Lines, draw_lines, line_sqnr_db
 
 _TOKENS = 512  # it takes whole windows until it has so many
 _NEAR_DB = 6  # an output this near the worst one shows the same damage
+_DAMAGED_DB = 12  # an error of a quarter of the signal, which is more than 4 bits leave
 _SOUND_DB = 20  # the outputs of a sound 8-bit block lie above it
 
 
@@ -62,6 +63,7 @@ class _Checked:
     outputs: list[ComparedOutput]
     origin: str
     tokens: int
+    is_isolated: bool  # whether the block could be run apart from those before it
 
 
 def _chosen(context: Context, settings: Settings) -> tuple[Evaluation, str]:
@@ -95,7 +97,8 @@ def _check(evaluation: Evaluation, layer: str) -> _Checked:
     judged = sources.windows(export.model)
     count = np.cumsum([ids.shape[1] for ids in judged]).searchsorted(_TOKENS) + 1
     outputs = check_block(export, exact, layer, judged[:count])
-    return _Checked(outputs, export.backend.label, count_tokens(judged[:count]))
+    is_isolated = len(export.model.stages) > 1
+    return _Checked(outputs, export.backend.label, count_tokens(judged[:count]), is_isolated)
 
 
 def _check_present(folder: str, what: str) -> None:
@@ -121,7 +124,7 @@ def run(context: Context, settings: Settings) -> Damage:
     lowest = np.minimum(outputs.sqnr_db, outputs.median_token_sqnr_db)
     later = [at for at, each in enumerate(checked.outputs) if each.follows_suspect]
     worst = lowest[later].min()
-    at = next(at for at in later if lowest[at] <= worst + _NEAR_DB)
+    at = next(at for at in later if lowest[at] <= max(worst + _NEAR_DB, _DAMAGED_DB))
     if settings.output in outputs.output:  # another block's is dropped, as the suspect changes
         at = outputs.output.index(settings.output)
     shown = checked.outputs[at]
@@ -135,7 +138,7 @@ def run(context: Context, settings: Settings) -> Damage:
     reference = export.against or "itself with every bias and input scale as stored"
     return Damage(
         title=f"{layer} in {export.checkpoint}",
-        summary=f"{summary}\n{_method(export)}",
+        summary=f"{summary}\n{_method(export, checked)}",
         origin=checked.origin,
         data=f"{export.checkpoint} in {export.dtype} against {reference}, on the first "
         f"{checked.tokens:,} tokens of the evaluation's text",
@@ -149,11 +152,13 @@ def run(context: Context, settings: Settings) -> Damage:
     )
 
 
-def _method(export: Evaluation) -> str:
+def _method(export: Evaluation, checked: _Checked) -> str:
+    start = "Both sides start from the same input, so earlier blocks add no error."
+    if not checked.is_isolated:
+        start = "This model's blocks run as one, so any earlier ones add their error."
     words = (
-        "Both sides start from the same input, so earlier blocks add no error. Outputs that "
-        "smoothing may scale, such as a norm's or v_proj's, are left out, and so are single routed "
-        "experts: damage there shows in the next output."
+        f"{start} Outputs that smoothing may scale, such as a norm's or v_proj's, are left out, "
+        "and so are single routed experts: damage there shows in the next output."
     )
     return f"{words} The float model is rotated as the export is." if export.rotated else words
 

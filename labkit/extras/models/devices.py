@@ -62,7 +62,9 @@ def placed(model: Model, device: torch.device) -> Model:
     """Return the model with its weights to be loaded on this device."""
     if model.device == device:
         return model
-    return replace(model, module=copied(model.module), device=device)
+    module = copied(model.module)
+    module.set_experts_implementation("eager")  # plain matmuls, which any device has in float32
+    return replace(model, module=module, device=device)
 
 
 def device_words(device: torch.device) -> str:

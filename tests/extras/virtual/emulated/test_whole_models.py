@@ -43,6 +43,16 @@ def test_a_modelled_chip_runs_beside_the_device_as_it_must_beside_a_gpu(case, tm
     assert not launched
 
 
+@pytest.mark.long
+def test_experts_that_stay_in_float_run_on_the_device():
+    model = tiny_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2)
+    on_cpu, on_npu = (
+        labkit.survey(model, tokenizer=byte_tokenizer(), chip="A2", device=device, **OPTIONS)
+        for device in ("cpu", "npu")
+    )
+    assert on_npu.perplexity["float"] == pytest.approx(on_cpu.perplexity["float"], rel=1e-5)
+
+
 def test_one_block_at_a_time_is_on_the_device_in_true_float32(monkeypatch):
     seen, step = set(), Model.step
 

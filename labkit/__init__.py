@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from labkit.extras.kernels.diagnosis.compare import compare
     from labkit.extras.kernels.diagnosis.diagnose import diagnose
     from labkit.extras.models.capture import capture
-    from labkit.extras.models.evaluate import evaluate
+    from labkit.extras.models.evaluation.evaluate import evaluate
     from labkit.extras.models.export import export
     from labkit.extras.models.exporter.tools import tools
     from labkit.extras.models.layer_inputs import layer_inputs
@@ -72,7 +72,7 @@ _HOMES = {
     "diagnose": "extras.kernels.diagnosis.diagnose",
     "doctor": "ascend.doctor",
     "emulate": "extras.virtual.start",
-    "evaluate": "extras.models.evaluate",
+    "evaluate": "extras.models.evaluation.evaluate",
     "explore": "jupyter.entry",
     "export": "extras.models.export",
     "layer_inputs": "extras.models.layer_inputs",

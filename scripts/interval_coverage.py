@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from labkit.extras.models.intervals import RISK, growth_needed, mean_interval, student_t
+from labkit.extras.models.evaluation.intervals import RISK, growth_needed, mean_interval, student_t
 
 TRIALS = 1000
 COUNTS = (2, 3, 4, 6, 8, 16, 64)

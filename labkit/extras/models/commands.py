@@ -164,8 +164,8 @@ def tools(args: Namespace) -> Reply:
 def evaluate(args: Namespace) -> Reply:
     """Run quantized checkpoints as served, name their damaged layers, and compare them."""
     from labkit.explorer.exports import check_export
-    from labkit.extras.models.comparison import Comparison
-    from labkit.extras.models.evaluate import evaluate
+    from labkit.extras.models.evaluation.comparison import Comparison
+    from labkit.extras.models.evaluation.evaluate import evaluate
     from labkit.extras.models.ranks import joined, rank
     from labkit.studies import write_figure
 

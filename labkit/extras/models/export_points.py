@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from labkit.errors import LabError
-from labkit.extras.models.comparison import MOST_EXPORTS, Comparison
-from labkit.extras.models.evaluation_result import Evaluation
+from labkit.extras.models.evaluation.comparison import MOST_EXPORTS, Comparison
+from labkit.extras.models.evaluation.result import Evaluation
 
 
 class ExportPoint(BaseModel):

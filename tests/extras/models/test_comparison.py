@@ -14,9 +14,9 @@ from torch.nn.functional import kl_div, nll_loss
 
 import labkit
 from labkit.cli import main
-from labkit.extras.models import evaluate as evaluating
-from labkit.extras.models.comparison import as_evaluated, compare
-from labkit.extras.models.evaluation_result import Suspect, WindowMeans
+from labkit.extras.models.evaluation import evaluate as evaluating
+from labkit.extras.models.evaluation.comparison import as_evaluated, compare
+from labkit.extras.models.evaluation.result import Suspect, WindowMeans
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.model import Model
 from tests.extras.models.test_evaluate import layers_of, llama

@@ -10,8 +10,8 @@ import torch
 import labkit
 from labkit.explorer.drawing.canvas import Canvas
 from labkit.explorer.layout import Layout, on_screen
-from labkit.extras.models.comparison import compare
-from labkit.extras.models.evaluation_result import Suspect
+from labkit.extras.models.evaluation.comparison import compare
+from labkit.extras.models.evaluation.result import Suspect
 from tests.extras.models import test_evaluate as smoothed
 from tests.extras.models import test_rotated_export as rotated
 from tests.support.exports import ascend, export_of

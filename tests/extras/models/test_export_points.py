@@ -8,7 +8,7 @@ import pytest
 import labkit
 from labkit.explorer.layout import on_screen
 from labkit.explorer.records import _contents
-from labkit.extras.models.evaluation_result import Evaluation
+from labkit.extras.models.evaluation.result import Evaluation
 from labkit.extras.models.tune_result import as_tuned
 from tests.support.figures import misplaced_words, words_of
 from tests.support.needs import ROOT

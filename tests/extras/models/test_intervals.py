@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from labkit.extras.models.intervals import (
+from labkit.extras.models.evaluation.intervals import (
     growth_needed,
     kl_interval,
     mean_interval,

@@ -5,8 +5,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from labkit.extras.models.comparison import as_evaluated
-from labkit.extras.models.passages import token_text, worst_passages
+from labkit.extras.models.evaluation.comparison import as_evaluated
+from labkit.extras.models.evaluation.passages import token_text, worst_passages
 from labkit.extras.models.score import TokenScores
 from tests.support.models import byte_tokenizer
 from tests.support.needs import ROOT

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import labkit
-from labkit.extras.models import rotated_source
+from labkit.extras.models.evaluation import rotated_source
 from tests.extras.models.test_evaluate import FIRST, LAST, LATENT, TEXT
 from tests.support.exports import export_of
 from tests.support.models import byte_tokenizer, tiny_model

@@ -14,11 +14,11 @@ from labkit.explorer.drawing.spots import Opening
 from labkit.explorer.records import stored_result
 from labkit.explorer.result import Columns, Listing, Table, measure, percent_text
 from labkit.explorer.study import Study, StudySettings, control
-from labkit.extras.models import evaluation_display as display
 from labkit.extras.models.block_maps import size_text
-from labkit.extras.models.comparison import Comparison, as_evaluated
-from labkit.extras.models.evaluation_panels import Judged, panels_of
-from labkit.extras.models.evaluation_result import PROMPT, Evaluation
+from labkit.extras.models.evaluation import display
+from labkit.extras.models.evaluation.comparison import Comparison, as_evaluated
+from labkit.extras.models.evaluation.panels import Judged, panels_of
+from labkit.extras.models.evaluation.result import PROMPT, Evaluation
 from labkit.files.documents import dump_json
 
 _LISTED = 100  # rows of a listing; the CSV has them all

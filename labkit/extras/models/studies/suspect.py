@@ -14,9 +14,14 @@ from labkit.explorer.drawing.style import BLUE, RED
 from labkit.explorer.result import Table, db_text, measure
 from labkit.explorer.study import Study, StudySettings, UnmetError, control
 from labkit.extras.checkpoints.folder import read_folder
-from labkit.extras.models.block_check import ComparedOutput, Energies, block_name, check_block
-from labkit.extras.models.candidates import open_all
-from labkit.extras.models.evaluation_result import Evaluation
+from labkit.extras.models.evaluation.block_check import (
+    ComparedOutput,
+    Energies,
+    block_name,
+    check_block,
+)
+from labkit.extras.models.evaluation.candidates import open_all
+from labkit.extras.models.evaluation.result import Evaluation
 from labkit.extras.models.model import CPU
 from labkit.extras.models.studies.evaluation import contents, evaluated, exports_of, holder_of
 from labkit.extras.models.texts import count_tokens

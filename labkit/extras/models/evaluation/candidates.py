@@ -11,13 +11,18 @@ from torch import Tensor
 
 from labkit.errors import LabError
 from labkit.extras.checkpoints.folder import Folder, read_folder
-from labkit.extras.models.comparison import MOST_EXPORTS
 from labkit.extras.models.devices import backend_beside
-from labkit.extras.models.evaluation_result import Given
+from labkit.extras.models.evaluation.comparison import MOST_EXPORTS
+from labkit.extras.models.evaluation.result import Given
+from labkit.extras.models.evaluation.served_export import (
+    Export,
+    has_tokenizer,
+    open_export,
+    prompt_ids,
+)
+from labkit.extras.models.evaluation.source_check import check_shapes
 from labkit.extras.models.loading import open_model
 from labkit.extras.models.model import Model
-from labkit.extras.models.served_export import Export, has_tokenizer, open_export, prompt_ids
-from labkit.extras.models.source_check import check_shapes
 from labkit.extras.models.texts import Entry, window_for, windows
 from labkit.files.tensors import read_dtype
 

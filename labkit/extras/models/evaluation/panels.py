@@ -15,10 +15,10 @@ from labkit.explorer.drawing.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE
 from labkit.explorer.drawing.text import shorten, width_of
 from labkit.explorer.result import Result
 from labkit.explorer.study import Panel
-from labkit.extras.models.block_check import block_name, is_embedding
-from labkit.extras.models.comparison import Difference
-from labkit.extras.models.evaluation_display import rounded_table
-from labkit.extras.models.evaluation_result import Evaluation, Suspect
+from labkit.extras.models.evaluation.block_check import block_name, is_embedding
+from labkit.extras.models.evaluation.comparison import Difference
+from labkit.extras.models.evaluation.display import rounded_table
+from labkit.extras.models.evaluation.result import Evaluation, Suspect
 
 _COLOURS = (BLUE, ORANGE, GREEN, PURPLE, "#56B4E9", GREY)  # red is kept for suspects
 _LISTED = 8  # suspects

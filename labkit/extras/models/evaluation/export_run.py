@@ -11,14 +11,14 @@ from torch import Tensor
 from labkit.errors import LabError
 from labkit.extras.checkpoints.faults import Fault
 from labkit.extras.checkpoints.reader import natural_order
-from labkit.extras.models import source_check
 from labkit.extras.models.devices import placed, true_float32
+from labkit.extras.models.evaluation import source_check
+from labkit.extras.models.evaluation.rotated_source import RotatedSource, rotated_source
+from labkit.extras.models.evaluation.served_export import Export, continuation
+from labkit.extras.models.evaluation.source_check import BlockComparison, Ranges, recorded_step
 from labkit.extras.models.model import CPU, Flows, Model
 from labkit.extras.models.ranks import check_same, gathered, own_part
-from labkit.extras.models.rotated_source import RotatedSource, rotated_source
 from labkit.extras.models.score import Score, score_windows
-from labkit.extras.models.served_export import Export, continuation
-from labkit.extras.models.source_check import BlockComparison, Ranges, recorded_step
 from labkit.extras.models.texts import count_tokens
 from labkit.progress import progress_bar
 

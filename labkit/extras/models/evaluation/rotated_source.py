@@ -16,9 +16,9 @@ from torch.nn.functional import normalize
 
 from labkit.extras.checkpoints.architecture import source_rows
 from labkit.extras.checkpoints.faults import of_tensor, relative_error
+from labkit.extras.models.evaluation.served_export import Export
 from labkit.extras.models.loading import copied
 from labkit.extras.models.model import Model
-from labkit.extras.models.served_export import Export
 from labkit.files.readers import Shelf
 
 # Vectors [groups, count, size] of the float model, and the export's turned ones.

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 from jinja2 import Template
 
-from labkit.extras.models.passages import Passage
+from labkit.extras.models.evaluation.passages import Passage
 
 if TYPE_CHECKING:
-    from labkit.extras.models.comparison import Comparison, Difference
-    from labkit.extras.models.evaluation_result import Evaluation
+    from labkit.extras.models.evaluation.comparison import Comparison, Difference
+    from labkit.extras.models.evaluation.result import Evaluation
 
 _SUSPECTS, _ERRORS = 10, 3  # the most that are listed
 _NO_INTERVAL = float("nan"), float("nan")

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, PrivateAttr, model_vali
 from torch import Tensor
 
 from labkit.errors import LabError
-from labkit.extras.models import evaluation_display as display
+from labkit.extras.models.evaluation import display
+from labkit.extras.models.evaluation.passages import Passage
 from labkit.extras.models.model import Model
-from labkit.extras.models.passages import Passage
 from labkit.extras.models.sharing import digest, find_model, model_place
 from labkit.extras.models.survey_result import Reading
 from labkit.extras.models.texts import Text

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from labkit.ascend.formats.records import dtype_name
 from labkit.extras.checkpoints.audit import audit
-from labkit.extras.models.candidates import (
+from labkit.extras.models.devices import choose_device, device_words
+from labkit.extras.models.evaluation.candidates import (
     Place,
     Several,
     common_tokens,
@@ -17,9 +18,11 @@ from labkit.extras.models.candidates import (
     open_all,
     read_folders,
 )
-from labkit.extras.models.comparison import Comparison, compare
-from labkit.extras.models.devices import choose_device, device_words
-from labkit.extras.models.evaluation_result import (
+from labkit.extras.models.evaluation.comparison import Comparison, compare
+from labkit.extras.models.evaluation.export_run import ExportRun, run_exports
+from labkit.extras.models.evaluation.intervals import kl_interval
+from labkit.extras.models.evaluation.passages import worst_passages
+from labkit.extras.models.evaluation.result import (
     PROMPT,
     Evaluation,
     Given,
@@ -27,14 +30,11 @@ from labkit.extras.models.evaluation_result import (
     Suspect,
     WindowMeans,
 )
-from labkit.extras.models.export_run import ExportRun, run_exports
-from labkit.extras.models.intervals import kl_interval
+from labkit.extras.models.evaluation.served_export import Export
+from labkit.extras.models.evaluation.source_check import shown_name
 from labkit.extras.models.model import Model, weight_share
-from labkit.extras.models.passages import worst_passages
 from labkit.extras.models.score import Score
-from labkit.extras.models.served_export import Export
 from labkit.extras.models.sharing import digest
-from labkit.extras.models.source_check import shown_name
 from labkit.extras.models.survey_result import Reading
 from labkit.extras.models.texts import (
     Text,

@@ -31,10 +31,10 @@ from labkit.extras.checkpoints.faults import (
     relative_error,
     times,
 )
+from labkit.extras.models.evaluation.served_export import ROUTER_BIAS, Export, ServedBlock
 from labkit.extras.models.layers import bias_of, watching, weight_of
 from labkit.extras.models.model import Flows, Model
 from labkit.extras.models.ranks import gathered, own_part
-from labkit.extras.models.served_export import ROUTER_BIAS, Export, ServedBlock
 from labkit.extras.models.serving import changing_cache, has_cache
 
 _FEW = 4  # faults that are still worth a look each

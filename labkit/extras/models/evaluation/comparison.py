@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from labkit.extras.models import evaluation_display as display
-from labkit.extras.models.evaluation_result import VERSION, Evaluation
-from labkit.extras.models.intervals import RISK, growth_needed, mean_interval
+from labkit.extras.models.evaluation import display
+from labkit.extras.models.evaluation.intervals import RISK, growth_needed, mean_interval
+from labkit.extras.models.evaluation.result import VERSION, Evaluation
 from labkit.files.documents import read_json, read_stored, stamp
 from labkit.jupyter.results import Explorable
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from labkit.extras.checkpoints.architecture import DEFAULT
+from labkit.extras.models.evaluation.rotated_source import rotated_source
+from labkit.extras.models.evaluation.served_export import Export
 from labkit.extras.models.model import Flow, Model
-from labkit.extras.models.rotated_source import rotated_source
-from labkit.extras.models.served_export import Export
 from labkit.progress import progress_bar
 
 Loader = Callable[[str], AbstractContextManager[Any]]  # makes a stage ready to run

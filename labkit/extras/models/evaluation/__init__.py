@@ -1,0 +1,1 @@
+"""Run exports as served, set them against the float model and each other, and show the result."""

@@ -14,7 +14,7 @@ from labkit.errors import LabError
 from labkit.extras.models.calibration import Calibration, layer_inputs
 from labkit.extras.models.layers import bias_of, weight_of
 from labkit.extras.models.model import Model, weight_count
-from labkit.extras.models.ranks import shared
+from labkit.extras.models.ranks import gathered, shared
 from labkit.extras.models.serving import Int8Cache
 from labkit.quant.layer_config import FLOAT_BITS, LayerCalibration, LayerConfig, quantize_layer
 from labkit.quant.loaded_linear import LoadedLinear
@@ -27,7 +27,8 @@ from labkit.quant.weights import needs_hessian
 Job = tuple[str, LayerConfig]  # a layer, and how to quantize it
 Steps = dict[str, Any]  # what `quantize_layer` lets its caller keep, by slot
 _LEAST_PEAK = 1e-5
-_SLOW_METHOD = 30  # about what SSZ or GPTQ costs, in times min-max
+# About what a weight takes one thread, by scripts/time_estimates.py, and its code takes over gloo.
+_MIN_MAX_NS, _SEARCH_NS, _SENDING_NS = 3.3, 230.0, 1.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,10 @@ class Target:
 
 
 class StageQuantizer:
-    """Makes the layers that some setups need, each once. The ranks share that work."""
+    """Makes the layers that some setups need, each once.
+
+    The ranks share those that are slower to make than to send. With many threads, min-max is not.
+    """
 
     def __init__(
         self, calibration: Calibration, stage: str, target: Target, setups: Sequence[Setup]
@@ -54,10 +58,14 @@ class StageQuantizer:
         self._factors: dict[float, dict[str, Tensor]] = {}  # by alpha
         self._layers: dict[Job, LoadedLinear] = {}
         jobs = list(dict.fromkeys(job for setup in setups for job in self._jobs(setup)))
-        done = shared(self._quantize, jobs, [_cost(calibration.model, *job) for job in jobs])
-        for job, steps in zip(jobs, done, strict=True):
+        threads = min(gathered(torch.get_num_threads()))
+        slow = [job for job in jobs if _nanoseconds(job[1]) / threads > _SENDING_NS]
+        costs = [weight_count(calibration.model, [name]) * _nanoseconds(c) for name, c in slow]
+        sent = dict(zip(slow, shared(self._quantize, slow, costs), strict=True))
+        for job in jobs:
             if job not in self._layers:
-                self._layers[job] = self._make(*job, _with_own_format(steps, job[1]))
+                steps = _with_own_format(sent[job], job[1]) if job in sent else {}
+                self._layers[job] = self._make(*job, steps)
 
     def layers(self, setup: Setup) -> dict[str, LoadedLinear]:
         """Return the stage's quantized layers under a setup, of those `can_quantize` allows."""
@@ -136,8 +144,8 @@ class StageQuantizer:
         return layer_inputs(model, self.stage, flows, model.layers_of(self.stage))
 
 
-def _cost(model: Model, name: str, config: LayerConfig) -> int:
-    return weight_count(model, [name]) * (1 if config.method == "min-max" else _SLOW_METHOD)
+def _nanoseconds(config: LayerConfig) -> float:
+    return _MIN_MAX_NS if config.method == "min-max" else _SEARCH_NS
 
 
 def _with_own_format(steps: Steps, config: LayerConfig) -> Steps:

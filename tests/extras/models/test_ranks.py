@@ -85,6 +85,20 @@ def test_items_are_dealt_out_by_their_cost(monkeypatch):
     assert parts == [[1], [0, 2, 3, 4]]
 
 
+@pytest.mark.parametrize(
+    ("threads", "method", "count"), [(1, "min-max", 28), (64, "min-max", 0), (64, "ssz", 28)]
+)
+def test_quantizing_is_shared_if_sending_codes_is_quicker(threads, method, count, monkeypatch):
+    dealt = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(
+        "labkit.extras.models.quantize.shared",
+        lambda work, jobs, costs: (dealt.extend(jobs), ranks.shared(work, jobs, costs))[1],
+    )
+    whole_models.survey_of_one_window(None, method=method)
+    assert len(dealt) == count  # two passes over two blocks of seven layers
+
+
 def test_a_programs_own_group_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(torch.distributed, "broadcast_object_list", None)
@@ -154,9 +168,9 @@ sys.exit(main(sys.argv[1:]))
 SURVEY = "survey", "model", "--calibration", "seen.txt", *SMALL, "--out", "out/figure.svg"
 
 
-def survey_with(rank, change):
+def survey_with(rank, change, words=SURVEY):
     Path("changed.py").write_text(CHANGED.format(rank=rank, change=change))
-    done = subprocess.run(**torchrun(2, "changed.py", *SURVEY), timeout=300)
+    done = subprocess.run(**torchrun(2, "changed.py", *words), timeout=300)
     assert done.returncode != 0 and not done.stdout and not os.listdir("out")
     return done.stderr
 
@@ -191,3 +205,10 @@ def test_ranks_with_other_inputs_are_refused(model, change, cause):
     other.model.norm.weight[0] = 2
     saved(other, Path("other"))
     assert cause in survey_with(1, change)
+
+
+@long
+def test_ranks_with_other_targets_are_refused(model):
+    words = "tune", "model", "--calibration", "seen.txt", *SMALL, "--max-kl", "1"
+    said = survey_with(1, "sys.argv += ['--max-kl', '1e-4']", [*words, "--out", "out/plan.yaml"])
+    assert "Ranks 0 and 1 differ in their options" in said

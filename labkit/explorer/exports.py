@@ -19,13 +19,14 @@ from labkit.explorer.pages import page_bytes
 from labkit.explorer.records import record_of, write_record
 from labkit.explorer.sheet import Sheet
 from labkit.explorer.view import View
-from labkit.files.documents import dump_json
+from labkit.files.documents import dump_json, stamped_kind
 from labkit.files.writing import (
     check_replaceable,
     destination,
     sealed,
     unchanged,
     unsealed,
+    writable_folder,
     write_files,
 )
 from labkit.torch_defaults import standard_defaults
@@ -57,8 +58,8 @@ def check_export(path: Path, attachments: Iterable[str] = ()) -> None:
     """Refuse now what `export` would refuse after long work. Attachments are suffixes."""
     path = destination(path)
     _figure_kind(path)
-    own = path.with_name(f"{path.name}.json")
-    record = own if own.exists() else path.with_suffix(".json")
+    writable_folder(path)
+    record = _own_record(path) or path.with_suffix(".json")
     beside = [record.with_suffix(f".{kind}") for kind in ("csv", *attachments, "json")]
     check_replaceable([path, *beside])
 
@@ -125,8 +126,8 @@ def _place_of_record(
 
     That is k.json for k.svg, or k.svg.json where k.json describes a k.png of another view.
     """
-    shared, own = figure.with_suffix(".json"), figure.with_name(f"{figure.name}.json")
-    if own.exists():
+    shared = figure.with_suffix(".json")
+    if own := _own_record(figure):
         return own, []
     others = [figure.with_suffix(f".{kind}") for kind in _FIGURE_KINDS]
     others = [other for other in others if other != figure and other.is_file()]
@@ -134,8 +135,15 @@ def _place_of_record(
     if not others or not shared.is_file():
         return shared, []
     if unsealed(shared.read_bytes()) != write_record(view, shared, inputs, layout)[shared.name]:
-        return own, []
+        return figure.with_name(f"{figure.name}.json"), []
     return shared, [file for file in unchanged([*others, shared]) if file != shared]
+
+
+def _own_record(figure: Path) -> Path | None:
+    """Return k.svg.json if k.svg has that already, or if k.json is a saved result."""
+    own = figure.with_name(f"{figure.name}.json")
+    is_taken = stamped_kind(figure.with_suffix(".json")) not in (None, "record")
+    return own if is_taken or own.exists() else None
 
 
 def _csv_bytes(sheet: Sheet) -> bytes:

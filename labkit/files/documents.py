@@ -3,8 +3,9 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
@@ -155,6 +156,14 @@ def dump_json(document: Any) -> str:
 def stamp(kind: str, version: int) -> dict[str, Any]:
     """Return the keys that open every file that labkit stores."""
     return {"format": f"labkit-{kind}", "format_version": version}
+
+
+def stamped_kind(path: Path) -> str | None:
+    """Return the kind that a JSON file's `stamp` names, or None if there is no such file."""
+    with suppress(LabError):
+        if found := re.match(rb'\{\s*"format": "labkit-(\w+)"', read_head(path)):
+            return found[1].decode()
+    return None
 
 
 def check_stamp(document: dict[str, Any], kind: str, version: int, source: object) -> None:

@@ -77,6 +77,14 @@ def check_replaceable(paths: Iterable[Path], beside: Iterable[Path] = ()) -> Non
             )
 
 
+def writable_folder(path: Path) -> Path:
+    """Return the nearest folder above a path that exists, or refuse if it cannot be written in."""
+    nearest = next(folder for folder in path.absolute().parents if os.path.exists(folder))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise LabError(f"Cannot write in {nearest}. Choose another place.")
+    return nearest
+
+
 def write_files(
     files: Mapping[Path, bytes],
     *,

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from labkit.errors import LabError
-from labkit.files.documents import dump_json, existing, read_json
+from labkit.files.documents import dump_json, existing, read_json, stamped_kind
 from labkit.files.writing import SEAL, destination, write_files
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ STUDIES = {
     "evaluation": "evaluation",
     "comparison": "evaluation",
 }
+_NOT_JSON = (".svg", ".png", ".pdf", ".html", ".csv", ".yaml", ".yml")  # which labkit writes too
 
 
 class Explorable:
@@ -49,6 +50,13 @@ class Explorable:
         With `inputs` it holds your texts, and is no more open to others than their files.
         """
         path = destination(path)
+        if path.suffix.lower() in _NOT_JSON:
+            raise LabError(
+                f"save writes JSON, so {path} must end in .json. For a figure and its tables, use "
+                "explore().export(...)."
+            )
+        if stamped_kind(path) == "record":
+            raise LabError(f"{path} is the record of a figure. Choose another name.")
         document = self.to_dict(path.parent, inputs) | {"seal": SEAL}
         files = {path: dump_json(document).encode()}
         return write_files(files, like=self.text_files if inputs else ())

@@ -6,6 +6,8 @@ import pytest
 from ipywidgets.widgets.widget import _instances
 
 import labkit
+from labkit.cli import main
+from labkit.explorer.exports import export
 from labkit.explorer.result import Listing
 from labkit.explorer.view import View
 from labkit.explorer.widgets.explorer import Explorer
@@ -48,3 +50,23 @@ def test_a_private_listing_is_on_screen_and_exported_only_when_asked(tmp_path):
     own = labkit.report(explorer, tmp_path / "own.html", inputs=True)
     assert '<tr class="marked"><td>&lt;b&gt;my secret' in own.read_text()
     assert own.stat().st_mode & 0o077 == 0
+
+
+def test_a_figure_and_a_saved_result_of_one_name_leave_each_other_alone(tmp_path):
+    result = labkit.open_result(STORED / "audit-v1.json")
+    (saved,) = result.save(tmp_path / "first.json")
+    before = saved.read_bytes()
+    written = export(View(study_named("audit"), audit=result), tmp_path / "first.svg")
+    assert saved.read_bytes() == before and written[-1].name == "first.svg.json"
+    for file, words in zip(written, ["end in .json", "end in .json", "record of"], strict=True):
+        with pytest.raises(labkit.LabError, match=words):
+            result.save(file)
+
+
+@pytest.mark.parametrize(
+    "words", ["evaluate absent --out file/a.svg", "tune ./absent --max-kl 1 --out file/a.yaml"]
+)
+def test_a_place_that_cannot_be_written_is_refused_first(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    assert main(words.split()) == 2 and "Cannot write in" in capsys.readouterr().err

@@ -20,7 +20,7 @@ from labkit.extras.models.exporter.running import (
     appearing,
     check_adapter,
     check_unused,
-    choose_device,
+    exporter_device,
 )
 from labkit.extras.models.exporter.staging import model_folder, with_weights
 from labkit.extras.models.loading import loading, tokenizer_of
@@ -99,7 +99,7 @@ def export(
     label = _label(document)
     if (chip := label.get("chip") or None) not in (None, *CHIPS):
         raise LabError(f"The plan's chip is {chip!r}, but must be one of {', '.join(CHIPS)}.")
-    device = choose_device(device)
+    device = exporter_device(device)
     source = model_folder(model)
     if folder.is_relative_to(source.resolve()):
         raise LabError(f"{out} is inside the model's folder, which stays as it is. Choose another.")

@@ -36,7 +36,7 @@ from labkit.extras.models.sharing import digest
 from labkit.extras.models.texts import texts_of
 from labkit.files import documents
 from labkit.files.documents import validated
-from labkit.files.writing import SEAL, check_replaceable, destination, write_files
+from labkit.files.writing import SEAL, check_replaceable, destination, writable_folder, write_files
 from labkit.quant.layer_config import LayerConfig
 from labkit.quant.transforms.smoothing import Smoothing
 
@@ -46,6 +46,7 @@ VERSION = 2  # 1 has no pre-steps, and may name layers as transformers does
 def check_plan_path(path: Path, sources: Sequence[Path] = ()) -> None:
     """Refuse now what saving a plan of texts from `sources` would refuse after a long search."""
     path = _usable(Path(os.path.realpath(destination(path))))
+    writable_folder(path)
     dataset = _calibration_path(path)
     check_replaceable([path] if dataset in sources else [path, dataset])
 

@@ -194,7 +194,7 @@ def test_what_is_no_float_model_is_refused(tmp_path):
 @pytest.mark.parametrize(("measured", "device"), [(True, "npu"), (False, "cpu")])
 def test_the_tool_gets_the_npu_of_a_host_that_has_a_real_one(monkeypatch, measured, device):
     monkeypatch.setattr(running, "choose_backend", lambda *_: SimpleNamespace(measured=measured))
-    assert running.choose_device("auto") == device
+    assert running.exporter_device("auto") == device
 
 
 def test_a_failure_is_told_by_its_cause():

@@ -25,7 +25,7 @@ from labkit.extras.models.exporter.datasets import is_multimodal, write_recipe
 from labkit.extras.models.exporter.router_biases import restore_router_biases
 from labkit.extras.models.exporter.staging import restore, stage
 from labkit.extras.models.releases import release_format
-from labkit.files.writing import destination
+from labkit.files.writing import destination, writable_folder
 from labkit.progress import progress_bar
 
 _RAISED = re.compile(r"^(?:\w+\.)*(\w*(?:Error|Exception)): ", re.MULTILINE)
@@ -67,7 +67,7 @@ def run_exporter(
     """
     out = check_unused(out)
     check_adapter(adapter, read_config(model))
-    device, pins = choose_device(device), environment.pins_of(adapter)
+    device, pins = exporter_device(device), environment.pins_of(adapter)
     overlays = environment.search_path(pins, environment.VISION if is_multimodal(document) else [])
     seen = distributions(name="transformers", path=[*map(str, overlays), *sys.path])
     old = next(iter(seen)).version.startswith("4.")
@@ -112,17 +112,14 @@ def check_unused(out: str | os.PathLike[str]) -> Path:
 @contextmanager
 def appearing(out: Path) -> Iterator[Path]:
     """Yield a private path on the disk of `out`, which is renamed to that if all goes well."""
-    nearest = next(folder for folder in out.parents if folder.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise LabError(f"Cannot write in {nearest}. Choose another place for the export.")
-    with TemporaryDirectory(prefix=".labkit-export-", dir=nearest) as folder:
+    with TemporaryDirectory(prefix=".labkit-export-", dir=writable_folder(out)) as folder:
         whole = Path(folder, "whole")
         yield whole
         out.parent.mkdir(parents=True, exist_ok=True)
         whole.rename(check_unused(out))  # something may have been put there meanwhile
 
 
-def choose_device(asked: str) -> str:
+def exporter_device(asked: str) -> str:
     """Return the tool's --device. By default that is an NPU, if the host has a real one."""
     if asked == "auto":
         return "npu" if choose_backend("auto", "A2").measured else "cpu"

@@ -230,6 +230,10 @@ def of_tensor(values: Tensor, expected: Tensor) -> Fault | None:
     error = relative_error(values, expected)
     if error < 0.02:
         return None
+    if not values.isfinite().all():
+        return Fault("It holds NaN or inf.", error)
+    if not expected.any():
+        return Fault("The float model's is all zeros, and this is not.", error)
     factor = float(values.norm() / expected.norm())
     if math.isfinite(factor) and relative_error(values, expected * factor) < 0.02:
         return Fault(f"It is {times(factor)}.", error)

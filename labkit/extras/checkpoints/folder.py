@@ -30,6 +30,7 @@ from labkit.quant.server_rules import Placement, offered, serving_dtype
 _UNUSED_KEYS = ("auto_map", "implementation", "quantization_config", "backbone")
 
 DESCRIPTION = "quant_model_description.json"
+DESCRIPTIONS = "quant_model_description*.json"
 Parts = dict[str, Entry]  # by the last part of each tensor's name
 
 
@@ -300,7 +301,7 @@ def _source(folder: Path, config: Config) -> tuple[Source, Description]:
     # The server prefers tags in config.json to those in a file.
     if method in (None, "ascend") and any(key.endswith(".weight") for key in config.declared):
         return "msmodelslim", _description_of(config.declared, folder / "config.json")
-    if described := sorted(folder.glob("quant_model_description*.json")):
+    if described := sorted(folder.glob(DESCRIPTIONS)):
         file = folder / DESCRIPTION if folder / DESCRIPTION in described else described[0]
         return "msmodelslim", _description_of(read_json(file), file)
     if method == "compressed-tensors":

@@ -111,7 +111,7 @@ def _observe(model: Model, stage: str, flows: Flows, is_cached: bool) -> _Observ
 
     with (
         watching(model.layers_of(stage), watch),
-        changing_cache(watch_cache if is_cached else None),
+        changing_cache(model, stage, watch_cache if is_cached else None),
     ):
         return _Observed(model.step_all(stage, flows), stats, cache_stats)
 

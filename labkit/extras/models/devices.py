@@ -108,7 +108,8 @@ def _shortcuts(device: torch.device) -> list[tuple[Any, str, object]]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     if torch.__version__ < "2.9":
         return [(owner, "allow_tf32", False) for owner in (matmul, cudnn)]
-    return [(owner, "fp32_precision", "ieee") for owner in (matmul, cudnn.conv)]
+    owners = matmul, cudnn.conv  # type: ignore[attr-defined]
+    return [(owner, "fp32_precision", "ieee") for owner in owners]
 
 
 class _PlainAttention(TorchFunctionMode):

@@ -25,6 +25,7 @@ from labkit.errors import LabError, within_memory
 from labkit.extras.checkpoints.architecture import architecture_of
 from labkit.extras.checkpoints.folder import (
     DESCRIPTION,
+    DESCRIPTIONS,
     Config,
     plain_config,
     read_config,
@@ -41,7 +42,6 @@ from labkit.files.readers import Shelf, safetensors
 _ONE_FILE = "model.safetensors"
 _STAGES = "modules.json"  # sentence-transformers lists an embedding model's stages in it
 _OPTIONAL: dict[str, Any] = {"_raise_exceptions_for_missing_entries": False}
-_DESCRIPTIONS = "quant_model_description*.json"
 # The endings of transformers' classes that do not predict the next token.
 _NOT_CAUSAL = re.compile(r"((?<!Head)(?<!Heads)Model|MaskedLM|Classification|Answering|CTC)$")
 _ROUTER_BUFFERS = (".e_score_correction_bias", ".tid2eid")
@@ -71,7 +71,7 @@ def open_model(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = F
             _fetch_weights(name)  # last, so that a refusal costs no long download
         config = read_config(folder)
         stored = _stored(folder, config)
-        if any(folder.glob(_DESCRIPTIONS)):
+        if any(folder.glob(DESCRIPTIONS)):
             add_biases(module, stored)
         weights, missing = bind(module, stored)
         if not missing:
@@ -89,7 +89,7 @@ def open_model(model: Any, tokenizer: Any = None, *, trust_remote_code: bool = F
                 left_out=_left_out(module, stored, names),
                 folder=folder,
             )
-        if config.declared or any(folder.glob(_DESCRIPTIONS)):
+        if config.declared or any(folder.glob(DESCRIPTIONS)):
             raise ValueError(f"its files lack {missing[0]}")
         # Only transformers knows its other file formats, and how to compute tensors from others.
         whole, report = type(module).from_pretrained(
@@ -251,7 +251,7 @@ def _fetch_weights(name: str) -> None:
 
 def _stored(folder: Path, config: Config) -> Shelf:
     """Return the folder's tensors as floats. As in transformers, one file outranks an index."""
-    if any(folder.glob(_DESCRIPTIONS)):
+    if any(folder.glob(DESCRIPTIONS)):
         export = read_folder(folder)
         if export.damage:
             raise LabError(next(iter(export.damage.values())))
@@ -375,7 +375,7 @@ def _fix(name: str) -> str:
 def _refuse_unfit(folder: Path, name: str) -> None:
     """Refuse what the folder's small files show to be quantized, or to be an embedding model."""
     config = read_config(folder)
-    if any(folder.glob(_DESCRIPTIONS)):
+    if any(folder.glob(DESCRIPTIONS)):
         description = read_folder(folder).description
         if set(description.tags.values()) != {FLOAT}:
             raise _quantized(name)

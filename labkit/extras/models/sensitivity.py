@@ -117,7 +117,7 @@ def _backward(
         for name, module in model.layers_of(stage).items():
             stack.enter_context(module.register_forward_hook(partial(hook, name)))
         if has_cache:
-            stack.enter_context(changing_cache(lambda kind, states: keep(kind, states, states)))
+            stack.enter_context(changing_cache(model, stage, lambda kind, x: keep(kind, x, x)))
         output = model.step(stage, replace(flow, hidden=hidden)).hidden
     nodes = [hidden, *(each.y for each in seen.values())]
     draws = [

@@ -81,7 +81,7 @@ def serving(
         if separate:
             notes.append(UNGROUPED)
         calls = {name: partial(_call, layer) for name, layer in layers.items()}
-        with swapped(model.layers, calls), changing_cache(cache):
+        with swapped(model.layers, calls), changing_cache(model, stage, cache):
             yield notes
     finally:
         for experts in modules.values():
@@ -119,14 +119,18 @@ def has_cache(model: Model, stage: str) -> bool:
 
 
 @contextmanager
-def changing_cache(change: Change | None) -> Iterator[None]:
+def changing_cache(model: Model, stage: str, change: Change | None) -> Iterator[None]:
     """Pass keys and values through `change`, after the rotary embedding as a server does."""
     if change is None:
         yield
         return
-    with _Attention(change) as attention:
+    block, runs = model.module.get_submodule(stage), []  # a rank may have no window to run
+    with (
+        _Attention(change) as attention,
+        block.register_forward_pre_hook(lambda *_: runs.append(stage)),
+    ):
         yield
-    if not attention.calls and attention.is_used:
+    if runs and not attention.calls:
         raise LabError(
             "The int8 KV cache is modelled only for attention that runs through "
             'scaled_dot_product_attention. Load the model with attn_implementation="sdpa" '
@@ -138,10 +142,8 @@ class _Attention(TorchFunctionMode):
     def __init__(self, change: Change) -> None:
         super().__init__()
         self.change, self.calls = change, 0
-        self.is_used = False  # a rank may have no window to run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.is_used |= func is torch.nn.functional.linear
         if func is torch.nn.functional.scaled_dot_product_attention:
             self.calls += 1
             query, key, value, *rest = args

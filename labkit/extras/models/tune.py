@@ -132,6 +132,7 @@ def tune(
         raise LabError(f"max_kl is {max_kl!r}, but must be a number above 0, such as 0.02.")
     if not (isinstance(weight_only, int | float) and 0 <= weight_only <= 1):
         raise LabError(f"weight_only is {weight_only!r}, but must be a share in 0..1, such as 0.1.")
+    check_same("their options", (max_kl, weight_only))
     with estimated(
         model,
         text,

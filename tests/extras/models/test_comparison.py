@@ -9,6 +9,8 @@ from collections import Counter
 
 import pytest
 import torch
+from IPython.core.formatters import DisplayFormatter
+from IPython.lib.pretty import pretty
 from tokenizers.normalizers import Lowercase
 from torch.nn.functional import kl_div, nll_loss
 
@@ -259,9 +261,8 @@ def test_a_close_pair_asks_for_more_text_and_one_window_for_more_windows(made):
 
 
 def test_a_tie_among_the_others_is_named_and_leaves_the_best_standing(made):
-    found = compare(
-        [made("low", LOW), made("near", NEAR), made("best", [kl - 0.009 for kl in LOW])]
-    )
+    best = made("best", [kl - 0.009 for kl in HIGH])
+    found = compare([made("low", LOW), made("near", NEAR), best])
     assert found.best == "best" and "too short to tell low from near" in found.verdict
 
 
@@ -317,3 +318,28 @@ def test_a_damaged_file_is_refused_by_its_fault(found, damage, words):
     damage(document)
     with pytest.raises(labkit.LabError, match=words):
         as_evaluated(document)
+
+
+def test_copies_of_one_window_tell_no_pair_apart(made):
+    found = compare([made("low", [0.010] * 3), made("high", [0.011] * 3)])
+    assert found.best is None and "one window gives no interval, nor do copies" in found.verdict
+
+
+def test_a_list_of_one_export_has_that_exports_verdict(found):
+    assert compare([found["fine"]]).verdict == found["fine"].verdict
+
+
+def test_a_cells_output_holds_passages_of_the_bundled_text_alone(found, home):
+    def saved_with_a_notebook(result):
+        return str(DisplayFormatter().format(result))
+
+    for result in (found, found["fine"]):
+        assert "In window" in repr(result) and "In window" not in saved_with_a_notebook(result)
+        assert saved_with_a_notebook(result).count("explore()") == 2  # as text, and as HTML
+    bundled = labkit.evaluate(home / "fine", home / "float", tokens=24, window=WINDOW)
+    assert "In window" in bundled._repr_html_() and "In window" in pretty(bundled)
+
+
+def test_an_empty_label_is_refused(home):
+    with pytest.raises(labkit.LabError, match="label"):
+        labkit.evaluate({"": home / "fine", "b": home / "coarse"}, home / "float", text=TEXT)

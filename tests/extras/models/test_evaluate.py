@@ -10,6 +10,7 @@ import transformers
 
 import labkit
 from labkit.cli import main
+from labkit.extras.checkpoints.faults import of_tensor
 from labkit.extras.models.score import Score
 from tests.support.exports import ascend, export_of
 from tests.support.faulty_exports import MODELS, Export
@@ -445,3 +446,19 @@ def test_the_size_and_the_weight_only_share_are_those_of_the_files(tmp_path, tok
     assert found.size_bytes == sum(t.nbytes for _, own in layers.values() for t in own.values())
     assert found.weight_only_share == 64 / (2 * (32 + 16 + 16 + 32 + 3 * 64))
     assert found.window == 18 and "windows of up to 18 tokens" in found.notes[0]
+
+
+def test_an_int8_cache_that_attention_would_not_read_is_refused(tokenizer, tmp_path):
+    model = tiny_model("gemma2").requires_grad_(False)  # its attention is never SDPA
+    config = model.config.to_dict() | {"dtype": "bfloat16"}
+    folder = ascend(tmp_path, layers_of(model, tokenizer), config, {"kv_cache_type": "C8"})
+    with pytest.raises(labkit.LabError, match="scaled_dot_product_attention"):
+        labkit.evaluate(folder, text=TEXT, tokenizer=tokenizer)
+
+
+def test_a_tensor_that_should_be_zero_gets_no_percentage():
+    assert (
+        of_tensor(torch.ones(4), torch.zeros(4)).message
+        == "The float model's is all zeros, and this is not."
+    )
+    assert of_tensor(torch.full((4,), torch.nan), torch.ones(4)).message == "It holds NaN or inf."

@@ -46,8 +46,9 @@ def test_one_window_or_an_overflow_gives_no_interval(values):
 
 
 def test_equal_values_and_their_rounding_leave_the_interval_narrow():
-    assert mean_interval([0.0] * 5, [9] * 5) == kl_interval([-1e-9, -1e-9], [9, 9]) == (0, 0)
+    assert mean_interval([0.0] * 5, [9] * 5) == kl_interval([-1e-9, -1.01e-9], [9, 9]) == (0, 0)
     gaps = [(n + 1) / 511 - n / 511 for n in (400, 431, 470, 499)] + [3 / 511]
+    assert mean_interval(gaps[:4], [511] * 4) is None
     assert len(set(gaps)) > 2 and mean_interval(gaps, [511] * 5)[1] < 10 / 511
 
 

@@ -54,7 +54,11 @@ def test_only_one_passage_is_from_a_windows_opening():
 def test_markup_dollars_and_control_characters_stay_text():
     stored = as_evaluated(ROOT / "tests" / "stored" / "evaluation-v1.json")
     passages = passages_of("<script>$x$\x1b[2J\u202e量\n\x07<b>ab", {24: 1.0})
-    found = stored.model_copy(update={"passages": passages, "checkpoint": "<i>"})
+    reading = stored.sources.reading.model_copy(update={"bundled": True})  # so a cell shows them
+    sources = stored.sources.model_copy(update={"reading": reading})
+    found = stored.model_copy(
+        update={"passages": passages, "checkpoint": "<i>", "sources": sources}
+    )
     text, page = repr(found), found._repr_html_()
     assert r"<script>$x$\x1b[2J\u202e" in text and r"'\x07'" in text
     assert all(line.isprintable() for line in (text + page).split("\n"))

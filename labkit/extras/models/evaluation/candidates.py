@@ -47,6 +47,8 @@ def read_folders(given: Place | Several) -> dict[str, Folder]:
         raise LabError(f"{place} is given {count} times. Name each export once.")
     own_names = (Path(os.path.abspath(each.path)).name for each in folders)
     names = [_printable(str(name)) for name in (given if isinstance(given, Mapping) else own_names)]
+    if not all(names):
+        raise LabError('An export has an empty label. Name each, as in {"static": folder}.')
     while len(set(names)) < len(names):
         names = [f"{n} ({at})" if names.count(n) > 1 else n for at, n in enumerate(names, 1)]
     return dict(zip(names, folders, strict=True))
@@ -89,7 +91,7 @@ def common_tokens(
     exports: Sequence[Export], texts: Sequence[Entry], tokens: int, window: int | None, prompt: str
 ) -> tuple[list[Tensor], Tensor]:
     """Return the windows [1, T] and the prompt [1, T], which must be the same for every export."""
-    cached = has_int8_cache(exports)
+    cached = any(each.has_int8_cache for each in exports)
     longest = min(window_for(each.model, window, tokens, kv_cache=cached) for each in exports)
 
     def cut(model: Model) -> list[Tensor]:
@@ -105,11 +107,6 @@ def common_tokens(
                 "files and chat template, or pass `tokenizer`."
             )
     return first[:-1], first[-1]
-
-
-def has_int8_cache(exports: Sequence[Export]) -> bool:
-    """Say whether any of the exports holds its KV cache in int8."""
-    return any(each.folder.description.attention.kv_cache_type == "C8" for each in exports)
 
 
 def _check_one_model(exports: Sequence[Export]) -> None:

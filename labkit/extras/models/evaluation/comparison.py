@@ -33,7 +33,7 @@ class Difference(BaseModel):
     measure: Measure  # "loss" is the log of the perplexity
     value: float
     # The intervals of one measure hold for all pairs at once, 95 times in 100. There is none for
-    # one window, or for a value that is not finite.
+    # one window or copies of it, or for a value that is not finite.
     interval: tuple[float, float] | None
     identical: bool  # on every window
     tokens_needed: int | None  # roughly, to tell them apart if the gap is real; None if they are
@@ -104,6 +104,8 @@ class Comparison(BaseModel, Explorable):
     @property
     def verdict(self) -> str:
         """Say which export is best, or why the text does not tell."""
+        if len(self.exports) == 1:
+            return self.exports[0].verdict
         faulty = _joined([each.checkpoint for each in self.exports if each.faulty])
         if not self._sound():
             return "No export can be recommended, since each is suspect."
@@ -158,10 +160,14 @@ class Comparison(BaseModel, Explorable):
     __str__ = __repr__
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
+        printer.text(display.comparison_text(self, is_cell=True))
 
     def _repr_html_(self) -> str:
         return display.comparison_html(self)
+
+    def own_notes(self, export: Evaluation) -> list[str]:
+        """Return an export's notes that not all have."""
+        return [note for note in export.notes if note not in self.notes]
 
     def _sound(self) -> list[Evaluation]:
         """Return the exports that are not suspect, best first."""
@@ -272,7 +278,7 @@ def _on_tie(difference: Difference, tokens: int) -> str:
     if not math.isfinite(difference.value):
         return f"No interval tells {both}, since a score is not finite."
     if difference.interval is None:
-        return f"{short}: one window gives no interval. Give text for 8 or more."
+        return f"{short}: one window gives no interval, nor do copies of it. Give 8 or more."
     if needed is None or needed > _FAR_MORE * tokens:
         return f"{short}, and {_FAR_MORE} times as much may not do it."
     return f"{short}: if the gap is real, about {needed:,} tokens would."

@@ -1,6 +1,7 @@
 """Show an evaluation or a comparison: as a DataFrame, in a terminal, and in a notebook."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -18,6 +19,10 @@ _LEGEND = (
     "Each row is a token of the text, beside what each model would have put there. "
     "A number in angle brackets is a token that ends inside a character."
 )
+_HELD_BACK = (
+    "The passages that depart most are your text, so a cell's output, which a notebook saves, "
+    "leaves them out. See them with .explore(), or print the result."
+)
 # The classes keep Jupyter from reading text between dollar signs as mathematics.
 _HTML = """\
 {% macro grid(frame) %}<table style="table-layout: auto">
@@ -34,6 +39,7 @@ _HTML = """\
 <summary><b>{{ title }}</b></summary><p>{{ legend }}</p>
 {% for caption, frame in found %}<p style="white-space: pre-wrap">{{ caption }}</p>
 {{ grid(frame) }}{% endfor %}</details>{% endfor %}
+{% if held_back %}<p>{{ held_back }}</p>{% endif %}
 </div>"""
 
 Captioned = tuple[str, pd.DataFrame]
@@ -70,22 +76,16 @@ def pairs_of(differences: Sequence["Difference"]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).assign(tokens_needed=needed)
 
 
-def evaluation_text(found: "Evaluation") -> str:
+def evaluation_text(found: "Evaluation", is_cell: bool = False) -> str:
     """Return one export's figures, passages, suspects, verdict and notes."""
-    lines = [*_summary(found), *_passage_lines(found, found.passages)]
-    if found.passages:
-        lines += [_LEGEND, ""]
+    lines = [*_summary(found), *_passage_lines([found], None, is_cell)]
     lines += [*_list_lines(_faults(found)), found.verdict, *_list_lines([("Notes", found.notes)])]
     return "\n".join(lines)
 
 
-def comparison_text(found: "Comparison") -> str:
+def comparison_text(found: "Comparison", is_cell: bool = False) -> str:
     """Return each export's two worst passages and own verdict, then the tables and the choice."""
-    lines = []
-    for each in found.exports:
-        lines += _passage_lines(each, each.passages[:2])
-    if lines:
-        lines += [_LEGEND, ""]
+    lines = _passage_lines(found.exports, 2, is_cell)
     lines += _list_lines([_own(each, found) for each in found.exports])
     for caption, frame in captioned_tables(found):
         lines += ["", caption, _aligned(frame)]
@@ -108,21 +108,32 @@ def comparison_html(found: "Comparison") -> str:
 def _html(
     verdict: str, tables: list[Captioned], lists: list[Listed], exports: Sequence["Evaluation"]
 ) -> str:
-    passages = [(_departs(each), list(map(passage_table, each.passages))) for each in exports]
-    template = Template(_HTML, autoescape=True)
-    return template.render(
-        verdict=verdict, tables=tables, lists=lists, passages=passages, legend=_LEGEND
+    render = partial(
+        Template(_HTML, autoescape=True).render, verdict=verdict, tables=tables, lists=lists
     )
+    if _quotes_the_user(exports):
+        return render(held_back=_HELD_BACK)
+    passages = [(_departs(each), list(map(passage_table, each.passages))) for each in exports]
+    return render(passages=passages, legend=_LEGEND)
 
 
-def _summary(found: "Evaluation") -> list[str]:
+def _quotes_the_user(exports: Sequence["Evaluation"]) -> bool:
+    return any(each.passages and not each.sources.reading.bundled for each in exports)
+
+
+def scores_of(found: "Evaluation") -> str:
+    """Give the perplexity, and against a float model the KL and top-1 agreement."""
     figures = f"Perplexity {found.perplexity['quantized']:,.5g}"
     if found.kl is not None:
         figures += f", against {found.perplexity['float']:,.5g} in float; KL {found.kl:.3g}"
         if found.kl_interval:
             figures += f" (95% interval {_span(found.kl_interval)})"
         figures += f"; top-1 agreement {found.top1:.1%}"
-    figures += f", on {extent_of(found)}."
+    return figures
+
+
+def _summary(found: "Evaluation") -> list[str]:
+    figures = f"{scores_of(found)}, on {extent_of(found)}."
     if found.kl is not None and len(found.windows.predictions) == 1:
         figures += " One window gives no interval."
     return [
@@ -167,7 +178,7 @@ def _faults(found: "Evaluation") -> list[Listed]:
 def _own(export: "Evaluation", found: "Comparison") -> Listed:
     """Return what a comparison says of one export alone."""
     faults = _first([*export.suspects, *export.audit_errors], _ERRORS)
-    notes = [note for note in export.notes if note not in found.notes]
+    notes = found.own_notes(export)
     items = [export.verdict, *faults, *as_meant_words(export), *_continuation(export), *notes]
     return export.checkpoint, items
 
@@ -244,11 +255,16 @@ def passage_table(passage: Passage) -> Captioned:
     return f"In window {passage.window + 1:,}, after {passage.context!r}:", pd.DataFrame(rows)
 
 
-def _passage_lines(export: "Evaluation", passages: Sequence[Passage]) -> list[str]:
-    lines = ["", f"{_departs(export)}:"] if passages else []
-    for caption, frame in map(passage_table, passages):
-        lines += [caption, _aligned(frame)]
-    return lines
+def _passage_lines(exports: Sequence["Evaluation"], most: int | None, is_cell: bool) -> list[str]:
+    if is_cell and _quotes_the_user(exports):
+        return [_HELD_BACK]
+    lines = []
+    for export in exports:
+        if export.passages:
+            lines += ["", f"{_departs(export)}:"]
+        for caption, frame in map(passage_table, export.passages[:most]):
+            lines += [caption, _aligned(frame)]
+    return [*lines, _LEGEND, ""] if lines else []
 
 
 def _list_lines(lists: Sequence[Listed]) -> list[str]:

@@ -14,7 +14,6 @@ from labkit.extras.models.evaluation.candidates import (
     Place,
     Several,
     common_tokens,
-    has_int8_cache,
     open_all,
     read_folders,
 )
@@ -99,7 +98,7 @@ def evaluate(
     reading = Reading(
         tokens=tokens,
         window=max(map(len, ids)),
-        joined=has_int8_cache(exports),
+        joined=any(each.has_int8_cache for each in exports),
         bundled=text is None,
         file="".join(map(str, given.text_files)),
         sha256=digest(ids),
@@ -189,7 +188,7 @@ def _notes(
         notes.append(f"Layers were not compared, since {run.mismatch}.")
     elif run.rotated:
         notes.append(_ROTATED)
-    if has_int8_cache([export]):
+    if export.has_int8_cache:
         notes.append(cache_note(export.model, judged))
     elif any_int8_cache:
         notes.append(_MIXED_CACHES)

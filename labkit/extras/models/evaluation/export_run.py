@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -47,10 +46,6 @@ class _Runner:
     rotated: RotatedSource | None  # its blocks are compared with this, but the KL never is
     turned: Flows  # of that model
     run: ExportRun = field(default_factory=ExportRun)
-
-    @cached_property
-    def has_cache(self) -> bool:
-        return self.export.folder.description.attention.kv_cache_type == "C8"
 
     def compare(self, stage: str, source: Model, floats: Flows, ranges: Ranges) -> None:
         """Run a stage, and compare it with that of `source`, which is loaded and has been run."""
@@ -103,7 +98,7 @@ def _run_beside(exact: Model, runners: Sequence[_Runner], windows: dict[int, Ten
     plain = [runner for runner in runners if not runner.rotated]
     for stage in progress_bar(exact.stages, "Running", unit="block"):
         with exact.loaded(stage):
-            with_cache = any(runner.has_cache for runner in plain)
+            with_cache = any(runner.export.has_int8_cache for runner in plain)
             floats, ranges = recorded_step(exact, stage, floats, with_cache=with_cache)
             for runner in plain:
                 runner.compare(stage, exact, floats, ranges)
@@ -127,7 +122,7 @@ def _run_beside(exact: Model, runners: Sequence[_Runner], windows: dict[int, Ten
 def _compare_rotated(runner: _Runner, source: Model, stage: str) -> None:
     with source.loaded(stage):
         runner.turned, ranges = recorded_step(
-            source, stage, runner.turned, with_cache=runner.has_cache
+            source, stage, runner.turned, with_cache=runner.export.has_int8_cache
         )
         runner.compare(stage, source, runner.turned, ranges)
 

@@ -20,6 +20,7 @@ _RESAMPLES = 4000
 _MOST_UNITS = 64  # past this, neighbouring windows are pooled, which also bounds time and memory
 _POWER = 0.84  # standard errors to spare, with which a real gap shows four times in five
 _MOST_GROWTH = 1e6
+_ROUNDING = 1e-9  # a relative spread that counts as none
 
 
 def mean_interval(
@@ -27,8 +28,8 @@ def mean_interval(
 ) -> Interval | None:
     """Return the interval of the weighted mean of a value for each window.
 
-    If each is the gap between two exports on that window, the resampling is paired. One window, or
-    a value that is not finite, gives None.
+    If each is the gap between two exports on that window, the resampling is paired. One window,
+    copies of one value other than zero, or a value that is not finite, gives None.
     """
     if not _has_interval(values):
         return None
@@ -75,7 +76,9 @@ def student_t(risk: float, freedom: int) -> float:
 
 
 def _has_interval(values: Sequence[float]) -> bool:
-    return len(values) > 1 and bool(np.isfinite(values).all())
+    if len(values) < 2 or not np.isfinite(values).all():
+        return False
+    return bool(np.ptp(values) >= _ROUNDING * np.abs(values).max())
 
 
 def _units(values: Sequence[float], weights: Sequence[int]) -> tuple[Floats, Floats]:
@@ -90,7 +93,7 @@ def _resampled_t(values: Floats, sizes: Floats, mean: float) -> Floats:
     """Return how far each resample's mean is above `mean`, in its own standard errors."""
     drawn = _draws(len(values))
     # A resample of one value over and over has no spread, but for rounding.
-    drawn = drawn[np.ptp(values[drawn], axis=1) > 1e-9 * np.ptp(values)]
+    drawn = drawn[np.ptp(values[drawn], axis=1) > _ROUNDING * np.ptp(values)]
     means, errors = _jackknife(values[drawn], sizes[drawn])
     found = (means - mean)[errors > 0] / errors[errors > 0]
     return found if len(found) else np.zeros(1)

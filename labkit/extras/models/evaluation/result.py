@@ -236,7 +236,7 @@ class Evaluation(BaseModel, Explorable):
     __str__ = __repr__
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
+        printer.text(display.evaluation_text(self, is_cell=True))
 
     def _repr_html_(self) -> str:
         return display.evaluation_html(self)

@@ -91,6 +91,11 @@ class Export:
         schemes = {name: self.folder.layouts[key].scheme for name, key in self.quantized.items()}
         return [name for name, each in schemes.items() if each and each.activations == "float"]
 
+    @property
+    def has_int8_cache(self) -> bool:
+        """Say whether it holds its KV cache in int8."""
+        return self.folder.description.attention.kv_cache_type == "C8"
+
     def fingerprint(self) -> tuple[object, ...]:
         """Return what tells this export, and the way that it is run, from others."""
         backend = self.backend.chip.name, self.backend.measured
@@ -202,7 +207,7 @@ class Export:
         return run_anyway(layer, self.backend, self.dtype)
 
     def _cache(self, stage: str) -> Int8Cache | None:
-        if self.folder.description.attention.kv_cache_type != "C8":
+        if not self.has_int8_cache:
             return None
         if not has_cache(self.model, stage):
             self.in_float.add(

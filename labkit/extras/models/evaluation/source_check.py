@@ -136,7 +136,7 @@ def recorded_step(
         return states
 
     change = watch_cache if with_cache and has_cache(model, stage) else None
-    with watching(model.layers_of(stage), watch), changing_cache(change):
+    with watching(model.layers_of(stage), watch), changing_cache(model, stage, change):
         outputs = model.step_all(stage, flows)
     return outputs, _merged(gathered(own))
 

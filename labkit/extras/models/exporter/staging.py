@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from labkit.errors import LabError
-from labkit.extras.checkpoints.folder import read_config
+from labkit.extras.checkpoints.folder import DESCRIPTIONS, read_config
 from labkit.extras.models.exporter.environment import REFUSED_IN_PATHS
 from labkit.extras.models.loading import is_path, loading
 from labkit.files.documents import read_json
@@ -29,7 +29,6 @@ SETTINGS = (
 )
 CODE = ("*.py",)
 PICKLES = ("pytorch_model*.bin",)
-_DESCRIPTIONS = "quant_model_description*.json"
 _INDEX = "model.safetensors.index.json"
 _DRAFT_SHARD = "model-00163-of-000163.safetensors"  # DeepSeek's adapters want a regular file
 _HEAD = "lm_head.weight"
@@ -56,10 +55,10 @@ def model_folder(model: str | os.PathLike[str]) -> Path:
     if not os.path.isdir(folder):
         if not isinstance(model, str) or is_path(model):
             raise LabError(f"There is no folder {model}. The working folder is {Path.cwd()}.")
-        folder = _fetch(model, *SETTINGS, *CODE, _DESCRIPTIONS)
+        folder = _fetch(model, *SETTINGS, *CODE, DESCRIPTIONS)
     if not (folder / "config.json").is_file():
         raise LabError(f"{model} has no config.json. Give the folder of a whole float model.")
-    if any(folder.glob(_DESCRIPTIONS)):
+    if any(folder.glob(DESCRIPTIONS)):
         raise LabError(f"{model} is an export already. Give the float model that it was made from.")
     method = read_config(folder).quantization.quant_method
     if method and method not in _RELEASED_IN:

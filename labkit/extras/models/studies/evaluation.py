@@ -138,12 +138,7 @@ def _compared(found: Comparison, shared: dict[str, Any]) -> Compared:
     exports, against = found.exports, found.exports[0].against
     own = {"Export": [each.checkpoint for each in exports]}
     own["Verdict"] = [" ".join([each.verdict, *display.as_meant_words(each)]) for each in exports]
-    notes = [
-        f"{each.checkpoint}: {note}"
-        for each in exports
-        for note in each.notes
-        if note not in found.notes
-    ]
+    notes = [f"{each.checkpoint}: {note}" for each in exports for note in found.own_notes(each)]
     return Compared(
         **shared,
         title=f"{len(exports)} exports of {against}" if against else f"{len(exports)} exports",
@@ -174,18 +169,8 @@ def _data(shown: Sequence[Evaluation]) -> str:
 
 
 def _figures(export: Evaluation) -> str:
-    perplexity = f"{export.perplexity['quantized']:,.5g}"
-    words = f"Perplexity {perplexity}"
-    if export.kl is not None:
-        interval = "no interval"
-        if export.kl_interval:
-            interval = "95% interval {:.3g} to {:.3g}".format(*export.kl_interval)
-        words = (
-            f"KL {export.kl:.3g} ({interval}), top-1 agreement {export.top1:.1%}, and perplexity "
-            f"{perplexity} against {export.perplexity['float']:,.5g} in float"
-        )
     cost = f"{size_text(export.size_bytes)}, {percent_text(export.weight_only_share)} weight-only"
-    return " ".join([f"{words}; {cost}.", *display.as_meant_words(export)])
+    return " ".join([f"{display.scores_of(export)}; {cost}.", *display.as_meant_words(export)])
 
 
 def _tables(shown: Sequence[Evaluation]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import torch
 
 from labkit.ascend.contract import product_shape
 from labkit.ascend.formats.packing import pack_nibbles
+from labkit.ascend.formats.scales import E8M0_ONE
 from labkit.ascend.layouts import NZ, NZ_ROW_BYTES, NZ_ROWS, tagged
 from labkit.errors import NotModelledError
 from labkit.extras.virtual.pypto.enums import (
@@ -22,7 +23,6 @@ from labkit.extras.virtual.pypto.tensors import Tensor, common_valid, holding
 from labkit.extras.virtual.tensor import DeviceTensor, launch, on_host
 
 _EXTRAS = ("bias_tensor", "scale", "scale_tensor", "relu_type", "trans_mode")
-_E8M0_ONE = 127
 
 
 def matmul(
@@ -73,7 +73,7 @@ def _line_scales(
     pairs = pairs.transpose(0, 1) if scale_has_k_first else pairs
     unscaled = (codes.mT if operand_has_k_first else codes)[..., len(pairs) :, :]
     if operand.format is TileOpFormat.TILEOP_NZ and not unscaled.any():
-        ones = pairs.new_full((unscaled.shape[-2], *pairs.shape[1:]), _E8M0_ONE)
+        ones = pairs.new_full((unscaled.shape[-2], *pairs.shape[1:]), E8M0_ONE)
         pairs = torch.cat([pairs, ones])
     return pairs.view(torch.float8_e8m0fnu)
 

@@ -279,15 +279,17 @@ def _matching(name: str, place: Path, entry: StoredInput, options: dict[str, str
     return replace(given, value=with_digits(given.value, entry.digits))
 
 
-def stored_result(context: Context, name: str, read: Callable[[Any, Path], Value]) -> Value:
+def stored_result(context: Context, name: str, read: Callable[..., Value]) -> Value:
     """Return the result that the input `name` holds, be it in memory, in a file or in a record.
 
-    `read` takes the result, its file or its JSON object, and the folder where its places start.
+    `read` takes the result, its file or its JSON object; the folder where its places start; and
+    the files that held it, since a copy is to be no more open than those.
     """
     if name not in context.inputs:
         raise UnmetError(f"Give {name}: the result itself, or the JSON file that it saved.")
     given = context.inputs[name]
-    return context.cached(name, None, lambda: read(unwrapped(given.value, name), folder_of(given)))
+    origin = folder_of(given), (given.file,) if given.file else ()
+    return context.cached(name, None, lambda: read(unwrapped(given.value, name), *origin))
 
 
 def folder_of(given: Given) -> Path:

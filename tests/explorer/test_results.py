@@ -70,3 +70,11 @@ def test_a_place_that_cannot_be_written_is_refused_first(words, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
     assert main(words.split()) == 2 and "Cannot write in" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["survey-v4", "tuning-v2", "comparison-v1"])
+def test_a_result_from_a_private_record_is_saved_as_privately(name, tmp_path):
+    view = labkit.open_result(STORED / f"{name}.json").explore()
+    *_, record = view.export(tmp_path / "figure.html", inputs=True)
+    (file,) = labkit.open_result(record).save(tmp_path / "again.json")
+    assert file.stat().st_mode & 0o077 == 0

@@ -290,7 +290,9 @@ class Survey(BaseModel, Explorable):
         return self._sources
 
 
-def as_survey(source: Survey | Path | dict[str, Any], folder: Path = Path()) -> Survey:
+def as_survey(
+    source: Survey | Path | dict[str, Any], folder: Path = Path(), files: tuple[Path, ...] = ()
+) -> Survey:
     """Return a survey, from that, its file, or a JSON object whose places start at `folder`."""
     if isinstance(source, Survey):
         return source
@@ -301,7 +303,8 @@ def as_survey(source: Survey | Path | dict[str, Any], folder: Path = Path()) -> 
         raise LabError(f"{name} has format version 2, which no release wrote. Survey it again.")
     survey = validated(Survey, document, name)
     if isinstance(source, Path):
-        folder, survey._sources = source.parent, (source,)
+        folder, files = source.parent, (source,)
+    survey._sources = files
     if survey.inputs:
         changes: dict[str, Any] = {"inputs": survey.inputs.found_from(folder)}
         if "in_float" not in survey.model_fields_set:

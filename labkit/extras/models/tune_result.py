@@ -255,13 +255,16 @@ class Tuned(BaseModel, Explorable):
         return stamp("tuning", VERSION) | found
 
 
-def as_tuned(source: Tuned | Path | dict[str, Any], folder: Path = Path()) -> Tuned:
+def as_tuned(
+    source: Tuned | Path | dict[str, Any], folder: Path = Path(), files: tuple[Path, ...] = ()
+) -> Tuned:
     """Return what `tune` returned, from that or its JSON, whose places start at `folder`."""
     if isinstance(source, Tuned):
         return source
     tuned = read_stored(source, Tuned, "tuning", VERSION)
     if isinstance(source, Path):
-        folder, tuned._sources = source.parent, (source,)
+        folder, files = source.parent, (source,)
+    tuned._sources = files
     # Version 1 has the model's folder in place of its label.
     place = tuned.source or (tuned.model if os.path.isabs(tuned.model) else "")
     tuned = tuned.model_copy(update={"source": find_model(place, folder)})

@@ -15,8 +15,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import labkit
 from labkit.extras.fused.ops.grouped_matmul import GroupedMatmul
-from labkit.extras.models.score import Score
 from labkit.extras.models.plan import Plan, Step
+from labkit.extras.models.score import Score
 from labkit.extras.models.sensitivity import _nats
 from labkit.extras.models.survey_result import as_survey
 from labkit.quant.layer_config import LayerConfig

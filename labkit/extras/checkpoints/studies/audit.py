@@ -104,7 +104,7 @@ class Audited(Result):
 
 
 def _audit(context: Context) -> AuditReport:
-    return stored_result(context, "audit", as_audit)
+    return stored_result(context, "audit", lambda source, folder, _: as_audit(source, folder))
 
 
 def _faults(context: Context) -> list[list[Finding]]:

@@ -228,14 +228,17 @@ def compare(exports: Sequence[Evaluation]) -> Comparison:
 
 
 def as_evaluated(
-    source: Evaluation | Comparison | Path | dict[str, Any], folder: Path = Path()
+    source: Evaluation | Comparison | Path | dict[str, Any],
+    folder: Path = Path(),
+    files: tuple[Path, ...] = (),
 ) -> Evaluation | Comparison:
     """Return either result, from that, its file, or an object whose places start at `folder`."""
     if isinstance(source, Evaluation | Comparison):
         return source
     document = read_json(source) if isinstance(source, Path) else source
-    files = (source,) if isinstance(source, Path) else ()
-    name, folder = (files[0], files[0].parent) if files else ("", folder)
+    if isinstance(source, Path):
+        folder, files = source.parent, (source,)
+    name = files[0] if files else ""
     if document.get("format") != "labkit-comparison":
         found = read_stored(document, Evaluation, "evaluation", VERSION, name)
         return found.found_from(folder, files)

@@ -47,7 +47,8 @@ DENSE, MOE = Size(32e9, 448), Size(16e9, 488, 654e9, 44_544)
 SURVEY = {"read": (3, 3), "quantize": (2, 2), "float": (28, 5), "quantized": (42, 12)}
 TUNE = {"read": (3, 3), "quantize": (13, 13), "float": (28, 6), "quantized": (108, 20)}
 TUNE_MOE = TUNE | {"quantize": (4, 4), "ssz": (2, 2 / 8), "quantized": (84, 14)}
-EVALUATE = {"read": (1, 1), "serve": (17, 3), "compare": (1, 1 / 8)}
+# The audit counts as one more loading of the export.
+EVALUATE = {"read": (1, 1), "serve": (18, 4), "compare": (1, 1 / 8)}
 EVALUATE |= {"float": (8, 1), "quantized": (8, 1), "generate": (16, 16)}
 
 

@@ -22,7 +22,8 @@ EXPERTS = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 32, 
 
 def write_models(folder: str) -> None:
     """Write SmolLM2-135M as W8A8_DYNAMIC, and a random MoE of 50M weights."""
-    export_of(transformers.AutoModelForCausalLM.from_pretrained(MODEL), Path(folder, "export"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    export_of(model.float(), Path(folder, "export"))
     moe = tiny_model("qwen3_moe", initializer_range=0.02, **EXPERTS)
     saved(moe.bfloat16(), Path(folder, "moe"))
 
@@ -33,7 +34,7 @@ def seconds_and_kl(count: int, *words: object) -> tuple[float, float]:
     launch["env"]["LABKIT_TOOLS"] = os.devnull  # the exporter's rotation is not shared
     start = time.perf_counter()
     done = subprocess.run(**launch)
-    if done.returncode:
+    if not done.stdout:  # a verdict alone may fail the job
         raise RuntimeError(done.stderr)
     return time.perf_counter() - start, json.loads(done.stdout)["kl"]
 

@@ -28,7 +28,7 @@ Job = tuple[str, LayerConfig]  # a layer, and how to quantize it
 Steps = dict[str, Any]  # what `quantize_layer` lets its caller keep, by slot
 _LEAST_PEAK = 1e-5
 # About what a weight takes one thread, by scripts/time_estimates.py, and its code takes over gloo.
-_MIN_MAX_NS, _SEARCH_NS, _SENDING_NS = 3.3, 230.0, 1.1
+_MIN_MAX_NS, _SEARCH_NS, _SENDING_NS = 3.3, 260.0, 1.1
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,6 +27,7 @@ from labkit.files.readers import Shelf
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # a block's arguments, but for its input
 CPU = torch.device("cpu")
 _LOGITS_AT_ONCE = 2**24  # 64 MB in float32
+_HASHED = 4096  # values of a tensor
 _PLAIN = (Tensor, type(None), bool, int, float, str)
 _SELECTS = "an indexer only chooses tokens, so that its error cannot be ranked"
 _SERVED_IN_FLOAT = "the server needs them so"
@@ -155,15 +156,16 @@ class Model:
         return {name: layer for name, layer in self.layers.items() if name.startswith(f"{stage}.")}
 
     def fingerprint(self) -> str:
-        """Hash each parameter's shape, and the values of the vectors, such as the norms' weights.
+        """Hash each parameter's shape, and the first values of the embeddings and of each vector.
 
-        That tells two trainings of one architecture apart, and reads next to nothing.
+        That tells two trainings or rotations of one architecture apart, and reads little.
         """
-        found = hashlib.sha256()
+        found, embeddings = hashlib.sha256(), self.module.get_input_embeddings().weight
         for name, parameter in self.module.named_parameters(remove_duplicate=False):
             found.update(f"{name} {parameter.shape}".encode())
-            if parameter.dim() == 1 and name in self.weights:
-                found.update(self.weights[name]().to(CPU, torch.float32).numpy().tobytes())
+            if (parameter.dim() == 1 or parameter is embeddings) and name in self.weights:
+                first = self.weights[name]().flatten()[:_HASHED]
+                found.update(first.to(CPU, torch.float32).numpy().tobytes())
         return found.hexdigest()
 
     @contextmanager

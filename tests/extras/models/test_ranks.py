@@ -14,11 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import labkit
 from labkit.cli import main
 from labkit.extras.models import ranks
+from labkit.extras.models.loading import open_model
 from labkit.extras.models.model import Model
 from labkit.quant import layer_config
 from tests.support import whole_models
+from tests.support.exportable import DENSE, real_exporter, write_model  # noqa: F401
 from tests.support.exports import export_of
-from tests.support.models import saved, tiny_model
+from tests.support.models import byte_tokenizer, saved, tiny_model
 from tests.support.torchrun import torchrun
 
 long = pytest.mark.long
@@ -99,6 +101,13 @@ def test_quantizing_is_shared_if_sending_codes_is_quicker(threads, method, count
     assert len(dealt) == count  # two passes over two blocks of seven layers
 
 
+def test_models_that_differ_only_in_their_axes_have_other_fingerprints():
+    models = [tiny_model().requires_grad_(False) for _ in range(3)]
+    models[2].model.embed_tokens.weight.neg_()
+    first, same, turned = (open_model(each, byte_tokenizer()).fingerprint() for each in models)
+    assert first == same != turned
+
+
 def test_a_programs_own_group_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(torch.distributed, "broadcast_object_list", None)
@@ -140,6 +149,20 @@ def test_rank_0_alone_prints_and_writes(model, command, capsys):
     assert main(words) == 0
     whole_models.assert_alike(json.loads(done.stdout), json.loads(capsys.readouterr().out))
     assert written and written == sorted(os.listdir("out"))
+
+
+@long
+def test_two_ranks_tune_one_rotation_by_the_real_exporter(model, real_exporter):  # noqa: F811
+    source = write_model(DENSE, Path("qwen3").resolve())
+    words = "tune", source, "--calibration", "seen.txt", "--max-kl", 0.02, "--out", "out/plan.yaml"
+    done = subprocess.run(**torchrun(2, "-m", "labkit", *words, *SMALL, "--json"), timeout=900)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert any(note.startswith("Rotation was tried") for note in found["notes"])
+    texts = {"text": Path("text.txt"), "calibration": Path("seen.txt")}
+    alone = labkit.tune(source, max_kl=0.02, window=32, **texts)
+    kls = [point["kl"] for point in found["points"]]
+    assert kls == pytest.approx([point.kl for point in alone.points], rel=1e-6)
 
 
 @long

@@ -134,5 +134,5 @@ def test_a_survey_is_saved_at_home_and_only_over_a_survey(tmp_path, monkeypatch)
     survey.save("~/s.json")
     assert as_survey(tmp_path / "s.json").ranking == survey.ranking
     shutil.copy(STORED / "survey-record-v1.json", tmp_path / "s.json")  # it holds a survey
-    with pytest.raises(labkit.LabError, match=r"s\.json exists"):
+    with pytest.raises(labkit.LabError, match=r"s\.json is the record of a figure"):
         survey.save("~/s.json")

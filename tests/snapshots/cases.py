@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import save_file
+from torch.overrides import TorchFunctionMode
 
 import labkit
 from labkit.explorer.view import View
@@ -20,8 +21,10 @@ from labkit.studies import study_named
 OUTPUTS, NUMBERS = (
     Path(__file__).with_name(name) for name in ("outputs.safetensors", "numbers.json")
 )
-INTEGER_SUMS = ["w8a8-dynamic", "w8a8-static", "w4a8"]
-RECIPES = [*INTEGER_SUMS, "w8a16", "w4a16", "fp8", "hif8", "mxfp8", "mxfp4", "fp8-block", "w16a16"]
+RECIPES = [
+    *("w8a8-dynamic", "w8a8-static", "w4a8", "w8a16", "w4a16"),
+    *("fp8", "hif8", "mxfp8", "mxfp4", "fp8-block", "w16a16"),
+]
 STUDIES = [
     ("error", {"bits": 4, "clip": 0.5}),
     ("error", {"symmetric": False, "data": "mild"}),
@@ -40,6 +43,15 @@ STUDIES = [
 ]
 
 
+class SumsRoundedOnce(TorchFunctionMode):
+    """Multiplies float32 matrices in float64, since BLAS orders a sum differently on each CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.matmul and args[0].dtype == torch.float32:
+            return (args[0].double() @ args[1].double()).float()
+        return function(*args, **kwargs or {})
+
+
 def outputs():
     """By recipe, chip, dtype and variant, for each that the chip runs."""
     random = np.random.RandomState(0)
@@ -51,7 +63,7 @@ def outputs():
     found = {}
     for key in itertools.product(RECIPES, ("310P", "A2", "950"), ("float16", "bfloat16"), variants):
         recipe, chip, dtype, variant = key
-        with suppress(labkit.ContractError):
+        with suppress(labkit.ContractError), SumsRoundedOnce():
             layer = labkit.prepare(
                 weight, recipe, calibration=x, chip=chip, dtype=dtype, **variants[variant]
             )
@@ -64,7 +76,8 @@ def key_of(study, settings):
 
 
 def numbers(study, settings):
-    return View(study_named(study), **settings).compute().numbers
+    with SumsRoundedOnce():
+        return View(study_named(study), **settings).compute().numbers
 
 
 if __name__ == "__main__":

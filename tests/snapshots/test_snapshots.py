@@ -11,9 +11,7 @@ def test_every_recipe_keeps_its_bits():
     found, stored = cases.outputs(), load_file(cases.OUTPUTS)
     assert found.keys() == stored.keys()
     for key, y in found.items():
-        # BLAS may take a float sum in another order on another CPU.
-        allowed = 0 if key.split()[0] in cases.INTEGER_SUMS else 1
-        assert steps_apart(y, stored[key]).max() <= allowed, key
+        assert steps_apart(y, stored[key]).max() == 0, key
 
 
 @pytest.mark.parametrize("case", cases.STUDIES, ids=lambda case: cases.key_of(*case))

@@ -4,6 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from labkit.errors import LabError
+
 
 def place_of(path: Path, folder: Path) -> str:
     """Return the path from `folder`, with the name of each folder on the way as a short hash."""
@@ -17,6 +19,13 @@ def find_place(place: str, folder: Path) -> Path:
     for part in Path(place).parts:
         names = os.listdir(path) if part.startswith("#") and _can_list(path) else []
         path /= next((name for name in names if _hashed(name) == part), part)
+    try:
+        path.resolve()
+    except (ValueError, RuntimeError) as error:  # a character that no path has, or a loop of links
+        raise LabError(
+            f"The stored path {place[:200]!a} cannot be followed: {error}. Correct it, or write "
+            "the file again."
+        ) from None
     return path
 
 

@@ -215,3 +215,13 @@ def test_a_file_from_a_later_release_asks_for_an_upgrade(tmp_path, capsys):
     file = shutil.copytree(HERE / "case-v1", tmp_path / "case") / "case.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 99}))
     assert main(["diagnose", str(file)]) == 2 and "Upgrade labkit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("place", ["a\0b", "\ud800", "loop"], ids=["NUL", "half", "loop"])
+@pytest.mark.parametrize("sample, key", [("audit-v1", "source"), ("tuning-v2", "calibration_file")])
+def test_a_stored_path_that_cannot_exist_is_refused_by_name(tmp_path, sample, key, place):
+    (tmp_path / "loop").symlink_to("loop")
+    document = json.loads((HERE / f"{sample}.json").read_text()) | {key: f"{place}/file"}
+    (tmp_path / "edited.json").write_text(json.dumps(document))
+    with pytest.raises(labkit.LabError, match=r"The stored path '.*/file' cannot be followed"):
+        labkit.open_result(tmp_path / "edited.json")

@@ -15,7 +15,8 @@ def progress_stream() -> TextIO:
 
 
 def progress_bar(items: Iterable[Any] | None, task: str, **options: Any) -> Any:
-    return tqdm(items, task, leave=False, file=progress_stream(), delay=0.5, **options)
+    # The hub leaves its bars open. Under those, tqdm needs a "cursor up" that Jupyter ignores.
+    return tqdm(items, task, leave=False, file=progress_stream(), delay=0.5, position=0, **options)
 
 
 @contextmanager

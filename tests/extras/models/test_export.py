@@ -22,6 +22,7 @@ from labkit.extras.models.exporter.datasets import write_recipe
 from labkit.extras.models.exporter.launch import CubeProducts
 from labkit.extras.models.exporter.plan_check import check_plan
 from labkit.extras.models.exporter.staging import model_folder, stage
+from labkit.progress import progress_bar
 
 UP, DOWN = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
 PER_TOKEN = {"act": {"dtype": "int8", "scope": "per_token"}, "weight": {"dtype": "int8"}}
@@ -211,6 +212,14 @@ def test_a_download_of_nothing_prints_nothing(capsys):
     with staging._Bar(total=0, unit="B") as bar:
         bar.set_description_str("Download complete")  # as the hub does
     assert capsys.readouterr().err == ""
+
+
+def test_a_bar_that_the_hub_left_open_does_not_give_each_update_a_line(capsys):
+    with staging._Bar(total=0), progress_bar(None, "Exporting", total=4, mininterval=0) as bar:
+        bar.start_t -= 2
+        bar.update(2)
+        shown = "".join(capsys.readouterr())
+    assert "2/4" in shown and "\n" not in shown
 
 
 def test_a_slow_download_shows_its_progress(capsys):

@@ -76,6 +76,17 @@ def real(rows: np.ndarray, weights: np.ndarray) -> Text:
     return text
 
 
+def neighbours(rows: np.ndarray, weights: np.ndarray) -> Text:
+    """Return texts whose windows follow one another in the real text, as those of its start do."""
+    scaled = rows / np.average(rows, 1, weights)[:, None]
+
+    def text(count: int) -> tuple[np.ndarray, np.ndarray]:
+        drawn = (RANDOM.integers(len(weights)) + np.arange(count)) % len(weights)
+        return scaled[:, drawn], weights[drawn]
+
+    return text
+
+
 def coverage(text: Text, count: int, at_once: bool, told: bool) -> str:
     """Return the percentages of labkit's, Student's and the percentile intervals that hold 1.
 
@@ -127,6 +138,8 @@ def main() -> None:
         row("Real: each KL", real(kls, weights))
         row("Real: all gaps at once", real(gaps, weights), at_once=True)
         row("Real: gaps told from zero", real(gaps, weights), at_once=True, told=True)
+        row("Neighbours: each KL", neighbours(kls, weights))
+        row("Neighbours: all gaps at once", neighbours(gaps, weights), at_once=True)
         print(f"After 6 windows, the advised text tells {advice(real(gaps, weights), 6):.0%}.")
 
 

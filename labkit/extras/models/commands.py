@@ -86,7 +86,7 @@ def _trusting(add: Any) -> None:
 
 def _reading(add: Any) -> None:
     add("--text", type=Path, metavar="FILE", help="to judge on; default: a bundled text")
-    add("--tokens", type=int, metavar="N", help="to judge on; default: 4096")
+    add("--tokens", type=int, metavar="N", help="to judge, from the text's start; default: 4096")
     add(
         "--window", type=int, metavar="N",
         help="tokens in each pass; default: 512, or 2048 with an int8 KV cache",

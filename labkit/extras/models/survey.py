@@ -42,6 +42,7 @@ from labkit.extras.models.texts import (
     decoded,
     files_among,
     texts_of,
+    unjudged_notes,
     unseen,
     window_for,
 )
@@ -154,7 +155,7 @@ def survey(
     with calibrated(placed(subject, place), seen, chosen.kv_cache) as found:
         original = found.model if subject is opened else placed(opened, place)
         result = _survey(found, original, Target(backend, runs_in), inputs, configs, judged)
-    result.notes.extend(notes)
+    result.notes.extend([*notes, *unjudged_notes(opened, texts[0], tokens)])
     if chosen.kv_cache:
         result.notes.append(cache_note(opened, judged))
     if shared := count_tokens(judged) - count_tokens(unseen(opened, judged, seen)):

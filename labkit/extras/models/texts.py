@@ -191,6 +191,21 @@ def windows(
 
     A window spans several texts only if `joined`, as a check of the KV cache needs.
     """
+    return _checked(model, _cut(_first(model, texts, tokens), window, joined), kind)
+
+
+def unjudged_notes(model: Model, texts: Sequence[Entry], tokens: int) -> list[str]:
+    """Say so if the texts go on past the first `tokens` tokens, which are all that is judged."""
+    if count_tokens(_first(model, texts, tokens + 2)) <= tokens:
+        return []
+    return [
+        f"Only the first {tokens:,} tokens of the text were judged, and the figures do not speak "
+        "for the rest. Raise `tokens`, or give a list of passages from all over it."
+    ]
+
+
+def _first(model: Model, texts: Sequence[Entry], tokens: int) -> list[Tensor]:
+    """Return each text's tokens [1, T], until there are `tokens` in all."""
     found: list[Tensor] = []
     left = tokens
     for text in as_strings(model.tokenizer, texts):
@@ -198,7 +213,7 @@ def windows(
             break
         found.append(_tokens(model, text[: max(left * _CHARACTERS_PER_TOKEN, 4096)])[:, :left])
         left -= found[-1].shape[1]
-    return _checked(model, _cut(found, window, joined), kind)
+    return found
 
 
 def spread_windows(

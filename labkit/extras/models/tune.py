@@ -41,6 +41,7 @@ from labkit.extras.models.texts import (
     files_among,
     samples,
     texts_of,
+    unjudged_notes,
     unseen,
     window_for,
     windows,
@@ -181,7 +182,7 @@ def estimated(
         window = window_for(opened, window, tokens, kv_cache)
         given = samples(opened, calibration_texts, calibration_tokens, window, joined=kv_cache)
         seen = windows(opened, given, 2 * calibration_tokens, opened.max_window, "calibration")
-        judged, overlap = _held_out(opened, judged_texts, seen, tokens, window, kv_cache)
+        judged, left_out = _held_out(opened, judged_texts, seen, tokens, window, kv_cache)
 
         smooths = opened.architecture.adapter.smooths
         original = stack.enter_context(calibrated(opened, seen, kv_cache))
@@ -194,7 +195,7 @@ def estimated(
             start = Start(observed, alphas, rotated.steps, float_kl(original, observed))
             offers += offers_from(start, target, kv_cache)
 
-        notes = [*overlap, *limits, rotation_note]
+        notes = [*left_out, *limits, rotation_note]
         if kv_cache:
             notes.append(cache_note(opened, judged))
         yield Estimates(
@@ -250,14 +251,14 @@ def _held_out(
     window: int,
     joined: bool,
 ) -> tuple[list[Tensor], list[str]]:
-    """Return windows to judge on that calibration has not seen, and a note if any had to go."""
+    """Return windows to judge on that calibration has not seen, and notes on what was left out."""
     given = windows(model, texts, tokens, window, "evaluation", joined)
-    kept = unseen(model, given, seen)
+    kept, rest = unseen(model, given, seen), unjudged_notes(model, texts, tokens)
     if len(kept) == len(given):
-        return kept, []
+        return kept, rest
     if kept:
         lost = count_tokens(given) - count_tokens(kept)
-        return kept, [f"The two texts overlap, so {lost:,} tokens were left out of the KL."]
+        return kept, [f"The two texts overlap, so {lost:,} tokens were left out of the KL.", *rest]
     own = windows(model, texts_of(None, "evaluation"), tokens, window, "evaluation", joined)
     if kept := unseen(model, own, seen):
         return kept, ["The two texts overlap throughout, so the KL is of labkit's own text."]

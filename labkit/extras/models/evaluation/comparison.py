@@ -117,8 +117,8 @@ class Comparison(BaseModel, Explorable):
         """What was left out, what differs between the runs, and the notes that all exports have."""
         notes = [
             "Speed was not measured, and weight-only layers multiply in 16 bits. The intervals "
-            "speak of more text like this one: another language, task or length may rank the "
-            "exports otherwise."
+            "speak of more text like what was judged: another document, language, task or length "
+            "may rank the exports otherwise."
         ]
         if any(not (each.told_apart or each.identical) for each in self.deciding):
             notes.append(

@@ -42,6 +42,7 @@ from labkit.extras.models.texts import (
     count_tokens,
     files_among,
     texts_of,
+    unjudged_notes,
 )
 from labkit.torch_defaults import standard_defaults
 
@@ -103,6 +104,7 @@ def evaluate(
         file="".join(map(str, given.text_files)),
         sha256=digest(ids),
     )
+    rest = unjudged_notes(exports[0].model, texts, tokens)
     results = []
     for label, export, run, errors in zip(folders, exports, runs, audits, strict=True):
         path, source = str(export.folder.path.resolve()), exact.source if exact else ""
@@ -114,7 +116,7 @@ def evaluate(
             judged_sha256=reading.sha256,
             prompt=prompt,
             audit_errors=[f"{error.layer}: {error.message}" for error in errors],
-            notes=_notes(export, run, exact, judged, reading.joined, place),
+            notes=[*rest, *_notes(export, run, exact, judged, reading.joined, place)],
             passages=worst_passages(tokenizer, judged, run.score.windows) if exact else [],
             sources=Sources(export=path, against=source, reading=reading, judged=ids),
             **_findings(export, run),

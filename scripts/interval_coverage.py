@@ -63,25 +63,27 @@ def simulated() -> dict[str, Text]:
     }
 
 
-def real(rows: np.ndarray, weights: np.ndarray) -> Text:
+def from_all_over(total: int, count: int) -> np.ndarray:
+    """Draw the places of `count` windows among `total`."""
+    drawn = RANDOM.choice(total, count)
+    while len(set(drawn)) == 1:  # no real text is one window over and over
+        drawn = RANDOM.choice(total, count)
+    return drawn
+
+
+def neighbours(total: int, count: int) -> np.ndarray:
+    """Draw the places of windows that follow one another, as those of a text's start do."""
+    return (RANDOM.integers(total) + np.arange(count)) % total
+
+
+def real(
+    rows: np.ndarray, weights: np.ndarray, draw: Callable[[int, int], np.ndarray] = from_all_over
+) -> Text:
     """Return texts whose windows are drawn from real ones, scaled to a mean of 1."""
     scaled = rows / np.average(rows, 1, weights)[:, None]
 
     def text(count: int) -> tuple[np.ndarray, np.ndarray]:
-        drawn = RANDOM.choice(len(weights), count)
-        while len(set(drawn)) == 1:  # no real text is one window over and over
-            drawn = RANDOM.choice(len(weights), count)
-        return scaled[:, drawn], weights[drawn]
-
-    return text
-
-
-def neighbours(rows: np.ndarray, weights: np.ndarray) -> Text:
-    """Return texts whose windows follow one another in the real text, as those of its start do."""
-    scaled = rows / np.average(rows, 1, weights)[:, None]
-
-    def text(count: int) -> tuple[np.ndarray, np.ndarray]:
-        drawn = (RANDOM.integers(len(weights)) + np.arange(count)) % len(weights)
+        drawn = draw(len(weights), count)
         return scaled[:, drawn], weights[drawn]
 
     return text
@@ -135,11 +137,13 @@ def main() -> None:
         kls = np.array([each["kl"] for each in windows])
         gaps = np.array([second - first for first, second in combinations(kls, 2)])
         weights = np.array(windows[0]["predictions"])
-        row("Real: each KL", real(kls, weights))
-        row("Real: all gaps at once", real(gaps, weights), at_once=True)
-        row("Real: gaps told from zero", real(gaps, weights), at_once=True, told=True)
-        row("Neighbours: each KL", neighbours(kls, weights))
-        row("Neighbours: all gaps at once", neighbours(gaps, weights), at_once=True)
+        row("Real, from all over: each KL", real(kls, weights))
+        row("Real, from all over: all gaps at once", real(gaps, weights), at_once=True)
+        row(
+            "Real, from all over: gaps told from zero", real(gaps, weights), at_once=True, told=True
+        )
+        row("Neighbours: each KL", real(kls, weights, neighbours))
+        row("Neighbours: all gaps at once", real(gaps, weights, neighbours), at_once=True)
         print(f"After 6 windows, the advised text tells {advice(real(gaps, weights), 6):.0%}.")
 
 
